@@ -1,0 +1,23 @@
+// Launchers for the CUDA kernels. Callers have checked the arguments, whose pointers are device
+// memory. Nothing here synchronizes or allocates. A failed launch throws std::runtime_error.
+#pragma once
+
+#include <cstddef>
+
+#include "onnxq.h"
+
+namespace onnxq::cuda {
+
+struct Launch {
+  void* stream;     // a cudaStream_t
+  void* workspace;  // workspace_bytes(op) of uninitialized device memory, aligned to 16 bytes
+};
+
+size_t workspace_bytes(const OnnxqMatMul& op);
+size_t workspace_bytes(const OnnxqRound& op);
+
+void matmul(const OnnxqMatMul& op, const Launch& launch);
+void gather(const OnnxqGather& op, const Launch& launch);
+void quantize_dequantize(const OnnxqRound& op, const Launch& launch);
+
+}  // namespace onnxq::cuda

@@ -1,0 +1,64 @@
+"""Quantize ONNX transformers to INT4 and run them on ONNX Runtime."""
+
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+from onnxq.errors import CheckFailed, InputError, OnnxqWarning
+
+if TYPE_CHECKING:
+    from onnxq.comparison import compare
+    from onnxq.diagnosis import doctor
+    from onnxq.exporting import export
+    from onnxq.generation import generate
+    from onnxq.quant import QuantizedWeight, quantize
+    from onnxq.rewriter import rewrite
+    from onnxq.runtime import library_path, session
+    from onnxq.tagging import sites
+    from onnxq.timing import bench
+
+__version__ = "0.1.0"
+
+__all__ = [
+    "CheckFailed",
+    "InputError",
+    "OnnxqWarning",
+    "QuantizedWeight",
+    "bench",
+    "compare",
+    "doctor",
+    "export",
+    "generate",
+    "library_path",
+    "quantize",
+    "rewrite",
+    "session",
+    "sites",
+]
+
+# Loaded on first use, so that `onnxq --help` is quick and each job needs only its own extras.
+_HOMES = {
+    "QuantizedWeight": "quant",
+    "bench": "timing",
+    "compare": "comparison",
+    "doctor": "diagnosis",
+    "export": "exporting",
+    "generate": "generation",
+    "library_path": "runtime",
+    "quantize": "quant",
+    "rewrite": "rewriter",
+    "session": "runtime",
+    "sites": "tagging",
+}
+_PUBLIC_MODULES = ("layouts", "reference")
+
+
+def __getattr__(name: str) -> Any:
+    if name in _PUBLIC_MODULES:
+        return import_module(f"onnxq.{name}")
+    if name in _HOMES:
+        return getattr(import_module(f"onnxq.{_HOMES[name]}"), name)
+    raise AttributeError(f"module 'onnxq' has no attribute {name!r}")
+
+
+def __dir__() -> list[str]:
+    return [*__all__, *_PUBLIC_MODULES]

@@ -1,0 +1,74 @@
+"""The `onnxq` command. Each subcommand is a module here whose `command` imports its work late."""
+
+import signal
+import sys
+import warnings
+from importlib import import_module
+from importlib.util import find_spec
+from typing import Annotated, Any, NoReturn
+
+import typer
+
+from onnxq import __version__
+from onnxq.errors import CheckFailed, InputError, OnnxqWarning
+from onnxq.terminal import plain, print_json
+
+COMMANDS = ("rewrite", "sites", "compare", "export", "generate", "bench", "doctor")
+
+app = typer.Typer(
+    add_completion=False,
+    no_args_is_help=True,
+    pretty_exceptions_enable=False,
+    rich_markup_mode=None,
+    context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 100},
+)
+for _name in COMMANDS:
+    if find_spec(f"onnxq.cli.{_name}"):
+        app.command(_name)(import_module(f"onnxq.cli.{_name}").command)
+
+
+def _print_version(wanted: bool) -> None:
+    if wanted:
+        print(f"onnxq {__version__}")
+        raise typer.Exit
+
+
+@app.callback()
+def _root(
+    version: Annotated[
+        bool, typer.Option("--version", callback=_print_version, help="Print the version.")
+    ] = False,
+) -> None:
+    """Quantize ONNX transformers to INT4, and find out what it cost."""
+
+
+def _show_warning(message: Warning | str, *_: Any, **__: Any) -> None:
+    print(f"warning: {plain(message)}", file=sys.stderr)
+
+
+def _fail(message: str, code: int, arguments: list[str]) -> NoReturn:
+    print(f"error: {plain(message)}", file=sys.stderr)
+    if "--json" in arguments:
+        print_json({"error": message})
+    sys.exit(code)
+
+
+def main(arguments: list[str] | None = None) -> None:
+    """Run the command line: exit 0 is success, 1 a failed check, 2 bad input or usage."""
+    arguments = sys.argv[1:] if arguments is None else arguments
+    # As an exception, a polite kill lets the commands remove their unfinished files.
+    previous = signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))
+    try:
+        with warnings.catch_warnings():
+            warnings.simplefilter("default", OnnxqWarning)
+            warnings.showwarning = _show_warning
+            app(arguments, prog_name="onnxq")
+    except CheckFailed as error:
+        _fail(str(error), 1, arguments)
+    except InputError as error:
+        _fail(str(error), 2, arguments)
+    except OSError as error:
+        place = f"{error.filename}: " if error.filename else ""
+        _fail(place + (error.strerror or str(error)), 2, arguments)
+    finally:
+        signal.signal(signal.SIGTERM, previous)
