@@ -1,0 +1,217 @@
+"""Each `ai.onnxq` op in plain torch, written from docs/ops.md to check the kernels against.
+
+It needs only torch, and shares no rounding or packing code with the rest of the project.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from typing import TYPE_CHECKING, Any
+
+from onnxq.errors import check_choice, require
+
+if TYPE_CHECKING:
+    import torch
+else:
+    torch = require("torch", "export")
+
+_GATES = {
+    "silu": torch.nn.functional.silu,
+    "gelu": torch.nn.functional.gelu,
+    "gelu_tanh": lambda x: torch.nn.functional.gelu(x, approximate="tanh"),
+}
+_FLOAT8 = {"e4m3": torch.float8_e4m3fn, "e5m2": torch.float8_e5m2}
+_WORD = 0xFFFFFFFF
+
+
+def run(
+    op_type: str, inputs: Sequence[torch.Tensor | None], attributes: Mapping[str, Any]
+) -> list[torch.Tensor]:
+    """The outputs of one node, given its inputs in order (None where absent) and attributes."""
+    given: list[Any] = list(inputs)
+    options = {name: v.decode() if isinstance(v, bytes) else v for name, v in attributes.items()}
+    if op_type == "QuantizeDequantize":
+        return [quantize_dequantize(*given, **options)]
+    check_choice("the op", op_type, ("Int4MatMul", "Int8MatMul", "QuantGather", "Dequantize"))
+    if op_type in ("QuantGather", "Dequantize"):
+        like, *rest = given
+        function = gather if op_type == "QuantGather" else dequantize
+        return [function(*rest, k=options["K"], bits=options["bits"]).to(like.dtype)]
+    product = matmul(
+        *given,
+        bits=4 if op_type == "Int4MatMul" else 8,
+        compute=options.get("compute", "int8"),
+        gate=options.get("gate"),
+    )
+    return list(product.split(list(options.get("split", product.shape[-1:])), dim=-1))
+
+
+def dequantize(
+    codes: torch.Tensor,
+    scales: torch.Tensor,
+    zeros: torch.Tensor | None = None,
+    *,
+    k: int,
+    bits: int = 4,
+) -> torch.Tensor:
+    """The float32 weight [N, K]."""
+    blocks = codes.shape[1]
+    zero = 2 ** (bits - 1) if zeros is None else _unpack(zeros, bits)[:, :blocks, None]
+    return ((_unpack(codes, bits) - zero) * scales.float()[..., None]).flatten(1)[:, :k]
+
+
+def gather(
+    indices: torch.Tensor,
+    codes: torch.Tensor,
+    scales: torch.Tensor,
+    zeros: torch.Tensor | None = None,
+    *,
+    k: int,
+    bits: int = 4,
+) -> torch.Tensor:
+    """Float32 rows of the weight. An index out of range raises IndexError."""
+    return dequantize(codes, scales, zeros, k=k, bits=bits)[indices.long()]
+
+
+def matmul(
+    a: torch.Tensor,
+    codes: torch.Tensor,
+    scales: torch.Tensor,
+    zeros: torch.Tensor | None = None,
+    bias: torch.Tensor | None = None,
+    residual: torch.Tensor | None = None,
+    *,
+    bits: int = 4,
+    compute: str = "int8",
+    gate: str | None = None,
+) -> torch.Tensor:
+    """A·Wᵀ + bias + residual in the type of `a`, summed in float64 so that order cannot matter."""
+    check_choice("compute", compute, ("int8", "float"))
+    x = a.float()
+    if compute == "int8":
+        x = quantize_dequantize(x, scope="group", group_size=codes.shape[2] * 8 // bits)
+    y = x.double() @ dequantize(codes, scales, zeros, k=a.shape[-1], bits=bits).double().T
+    for addend in (bias, residual):
+        if addend is not None:
+            y = y + addend.double()
+    if gate:
+        check_choice("gate", gate, _GATES)
+        y = _GATES[gate](y[..., 0::2]) * y[..., 1::2]
+    return y.to(a.dtype)
+
+
+def quantize_dequantize(
+    x: torch.Tensor,
+    *,
+    format: str = "int",
+    bits: int = 8,
+    scope: str = "token",
+    group_size: int = 0,
+    grid: str = "standard",
+    asymmetric: bool | int = False,
+    stochastic: bool | int = False,
+    seed: int = 0,
+    site: int = 0,
+) -> torch.Tensor:
+    """`x` rounded to a grid that is scaled to each of its groups."""
+    check_choice("format", format, ("int", *_FLOAT8))
+    check_choice("scope", scope, ("token", "group", "tensor"))
+    check_choice("grid", grid, ("standard", "deepspeed"))
+    if x.numel() == 0:
+        return x.clone()
+    rows = x.float().reshape(-1, x.numel() if scope == "tensor" or x.ndim == 0 else x.shape[-1])
+    width = rows.shape[1]
+    size = min(group_size, width) if scope == "group" else width
+    # A short last group is filled with its own last value, which leaves its range alone.
+    columns = torch.arange(-(-width // size) * size).clamp(max=width - 1).view(-1, size)
+    groups = rows[:, columns]
+    if format != "int":
+        rounded = _float8_grid(groups, _FLOAT8[format])
+    else:
+        noise = uniform(x.numel(), seed, site).view_as(rows)[:, columns] if stochastic else None
+        integer_grid = _standard_grid if grid == "standard" else _deepspeed_grid
+        rounded = integer_grid(groups, bits, bool(asymmetric), noise)
+    return rounded.flatten(1)[:, :width].reshape(x.shape).to(x.dtype)
+
+
+def uniform(count: int, seed: int, site: int) -> torch.Tensor:
+    """The noise of stochastic rounding for the first `count` elements, in [0, 1)."""
+    index = torch.arange(-(-count // 4))
+    counter = [index & _WORD, index >> 32, torch.full_like(index, site), torch.zeros_like(index)]
+    words = philox(counter, [seed & _WORD, (seed >> 32) & _WORD])
+    return (torch.stack(words, dim=1).flatten()[:count] >> 8).float() * 2.0**-24
+
+
+def philox(counter: Sequence[torch.Tensor], key: Sequence[int]) -> list[torch.Tensor]:
+    """Philox4x32-10 (Salmon et al., 2011), on 32-bit words held in int64."""
+    (c0, c1, c2, c3), (k0, k1) = counter, key
+    for _ in range(10):
+        high0, low0 = _wide_product(c0, 0xD2511F53)
+        high1, low1 = _wide_product(c2, 0xCD9E8D57)
+        c0, c1, c2, c3 = high1 ^ c1 ^ k0, low1, high0 ^ c3 ^ k1, low0
+        k0, k1 = (k0 + 0x9E3779B9) & _WORD, (k1 + 0xBB67AE85) & _WORD
+    return [c0, c1, c2, c3]
+
+
+def _wide_product(word: torch.Tensor, factor: int) -> tuple[torch.Tensor, torch.Tensor]:
+    """The high and low words of a product, taken in halves because torch's int64 is signed."""
+    low = word * (factor & 0xFFFF)
+    high = word * (factor >> 16) + (low >> 16)
+    return high >> 16, ((high & 0xFFFF) << 16) | (low & 0xFFFF)
+
+
+def _unpack(packed: torch.Tensor, bits: int) -> torch.Tensor:
+    if bits == 4:
+        packed = torch.stack([packed % 16, packed // 16], dim=-1).flatten(-2)
+    return packed.float()
+
+
+def _divide(top: torch.Tensor | float, bottom: torch.Tensor | float) -> torch.Tensor:
+    """A true division: given a plain number, torch may multiply by a reciprocal instead."""
+    both = (torch.as_tensor(side, dtype=torch.float32) for side in (top, bottom))
+    return torch.div(*torch.broadcast_tensors(*both))
+
+
+def _step(extent: torch.Tensor, levels: float) -> torch.Tensor:
+    step = _divide(extent, levels)
+    return torch.where(step == 0, 1.0, step)
+
+
+def _round(value: torch.Tensor, noise: torch.Tensor | None) -> torch.Tensor:
+    if noise is None:
+        return value.round()
+    below = value.floor()
+    return below + (noise < value - below)
+
+
+def _float8_grid(x: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
+    largest = torch.finfo(dtype).max
+    step = _step(x.abs().amax(-1, keepdim=True), largest)
+    return (x / step).clamp(-largest, largest).to(dtype).float() * step
+
+
+def _standard_grid(
+    x: torch.Tensor, bits: int, asymmetric: bool, noise: torch.Tensor | None
+) -> torch.Tensor:
+    if not asymmetric:
+        top = 2 ** (bits - 1) - 1
+        step = _step(x.abs().amax(-1, keepdim=True), top)
+        return _round(x / step, noise).clamp(-top, top) * step
+    low, high = x.amin(-1, keepdim=True).clamp(max=0), x.amax(-1, keepdim=True).clamp(min=0)
+    step = _step(high - low, 2**bits - 1)
+    zero = (-low / step).round()
+    return ((_round(x / step, noise) + zero).clamp(0, 2**bits - 1) - zero) * step
+
+
+def _deepspeed_grid(
+    x: torch.Tensor, bits: int, asymmetric: bool, noise: torch.Tensor | None
+) -> torch.Tensor:
+    if not asymmetric:
+        half = 2 ** (bits - 1)
+        scale = _divide(2**bits, 2 * x.abs().amax(-1, keepdim=True) + 1e-5)
+        return _round(x * scale, noise).clamp(-half, half - 1) / scale
+    low, high = x.amin(-1, keepdim=True), x.amax(-1, keepdim=True)
+    step = _step(high - low + 1e-5, 2**bits)
+    position = (x - low) / step
+    code = (position + 0.5).floor() if noise is None else _round(position, noise)
+    return code.clamp(0, 2**bits - 1) * step + low
