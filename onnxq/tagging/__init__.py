@@ -1,0 +1,16 @@
+"""Find the named sites of a transformer from its graph's structure, and select among them."""
+
+from onnxq.tagging.selectors import select, split_selectors
+from onnxq.tagging.site import Edge, Site
+from onnxq.tagging.table import OPERATORS, TABLE, TAGS, table_position
+
+__all__ = [
+    "OPERATORS",
+    "TABLE",
+    "TAGS",
+    "Edge",
+    "Site",
+    "select",
+    "split_selectors",
+    "table_position",
+]

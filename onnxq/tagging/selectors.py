@@ -1,0 +1,135 @@
+"""Turn text such as `linear,te_like@2-5` into sites."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Iterable, Sequence
+from fnmatch import fnmatchcase
+from typing import TYPE_CHECKING
+
+from onnxq.errors import InputError, suggestion
+from onnxq.tagging.site import Edge, Site
+from onnxq.tagging.table import TABLE, TAGS, table_position
+
+if TYPE_CHECKING:
+    from onnxq.graph import Model
+
+_LAYERS = re.compile(r"([0-9]{1,9})(?:-([0-9]{1,9}))?")
+
+
+def select(model: Model, sites: Sequence[Site], selectors: str | Iterable[str]) -> list[Site]:
+    """The sites that any selector picks, each once, by layer and then in the table's order.
+
+    An operator site is shorthand, so its members come back in its place. Hidden sites are
+    included. A selector that picks nothing is an error, except for the default, `weights`.
+    """
+    picked: dict[Site, None] = {}
+    for selector in split_selectors(selectors):
+        for site in _matches(model, sites, selector):
+            picked.update(dict.fromkeys(site.members or (site,)))
+    return sorted(picked, key=site_order)
+
+
+def site_order(site: Site) -> tuple[int, int, bool, int]:
+    """Tables, then the layers, then what follows them. In a layer, cross-attention is second."""
+    if site.layer is None:
+        return (0 if site.name == "embed" else 2, 0, False, table_position(site.name))
+    position = table_position(site.name)
+    return (1, site.layer, site.cross or position >= table_position("re_mlp_out_re"), position)
+
+
+def split_selectors(selectors: str | Iterable[str]) -> list[str]:
+    """Split on commas and check the spelling, which needs no model. A list is not split again
+    inside `node:` and `tensor:` entries, so it can name a tensor that has a comma."""
+    parts: list[str] = []
+    if isinstance(selectors, str):
+        parts = selectors.split(",")
+    else:
+        for entry in selectors:
+            parts += [entry] if entry.startswith(("node:", "tensor:")) else entry.split(",")
+    parts = [part.strip() for part in parts if part.strip()]
+    if not parts:
+        raise InputError("the selection is empty. Give a tag or a site name, such as 'linear'")
+    for part in parts:
+        if not part.startswith(("node:", "tensor:")):
+            parse_selector(part)
+    return parts
+
+
+def parse_selector(selector: str) -> tuple[str, range | None]:
+    """Split `NAME`, `NAME@3` or `NAME@2-5` into a known name or tag, and its layers."""
+    name, at, layers = selector.partition("@")
+    if name not in TABLE and name not in TAGS:
+        hint = suggestion(name.lower(), [*TAGS, *TABLE]) or f" The tags are {', '.join(TAGS)}."
+        raise InputError(f"unknown selector '{name}'.{hint}")
+    if not at:
+        return name, None
+    match = _LAYERS.fullmatch(layers)
+    if not match or int(match[1]) > int(match[2] or match[1]):
+        raise InputError(f"bad layers in '{selector}'. Write {name}@3, or {name}@2-5 for a range")
+    return name, range(int(match[1]), int(match[2] or match[1]) + 1)
+
+
+def _matches(model: Model, sites: Sequence[Site], selector: str) -> list[Site]:
+    if selector.startswith("node:"):
+        return _of_nodes(sites, selector.removeprefix("node:"))
+    if selector.startswith("tensor:"):
+        return [_of_tensor(model, selector.removeprefix("tensor:"))]
+
+    name, layers = parse_selector(selector)
+    if name == "linear_in":
+        named = [site.input for site in sites if site.input and "linear" in site.tags]
+    else:
+        named = [site for site in sites if name == site.name or name in site.tags]
+    found = [site for site in named if layers is None or _in_layers(site, layers)]
+    if not found and selector != "weights":
+        raise InputError(f"'{selector}' matches nothing{_why_not(name, named, sites)}")
+    return found
+
+
+def _in_layers(site: Site, layers: range) -> bool:
+    return site.layer is not None and site.layer in layers
+
+
+def _why_not(name: str, named: Sequence[Site], sites: Sequence[Site]) -> str:
+    layers = [site.layer for site in named if site.layer is not None]
+    if layers:
+        return f": '{name}' is found in layers {min(layers)} to {max(layers)}"
+    if named:
+        return f": '{name}' is outside the layers"
+    present = sorted({word for site in sites for word in (site.name, *site.tags)})
+    return f" in this model.{suggestion(name, present)} `onnxq sites` lists what it has"
+
+
+def _of_nodes(sites: Sequence[Site], glob: str) -> list[Site]:
+    """The weight sites of the matching nodes or, if they have none, their operator sites.
+
+    A broad pattern that is meant for weights must not also round the residual stream.
+    """
+    names = {site: site.node.name for site in sites if site.node is not None}
+    found = [site for site, name in names.items() if name == glob or fnmatchcase(name, glob)]
+    if not found:
+        hint = suggestion(glob, set(names.values()))
+        raise InputError(f"'node:{glob}' matches no node that has a site.{hint}")
+    return [site for site in found if site.kind in ("linear", "embedding")] or found
+
+
+def _of_tensor(model: Model, name: str) -> Site:
+    # Sibling subgraphs may each have a tensor of this name.
+    readers: dict = {}
+    outputs = set()
+    names = set()
+    for node in model.nodes():
+        for index, tensor in enumerate(node.inputs):
+            names.add(tensor.name)
+            if name and tensor.name == name:
+                readers.setdefault(tensor, []).append((node, index))
+        for tensor in node.outputs:
+            names.add(tensor.name)
+            if name and tensor.name == name and any(tensor is out for out in node.graph.outputs):
+                readers.setdefault(tensor, [])
+                outputs.add(tensor)
+    if not readers:
+        raise InputError(f"no tensor named '{name}' is in use.{suggestion(name, names)}")
+    edges = tuple(Edge(tensor, tuple(uses), tensor in outputs) for tensor, uses in readers.items())
+    return Site(f"tensor:{name}", None, "activation", edges=edges)
