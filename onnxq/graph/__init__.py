@@ -1,0 +1,29 @@
+"""Load a model into an editable graph whose weights stay on disk, query it, and save it."""
+
+from onnxq.graph.export import node_to_proto, to_proto
+from onnxq.graph.ir import Constant, Graph, Node, Tensor, Variable
+from onnxq.graph.load import ModelSource, load
+from onnxq.graph.locate import find_model_file
+from onnxq.graph.model import Model
+from onnxq.graph.shapes import infer_types
+from onnxq.graph.weights import Lookup, Product, Use, Weight, find_weights
+
+__all__ = [
+    "Constant",
+    "Graph",
+    "Lookup",
+    "Model",
+    "ModelSource",
+    "Node",
+    "Product",
+    "Tensor",
+    "Use",
+    "Variable",
+    "Weight",
+    "find_model_file",
+    "find_weights",
+    "infer_types",
+    "load",
+    "node_to_proto",
+    "to_proto",
+]

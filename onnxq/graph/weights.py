@@ -1,0 +1,323 @@
+"""Find the constant matrices that a graph multiplies by or looks rows up in, and their uses."""
+
+from __future__ import annotations
+
+import math
+from collections import defaultdict
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING
+
+import ml_dtypes
+import numpy as np
+
+from onnxq.graph import storage
+from onnxq.graph.constants import CannotFold, Constants, stored_proto
+from onnxq.graph.ir import Node, Tensor, producer
+from onnxq.graph.products import DOMAIN, MICROSOFT, QUANTIZED_PRODUCTS, Spelling, spelling_of
+
+if TYPE_CHECKING:
+    from onnxq.graph.model import Model
+
+MIN_ELEMENTS = 1024  # smaller weights stay float
+FLOAT_TYPES = (np.dtype(np.float32), np.dtype(np.float16), np.dtype(ml_dtypes.bfloat16))
+WEIGHT_OPS = ("MatMul", "Gemm", "Einsum", "Gather", "FusedMatMul", "FusedGemm", "Attention")
+ALREADY_QUANTIZED = "already quantized"
+_COMPARED_ROWS = 4096
+
+
+@dataclass(eq=False)
+class Weight:
+    """One stored matrix, seen as [n, k]: output features by input features, or rows by width."""
+
+    name: str
+    n: int
+    k: int
+    root: Tensor  # the constant that every use is a view of
+    transposed: bool  # root is [k, n]
+    stored_bytes: int  # of the data that root is, or is computed from
+    reason: str | None  # why it cannot be quantized
+    constants: Constants = field(repr=False)
+    uses: list[Use] = field(default_factory=list, repr=False)
+
+    def values(self) -> np.ndarray:
+        """The [n, k] matrix in its stored type: read-only, and maybe a view of a mapped file."""
+        values = self.constants.value(self.root)
+        return values.reshape(self.k, self.n).T if self.transposed else values.reshape(self.n, -1)
+
+
+@dataclass(eq=False)
+class Use:
+    node: Node
+    weight: Weight
+    slot: int  # the node's input that holds the weight
+    input_slot: int  # the one that holds the activation, or the indices
+    name: str  # of the initializer that this use reads
+    shape: tuple[int, ...]  # of the weight operand
+    dtype: np.dtype | None
+    swapped: bool  # the operand's matrix is [weight.k, weight.n]
+    rows_are_outputs: bool  # the operand's matrix is [self.n, self.k]
+
+    @property
+    def input(self) -> Tensor:
+        return self.node.inputs[self.input_slot]
+
+    @property
+    def output(self) -> Tensor:
+        return self.node.outputs[0]
+
+    @property
+    def crosswise(self) -> bool:
+        """This use wants the transpose of the weight, which is stored to suit another use."""
+        return self.swapped == self.rows_are_outputs
+
+    @property
+    def n(self) -> int:
+        return self.weight.k if self.crosswise else self.weight.n
+
+    @property
+    def k(self) -> int:
+        return self.weight.n if self.crosswise else self.weight.k
+
+
+@dataclass(eq=False)
+class Product(Use):
+    spelling: Spelling
+
+
+@dataclass(eq=False)
+class Lookup(Use):
+    """A Gather of the rows (or, if not `rows_are_outputs`, the columns) of a table."""
+
+
+@dataclass
+class _View:
+    """A constant operand, as a matrix that is its root's or the transpose of that."""
+
+    root: Tensor
+    root_shape: tuple[int, ...]
+    shape: tuple[int, ...]
+    dtype: np.dtype | None
+    transposed: bool = False
+    reason: str | None = None
+
+
+def find_weights(model: Model) -> list[Weight]:
+    """Every weight, in the order of first use. Those that cannot be quantized have a `reason`."""
+    constants = model.constants
+    order = {node: index for index, node in enumerate(model.nodes())}
+    views: dict[Tensor, _View] = {}
+    weights: dict[tuple[Tensor, str | None], Weight] = {}
+    # Products come first, so that a tied table is stored the way that its product reads it.
+    operands = sorted(_constant_operands(model), key=lambda operand: operand[2] is None)
+    for node, slot, spelling in operands:
+        view = _view_of(node.inputs[slot], constants, views)
+        reason = view.reason or _why_not(view, node, slot, constants)
+        if spelling is None and (len(view.shape) != 2 or view.dtype not in FLOAT_TYPES):
+            continue
+        if len(view.shape) < 2 and not view.reason:
+            continue
+        by_rows = spelling.rows_are_outputs if spelling else node.attrs.get("axis", 0) in (0, -2)
+        key = (view.root, reason)
+        if key not in weights:
+            weights[key] = _new_weight(view, by_rows, reason, constants)
+        weight = weights[key]
+        swapped = view.transposed != weight.transposed
+        common = (
+            node,
+            weight,
+            slot,
+            1 - slot,
+            weight.name,
+            view.shape,
+            view.dtype,
+            swapped,
+            by_rows,
+        )
+        weight.uses.append(Product(*common, spelling) if spelling else Lookup(*common))
+    found = [*_merge_tied_copies(list(weights.values())), *_quantized_weights(model)]
+    for weight in found:
+        weight.uses.sort(key=lambda use: order[use.node])
+    return sorted(found, key=lambda weight: order[weight.uses[0].node])
+
+
+def _constant_operands(model: Model) -> Iterator[tuple[Node, int, Spelling | None]]:
+    for node in model.nodes():
+        if len(node.inputs) < 2 or not node.outputs or not (node.input(0) and node.input(1)):
+            continue
+        first, second = map(model.constants.is_constant, node.inputs[:2])
+        if first and second:
+            # An overridable operand is an input with a default; the fixed one is the weight.
+            first, second = map(model.constants.is_fixed, node.inputs[:2])
+        if first == second:
+            continue
+        slot = int(second)
+        spelling = spelling_of(node, slot)
+        if spelling or (node.is_op("Gather") and first):
+            yield node, slot, spelling
+
+
+def _matrix_shape(shape: tuple[int, ...]) -> tuple[int, ...] | None:
+    return shape[-2:] if len(shape) >= 2 and math.prod(shape[:-2]) == 1 else None
+
+
+def _view_of(operand: Tensor, constants: Constants, views: dict[Tensor, _View]) -> _View:
+    """Trace an operand back through the nodes that only transpose, reshape or cast a matrix."""
+    chain: list[Node] = []
+    tensor = operand
+    while tensor not in views:
+        node = producer(tensor)
+        if node and node.is_op("Identity", "Transpose", "Cast", "Reshape", "Squeeze", "Unsqueeze"):
+            chain.append(node)
+            tensor = node.inputs[0]
+        else:
+            views[tensor] = _root_view(tensor, constants)
+    for node in reversed(chain):
+        views[node.outputs[0]] = _step(views[node.inputs[0]], node, constants)
+    return views[operand]
+
+
+def _root_view(tensor: Tensor, constants: Constants) -> _View:
+    stored = stored_proto(tensor)
+    if stored is not None:
+        shape = tuple(stored.dims)
+        return _View(tensor, shape, shape, storage.numpy_type(stored.data_type))
+    if constants.is_dequantized(tensor):
+        return _dequantized_view(tensor, constants)
+    try:
+        value = constants.value(tensor)
+    except CannotFold as error:
+        return _View(tensor, (), (), None, reason=str(error))
+    return _View(tensor, value.shape, value.shape, value.dtype)
+
+
+def _dequantized_view(tensor: Tensor, constants: Constants) -> _View:
+    node = producer(tensor)
+    assert node is not None
+    if "K" in node.attrs and "N" in node.attrs:
+        shape = (node.attrs["N"], node.attrs["K"])
+    else:
+        shapes = [tuple(getattr(stored_proto(t), "dims", ())) for t in constants.sources(tensor)]
+        shape = max(shapes, key=math.prod, default=())
+    return _View(tensor, shape, shape, FLOAT_TYPES[0], reason=ALREADY_QUANTIZED)
+
+
+def _step(view: _View, node: Node, constants: Constants) -> _View:
+    shape, dtype, transposed = view.shape, view.dtype, view.transposed
+    output = node.outputs[0]
+    if node.op == "Identity":
+        return view
+    if node.op == "Cast":
+        dtype = storage.numpy_type(node.attrs.get("to", 0))
+        is_view = view.dtype in (*FLOAT_TYPES, np.float64) and dtype in FLOAT_TYPES
+    elif node.op == "Transpose":
+        rank = len(shape)
+        perm = list(node.attrs.get("perm") or reversed(range(rank)))
+        is_view = sorted(perm) == list(range(rank)) and set(perm[-2:]) == {rank - 2, rank - 1}
+        if is_view:
+            transposed ^= perm[-1] == rank - 2
+            shape = tuple(shape[axis] for axis in perm)
+    elif view.reason:
+        is_view = False
+    else:
+        reshaped = _root_view(output, constants)
+        if reshaped.reason or _matrix_shape(reshaped.shape) != _matrix_shape(shape):
+            return reshaped
+        shape, is_view = reshaped.shape, True
+    if is_view and _matrix_shape(view.shape):
+        return _View(view.root, view.root_shape, shape, dtype, transposed, view.reason)
+    return _root_view(output, constants)
+
+
+def _why_not(view: _View, node: Node, slot: int, constants: Constants) -> str | None:
+    if constants.is_overridable(node.inputs[slot]):
+        return "overridable: the initializer is also a graph input"
+    if view.dtype not in FLOAT_TYPES:
+        return f"element type {view.dtype}"
+    if stored_proto(view.root) is None:
+        largest = stored_proto(_largest_source(view.root, constants))
+        dtype = storage.numpy_type(largest.data_type) if largest else None
+        if (
+            largest
+            and dtype
+            and dtype.itemsize == 1
+            and 8 * math.prod(largest.dims) >= math.prod(view.shape)
+        ):
+            return ALREADY_QUANTIZED
+    if _matrix_shape(view.shape) is None:
+        return "stacked matrices, such as experts or heads"
+    return None
+
+
+def _source_bytes(tensor: Tensor) -> int:
+    stored = stored_proto(tensor)
+    return storage.byte_size(stored) if stored else 0
+
+
+def _largest_source(root: Tensor, constants: Constants) -> Tensor:
+    return max(constants.sources(root), key=_source_bytes, default=root)
+
+
+def _new_weight(view: _View, by_rows: bool, reason: str | None, constants: Constants) -> Weight:
+    rows, columns = (0, 0, *view.shape)[-2:]
+    n, k = (rows, columns) if by_rows else (columns, rows)
+    name = _largest_source(view.root, constants).name
+    stored_bytes = sum(map(_source_bytes, constants.sources(view.root)))
+    transposed = view.transposed == by_rows
+    return Weight(name, n, k, view.root, transposed, stored_bytes, reason, constants)
+
+
+def _merge_tied_copies(weights: list[Weight]) -> list[Weight]:
+    """Exporters often write a tied head as a second, transposed copy of the embedding table."""
+    heads, tables = defaultdict(list), []
+    for weight in weights:
+        if not weight.reason and weight.n * weight.k >= MIN_ELEMENTS:
+            is_table = all(isinstance(use, Lookup) for use in weight.uses)
+            (tables if is_table else heads[weight.n, weight.k]).append(weight)
+    by_first_row: dict[tuple[int, bytes], Weight] = {}
+    for shape in {(table.n, table.k) for table in tables}:
+        for head in heads[shape]:
+            by_first_row.setdefault(_fingerprint(head), head)
+    for table in tables:
+        match = by_first_row.get(_fingerprint(table))
+        if match and _same_values(match, table):
+            for use in table.uses:
+                use.weight = match
+            match.uses += table.uses
+            table.uses = []
+    return [weight for weight in weights if weight.uses]
+
+
+def _fingerprint(weight: Weight) -> tuple[int, bytes]:
+    return weight.n, weight.values()[weight.n // 2].tobytes()
+
+
+def _same_values(first: Weight, second: Weight) -> bool:
+    a, b = first.values(), second.values()
+    starts = range(0, first.n, _COMPARED_ROWS)
+    return all(np.array_equal(a[i : i + _COMPARED_ROWS], b[i : i + _COMPARED_ROWS]) for i in starts)
+
+
+def _quantized_weights(model: Model) -> list[Weight]:
+    """The weights of nodes that are quantized already, so that their blocks can be recognized."""
+    weights: dict[Tensor, Weight] = {}
+    for node in model.nodes():
+        is_product = (node.domain, node.op) in QUANTIZED_PRODUCTS
+        if is_product:
+            slot, input_slot = 1, 0
+        elif node.is_op("QuantGather", domain=DOMAIN):
+            slot, input_slot = 2, 1
+        elif node.is_op("GatherBlockQuantized", domain=MICROSOFT):
+            slot, input_slot = 0, 1
+        else:
+            continue
+        codes = node.input(slot)
+        if codes is None or not node.outputs or model.constants.is_constant(node.outputs[0]):
+            continue
+        name = _largest_source(codes, model.constants).name
+        n, k = node.attrs.get("N", 0), node.attrs.get("K", 0)
+        new = Weight(name, n, k, codes, False, 0, ALREADY_QUANTIZED, model.constants)
+        weight = weights.setdefault(codes, new)
+        common = (node, weight, slot, input_slot, name, (n, k), None, False, True)
+        weight.uses.append(Product(*common, Spelling(True)) if is_product else Lookup(*common))
+    return list(weights.values())
