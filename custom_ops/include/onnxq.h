@@ -3,6 +3,7 @@
 #ifndef ONNXQ_H_
 #define ONNXQ_H_
 
+#include <stddef.h>
 #include <stdint.h>
 
 /* The values are those of ONNX's TensorProto.DataType. */
@@ -59,5 +60,42 @@ typedef struct {
   OnnxqFormat format;
   OnnxqGrid grid;
 } OnnxqRound;
+
+typedef enum { ONNXQ_DEVICE_CPU, ONNXQ_DEVICE_CUDA } OnnxqDevice;
+
+/* Where a call runs. All zeros means the calling thread of the CPU. */
+typedef struct {
+  OnnxqDevice device;
+  int32_t threads; /* CPU: how many to start for the call; 0 means 1 */
+  void* stream;    /* CUDA: a cudaStream_t. The call only queues work on it. */
+  void* workspace; /* CUDA: device memory, aligned to 16 bytes, in use until that work is done */
+  size_t workspace_bytes;
+} OnnxqContext;
+
+#ifdef __cplusplus
+extern "C" {
+#endif
+#pragma GCC visibility push(default)
+
+/* The kernels without ONNX Runtime. Each function returns null, or the text of an error, which is
+   valid until the thread's next call. On CUDA, an op's pointers are device memory, each aligned to
+   its element. */
+const char* onnxq_matmul(const OnnxqMatMul* op, const OnnxqContext* context);
+const char* onnxq_gather(const OnnxqGather* op, const OnnxqContext* context);
+const char* onnxq_round(const OnnxqRound* op, const OnnxqContext* context);
+
+/* How much workspace that op needs on CUDA. */
+const char* onnxq_matmul_workspace(const OnnxqMatMul* op, size_t* bytes);
+const char* onnxq_round_workspace(const OnnxqRound* op, size_t* bytes);
+
+/* The CPU kernels' instruction set. */
+const char* onnxq_instruction_set(const char** name);
+/* What the CUDA kernels were compiled for, as CMake spells it; empty in a build without them. */
+const char* onnxq_cuda_architectures(const char** names);
+
+#pragma GCC visibility pop
+#ifdef __cplusplus
+}
+#endif
 
 #endif /* ONNXQ_H_ */

@@ -1,0 +1,75 @@
+// A node's attributes and one run's tensors, over the C API. Failures throw.
+#pragma once
+
+#include <initializer_list>
+#include <memory>
+#include <optional>
+#include <string>
+#include <vector>
+
+#include "api.h"
+
+namespace onnxq::ort {
+
+using Shape = std::vector<int64_t>;
+
+template <typename Object>
+using Owned = std::unique_ptr<Object, Function<void(Object*)>>;
+
+void throw_if_failed(const Api& api, OrtStatus* status);
+int64_t element_count(const Shape& shape);
+
+// An attribute of the wrong type is an error, never taken as absent.
+class Attributes {
+ public:
+  Attributes(const Api& api, const OrtKernelInfo* info) : api_(api), info_(info) {}
+
+  bool has(const char* name) const;
+  // Without a fallback, the attribute is required.
+  int64_t integer(const char* name, std::optional<int64_t> fallback = {}) const;
+  int32_t small_integer(const char* name, std::optional<int32_t> fallback = {}) const;
+  std::vector<int64_t> integers(const char* name) const;
+  // The position of the attribute's value among `values`; 0 if it is absent.
+  int choice(const char* name, std::initializer_list<const char*> values) const;
+  size_t output_count() const;
+
+ private:
+  bool succeeded(OrtStatus* status) const;
+  void require_absent(const char* name, const char* type) const;
+
+  const Api& api_;
+  const OrtKernelInfo* info_;
+};
+
+struct Tensor {
+  const char* name;
+  bool present = false;
+  Enum type = kAnyType;
+  Shape shape;
+  const void* data = nullptr;
+
+  // An absent tensor passes.
+  void require_shape(const int64_t* expected, size_t rank) const;
+  void require_shape(std::initializer_list<int64_t> expected) const {
+    require_shape(expected.begin(), expected.size());
+  }
+};
+
+class Run {
+ public:
+  Run(const Api& api, OrtKernelContext* context) : api(api), context(context) {}
+
+  Tensor input(size_t index, const char* name) const;
+  Tensor optional_input(size_t index, const char* name) const;
+  void* output(size_t index, const Shape& shape);
+  // Where the outputs live. Valid once one has been made.
+  const OrtMemoryInfo* memory() const;
+
+  const Api& api;
+  OrtKernelContext* const context;
+
+ private:
+  OrtValue* last_output_ = nullptr;
+};
+
+}  // namespace onnxq::ort

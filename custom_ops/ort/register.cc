@@ -1,0 +1,147 @@
+// Registers each op once for each provider and element type.
+#include <map>
+#include <mutex>
+#include <stdexcept>
+
+#include "providers.h"
+
+namespace onnxq::ort {
+namespace {
+
+constexpr const char* kDomain = "ai.onnxq";
+// Marks options that have the ops already: a second copy of them would fail the session.
+constexpr const char* kRegisteredKey = "onnxq.registered";
+
+struct Op {
+  CustomOp callbacks;  // first, because ONNX Runtime hands its address back as the op
+  const OpSchema* schema;
+  const Provider* provider;
+  OnnxqType type;
+};
+
+struct Kernel {
+  Api api;
+  const Op& op;
+  Describe describe;
+};
+
+const Op& self(const OrtCustomOp* op) { return *reinterpret_cast<const Op*>(op); }
+
+template <typename Work>
+OrtStatus* status_of(const Api& api, const char* name, Work work) {
+  const auto failure = [&](Enum code, const std::exception& error) {
+    return api.CreateStatus(code, (std::string(name) + ": " + error.what()).c_str());
+  };
+  try {
+    work();
+    return nullptr;
+  } catch (const std::invalid_argument& error) {
+    return failure(kInvalidArgument, error);
+  } catch (const std::exception& error) {
+    return failure(kFail, error);
+  }
+}
+
+OrtStatus* create_kernel(const OrtCustomOp* handle, const OrtApi* table, const OrtKernelInfo* info,
+                         void** kernel) {
+  const Api api(table);
+  const Op& op = self(handle);
+  return status_of(api, op.schema->name, [&] {
+    *kernel = new Kernel{api, op, op.schema->read_node(Attributes(api, info), op.type)};
+  });
+}
+
+OrtStatus* compute(void* handle, OrtKernelContext* context) {
+  const Kernel& kernel = *static_cast<const Kernel*>(handle);
+  return status_of(kernel.api, kernel.op.schema->name, [&] {
+    Run run(kernel.api, context);
+    kernel.op.provider->execute(kernel.describe(run), run);
+  });
+}
+
+Enum input_type(const OrtCustomOp* op, size_t index) {
+  const Element element = self(op).schema->inputs[index].element;
+  if (element == Element::kT) return self(op).type;
+  return element == Element::kBytes ? kUint8 : kAnyType;
+}
+
+CustomOp callbacks() {
+  using Handle = const OrtCustomOp*;
+  CustomOp c{};
+  c.version = kApiVersion;
+  c.GetName = [](Handle op) { return self(op).schema->name; };
+  c.GetExecutionProviderType = [](Handle op) { return self(op).provider->name; };
+  c.GetInputTypeCount = [](Handle op) { return self(op).schema->inputs.size(); };
+  c.GetInputType = input_type;
+  c.GetInputCharacteristic = [](Handle op, size_t i) {
+    return self(op).schema->inputs[i].presence;
+  };
+  // `like` too: whether it is an initializer or an activation, it is on the device already.
+  c.GetInputMemoryType = [](Handle, size_t) { return kDeviceMemory; };
+  c.GetOutputTypeCount = [](Handle op) { return self(op).schema->most_outputs; };
+  c.GetOutputType = [](Handle op, size_t) -> Enum { return self(op).type; };
+  c.GetOutputCharacteristic = [](Handle, size_t i) { return i == 0 ? kRequired : kOptional; };
+  c.GetStartVersion = [](Handle) { return 1; };
+  c.GetEndVersion = [](Handle) { return 1; };
+  c.CreateKernelV2 = create_kernel;
+  c.KernelComputeV2 = compute;
+  c.KernelDestroy = [](void* kernel) { delete static_cast<Kernel*>(kernel); };
+  return c;
+}
+
+std::vector<Op> list_ops() {
+  std::vector<Op> ops;
+  for (const OpSchema& schema : op_schemas()) {
+    for (const Provider& provider : providers()) {
+      for (const OnnxqType type : {ONNXQ_FLOAT32, ONNXQ_FLOAT16, ONNXQ_BFLOAT16}) {
+        ops.push_back({callbacks(), &schema, &provider, type});
+      }
+    }
+  }
+  return ops;
+}
+
+// A domain must outlive every session, so each copy of ONNX Runtime in the process gets one for
+// good. The library is linked never to unload.
+OrtCustomOpDomain* domain_for(const OrtApi* table) {
+  static const auto& ops = *new std::vector<Op>(list_ops());
+  static auto& domains = *new std::map<const OrtApi*, OrtCustomOpDomain*>;
+  static std::mutex mutex;
+  const std::lock_guard lock(mutex);
+  if (domains.count(table) == 0) {
+    const Api api(table);
+    OrtCustomOpDomain* domain;
+    throw_if_failed(api, api.CreateCustomOpDomain(kDomain, &domain));
+    for (const Op& op : ops) {
+      throw_if_failed(api,
+                      api.CustomOpDomain_Add(domain, reinterpret_cast<const OrtCustomOp*>(&op)));
+    }
+    domains[table] = domain;
+  }
+  return domains[table];
+}
+
+OrtStatus* register_ops(OrtSessionOptions* options, const ApiBase& base) {
+  const OrtApi* table = base.GetApi(kApiVersion);
+  if (!table) {
+    decltype(Api::CreateStatus) create_status;  // slot 0 of every version
+    std::memcpy(&create_status, base.GetApi(1), sizeof create_status);
+    return create_status(kFail, "onnxq needs ONNX Runtime 1.20 or later");
+  }
+  const Api api(table);
+  return status_of(api, kDomain, [&] {
+    int registered = 0;
+    throw_if_failed(api, api.HasSessionConfigEntry(options, kRegisteredKey, &registered));
+    if (registered) return;
+    throw_if_failed(api, api.AddCustomOpDomain(options, domain_for(table)));
+    throw_if_failed(api, api.AddSessionConfigEntry(options, kRegisteredKey, "1"));
+  });
+}
+
+}  // namespace
+}  // namespace onnxq::ort
+
+extern "C" __attribute__((visibility("default"))) OrtStatus* RegisterCustomOps(
+    OrtSessionOptions* options, const onnxq::ort::ApiBase* base) {
+  return onnxq::ort::register_ops(options, *base);
+}

@@ -1,0 +1,108 @@
+"""The library's C entry point (custom_ops/include/onnxq.h) through ctypes."""
+
+import ctypes
+import os
+from ctypes import byref, c_char_p, c_int32, c_int64, c_size_t, c_uint32, c_uint64, c_void_p
+from typing import Any
+
+from onnxq.errors import CheckFailed, InputError
+
+# Each name's position is its value in C.
+DEVICES = ("cpu", "cuda")
+COMPUTES = ("int8", "float")
+GATES = ("", "silu", "gelu", "gelu_tanh")
+FORMATS = ("int", "e4m3", "e5m2")
+GRIDS = ("standard", "deepspeed")
+
+
+def _fields(*groups: tuple[Any, str]) -> list[tuple[str, Any]]:
+    return [(name, kind) for kind, names in groups for name in names.split()]
+
+
+class Weight(ctypes.Structure):
+    _fields_ = _fields(
+        (c_void_p, "codes scales zeros"), (c_int64, "n k"), (c_int32, "bits block_size scale_type")
+    )
+
+
+class MatMul(ctypes.Structure):
+    _fields_ = _fields(
+        (Weight, "weight"),
+        (c_void_p, "a bias residual"),
+        (c_void_p * 3, "outputs"),
+        (c_int64 * 3, "widths"),
+        (c_int64, "m"),
+        (c_int32, "type compute gate"),
+    )
+
+
+class Gather(ctypes.Structure):
+    _fields_ = _fields(
+        (Weight, "weight"),
+        (c_void_p, "indices output"),
+        (c_int64, "count"),
+        (c_int32, "index_bytes type"),
+    )
+
+
+class Round(ctypes.Structure):
+    _fields_ = _fields(
+        (c_void_p, "input output"),
+        (c_int64, "rows columns group_size"),
+        (c_uint64, "seed"),
+        (c_uint32, "site"),
+        (c_int32, "bits asymmetric stochastic type format grid"),
+    )
+
+
+class Context(ctypes.Structure):
+    _fields_ = _fields(
+        (c_int32, "device threads"), (c_void_p, "stream workspace"), (c_size_t, "workspace_bytes")
+    )
+
+
+Op = MatMul | Gather | Round
+
+
+class KernelError(CheckFailed):
+    """The library refused its arguments, or could not run them."""
+
+
+class Library:
+    """A build of the op library: the installed one, or an emulated or sanitized one."""
+
+    def __init__(self, path: str | os.PathLike[str]) -> None:
+        try:
+            self._library = ctypes.CDLL(os.path.abspath(path))
+        except OSError as error:
+            raise InputError(f"the op library does not load: {error}") from error
+        if not hasattr(self._library, "onnxq_matmul"):
+            raise InputError(f"{path} is not onnxq's op library")
+
+    def call(self, function: str, *arguments: Any) -> None:
+        """Call a function that returns null or the text of an error."""
+        entry = getattr(self._library, function)
+        entry.restype = c_char_p
+        if error := entry(*arguments):
+            raise KernelError(error.decode(errors="replace"))
+
+    def run(self, op: Op, context: Context) -> None:
+        self.call(f"onnxq_{type(op).__name__.lower()}", byref(op), byref(context))
+
+    def workspace_bytes(self, op: Op) -> int:
+        """What the op needs on CUDA."""
+        size = c_size_t()
+        if not isinstance(op, Gather):
+            self.call(f"onnxq_{type(op).__name__.lower()}_workspace", byref(op), byref(size))
+        return size.value
+
+    def instruction_set(self) -> str:
+        return self._text("onnxq_instruction_set")
+
+    def cuda_architectures(self) -> list[str]:
+        return self._text("onnxq_cuda_architectures").split()
+
+    def _text(self, function: str) -> str:
+        text = c_char_p()
+        self.call(function, byref(text))
+        return (text.value or b"").decode()
