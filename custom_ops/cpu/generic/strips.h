@@ -1,0 +1,168 @@
+// Reading a weight in place. A strip is kLanes consecutive rows of W, one in each lane, so a lane
+// is an output column and no sum ever crosses lanes. A strip is read a chunk of K at a time.
+#pragma once
+
+#include "vectors.h"
+
+namespace onnxq::cpu {
+namespace {
+
+// Elements of K in a chunk: an even number of blocks of any size, so its zeros start on a byte.
+constexpr int kChunk = 1024;
+constexpr int kMostChunkBlocks = kChunk / 16;
+// Bytes that load_transposed reads from a row.
+constexpr int kLoadBytes = 16;
+
+// The codes, the scales or the zeros of a weight.
+struct ByteMatrix {
+  const uint8_t* bytes;
+  int64_t rows, row_bytes;
+};
+
+struct Strip {
+  const uint8_t* bytes;
+  int64_t stride;
+};
+
+// Where a chunk at the very end of a matrix is copied, to be read without leaving the buffer.
+struct PaddedStrip {
+  static constexpr int kStride = kChunk + kLoadBytes;
+  uint8_t bytes[kLanes * kStride];
+};
+
+__attribute__((noinline)) Strip pad_strip(const ByteMatrix& matrix, int64_t first_row,
+                                          int64_t offset, int64_t count, PaddedStrip& padded) {
+  const int64_t stride = count + kLoadBytes;
+  memset(padded.bytes, 0, kLanes * stride);
+  for (int64_t row = first_row; row < smaller(first_row + kLanes, matrix.rows); ++row) {
+    memcpy(padded.bytes + (row - first_row) * stride,
+           matrix.bytes + row * matrix.row_bytes + offset, count);
+  }
+  return {padded.bytes, stride};
+}
+
+// `count` bytes of each row, from `offset`. Loads may stray up to `reach` bytes from there.
+ONNXQ_INLINE Strip strip_of(const ByteMatrix& matrix, int64_t first_row, int64_t offset,
+                            int64_t count, int64_t reach, PaddedStrip& padded) {
+  const int64_t start = first_row * matrix.row_bytes + offset;
+  if (start + (kLanes - 1) * matrix.row_bytes + reach > matrix.rows * matrix.row_bytes) {
+    return pad_strip(matrix, first_row, offset, count, padded);
+  }
+  return {matrix.bytes + start, matrix.row_bytes};
+}
+
+// A block's scale and zero in each row of a strip.
+struct Affine {
+  Floats scale, zero;
+};
+
+// The decoders fill whole groups of blocks, so `affines` has room for a whole chunk.
+ONNXQ_INLINE void decode_scales(Strip scales, OnnxqType type, int blocks, Affine* affines) {
+  Words words[4];
+  if (type == ONNXQ_FLOAT32) {
+    for (int block = 0; block < blocks; block += 4) {
+      load_transposed(scales.bytes + 4 * block, scales.stride, words);
+      ONNXQ_UNROLL
+      for (int i = 0; i < 4; ++i) affines[block + i].scale = reinterpret<Floats>(words[i]);
+    }
+    return;
+  }
+  for (int block = 0; block < blocks; block += 8) {
+    load_transposed(scales.bytes + 2 * block, scales.stride, words);
+    ONNXQ_UNROLL
+    for (int i = 0; i < 8; ++i) {
+      const Words half = i % 2 ? words[i / 2] >> 16 : words[i / 2];
+      affines[block + i].scale = floats_from_halves(__builtin_convertvector(half, Halves));
+    }
+  }
+}
+
+template <int kBits>
+ONNXQ_INLINE void decode_zeros(Strip zeros, int blocks, Affine* affines) {
+  constexpr int kPerWord = 32 / kBits;
+  for (int block = 0; block < blocks; block += 4 * kPerWord) {
+    Words words[4];
+    load_transposed(zeros.bytes + block * kBits / 8, zeros.stride, words);
+    ONNXQ_UNROLL
+    for (int word = 0; word < 4; ++word) {
+      if (block + word * kPerWord >= blocks) break;
+      ONNXQ_UNROLL
+      for (int i = 0; i < kPerWord; ++i) {
+        const Words zero = (words[word] >> (i * kBits)) & ((1 << kBits) - 1);
+        affines[block + word * kPerWord + i].zero = to_floats(zero);
+      }
+    }
+  }
+}
+
+// One chunk of one strip, ready to multiply.
+struct StripChunk {
+  Strip codes;
+  const Affine* affines;
+  int blocks, block_size;
+};
+
+class WeightReader {
+ public:
+  explicit WeightReader(const OnnxqWeight& weight)
+      : weight_(weight),
+        block_bytes_(weight.block_size * weight.bits / 8),
+        scale_bytes_(type_bytes(weight.scale_type)),
+        codes_{weight.codes, weight.n, code_bytes_per_row(weight)},
+        scales_{static_cast<const uint8_t*>(weight.scales), weight.n,
+                blocks_per_row(weight) * scale_bytes_},
+        zeros_{weight.zeros, weight.n, zero_bytes_per_row(weight)} {}
+
+  void read_affines(int64_t first_row, int64_t first_block, int blocks, Affine* affines,
+                    PaddedStrip& padded) const {
+    const auto strip = [&](const ByteMatrix& matrix, int64_t offset, int64_t count) {
+      return strip_of(matrix, first_row, offset, count, round_up(count, kLoadBytes), padded);
+    };
+    decode_scales(strip(scales_, first_block * scale_bytes_, blocks * scale_bytes_),
+                  weight_.scale_type, blocks, affines);
+    if (!weight_.zeros) {
+      const Floats middle = splat(1 << (weight_.bits - 1));
+      for (int block = 0; block < blocks; ++block) affines[block].zero = middle;
+    } else if (weight_.bits == 4) {
+      decode_zeros<4>(strip(zeros_, first_block / 2, (blocks + 1) / 2), blocks, affines);
+    } else {
+      decode_zeros<8>(strip(zeros_, first_block, blocks), blocks, affines);
+    }
+  }
+
+  Strip codes(int64_t first_row, int64_t first_block, int blocks, PaddedStrip& padded) const {
+    const int64_t count = blocks * block_bytes_;
+    const int64_t past_a_short_block = larger(kLoadBytes - block_bytes_, 0);
+    return strip_of(codes_, first_row, first_block * block_bytes_, count,
+                    count + past_a_short_block, padded);
+  }
+
+  // Rows are read side by side, which no hardware prefetcher follows well. But `rows` rows from
+  // `first_row` are one run of memory, so while we work through them we fetch a later run, in
+  // order. This prefetches the scales and zeros that fall to the given blocks, and returns where
+  // the caller should start on their codes.
+  uintptr_t look_ahead(int64_t first_row, int rows, int64_t first_block, int blocks) const {
+    const int64_t row = first_row + rows + rows_of_lead_;
+    const auto address = [row](const ByteMatrix& matrix, int64_t offset) {
+      return reinterpret_cast<uintptr_t>(matrix.bytes) + row * matrix.row_bytes + offset;
+    };
+    const int64_t done = first_block * rows, due = blocks * rows;
+    prefetch(address(scales_, done * scale_bytes_), due * scale_bytes_);
+    if (weight_.zeros) prefetch(address(zeros_, done * weight_.bits / 8), due * weight_.bits / 8);
+    return address(codes_, done * block_bytes_);
+  }
+
+  int block_bytes() const { return block_bytes_; }
+
+ private:
+  // About what memory delivers in the time that it takes to answer.
+  static constexpr int kLeadBytes = 2048;
+
+  const OnnxqWeight weight_;
+  const int block_bytes_, scale_bytes_;
+  const ByteMatrix codes_, scales_, zeros_;
+  const int64_t rows_of_lead_ = ceil_div(kLeadBytes, codes_.row_bytes);
+};
+
+}  // namespace
+}  // namespace onnxq::cpu

@@ -1,0 +1,122 @@
+// Vector types and the helpers that need no particular instruction set.
+//
+// A file in isa/ defines ONNXQ_VECTOR_BYTES, includes this, defines the functions declared under
+// "The layer", and then includes all_kernels.h.
+//
+// Everything in this folder has internal linkage and uses no template or inline function of the
+// standard library. The linker keeps only one copy of such a function, and it might keep the one
+// compiled for instructions that the processor lacks.
+#pragma once
+
+#include "../../common/layout.h"
+#include "../kernel_set.h"
+
+#define ONNXQ_INLINE inline __attribute__((always_inline))
+// For loops over arrays that must live in registers.
+#define ONNXQ_UNROLL _Pragma("GCC unroll 16")
+#define ONNXQ_NO_UNROLL _Pragma("GCC unroll 1")
+
+namespace onnxq::cpu {
+namespace {
+
+constexpr int kLanes = ONNXQ_VECTOR_BYTES / 4;
+constexpr int kCacheLine = 64;
+
+typedef float Floats __attribute__((vector_size(ONNXQ_VECTOR_BYTES)));
+typedef int32_t Ints __attribute__((vector_size(ONNXQ_VECTOR_BYTES)));
+typedef uint32_t Words __attribute__((vector_size(ONNXQ_VECTOR_BYTES)));
+typedef uint16_t Halves __attribute__((vector_size(ONNXQ_VECTOR_BYTES / 2)));
+typedef int8_t Bytes16 __attribute__((vector_size(16)));
+typedef int32_t Ints4 __attribute__((vector_size(16)));
+
+// The layer. It also defines these constants:
+//   kTileRows, kTileVectors  the shape of the int8 sums that fit in registers
+//   kNarrowSums              `dot` sums in int16, so it takes at most 8 steps of 4-bit codes
+//   kSignedCodes             `dot` reads codes as signed bytes
+
+// Reads 16 bytes from each of kLanes rows. Lane r of words[i] is word i of row r.
+ONNXQ_INLINE void load_transposed(const uint8_t* first_row, int64_t stride, Words (&words)[4]);
+// Four activations in the form that `dot` takes. It may read 8 bytes.
+ONNXQ_INLINE Ints load_quad(const int8_t* activations);
+// In each lane, adds the products of the lane's four bytes of codes with the quad.
+ONNXQ_INLINE Ints dot(Ints sums, Words codes, Ints quad);
+// The sums of `dot` as int32, times a small factor.
+ONNXQ_INLINE Ints widen_sums(Ints sums, int16_t factor);
+// a * b + c, fused or not.
+ONNXQ_INLINE Floats multiply_add(Floats a, Floats b, Floats c);
+// Byte `index` of each lane.
+ONNXQ_INLINE Words byte_of_lanes(Words words, int index);
+// Sixteen values that fit in int8, in order.
+ONNXQ_INLINE Bytes16 narrow_to_bytes(const Ints (&values)[16 / kLanes]);
+ONNXQ_INLINE Floats floats_from_halves(Halves halves);
+ONNXQ_INLINE Halves halves_from_floats(Floats values);
+
+template <class T>
+ONNXQ_INLINE T load(const void* address) {
+  T value;
+  memcpy(&value, address, sizeof value);
+  return value;
+}
+
+template <class T>
+ONNXQ_INLINE void store(void* address, T value) {
+  memcpy(address, &value, sizeof value);
+}
+
+template <class To, class From>
+ONNXQ_INLINE To reinterpret(From value) {
+  static_assert(sizeof(To) == sizeof(From));
+  return load<To>(&value);
+}
+
+// These two work on scalars and, lane by lane, on vectors.
+template <class T>
+ONNXQ_INLINE constexpr T smaller(T a, T b) {
+  return a < b ? a : b;
+}
+
+template <class T>
+ONNXQ_INLINE constexpr T larger(T a, T b) {
+  return a > b ? a : b;
+}
+
+ONNXQ_INLINE Floats splat(float value) { return value - Floats{}; }
+ONNXQ_INLINE Floats to_floats(Ints values) { return __builtin_convertvector(values, Floats); }
+ONNXQ_INLINE Floats to_floats(Words small) { return to_floats(reinterpret<Ints>(small)); }
+
+// Combines all lanes. `combine` takes and returns Quarter, a vector of four lanes.
+template <class Quarter, class Vector, class Combine>
+ONNXQ_INLINE auto reduce_lanes(Vector lanes, Combine combine) {
+  struct Quarters {
+    Quarter part[kLanes / 4];
+  };
+  const Quarters quarters = reinterpret<Quarters>(lanes);
+  Quarter all = quarters.part[0];
+  ONNXQ_UNROLL
+  for (int i = 1; i < kLanes / 4; ++i) all = combine(all, quarters.part[i]);
+  all = combine(all, Quarter{all[2], all[3], all[0], all[1]});
+  return combine(all, Quarter{all[1], all[0], all[3], all[2]})[0];
+}
+
+// The address is an integer because it may lie past the buffer; a prefetch never faults.
+ONNXQ_INLINE void prefetch(uintptr_t address) {
+  __builtin_prefetch(reinterpret_cast<const void*>(address), 0, 3);
+}
+
+ONNXQ_INLINE void prefetch(uintptr_t address, int64_t bytes) {
+  for (int64_t offset = 0; offset < bytes; offset += kCacheLine) prefetch(address + offset);
+}
+
+// Runs task(i) for each i below count.
+template <class Task>
+void parallel_for(const ThreadPool& pool, int64_t count, Task task) {
+  if (count == 1) {
+    task(0);
+  } else if (count > 1) {
+    const auto run = [](void* argument, size_t i) { (*static_cast<Task*>(argument))(i); };
+    pool.run(pool.context, count, run, &task);
+  }
+}
+
+}  // namespace
+}  // namespace onnxq::cpu

@@ -1,0 +1,73 @@
+// The layer for AVX-512 with VNNI. generic/vectors.h says what each part means.
+#ifdef ONNXQ_EMULATE_AVX512
+#define SIMDE_ENABLE_NATIVE_ALIASES
+#include <simde/x86/avx512.h>
+#else
+// GCC 12 warns about the deliberately undefined vectors in its own AVX-512 header.
+#pragma GCC diagnostic push
+#pragma GCC diagnostic ignored "-Wuninitialized"
+#ifndef __clang__
+#pragma GCC diagnostic ignored "-Wmaybe-uninitialized"
+#endif
+#include <immintrin.h>
+#pragma GCC diagnostic pop
+#endif
+
+#define ONNXQ_VECTOR_BYTES 64
+#include "../generic/vectors.h"
+
+namespace onnxq::cpu {
+namespace {
+
+constexpr int kTileRows = 6, kTileVectors = 2;
+constexpr bool kNarrowSums = false, kSignedCodes = false;
+
+void load_transposed(const uint8_t* first_row, int64_t stride, Words (&words)[4]) {
+  __m512i rows[4];
+  ONNXQ_UNROLL
+  for (int i = 0; i < 4; ++i) {
+    const uint8_t* row = first_row + i * stride;
+    rows[i] = _mm512_castsi128_si512(load<__m128i>(row));
+    rows[i] = _mm512_inserti32x4(rows[i], load<__m128i>(row + 4 * stride), 1);
+    rows[i] = _mm512_inserti32x4(rows[i], load<__m128i>(row + 8 * stride), 2);
+    rows[i] = _mm512_inserti32x4(rows[i], load<__m128i>(row + 12 * stride), 3);
+  }
+  const __m512i upper[2] = {_mm512_unpacklo_epi32(rows[0], rows[1]),
+                            _mm512_unpackhi_epi32(rows[0], rows[1])};
+  const __m512i lower[2] = {_mm512_unpacklo_epi32(rows[2], rows[3]),
+                            _mm512_unpackhi_epi32(rows[2], rows[3])};
+  ONNXQ_UNROLL
+  for (int half = 0; half < 2; ++half) {
+    words[2 * half] = Words(_mm512_unpacklo_epi64(upper[half], lower[half]));
+    words[2 * half + 1] = Words(_mm512_unpackhi_epi64(upper[half], lower[half]));
+  }
+}
+
+Ints load_quad(const int8_t* activations) { return Ints{} + load<int32_t>(activations); }
+
+Ints dot(Ints sums, Words codes, Ints quad) {
+  return Ints(_mm512_dpbusd_epi32(__m512i(sums), __m512i(codes), __m512i(quad)));
+}
+
+Ints widen_sums(Ints sums, int16_t factor) { return sums * factor; }
+
+Floats multiply_add(Floats a, Floats b, Floats c) { return _mm512_fmadd_ps(a, b, c); }
+
+Words byte_of_lanes(Words words, int index) { return (words >> (8 * index)) & 0xFF; }
+
+Bytes16 narrow_to_bytes(const Ints (&values)[1]) {
+  return __builtin_convertvector(values[0], Bytes16);
+}
+
+Floats floats_from_halves(Halves halves) { return _mm512_cvtph_ps(__m256i(halves)); }
+
+Halves halves_from_floats(Floats values) {
+  return Halves(_mm512_cvtps_ph(values, _MM_FROUND_TO_NEAREST_INT));
+}
+
+}  // namespace
+}  // namespace onnxq::cpu
+
+#include "../generic/all_kernels.h"
+
+const onnxq::cpu::KernelSet onnxq::cpu::kAvx512VnniKernels = kAllKernels;

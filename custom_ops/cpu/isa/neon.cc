@@ -1,0 +1,56 @@
+// The layer for Arm's NEON with dot products. generic/vectors.h says what each part means.
+#include <arm_neon.h>
+
+#define ONNXQ_VECTOR_BYTES 16
+#include "../generic/vectors.h"
+
+namespace onnxq::cpu {
+namespace {
+
+constexpr int kTileRows = 4, kTileVectors = 4;
+constexpr bool kNarrowSums = false, kSignedCodes = true;
+
+void load_transposed(const uint8_t* first_row, int64_t stride, Words (&words)[4]) {
+  const auto row = [=](int i) { return load<uint32x4_t>(first_row + i * stride); };
+  const uint32x4x2_t even = vzipq_u32(row(0), row(2)), odd = vzipq_u32(row(1), row(3));
+  ONNXQ_UNROLL
+  for (int half = 0; half < 2; ++half) {
+    words[2 * half] = Words(vzip1q_u32(even.val[half], odd.val[half]));
+    words[2 * half + 1] = Words(vzip2q_u32(even.val[half], odd.val[half]));
+  }
+}
+
+// `dot` reads only the first lane, so a plain load serves where others need a broadcast.
+Ints load_quad(const int8_t* activations) {
+  return Ints(vcombine_s8(vld1_s8(activations), vdup_n_s8(0)));
+}
+
+Ints dot(Ints sums, Words codes, Ints quad) {
+  return Ints(vdotq_laneq_s32(int32x4_t(sums), int8x16_t(codes), int8x16_t(quad), 0));
+}
+
+Ints widen_sums(Ints sums, int16_t factor) { return sums * factor; }
+
+Floats multiply_add(Floats a, Floats b, Floats c) { return vfmaq_f32(c, a, b); }
+
+Words byte_of_lanes(Words words, int index) {
+  const Words selector = Words{0, 4, 8, 12} + (0xFFFFFF00 + index);
+  return Words(vqtbl1q_u8(uint8x16_t(words), uint8x16_t(selector)));
+}
+
+Bytes16 narrow_to_bytes(const Ints (&values)[4]) {
+  const int16x8_t first = vuzp1q_s16(int16x8_t(values[0]), int16x8_t(values[1]));
+  const int16x8_t second = vuzp1q_s16(int16x8_t(values[2]), int16x8_t(values[3]));
+  return Bytes16(vuzp1q_s8(int8x16_t(first), int8x16_t(second)));
+}
+
+Floats floats_from_halves(Halves halves) { return vcvt_f32_f16(reinterpret<float16x4_t>(halves)); }
+
+Halves halves_from_floats(Floats values) { return reinterpret<Halves>(vcvt_f16_f32(values)); }
+
+}  // namespace
+}  // namespace onnxq::cpu
+
+#include "../generic/all_kernels.h"
+
+const onnxq::cpu::KernelSet onnxq::cpu::kNeonKernels = kAllKernels;

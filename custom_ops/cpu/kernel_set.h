@@ -1,0 +1,31 @@
+// The kernels as compiled for one instruction set. Each file in isa/ defines one of these.
+#pragma once
+
+#include "kernels.h"
+
+namespace onnxq::cpu {
+
+struct KernelSet {
+  void (*matmul)(const OnnxqMatMul& op, const ThreadPool& pool);
+  void (*gather)(const OnnxqGather& op, const ThreadPool& pool);
+  void (*quantize_dequantize)(const OnnxqRound& op, const ThreadPool& pool);
+};
+
+extern const KernelSet kPortableKernels, kAvx2Kernels, kAvx512VnniKernels, kNeonKernels;
+
+// Memory for the length of one call, aligned to a cache line. Nothing outlives a call or belongs
+// to a thread, so calls may overlap or nest in any way.
+class Scratch {
+ public:
+  explicit Scratch(size_t bytes);
+  ~Scratch();
+  Scratch(const Scratch&) = delete;
+  Scratch& operator=(const Scratch&) = delete;
+
+  unsigned char* data;
+
+ private:
+  unsigned char* allocation_;
+};
+
+}  // namespace onnxq::cpu

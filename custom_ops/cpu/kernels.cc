@@ -1,0 +1,108 @@
+// Chooses the instruction set. This file is compiled for the baseline processor.
+#include "kernels.h"
+
+#include <cstdint>
+#include <cstdlib>
+#include <stdexcept>
+#include <string>
+#include <vector>
+
+#include "kernel_set.h"
+
+#if defined(ONNXQ_X86_KERNELS)
+#include <cpuid.h>
+#elif defined(ONNXQ_ARM_KERNELS) && defined(__linux__)
+#include <sys/auxv.h>
+#endif
+
+namespace onnxq::cpu {
+namespace {
+
+struct InstructionSet {
+  const char* name;
+  const KernelSet* kernels;
+};
+
+#if defined(ONNXQ_X86_KERNELS)
+bool has_avx2() {
+  unsigned eax, ebx, ecx, edx;
+  const bool has_f16c = __get_cpuid(1, &eax, &ebx, &ecx, &edx) && (ecx & bit_F16C);
+  return has_f16c && __builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma");
+}
+
+bool has_avx512_vnni() {
+#ifdef ONNXQ_EMULATE_AVX512
+  return has_avx2();
+#else
+  return has_avx2() && __builtin_cpu_supports("avx512f") && __builtin_cpu_supports("avx512bw") &&
+         __builtin_cpu_supports("avx512dq") && __builtin_cpu_supports("avx512vl") &&
+         __builtin_cpu_supports("avx512vnni");
+#endif
+}
+#elif defined(ONNXQ_ARM_KERNELS)
+bool has_neon_dot_product() {
+#if defined(__linux__)
+  return getauxval(AT_HWCAP) & HWCAP_ASIMDDP;
+#elif defined(__APPLE__)
+  return true;  // every Apple-silicon Mac
+#else
+  return false;
+#endif
+}
+#endif
+
+// What this processor runs, best first.
+std::vector<InstructionSet> usable_sets() {
+  std::vector<InstructionSet> sets;
+#if defined(ONNXQ_X86_KERNELS)
+  if (has_avx512_vnni()) sets.push_back({"avx512vnni", &kAvx512VnniKernels});
+  if (has_avx2()) sets.push_back({"avx2", &kAvx2Kernels});
+#elif defined(ONNXQ_ARM_KERNELS)
+  if (has_neon_dot_product()) sets.push_back({"neon", &kNeonKernels});
+#endif
+  sets.push_back({"portable", &kPortableKernels});
+  return sets;
+}
+
+InstructionSet choose_set() {
+  const char* variable = std::getenv("ONNXQ_ISA");
+  const std::string wanted = variable ? variable : "";
+  std::string names;
+  for (const InstructionSet& set : usable_sets()) {
+    if (wanted.empty() || wanted == set.name) return set;
+    names += (names.empty() ? "" : ", ") + std::string(set.name);
+  }
+  throw std::runtime_error("ONNXQ_ISA is '" + wanted + "', but this processor runs only: " + names);
+}
+
+const InstructionSet& chosen_set() {
+  static const InstructionSet set = choose_set();
+  return set;
+}
+
+constexpr size_t kScratchAlignment = 64;
+
+}  // namespace
+
+// Aligned by hand: the aligned allocators bypass malloc's fast per-thread cache.
+Scratch::Scratch(size_t bytes) : allocation_(new unsigned char[bytes + kScratchAlignment]) {
+  data = allocation_ + -reinterpret_cast<uintptr_t>(allocation_) % kScratchAlignment;
+}
+
+Scratch::~Scratch() { delete[] allocation_; }
+
+const char* instruction_set() { return chosen_set().name; }
+
+void matmul(const OnnxqMatMul& op, const ThreadPool& pool) {
+  chosen_set().kernels->matmul(op, pool);
+}
+
+void gather(const OnnxqGather& op, const ThreadPool& pool) {
+  chosen_set().kernels->gather(op, pool);
+}
+
+void quantize_dequantize(const OnnxqRound& op, const ThreadPool& pool) {
+  chosen_set().kernels->quantize_dequantize(op, pool);
+}
+
+}  // namespace onnxq::cpu
