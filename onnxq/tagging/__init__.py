@@ -1,8 +1,10 @@
 """Find the named sites of a transformer from its graph's structure, and select among them."""
 
+from onnxq.tagging.listing import sites
 from onnxq.tagging.selectors import select, split_selectors
 from onnxq.tagging.site import Edge, Site
 from onnxq.tagging.table import OPERATORS, TABLE, TAGS, table_position
+from onnxq.tagging.tagger import tag
 
 __all__ = [
     "OPERATORS",
@@ -11,6 +13,8 @@ __all__ = [
     "Edge",
     "Site",
     "select",
+    "sites",
     "split_selectors",
     "table_position",
+    "tag",
 ]

@@ -8,7 +8,7 @@ from fnmatch import fnmatchcase
 from typing import TYPE_CHECKING
 
 from onnxq.errors import InputError, suggestion
-from onnxq.tagging.site import Edge, Site
+from onnxq.tagging.site import Site, whole_edge
 from onnxq.tagging.table import TABLE, TAGS, table_position
 
 if TYPE_CHECKING:
@@ -115,21 +115,12 @@ def _of_nodes(sites: Sequence[Site], glob: str) -> list[Site]:
 
 
 def _of_tensor(model: Model, name: str) -> Site:
+    tensors = {t: None for node in model.nodes() for t in (*node.inputs, *node.outputs) if t.name}
     # Sibling subgraphs may each have a tensor of this name.
-    readers: dict = {}
-    outputs = set()
-    names = set()
-    for node in model.nodes():
-        for index, tensor in enumerate(node.inputs):
-            names.add(tensor.name)
-            if name and tensor.name == name:
-                readers.setdefault(tensor, []).append((node, index))
-        for tensor in node.outputs:
-            names.add(tensor.name)
-            if name and tensor.name == name and any(tensor is out for out in node.graph.outputs):
-                readers.setdefault(tensor, [])
-                outputs.add(tensor)
-    if not readers:
-        raise InputError(f"no tensor named '{name}' is in use.{suggestion(name, names)}")
-    edges = tuple(Edge(tensor, tuple(uses), tensor in outputs) for tensor, uses in readers.items())
-    return Site(f"tensor:{name}", None, "activation", edges=edges)
+    edges = [whole_edge(tensor) for tensor in tensors if tensor.name == name]
+    if not edges:
+        hint = suggestion(name, [tensor.name for tensor in tensors])
+        raise InputError(f"the model has no tensor named '{name}'.{hint}")
+    if not any(edge.readers or edge.graph_output for edge in edges):
+        raise InputError(f"nothing reads tensor '{name}'")
+    return Site(f"tensor:{name}", None, "activation", edges=tuple(edges))

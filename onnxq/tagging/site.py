@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING
 
 from onnxq.tagging.table import TABLE, Kind
 
 if TYPE_CHECKING:
-    from onnxq.graph import Node, Tensor, Weight
+    from onnxq.graph import Node, Tensor, Use, Weight
 
 
 @dataclass(frozen=True)
@@ -28,13 +29,17 @@ class Site:
     layer: int | None
     kind: Kind
     node: Node | None = field(default=None, repr=False)  # the product, lookup or operator
-    weight: Weight | None = field(default=None, repr=False, compare=False)
+    use: Use | None = field(default=None, repr=False, compare=False)  # how it reads its weight
     edges: tuple[Edge, ...] = field(default=(), repr=False)
     hidden: str | None = None  # the fused op that hides it; such a site cannot be rewritten
     cross: bool = False  # part of a cross-attention
     members: tuple[Site, ...] = field(default=(), repr=False)  # what an operator site stands for
     # For a linear, the activation site that `linear_in` picks to round its input.
     input: Site | None = field(default=None, repr=False, compare=False)
+
+    @property
+    def weight(self) -> Weight | None:
+        return self.use.weight if self.use else None
 
     @property
     def tags(self) -> tuple[str, ...]:
@@ -44,3 +49,24 @@ class Site:
     def label(self) -> str:
         """The selector that names it: `mlp_down@3`, or `lm_head`."""
         return self.name if self.layer is None else f"{self.name}@{self.layer}"
+
+
+def whole_edge(tensor: Tensor) -> Edge:
+    """A tensor as everything reads it."""
+    nodes = dict.fromkeys(tensor.outputs)
+    readers = [(node, slot) for node in nodes for slot, t in enumerate(node.inputs) if t is tensor]
+    return Edge(tensor, tuple(readers), tensor.is_output)
+
+
+def operator_site(name: str, node: Node, members: Sequence[Site]) -> Site:
+    """An operator is hidden if any of its edges is; selecting it still reaches the others."""
+    return Site(
+        name,
+        members[0].layer,
+        "operator",
+        node,
+        edges=tuple(edge for member in members for edge in member.edges),
+        hidden=next((member.hidden for member in members if member.hidden), None),
+        cross=members[0].cross,
+        members=tuple(members),
+    )

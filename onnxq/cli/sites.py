@@ -1,0 +1,74 @@
+"""`onnxq sites`"""
+
+from collections.abc import Iterable
+from itertools import groupby
+from pathlib import Path
+from typing import Annotated, Any
+
+import typer
+
+from onnxq.cli.options import Json
+from onnxq.terminal import print_json, print_table, say
+
+_SELECTORS = "Tags, names such as mlp_down@0 or attn@2-5, node:GLOB and tensor:NAME."
+
+
+def command(
+    model: Annotated[Path, typer.Argument(metavar="MODEL", help="An ONNX file, or its folder.")],
+    sites: Annotated[
+        list[str] | None, typer.Option(metavar="SELECTORS", help=f"List only these. {_SELECTORS}")
+    ] = None,
+    exclude: Annotated[
+        list[str] | None, typer.Option(metavar="SELECTORS", help="Leave these out.")
+    ] = None,
+    json: Json = False,
+) -> None:
+    """List the tagged sites, or those that a selection picks."""
+    from onnxq import tagging
+
+    result = tagging.sites(model, sites and ",".join(sites), exclude and ",".join(exclude))
+    if json:
+        print_json(result)
+    elif result["sites"]:
+        _print_folded(result["sites"])
+    else:
+        say("No sites: the model has no constant matrix and no attention.")
+
+
+def _print_folded(entries: list[dict[str, Any]]) -> None:
+    """Print one group of rows for all the layers that have the same sites."""
+    groups: dict[tuple, list[int | None]] = {}
+    for layer, members in groupby(entries, key=lambda entry: entry["layer"]):
+        groups.setdefault(tuple(map(_row, members)), []).append(layer)
+    rows = [
+        (_ranges(layers) if index == 0 else "", *row)
+        for group, layers in groups.items()
+        for index, row in enumerate(group)
+    ]
+    print_table(("layers", "site", "kind", "tags", "detail"), rows)
+
+    kinds = [entry["kind"] for entry in entries]
+    counts = [f"{kinds.count(kind):,} {kind}" for kind in dict.fromkeys(kinds)]
+    hidden = sum(entry["hidden"] is not None for entry in entries)
+    say()
+    say(f"Sites: {', '.join(counts)}" + (f"; {hidden:,} hidden in fused ops." if hidden else "."))
+
+
+def _row(entry: dict[str, Any]) -> tuple[str, ...]:
+    details = []
+    if entry.get("shape"):
+        details.append("{} × {}".format(*entry["shape"]))
+    if entry.get("weight") and entry["layer"] is None:
+        details.append(entry["weight"])
+    if entry["hidden"]:
+        details.append(f"{'partly ' * bool(entry.get('tensors'))}hidden in {entry['hidden']}")
+    name = entry["site"] + " (cross)" * entry["cross"]
+    tags = ", ".join(tag for tag in entry["tags"] if tag != "all")
+    return name, entry["kind"], tags, "  ".join(details)
+
+
+def _ranges(layers: Iterable[int | None]) -> str:
+    """Layers as a selector spells them: 0-3, 5."""
+    numbers = [layer for layer in layers if layer is not None]
+    runs = [[n for _, n in run] for _, run in groupby(enumerate(numbers), lambda p: p[1] - p[0])]
+    return ", ".join(f"{run[0]}-{run[-1]}" if len(run) > 1 else str(run[0]) for run in runs) or "-"

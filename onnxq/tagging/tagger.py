@@ -1,0 +1,103 @@
+"""Put the recognizers together, and turn what they find into Sites."""
+
+from collections import defaultdict
+from collections.abc import Sequence
+
+from onnxq.graph import Model, Weight
+from onnxq.tagging.attention import find_attention, find_cores
+from onnxq.tagging.branch import Branch
+from onnxq.tagging.ends import find_embeddings, find_heads
+from onnxq.tagging.flow import LOOKUP, Op, Value
+from onnxq.tagging.layers import number_layers
+from onnxq.tagging.lowering import build_flow
+from onnxq.tagging.mlp import find_mlps
+from onnxq.tagging.overrides import apply_overrides
+from onnxq.tagging.residual import name_residual
+from onnxq.tagging.selectors import site_order
+from onnxq.tagging.site import Edge, Site, operator_site
+from onnxq.tagging.steps import Place, is_view_of, only, towards
+from onnxq.tagging.table import OPERATORS, TABLE
+
+# The names that can mean a linear's input. `linear_in` takes the first that does.
+_INPUT_NAMES = (
+    *("attn_qkv_sum", "attn_k_in", "attn_v_in", "attn_q_in", "attn_proj_in"),
+    *("mlp_act_sum", "mlp_act_gate", "mlp_act_up", "mul_act_out", "mlp_act_out"),
+)
+
+
+def tag(model: Model, weights: Sequence[Weight]) -> list[Site]:
+    """Every site of a model, in order. `weights` is what `find_weights` gives for it."""
+    flow = build_flow(model, weights)
+    cores = list(find_cores(flow))
+    branches = _without_conflicts([*find_attention(flow, cores), *find_mlps(flow)])
+    layers = number_layers(flow, branches)
+
+    sites: list[Site] = []
+    norms: set[Value] = set()
+    named: set[Op] = set()
+    for branch in branches:
+        name_residual(branch, norms)
+        sites += _sites_of(branch, named)
+
+    tables = find_embeddings(flow, {op for core in cores for op in core.inner})
+    sites += [_weight_site("embed", None, op) for op in tables]
+    rest = [op for op in flow.ops if op.use and op.kind != LOOKUP and op not in named]
+    heads = find_heads(flow, rest, tables, layers)
+    for op in rest:
+        name, layer = ("lm_head", None) if op in heads else ("other", layers.around(op))
+        sites.append(_weight_site(name, layer, op))
+    for op in flow.ops:
+        if op.node.op == "EmbedLayerNormalization":
+            sites.append(Site("embed", None, "embedding", op.node, hidden=op.node.op))
+    return sorted(apply_overrides(flow, layers, sites), key=site_order)
+
+
+def _without_conflicts(branches: list[Branch]) -> list[Branch]:
+    """A product that seems to have two roles shows that both readings are in doubt."""
+    roles = defaultdict(set)
+    for branch in branches:
+        for name, product in branch.linears.items():
+            roles[product].add(name)
+    return [b for b in branches if all(len(roles[product]) == 1 for product in b.linears.values())]
+
+
+def _sites_of(branch: Branch, named: set[Op]) -> list[Site]:
+    layer, cross = branch.layer, branch.cross
+    found = {
+        name: _activation_site(name, layer, place, cross) for name, place in branch.places.items()
+    }
+    for name, op in branch.operators.items():
+        found[name] = operator_site(name, op.node, [found[member] for member in OPERATORS[name]])
+    for name, product in branch.linears.items():
+        if product not in named:  # later layers may reuse one's keys and values
+            named.add(product)
+            feeds = (n for n in _INPUT_NAMES if n in found and _feeds(branch.places[n], product))
+            found[name] = _weight_site(name, layer, product, found.get(next(feeds, "")), cross)
+    return list(found.values())
+
+
+def _feeds(place: Place, product: Op) -> bool:
+    return any(
+        is_view_of(reader.value, place.value)
+        and set(towards(place.value, reader).readers) <= set(place.readers)
+        for reader in product.inputs
+    )
+
+
+def _weight_site(
+    name: str, layer: int | None, op: Op, feed: Site | None = None, cross: bool = False
+) -> Site:
+    if not feed and op.inputs and op.kind != LOOKUP:
+        feed = _activation_site("linear_in", layer, only(op.inputs[0]), cross)
+    return Site(name, layer, TABLE[name][0], op.node, op.use, cross=cross, input=feed)
+
+
+def _activation_site(name: str, layer: int | None, place: Place, cross: bool) -> Site:
+    tensor = place.value.tensor
+    fused = [reader.op.node for reader in place.readers if reader.inside]
+    if tensor is None or fused:
+        node = fused[0] if fused else place.value.op and place.value.op.node
+        return Site(name, layer, "activation", hidden=node.op if node else "", cross=cross)
+    readers = tuple((reader.op.node, reader.slot) for reader in place.readers)
+    edge = Edge(tensor, readers, graph_output=place.whole and tensor.is_output)
+    return Site(name, layer, "activation", edges=(edge,), cross=cross)
