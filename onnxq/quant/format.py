@@ -1,0 +1,42 @@
+"""The settings of weight quantization."""
+
+from dataclasses import dataclass
+from numbers import Real
+
+from onnxq.errors import InputError, check_choice
+
+BLOCK_SIZES = (16, 32, 64, 128)
+METHODS = ("search", "rtn", "gptq")
+# For `auto`: the block size of a weight with fewer than so many elements.
+_AUTO_BLOCKS = ((512, 16), (4096, 32), (32768, 64))
+
+
+@dataclass(frozen=True)
+class WeightFormat:
+    bits: int = 4
+    block_size: int | str = 32  # or auto, channel, tensor
+    symmetric: bool = False
+    method: str = "search"
+    clip_percentile: float | None = None
+
+    def __post_init__(self) -> None:
+        if isinstance(self.block_size, str) and self.block_size.isdecimal():
+            object.__setattr__(self, "block_size", int(self.block_size))
+        check_choice("bits", self.bits, (4, 8))
+        check_choice("the block size", self.block_size, (*BLOCK_SIZES, "auto", "channel", "tensor"))
+        check_choice("symmetric", self.symmetric, (True, False))
+        check_choice("the method", self.method, METHODS)
+        clip = self.clip_percentile
+        if clip is not None and not (isinstance(clip, Real) and 0 < clip <= 100):
+            raise InputError(f"the clip percentile must be above 0 and at most 100; got {clip!r}")
+
+    def block_length(self, n: int, k: int) -> int:
+        """How many values along K share a scale, in a weight of n by k."""
+        if self.block_size == "auto":
+            return next((size for limit, size in _AUTO_BLOCKS if n * k < limit), BLOCK_SIZES[-1])
+        return k if isinstance(self.block_size, str) else self.block_size
+
+    def __str__(self) -> str:
+        per = self.block_size in ("channel", "tensor")
+        blocks = f"per {self.block_size}" if per else f"block {self.block_size}"
+        return f"{self.bits}-bit {'symmetric' if self.symmetric else 'asymmetric'}, {blocks}"

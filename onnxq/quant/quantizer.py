@@ -1,0 +1,172 @@
+"""Quantize a whole weight, in cache-sized chunks spread over threads."""
+
+import os
+from collections.abc import Callable, Iterable, Iterator
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
+from typing import TypeVar
+
+import numpy as np
+from numpy.typing import ArrayLike
+
+from onnxq.errors import InputError, check_choice
+from onnxq.quant import grids
+from onnxq.quant.format import WeightFormat
+from onnxq.quant.weight import QuantizedWeight, pack_nibbles, row_chunks
+
+# Large enough that threads seldom wait for the interpreter lock, and small enough to stay in cache.
+_CHUNK_ELEMENTS = 1 << 18
+_MAX_THREADS = 16
+
+Result = TypeVar("Result")
+
+
+class _NeedsFloat32(Exception):
+    """Some block's scale is outside the range of float16."""
+
+
+def quantize(
+    array: ArrayLike,
+    *,
+    bits: int = 4,
+    block_size: int | str = 32,
+    symmetric: bool = False,
+    method: str = "search",
+    clip_percentile: float | None = None,
+    packed: bool = True,
+    axis: int = 0,
+) -> QuantizedWeight:
+    """Quantize an array, with blocks along `axis`: by default the K of a MatMul's [K, N] weight."""
+    check_choice("the method", method, ("search", "rtn"))
+    format = WeightFormat(bits, block_size, symmetric, method, clip_percentile)
+    values = np.asarray(array)
+    if values.size == 0 or values.ndim == 0 or not np.can_cast(values.dtype, np.longdouble):
+        raise InputError(f"cannot quantize an array of {values.dtype} with shape {values.shape}")
+    check_choice("the axis", axis, range(-values.ndim, values.ndim))
+    rows = np.moveaxis(values, axis, -1).reshape(-1, values.shape[axis])
+    weight = quantize_rows(rows, format, packed=packed, name="the array")
+    return replace(weight, shape=values.shape, axis=axis)
+
+
+def quantize_rows(
+    rows: np.ndarray, format: WeightFormat, *, packed: bool = True, name: str = "the weight"
+) -> QuantizedWeight:
+    """Quantize an [N, K] matrix of any float type. `gptq`, which needs data, acts as `search`."""
+    packed = packed and format.bits == 4
+    try:
+        return _quantize(rows, format, packed, name, np.dtype(np.float16))
+    except _NeedsFloat32:
+        return _quantize(rows, format, packed, name, np.dtype(np.float32))
+
+
+def scale_type(rows: np.ndarray, format: WeightFormat) -> np.dtype:
+    """The type that `quantize_rows` stores the scales in, found more quickly."""
+    return quantize_rows(rows, replace(format, method="rtn")).scales.dtype
+
+
+def _quantize(
+    rows: np.ndarray, format: WeightFormat, packed: bool, name: str, dtype: np.dtype
+) -> QuantizedWeight:
+    n, k = rows.shape
+    length = format.block_length(n, k)
+    chunks = list(row_chunks(n, k, _CHUNK_ELEMENTS))
+    shared = (
+        _tensor_grid(rows, chunks, format, name, dtype) if format.block_size == "tensor" else None
+    )
+    codes = np.empty((n, -(-k // 2) if packed else k), np.uint8)
+    scales = np.empty((n, -(-k // length)), dtype)
+    zeros = np.empty(scales.shape, np.uint8)
+
+    def quantize_chunk(chunk: slice) -> np.ndarray:
+        count = chunk.stop - chunk.start
+        chunk_codes = np.empty((count, k), np.uint8)
+        sums = np.zeros(2)
+        for columns, blocks in _block_runs(rows[chunk], length):
+            if shared:
+                scale, zero = (np.repeat(part, count) for part in shared)
+            else:
+                low, high = _finite_range(blocks, format, name)
+                scale, zero = _grid([blocks].__iter__, len(blocks), low, high, format, dtype)
+            run_codes, *run_sums = grids.round_to_grid(blocks, scale, zero, format.bits)
+            sums += run_sums
+            # From [position in block, block, row] back to [row, column].
+            by_row = run_codes.reshape(len(blocks), -1, count).T
+            chunk_codes[:, columns] = by_row.reshape(count, -1)
+            run = slice(columns.start // length, -(-columns.stop // length))
+            scales[chunk, run] = scale.reshape(-1, count).T
+            zeros[chunk, run] = zero.reshape(-1, count).T
+        codes[chunk] = pack_nibbles(chunk_codes) if packed else chunk_codes
+        return sums
+
+    error, norm = np.sum(_in_threads(quantize_chunk, chunks), axis=0)
+    kept = slice(1 if shared else None)
+    return QuantizedWeight(
+        codes=codes,
+        scales=scales[kept],
+        zeros=None if format.symmetric else zeros[kept],
+        bits=format.bits,
+        block_size=length,
+        k=k,
+        packed=packed,
+        squared_error=float(error),
+        squared_norm=float(norm),
+    )
+
+
+def _block_runs(rows: np.ndarray, length: int) -> Iterator[tuple[slice, np.ndarray]]:
+    """The full blocks, then the short last ones: their columns, and values [length, blocks]."""
+    count, k = rows.shape
+    full = k - k % length
+    for columns, size in ((slice(0, full), length), (slice(full, k), k - full)):
+        if columns.start < columns.stop:
+            blocks = rows[:, columns].reshape(count, -1, size).T
+            yield columns, _as_float32(blocks).reshape(size, -1)
+
+
+def _as_float32(values: np.ndarray) -> np.ndarray:
+    with np.errstate(over="ignore"):  # becomes infinity, which is refused
+        return np.ascontiguousarray(values, np.float32)
+
+
+def _finite_range(
+    blocks: np.ndarray, format: WeightFormat, name: str
+) -> tuple[np.ndarray, np.ndarray]:
+    if not np.isfinite(blocks).all():
+        raise InputError(f"{name} holds NaN or infinity")
+    return grids.block_range(blocks, format.clip_percentile)
+
+
+def _grid(
+    pieces: grids.Pieces,
+    length: int,
+    low: np.ndarray,
+    high: np.ndarray,
+    format: WeightFormat,
+    dtype: np.dtype,
+) -> tuple[np.ndarray, np.ndarray]:
+    nearest = grids.nearest_scale(low, high, format)
+    if dtype == np.float16 and not grids.fits_float16(nearest, format.bits):
+        raise _NeedsFloat32
+    scales, zeros = grids.choose_grid(pieces, length, low, high, format)
+    return grids.stored_scales(scales, dtype), zeros
+
+
+def _tensor_grid(
+    rows: np.ndarray, chunks: list[slice], format: WeightFormat, name: str, dtype: np.dtype
+) -> tuple[np.ndarray, np.ndarray]:
+    def pieces() -> Iterable[np.ndarray]:
+        return (_as_float32(rows[chunk]).reshape(-1, 1) for chunk in chunks)
+
+    # A percentile needs all the values at once; the extremes do not.
+    whole = pieces() if format.clip_percentile is None else [_as_float32(rows).reshape(-1, 1)]
+    lows, highs = zip(*(_finite_range(piece, format, name) for piece in whole), strict=True)
+    return _grid(pieces, rows.size, np.min(lows, axis=0), np.max(highs, axis=0), format, dtype)
+
+
+def _in_threads(work: Callable[[slice], Result], chunks: list[slice]) -> list[Result]:
+    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
+    threads = min(cores or 1, _MAX_THREADS, len(chunks))
+    if threads == 1:
+        return [work(chunk) for chunk in chunks]
+    with ThreadPoolExecutor(threads) as pool:
+        return list(pool.map(work, chunks))

@@ -1,0 +1,152 @@
+"""The quantized-weight type."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
+from typing import Any
+
+import numpy as np
+
+from onnxq.errors import InputError
+
+_CHUNK_ELEMENTS = 1 << 20
+
+
+def pack_nibbles(codes: np.ndarray) -> np.ndarray:
+    """Two codes of 0..15 a byte along the last axis, the even one low."""
+    packed = codes[..., 0::2].astype(np.uint8)
+    odd = codes[..., 1::2].astype(np.uint8)
+    packed[..., : odd.shape[-1]] |= odd << 4
+    return packed
+
+
+def unpack_nibbles(packed: np.ndarray, count: int) -> np.ndarray:
+    """The first `count` codes along the last axis."""
+    codes = np.empty((*packed.shape[:-1], 2 * packed.shape[-1]), np.uint8)
+    codes[..., 0::2] = packed & 15
+    codes[..., 1::2] = packed >> 4
+    return codes[..., :count]
+
+
+def row_chunks(n: int, k: int, elements: int = _CHUNK_ELEMENTS) -> Iterator[slice]:
+    """Runs of rows that are small enough to work on at once."""
+    step = max(1, elements // max(k, 1))
+    return (slice(start, min(start + step, n)) for start in range(0, n, step))
+
+
+@dataclass(frozen=True, eq=False)
+class QuantizedWeight:
+    """N rows of K values, each (code − zero) × scale, with a scale and zero for each block of a row.
+
+    `codes` is uint8 [N, K], or [N, ceil(K / 2)] when `packed`. `scales` and `zeros` are [N, G], or
+    [1, 1] for a whole tensor. Zeros are one a byte; None means 2^(bits − 1), a symmetric grid.
+    """
+
+    codes: np.ndarray
+    scales: np.ndarray
+    zeros: np.ndarray | None
+    bits: int
+    block_size: int
+    k: int
+    packed: bool = False
+    shape: tuple[int, ...] | None = None  # of the original array, if that was not [N, K]
+    axis: int = -1  # the original array's K axis
+    squared_error: float | None = None  # summed over the original values, where it was measured
+    squared_norm: float | None = None
+
+    def __post_init__(self) -> None:
+        width = -(-self.k // 2) if self.packed else self.k
+        if self.codes.ndim != 2 or self.codes.shape[1] != width or self.codes.dtype != np.uint8:
+            storage = "packed" if self.packed else "unpacked"
+            raise InputError(f"{storage} codes must be uint8 [N, {width}]; got {self.codes.shape}")
+        if self.scales.shape not in ((self.n, -(-self.k // self.block_size)), (1, 1)):
+            raise InputError(f"scales of shape {self.scales.shape} do not match the blocks")
+        if self.zeros is not None and self.zeros.shape != self.scales.shape:
+            raise InputError("zeros and scales differ in shape")
+
+    @property
+    def n(self) -> int:
+        return len(self.codes)
+
+    @property
+    def symmetric(self) -> bool:
+        return self.zeros is None
+
+    @property
+    def nbytes(self) -> int:
+        zeros = 0 if self.zeros is None else self.zeros.size
+        return self.codes.nbytes + self.scales.nbytes + (-(-zeros // 2) if self.packed else zeros)
+
+    def unpacked_codes(self, rows: slice = slice(None)) -> np.ndarray:
+        return unpack_nibbles(self.codes[rows], self.k) if self.packed else self.codes[rows]
+
+    def pack(self) -> QuantizedWeight:
+        """The same weight with two codes a byte. 8-bit codes stay as they are."""
+        if self.packed or self.bits == 8:
+            return self
+        return replace(self, codes=pack_nibbles(self.codes), packed=True)
+
+    def unpack(self) -> QuantizedWeight:
+        return replace(self, codes=self.unpacked_codes(), packed=False)
+
+    def row_grids(self, rows: slice = slice(None)) -> tuple[np.ndarray, np.ndarray]:
+        """Scales and zeros as [rows, G], also where they are shared or implied."""
+        full = (self.n, -(-self.k // self.block_size))
+        zeros = np.uint8(1 << (self.bits - 1)) if self.zeros is None else self.zeros
+        return np.broadcast_to(self.scales, full)[rows], np.broadcast_to(zeros, full)[rows]
+
+    def dequantize_rows(self, rows: slice = slice(None)) -> np.ndarray:
+        """Float32 values as [rows, K]."""
+        scales, zeros = (
+            np.repeat(grid.astype(np.float32), self.block_size, axis=1)[:, : self.k]
+            for grid in self.row_grids(rows)
+        )
+        return (self.unpacked_codes(rows) - zeros) * scales
+
+    def dequantize(self) -> np.ndarray:
+        """Float32 values in the original array's shape."""
+        values = np.empty((self.n, self.k), np.float32)
+        for rows in row_chunks(self.n, self.k):
+            values[rows] = self.dequantize_rows(rows)
+        if self.shape is None:
+            return values
+        others = np.delete(self.shape, self.axis)
+        return np.moveaxis(values.reshape(*others, self.k), -1, self.axis)
+
+    def statistics(self) -> dict[str, Any]:
+        """Size and error. The compression ratio is against float32."""
+        count = self.n * self.k
+        error, norm = self.squared_error, self.squared_norm
+        return {
+            "blocks": self.scales.size,
+            "bytes": self.nbytes,
+            "bits_per_weight": 8 * self.nbytes / count,
+            "compression_ratio": 4 * count / self.nbytes,
+            "mean_scale": float(np.abs(self.scales).mean(dtype=np.float64)),
+            "rms_error": None if error is None else (error / count) ** 0.5,
+            "relative_error": None if error is None else (error / (norm or 1.0)) ** 0.5,
+        }
+
+
+def stack_rows(parts: Sequence[QuantizedWeight], interleave: bool = False) -> QuantizedWeight:
+    """One weight from several of the same format: one after another, or row by row in turn."""
+    if len(parts) == 1:
+        return parts[0]
+
+    def join(arrays: list[np.ndarray]) -> np.ndarray:
+        if interleave:
+            return np.stack(arrays, axis=1).reshape(-1, arrays[0].shape[1])
+        return np.concatenate(arrays)
+
+    first = parts[0].pack()
+    grids = [part.row_grids() for part in parts]
+    return QuantizedWeight(
+        codes=join([part.pack().codes for part in parts]),
+        scales=join([scales for scales, _ in grids]),
+        zeros=None if all(part.symmetric for part in parts) else join([z for _, z in grids]),
+        bits=first.bits,
+        block_size=first.block_size,
+        k=first.k,
+        packed=first.packed,
+    )
