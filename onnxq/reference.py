@@ -5,7 +5,7 @@ It needs only torch, and shares no rounding or packing code with the rest of the
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
 from onnxq.errors import check_choice, require
@@ -15,7 +15,7 @@ if TYPE_CHECKING:
 else:
     torch = require("torch", "export")
 
-_GATES = {
+_GATES: dict[str, Callable[[torch.Tensor], torch.Tensor]] = {
     "silu": torch.nn.functional.silu,
     "gelu": torch.nn.functional.gelu,
     "gelu_tanh": lambda x: torch.nn.functional.gelu(x, approximate="tanh"),
@@ -29,7 +29,9 @@ def run(
 ) -> list[torch.Tensor]:
     """The outputs of one node, given its inputs in order (None where absent) and attributes."""
     given: list[Any] = list(inputs)
-    options = {name: v.decode() if isinstance(v, bytes) else v for name, v in attributes.items()}
+    options: dict[str, Any] = {
+        name: v.decode() if isinstance(v, bytes) else v for name, v in attributes.items()
+    }
     if op_type == "QuantizeDequantize":
         return [quantize_dequantize(*given, **options)]
     check_choice("the op", op_type, ("Int4MatMul", "Int8MatMul", "QuantGather", "Dequantize"))

@@ -32,7 +32,7 @@ def library_path() -> str:
             raise InputError(f"ONNXQ_LIBRARY names {chosen}, which is not a file")
         return os.path.abspath(chosen)
     # An editable install, or a checkout that hides the installed package, has it in site-packages.
-    for package in (*onnxq.__path__, *(Path(folder, "onnxq") for folder in sys.path)):
+    for package in (*onnxq.__path__, *(os.path.join(folder, "onnxq") for folder in sys.path)):
         if os.path.isfile(path := Path(package, "lib", _LIBRARY)):
             return os.path.abspath(path)
     raise InputError('the op library is not built. In the checkout, run: pip install ".[cpu]"')
@@ -86,13 +86,9 @@ def error_text(error: Exception) -> str:
     )
 
 
-def installed_runtimes() -> dict[str, str]:
-    """The version of each ONNX Runtime wheel that pip believes to be installed."""
-    return {
-        name: wheel.version
-        for name in ("onnxruntime", "onnxruntime-gpu")
-        for wheel in metadata.distributions(name=name)
-    }
+def installed_versions(*packages: str) -> dict[str, str]:
+    """The versions of those packages that are installed, without importing any."""
+    return {name: wheel.version for name in packages for wheel in metadata.distributions(name=name)}
 
 
 def cuda_obstacles(device: int = 0) -> list[str]:
@@ -105,7 +101,7 @@ def cuda_obstacles(device: int = 0) -> list[str]:
         Gpu(device)
     except InputError as error:
         obstacles.append(str(error))
-    if len(installed_runtimes()) > 1:
+    if len(installed_versions("onnxruntime", "onnxruntime-gpu")) > 1:
         obstacles.append(
             "both onnxruntime and onnxruntime-gpu are installed, and they overwrite each other "
             "(uninstall both, then install onnxq's 'gpu' extra)"
@@ -134,7 +130,7 @@ def _provider_options(providers: Any) -> dict[str, dict[str, Any]]:
         isinstance(providers, tuple) and len(providers) == 2 and isinstance(providers[1], Mapping)
     )
     listed = [providers] if isinstance(providers, str) or one_pair else providers or [CPU]
-    pairs = ((entry, {}) if isinstance(entry, str) else entry for entry in listed)
+    pairs: Any = ((entry, {}) if isinstance(entry, str) else entry for entry in listed)
     return {_SHORT_NAMES.get(name.lower(), name): dict(options) for name, options in pairs}
 
 
@@ -143,6 +139,8 @@ def _source(model: Any) -> str | bytes:
         return model
     if not isinstance(model, str | os.PathLike):
         return model.SerializeToString()
-    if not os.path.exists(model):
-        raise InputError(f"{os.fspath(model)} does not exist")
-    return os.fspath(model)
+    if os.path.isfile(model):
+        return os.fspath(model)
+    from onnxq.graph.locate import find_model_file
+
+    return str(find_model_file(model))

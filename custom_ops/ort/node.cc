@@ -66,11 +66,12 @@ int32_t Attributes::small_integer(const char* name, std::optional<int32_t> fallb
 
 std::vector<int64_t> Attributes::integers(const char* name) const {
   size_t size = 0;
-  if (!succeeded(api_.KernelInfoGetAttributeArray_int64(info_, name, nullptr, &size))) {
+  if (!succeeded(api_.KernelInfoGetAttributeArray_int64(info_, name, nullptr, &size)) ||
+      size == 0) {
     require_absent(name, "a list of integers");
+    return {};
   }
   std::vector<int64_t> values(size);
-  if (size == 0) return values;
   throw_if_failed(api_, api_.KernelInfoGetAttributeArray_int64(info_, name, values.data(), &size));
   return values;
 }

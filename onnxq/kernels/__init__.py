@@ -1,4 +1,4 @@
 """The kernels without ONNX Runtime: their C entry point, and the cases that check them.
 
-Everything here needs only numpy, so that it runs on a bare GPU machine and in `onnxq doctor`.
+All but `nodes` needs only numpy, so that it runs on a bare GPU machine and in `onnxq doctor`.
 """

@@ -155,7 +155,7 @@ def _matmul(
     draw: Random, shape: tuple[int, ...], k: int, n: int, *traits: str, **fixed: Any
 ) -> Case:
     """A product whose options are drawn, but for those in `fixed`."""
-    drawn = {
+    drawn: dict[str, tuple[Any, ...]] = {
         "bits": (4, 4, 8),
         "dtype": DTYPES,
         "block_size": BLOCK_SIZES,

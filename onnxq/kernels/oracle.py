@@ -104,9 +104,9 @@ def _rounded(x: np.ndarray, options: dict[str, Any]) -> np.ndarray:
 
 def _noise(count: int, seed: int, site: int) -> np.ndarray:
     """Philox4x32-10, with the counter's even words in one array and its odd words in another."""
-    index = np.arange(-(-count // 4), dtype=np.uint64)
+    index: np.ndarray = np.arange(-(-count // 4), dtype=np.uint64)
     even, odd = np.stack([index, np.full_like(index, site)]), np.zeros((2, 1), np.uint64)
-    key = np.array([[seed % 2**32], [(seed >> 32) % 2**32]], np.uint64)
+    key: np.ndarray = np.array([[seed % 2**32], [(seed >> 32) % 2**32]], np.uint64)
     for _ in range(10):
         product = (even * np.array([[0xD2511F53], [0xCD9E8D57]], np.uint64))[::-1]
         even, odd = product >> 32 ^ odd ^ key, product % 2**32
