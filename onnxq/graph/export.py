@@ -43,7 +43,9 @@ def node_to_proto(node: Node) -> onnx.NodeProto:
 def value_info(tensor: Tensor) -> onnx.ValueInfoProto:
     """A declaration of a tensor whose element type is known."""
     data_type = helper.np_dtype_to_tensor_dtype(tensor.dtype)
-    return helper.make_tensor_value_info(tensor.name, data_type, tensor.shape)
+    # Shape inference invents names for unknown dimensions, which a runtime's own may clash with.
+    shape = tensor.shape and [None if str(dim).startswith("unk__") else dim for dim in tensor.shape]
+    return helper.make_tensor_value_info(tensor.name, data_type, shape)
 
 
 def _copy_fields(source: Message, target: Message, skipped: Collection[str]) -> None:
@@ -99,6 +101,8 @@ def _export_node(node: Node, proto: onnx.NodeProto, drop_constant_inputs: bool) 
             proto.metadata_props.add(key=key, value=value)
     else:
         proto.CopyFrom(node.source)
+        if node.name != proto.name:
+            proto.name = node.name
         for attribute in proto.attribute:
             if attribute.HasField("g"):
                 pairs = [(node.attrs[attribute.name], attribute.g)]

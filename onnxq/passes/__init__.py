@@ -1,0 +1,1 @@
+"""Carry out a plan: each pass decides where nodes go, and asks the target which nodes."""

@@ -1,0 +1,90 @@
+"""Print a rewrite's summary for a person."""
+
+import math
+import shlex
+from collections import defaultdict
+from collections.abc import Callable, Hashable
+from typing import Any
+
+from onnxq.graph.weights import MIN_ELEMENTS
+from onnxq.terminal import print_table, say, size_text
+
+Entry = dict[str, Any]
+_MOST_NAMES = 8
+
+
+def print_summary(summary: Entry) -> None:
+    _print_weights(summary["weights"])
+    _print_activations(summary["activations"])
+    _print_skipped(summary["skipped"])
+    fused = [f"{count} {kind}" for kind, count in summary["fusions"].items() if count]
+    if fused:
+        say(f"Fused: {', '.join(fused)}")
+    before, after = summary["input_bytes"], summary["output_bytes"]
+    change = f" ({before / after:.1f}× smaller)" if before > 1.05 * after else ""
+    bits = summary["bits_per_weight"]
+    rate = f", {bits:.2f} bits a weight" if bits else ""
+    say(f"Size: {size_text(before)} → {size_text(after)}{change}{rate}")
+    if summary["dry_run"]:
+        say(f"Dry run: {summary['output']} was not written.")
+        return
+    say(f"Wrote {summary['output']} in {summary['seconds']:.1f} s")
+    if summary["copied"]:
+        say(f"Beside it: {', '.join(summary['copied'])}")
+    if summary["recipe"]:
+        say(f"To make the same file again: --recipe {shlex.quote(summary['recipe'])}")
+    if summary["weights"]:
+        paths = shlex.join([summary["input"], summary["output"]])
+        say(f"See what it cost: onnxq compare {paths}")
+        if all(entry["method"] != "gptq" for entry in summary["weights"]):
+            say("To lose less, add --calibration FILE, or --calibration self for a causal model.")
+
+
+def _grouped(entries: list[Entry], key: Callable[[Entry], Hashable]) -> dict[Any, list[Entry]]:
+    groups = defaultdict(list)
+    for entry in entries:
+        groups[key(entry)].append(entry)
+    return groups
+
+
+def _site_names(entry: Entry) -> str:
+    return " + ".join(dict.fromkeys(label.partition("@")[0] for label in entry["sites"]))
+
+
+def _print_weights(weights: list[Entry]) -> None:
+    rows = []
+    groups = _grouped(weights, lambda entry: (_site_names(entry), entry["format"]))
+    for (site, format), group in groups.items():
+        size = sum(entry["bytes"] for entry in group)
+        count = sum(math.prod(entry["shape"]) for entry in group)
+        errors = [e["relative_error"] for e in group if e["relative_error"] is not None]
+        error = f"{max(errors):.1%}" if errors else "-"
+        rows.append((site, len(group), format, size_text(size), f"{8 * size / count:.2f}", error))
+    if rows:
+        headers = ("Site", "Count", "Format", "Size", "Bits", "Worst error")
+        print_table(headers, rows, right=("Count", "Size", "Bits", "Worst error"))
+        say()
+
+
+def _print_activations(activations: list[Entry]) -> None:
+    groups = _grouped(activations, lambda entry: (entry["site"], entry["format"]))
+    if groups:
+        rows = [(site, len(group), format) for (site, format), group in groups.items()]
+        print_table(("Activation", "Count", "Rounded to"), rows, right=("Count",))
+        say()
+
+
+def _print_skipped(skipped: list[Entry]) -> None:
+    if not skipped:
+        return
+    say(f"Left in float: {size_text(sum(entry['bytes'] for entry in skipped))}")
+    largest_first = sorted(skipped, key=lambda entry: -entry["bytes"])
+    for reason, group in _grouped(largest_first, lambda entry: entry["reason"]).items():
+        size = size_text(sum(entry["bytes"] for entry in group))
+        say(f"  {reason}: {len(group)} tensor{'s' * (len(group) > 1)}, {size}")
+        named = [e for e in group if len(e["shape"]) > 1 or math.prod(e["shape"]) >= MIN_ELEMENTS]
+        for entry in named[:_MOST_NAMES]:
+            say(f"    {entry['name']} {entry['shape']}, {size_text(entry['bytes'])}")
+        if len(named) > _MOST_NAMES:
+            say(f"    and {len(group) - _MOST_NAMES} more; --json lists them all")
+    say()

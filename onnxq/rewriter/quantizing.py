@@ -1,0 +1,99 @@
+"""Produce each job's quantized weight: from the model, a checkpoint or calibration data."""
+
+from collections.abc import Iterable, Iterator, Mapping
+from typing import Any
+
+import numpy as np
+
+from onnxq.errors import InputError
+from onnxq.passes.activations import Ranges
+from onnxq.passes.storing import Quantized
+from onnxq.plan import Plan, WeightJob
+from onnxq.quant import QuantizedWeight, quantize_rows
+from onnxq.quant.weight import row_chunks
+from onnxq.terminal import progress
+
+Statistics = dict[WeightJob, dict[str, Any]]
+
+
+def load_calibration(plan: Plan) -> Any:
+    """The calibration samples, or None if nothing in the plan needs any."""
+    settings = plan.settings
+    if settings.calibration is None:
+        return None
+    if not (any(map(_is_calibrated, plan.jobs)) or _static(plan) or "max_size" in settings.options):
+        plan.warnings.append("--calibration had no effect: no weight uses the gptq method")
+        return None
+    from onnxq.calibration import load_samples
+
+    _check_finite(plan.jobs)  # else it would surface much later, as NaN in some activation
+    tokenizer, seed = settings.options.get("tokenizer"), settings.options.get("seed", 0)
+    return load_samples(plan.model, settings.calibration, tokenizer=tokenizer, seed=seed)
+
+
+def _check_finite(jobs: Iterable[WeightJob]) -> None:
+    for weight in (job.weight for job in jobs if not job.ready):
+        values = weight.values()
+        if not all(np.isfinite(values[rows]).all() for rows in row_chunks(weight.n, weight.k)):
+            raise InputError(f"weight '{weight.name}' holds NaN or infinity")
+
+
+def _is_calibrated(job: WeightJob) -> bool:
+    return job.format.method == "gptq" and not job.ready
+
+
+def _static(plan: Plan) -> list[Any]:
+    return [
+        edge.tensor
+        for edge in plan.edges
+        if any(rounding.format.static for chain in edge.chains.values() for rounding in chain)
+    ]
+
+
+def static_ranges(plan: Plan, samples: Any) -> Ranges:
+    """The range of each tensor that gets a static scale; a stand-in if there are no samples."""
+    tensors = _static(plan)
+    if not tensors or samples is None:
+        return dict.fromkeys(tensors, (-1.0, 1.0))
+    from onnxq.calibration import activation_ranges
+
+    return activation_ranges(plan.model, tensors, samples)
+
+
+def quantized_weights(plan: Plan, samples: Any, statistics: Statistics) -> Iterator[Quantized]:
+    """Each job's result, with its statistics recorded on the way."""
+    for job, weight, input_scale in _results(plan, samples):
+        statistics[job] = weight.statistics()
+        yield job, weight, input_scale
+
+
+def _results(plan: Plan, samples: Any) -> Iterator[Quantized]:
+    jobs = [job for group in plan.groups for job in group.jobs if not _is_calibrated(job)]
+    with progress("Quantizing", sum(job.weight.n * job.weight.k for job in jobs)) as advance:
+        for job in jobs:
+            weight = job.weight
+            if job.ready:
+                yield job, job.ready.load(), None
+            else:
+                name = f"weight '{weight.name}'"
+                yield job, quantize_rows(weight.values(), job.format, name=name), None
+            advance(weight.n * weight.k)
+    calibrated = [job for job in plan.jobs if _is_calibrated(job)]
+    if calibrated:
+        from onnxq.calibration import calibrated_weights
+
+        yield from calibrated_weights(plan.model, calibrated, samples)
+
+
+def blank_weights(
+    plan: Plan, scale_types: Mapping[WeightJob, np.dtype] | None = None
+) -> Iterator[Quantized]:
+    """Results of the right sizes, to measure the output without reading the weights."""
+    for job in (job for group in plan.groups for job in group.jobs):
+        format, n, k = job.format, job.weight.n, job.weight.k
+        length, packed = format.block_length(n, k), format.bits == 4
+        grid = (1, 1) if format.block_size == "tensor" else (n, -(-k // length))
+        codes = np.zeros((n, -(-k // 2) if packed else k), np.uint8)
+        scales = np.zeros(grid, scale_types[job] if scale_types else np.float16)
+        zeros = None if format.symmetric else np.zeros(grid, np.uint8)
+        yield job, QuantizedWeight(codes, scales, zeros, format.bits, length, k, packed), None

@@ -1,0 +1,125 @@
+"""What a rewrite did, as plain data."""
+
+import math
+from collections.abc import Iterator
+from dataclasses import asdict
+from typing import Any
+
+import onnx
+
+from onnxq.graph import Model, Tensor, storage
+from onnxq.graph.constants import stored_proto
+from onnxq.graph.products import DOMAIN, MICROSOFT
+from onnxq.graph.weights import ALREADY_QUANTIZED, MIN_ELEMENTS
+from onnxq.plan import Plan
+from onnxq.plan.weights import TOO_SMALL, stored_bytes
+from onnxq.rewriter.quantizing import Statistics
+
+_FLOAT_TYPES = (
+    onnx.TensorProto.FLOAT,
+    onnx.TensorProto.FLOAT16,
+    onnx.TensorProto.BFLOAT16,
+    onnx.TensorProto.DOUBLE,
+)
+_REARRANGING_OPS = ("Cast", "Expand", "Identity", "Reshape", "Squeeze", "Transpose", "Unsqueeze")
+_QUANTIZED_OPS = ("DequantizeLinear", "GatherBlockQuantized", "MatMulNBits", "QMoE", "MatMulBnb4")
+
+
+class Summary(dict[str, Any]):
+    """The object that `onnxq rewrite --json` prints, with the rewritten model as `.model`."""
+
+    _in_memory: onnx.ModelProto | None = None
+
+    @property
+    def model(self) -> onnx.ModelProto:
+        if self["dry_run"]:
+            raise AttributeError("a dry run makes no model")
+        return self._in_memory or onnx.load(self["output"])
+
+
+def float_constants(model: Model) -> list[Tensor]:
+    """The model's stored float tensors, in initializers and Constant nodes."""
+    tensors: list[Tensor] = [c for graph in model.graph.graphs() for c in graph.initializers]
+    tensors += [
+        node.outputs[0] for node in model.nodes() if node.is_op("Constant") and node.outputs
+    ]
+    return [t for t in tensors if getattr(stored_proto(t), "data_type", None) in _FLOAT_TYPES]
+
+
+def weight_reasons(plan: Plan) -> dict[Tensor, str]:
+    """For the stored tensors behind each weight, why they would stay. Ask before the passes run."""
+    shared = {job.weight: "also read in float by another node" for job in plan.jobs}
+    return {
+        source: reason
+        for weight, reason in (shared | plan.skipped).items()
+        for source in plan.model.constants.sources(weight.root)
+    }
+
+
+def left_in_float(
+    model: Model, before: list[Tensor], reasons: dict[Tensor, str]
+) -> Iterator[dict[str, Any]]:
+    """Which of the source's float tensors are still in the edited model, and why."""
+    remaining = set(float_constants(model))
+    for tensor in before:
+        proto = stored_proto(tensor)
+        if proto is not None and tensor in remaining:
+            reason = reasons.get(tensor) or _why_no_weight(tensor, list(proto.dims))
+            yield _float_entry(tensor.name, list(proto.dims), storage.byte_size(proto), reason)
+    for sparse in (s for graph in model.graph.graphs() for s in graph.source.sparse_initializer):
+        size = storage.byte_size(sparse.values) + storage.byte_size(sparse.indices)
+        yield _float_entry(sparse.values.name, list(sparse.dims), size, "a sparse initializer")
+
+
+def _float_entry(name: str, shape: list[int], size: int, reason: str) -> dict[str, Any]:
+    return {"name": name, "shape": shape, "bytes": size, "reason": reason}
+
+
+def _why_no_weight(tensor: Tensor, shape: list[int]) -> str:
+    if math.prod(shape) < MIN_ELEMENTS:
+        return TOO_SMALL
+    while tensor.outputs and tensor.outputs[0].is_op(*_REARRANGING_OPS):
+        tensor = tensor.outputs[0].outputs[0]
+    if not tensor.outputs:
+        return "a graph output" if tensor.is_output else "not used by any node"
+    reader = tensor.outputs[0]
+    if reader.domain == DOMAIN and reader.source or reader.op in _QUANTIZED_OPS:
+        return ALREADY_QUANTIZED
+    if "Conv" in reader.op:
+        return "a convolution's weight"
+    if reader.is_op("MoE", domain=MICROSOFT) or (reader.is_op("Gather") and len(shape) > 2):
+        return "stacked matrices, such as experts or heads"
+    if max(shape) == math.prod(shape):
+        return "a vector, such as a bias or a norm's gain"
+    return f"read by {reader.op}, not as the weight of a product"
+
+
+def describe_plan(plan: Plan, statistics: Statistics) -> dict[str, Any]:
+    """The parts of the summary that come from the plan. A dry run has no statistics."""
+    weights = []
+    for job in plan.jobs:
+        weight, measured = job.weight, statistics.get(job, {})
+        entry = {"name": weight.name, "sites": [site.label for site in job.sites]}
+        weights.append(
+            entry
+            | {"shape": [weight.k, weight.n], **asdict(job.format), "format": str(job.format)}
+            | {"bytes": stored_bytes(weight, job.format) if not measured else measured["bytes"]}
+            | {"relative_error": measured.get("relative_error")}
+        )
+    return {
+        "weights": weights,
+        "activations": [
+            {"site": site.name, "layer": site.layer, "format": str(rounding.format)}
+            for site, rounding in plan.rounded_sites.items()
+        ],
+        "hidden": [
+            {"site": site.name, "layer": site.layer, "inside": site.hidden}
+            for site in plan.hidden_sites
+        ],
+        "fusions": {
+            "gate": sum(bool(group.gate) for group in plan.groups),
+            "split": sum(len(group.jobs) > 1 and not group.gate for group in plan.groups),
+            "bias": sum(bool(m.bias) for group in plan.groups for m in group.members),
+            "residual": sum(bool(group.tail) and not group.gate for group in plan.groups),
+        },
+    }

@@ -1,0 +1,95 @@
+"""What the passes ask of a target."""
+
+from dataclasses import dataclass
+from typing import Protocol
+
+import numpy as np
+from onnx import helper
+
+from onnxq.graph import Constant, Tensor, Use
+from onnxq.graph.edit import Builder
+from onnxq.graph.save import Store
+from onnxq.quant import QuantizedWeight
+from onnxq.quant.activation import ActivationFormat
+
+
+@dataclass(frozen=True)
+class StoredWeight:
+    """A quantized [n, k] weight, as tensors of the main graph in the target's own layout."""
+
+    codes: Tensor
+    scales: Tensor
+    zeros: Tensor | None
+    n: int
+    k: int
+    bits: int
+    block_size: int
+    scale_type: np.dtype
+    transposed: bool = False  # the codes are [k, n]
+
+
+@dataclass(frozen=True)
+class Epilogue:
+    """What a product does besides multiplying; see docs/ops.md."""
+
+    bias: Tensor | None = None
+    residual: Tensor | None = None
+    gate: str | None = None
+    split: tuple[int, ...] = ()
+
+
+@dataclass(frozen=True)
+class Rounding:
+    format: ActivationFormat
+    noise_key: int = 0  # tells the sites' noise apart, for stochastic rounding
+    value_range: tuple[float, float] | None = None  # for a static scale
+
+
+class Target(Protocol):
+    IR_VERSION: int
+    WEIGHT_OPSET: int
+
+    def rounding_opset(self, format: ActivationFormat) -> int:
+        """The lowest opset for a rounding. Raises InputError if the target cannot express it."""
+
+    def store(self, b: Builder, data: Store, weight: QuantizedWeight, use: Use) -> StoredWeight:
+        """Write a weight out. `use` is the one that its layout should suit."""
+
+    def dequantize(self, b: Builder, weight: StoredWeight, dtype: np.dtype) -> Tensor:
+        """The float matrix: [n, k], or [k, n] if it is stored transposed."""
+
+    def round(self, b: Builder, x: Tensor, dtype: np.dtype, rounding: Rounding) -> Tensor: ...
+
+
+class MatMulTarget(Protocol):
+    def matmul(
+        self,
+        b: Builder,
+        x: Tensor,
+        weight: StoredWeight,
+        dtype: np.dtype,
+        compute: str,
+        epilogue: Epilogue,
+    ) -> list[Tensor]: ...
+
+    def lookup(
+        self, b: Builder, indices: Tensor, weight: StoredWeight, dtype: np.dtype
+    ) -> Tensor: ...
+
+
+def add_initializer(
+    b: Builder,
+    data: Store,
+    word: str,
+    values: np.ndarray,
+    data_type: int | None = None,
+    dims: tuple[int, ...] | None = None,
+) -> Tensor:
+    """Add a large constant. Packed values come with the type and dimensions that they stand for."""
+    data_type = data_type or helper.np_dtype_to_tensor_dtype(values.dtype)
+    proto = data.tensor(
+        b.fresh_name(word), data_type, values.shape if dims is None else dims, values
+    )
+    constant = Constant(proto)
+    b.graph.initializers[constant] = None
+    return constant
