@@ -10,12 +10,12 @@ from typing import Any
 
 import numpy as np
 
-from onnxq.calibration.effects import output_loss, probe_samples
-from onnxq.calibration.pieces import Piece, Values, cut_graph, in_parallel, run_through
-from onnxq.comparison.metrics import Difference, ratio
 from onnxq.errors import InputError, warn
 from onnxq.graph import Model, Node, Tensor, Weight, find_weights, storage
 from onnxq.graph.ir import producer
+from onnxq.probing.effects import output_loss, probe_samples
+from onnxq.probing.metrics import Difference, ratio
+from onnxq.probing.pieces import Piece, Values, cut_graph, in_parallel, run_through
 from onnxq.samples import Interface, Sample, real_rows
 from onnxq.tagging import Site, tag
 from onnxq.terminal import progress

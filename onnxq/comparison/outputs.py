@@ -6,8 +6,8 @@ from typing import Any
 
 import numpy as np
 
-from onnxq.comparison.metrics import Difference, Divergence
 from onnxq.errors import InputError
+from onnxq.probing.metrics import Difference, Divergence
 from onnxq.samples import IDS, MASK, Interface, Sample, real_rows
 
 Outputs = Mapping[str, np.ndarray]

@@ -21,7 +21,7 @@ def token_windows(
     documents: Iterable[Iterable[str]], tokenizer: Tokenizer, length: int, *, special_tokens: bool
 ) -> Iterator[np.ndarray]:
     """Consecutive windows of `length` tokens. The last of each document may be shorter."""
-    before, after = _special_tokens(tokenizer) if special_tokens else ([], [])
+    before, after = added_tokens(tokenizer) if special_tokens else ([], [])
     room = length - len(before) - len(after)
     if room < 1:
         raise InputError(f"a window of {length} has no room beside the special tokens")
@@ -35,7 +35,7 @@ def token_windows(
             yield np.array(before + window + after, np.int64)
 
 
-def _special_tokens(tokenizer: Tokenizer) -> tuple[list[int], list[int]]:
+def added_tokens(tokenizer: Tokenizer) -> tuple[list[int], list[int]]:
     """What the tokenizer puts before and after a text."""
     encoding = tokenizer.encode("a")
     inside = [index for index, source in enumerate(encoding.sequence_ids) if source is not None]

@@ -2,8 +2,8 @@
 
 from collections.abc import Iterable, Sequence
 
-from onnxq.calibration.pieces import Values
-from onnxq.comparison.metrics import Difference, Divergence
+from onnxq.probing.metrics import Difference, Divergence
+from onnxq.probing.pieces import Values
 from onnxq.samples import IDS, MASK, Interface, Sample, real_rows
 
 _PROBE_LENGTH = 128

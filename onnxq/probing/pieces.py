@@ -2,8 +2,10 @@
 
 import os
 import threading
+from collections import ChainMap
 from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
+from itertools import zip_longest
 from typing import Any, TypeVar
 
 import numpy as np
@@ -84,7 +86,9 @@ class Piece:
             try:
                 with self._lock:
                     self._session = self._session or self._open(feeds)
-                results = self._session.run(names, {**feeds, **self._constants, **(swapped or {})})
+                for name, value in self._constants.items():
+                    feeds[name] = swapped.get(name, value) if swapped else value
+                results = self._session.run(names, feeds)
             except (InputError, MemoryError):
                 raise
             except Exception as error:  # ONNX Runtime's errors share no narrower base
@@ -153,22 +157,27 @@ def cut_graph(
     stops: Sequence[Sequence[Tensor]],
     swappable: Collection[Tensor] = (),
     provider: str = "cpu",
+    supplied: Sequence[Sequence[Tensor]] = (),
 ) -> list[Piece]:
     """One piece for each stop, to be run in order, starting from the model's inputs.
 
     Each returns its stop's tensors and whatever later pieces read. No node runs twice, except
-    those that compute constants.
+    those that compute constants. After each piece, the caller adds its entry of `supplied`.
     """
     makers: dict[Tensor, Piece] = {}
     pieces = []
-    for stop in stops:
-        piece = Piece(model, dict.fromkeys(stop), makers.__contains__, swappable, provider)
+    given: dict[Tensor, Piece] = {}
+    known = ChainMap(makers, given).__contains__
+    for stop, extra in zip_longest(stops, supplied, fillvalue=()):
+        piece = Piece(model, dict.fromkeys(stop), known, swappable, provider)
         for node in piece.nodes:
             makers.update((t, piece) for t in node.outputs if not model.constants.is_constant(t))
+        given.update(dict.fromkeys(extra, piece))
         pieces.append(piece)
 
     needed: dict[Tensor, None] = {}  # an ordered set
     for piece in reversed(pieces):
+        needed = {tensor: None for tensor in needed if given.get(tensor) is not piece}
         passed_on = [tensor for tensor in needed if makers.get(tensor) is piece]
         piece.carried = [tensor.name for tensor in {**needed, **dict.fromkeys(piece.wanted)}]
         piece.outputs = list(dict.fromkeys([*piece.outputs, *passed_on]))
@@ -178,9 +187,11 @@ def cut_graph(
     return pieces
 
 
-def run_through(pieces: Iterable[Piece], values: Values, *, close: bool = False) -> Values:
+def run_through(
+    pieces: Iterable[Piece], values: Values, swapped: Values | None = None, *, close: bool = False
+) -> Values:
     for piece in pieces:
-        values = piece.run(values)
+        values = piece.run(values, swapped)
         if close:
             piece.close()
     return values

@@ -1,0 +1,1 @@
+"""Look inside a running model, and measure errors. Calibration and comparison both build on it."""

@@ -1,0 +1,214 @@
+"""GPTQ: round one input channel at a time, and let the channels still to come make up for it.
+
+With H = XᵀX, a row of errors e costs eᵀHe. Factor H = U·D·Uᵀ, U unit upper triangular, and that is
+the sum over j of D[j]·(e[j] + U[:j, j]·e[:j])². So channel j is rounded towards w[j] + U[:j, j]·e[:j],
+and what it misses that by costs D[j] times its square. This form needs no inverse of H.
+
+Strong channels go first, but a block's channels stay together, so the result needs no `g_idx`.
+It also lets each block try several grids on the values that it is really asked to round.
+"""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+import numpy as np
+from scipy import linalg
+
+from onnxq.quant import grids
+from onnxq.quant.format import WeightFormat
+from onnxq.quant.quantizer import quantize_rows
+from onnxq.quant.weight import QuantizedWeight
+
+# The grids that a block tries, as the share of its range that they span.
+_SPANS = {4: np.linspace(1.08, 0.8, 12), 8: np.array([1.01, 1.0])}
+_LONG_BLOCK_SPANS = np.linspace(1.04, 0.68, 12)
+_TILE = 32  # channels rounded between two matrix products, where grids are fixed
+_ROWS_AT_ONCE = 1024
+
+
+@dataclass(frozen=True)
+class Factors:
+    """A Hessian's U and D, in the order in which channels are rounded."""
+
+    order: np.ndarray
+    feedback: np.ndarray  # Uᵀ: row j weighs the errors made before channel j
+    costs: np.ndarray  # D
+
+    def scaled(self, channel_scales: np.ndarray) -> Factors:
+        """The factors for a weight whose columns are multiplied by these, and inputs divided."""
+        scales = channel_scales[self.order]
+        return Factors(self.order, self.feedback * scales[:, None] / scales, self.costs / scales**2)
+
+
+def searched_block(format: WeightFormat, n: int, k: int) -> int | None:
+    """The length of the blocks whose grids GPTQ chooses; None if they are fixed beforehand."""
+    if format.block_size in ("channel", "tensor") or format.clip_percentile is not None:
+        return None
+    return format.block_length(n, k)
+
+
+def factorize(hessian: np.ndarray, block: int | None, damping: float = 0.01) -> Factors:
+    """Order and factor a Hessian, which may be singular and have dead channels."""
+    energy = np.diag(hessian).astype(np.float64)
+    typical = np.median(energy[energy > 0]) if energy.any() else 1.0
+    order = _order(energy, block or 1)
+    backwards = order[::-1]
+    # Each channel is damped by its own energy, because a few outliers would swamp the mean.
+    # Scaling by that too lets float32 factor a matrix whose entries span many magnitudes.
+    size = np.sqrt(energy[backwards] + 0.1 * typical)
+    unit = hessian[np.ix_(backwards, backwards)] / size.astype(np.float32)
+    unit /= size.astype(np.float32)[:, None]
+    while True:
+        try:
+            lower = linalg.cholesky(
+                unit + damping * np.eye(len(unit), dtype=np.float32), lower=True
+            )
+            break
+        except linalg.LinAlgError:
+            damping = max(10 * damping, 1e-4)
+    lower *= (size / size.mean()).astype(np.float32)[:, None]
+    pivots = np.diag(lower)
+    feedback = np.ascontiguousarray((lower / pivots)[::-1, ::-1].T, np.float32)
+    return Factors(order, feedback, np.square(pivots[::-1], dtype=np.float32))
+
+
+def _order(energy: np.ndarray, block: int) -> np.ndarray:
+    """Blocks by falling energy, and the channels within each likewise."""
+    blocks = np.arange(len(energy)) // block
+    return np.lexsort((-energy, blocks, -np.bincount(blocks, energy)[blocks]))
+
+
+def gptq(
+    rows: np.ndarray, factors: Factors, format: WeightFormat, scale_type: np.dtype
+) -> QuantizedWeight:
+    """Quantize a finite [N, K] weight. `factors` must come from its `searched_block`."""
+    n, k = rows.shape
+    length = format.block_length(n, k)
+    fixed = None if searched_block(format, n, k) else quantize_rows(rows, format)
+    codes = np.empty((n, k), np.uint8)
+    scales = np.empty((n, -(-k // length)), scale_type)
+    zeros = np.empty(scales.shape, np.uint8)
+    blocks = factors.order // length
+    starts = range(0, k, _TILE) if fixed else np.flatnonzero(np.diff(blocks, prepend=-1))
+    tiles = [slice(start, stop) for start, stop in zip(starts, [*starts[1:], k], strict=True)]
+
+    squared_error = squared_norm = 0.0
+    for first in range(0, n, _ROWS_AT_ONCE):
+        chunk = slice(first, first + _ROWS_AT_ONCE)
+        weights = np.ascontiguousarray(rows[chunk].T[factors.order], np.float32)
+        errors = np.empty_like(weights)
+        every = np.arange(weights.shape[1])
+        for tile in tiles:
+            pull = factors.feedback[tile, : tile.start] @ errors[: tile.start]
+            feedback = factors.feedback[tile, tile]
+            if fixed:
+                scale, zero = (part.T[blocks[tile], None] for part in fixed.row_grids(chunk))
+            else:
+                # Where the block's values would settle if they were not rounded at all.
+                ideal = weights[tile] + np.linalg.inv(feedback) @ pull
+                scale, zero = _candidate_grids(ideal, format, scale_type)
+            levels, misses, cost = _round_tile(
+                weights[tile], pull, feedback, factors.costs[tile], scale, zero, format.bits
+            )
+            best = cost.argmin(axis=0)
+            errors[tile] = misses[:, best, every]
+            codes[chunk, factors.order[tile]] = (levels[:, best, every] + zero[:, best, every]).T
+            if not fixed:
+                scales[chunk, blocks[tile.start]] = scale[0, best, every]
+                zeros[chunk, blocks[tile.start]] = zero[0, best, every]
+        squared_error += np.square(errors, dtype=np.float64).sum()
+        squared_norm += np.square(weights, dtype=np.float64).sum()
+
+    return QuantizedWeight(
+        codes=codes,
+        scales=fixed.scales if fixed else scales,
+        zeros=fixed.zeros if fixed else None if format.symmetric else zeros,
+        bits=format.bits,
+        block_size=length,
+        k=k,
+        squared_error=float(squared_error),
+        squared_norm=float(squared_norm),
+    ).pack()
+
+
+def _candidate_grids(
+    block: np.ndarray, format: WeightFormat, scale_type: np.dtype
+) -> tuple[np.ndarray, np.ndarray]:
+    """Scales and zeros [1, candidates, N] for a block [length, N]."""
+    top = 2**format.bits - 1
+    spans = _LONG_BLOCK_SPANS if len(block) > 32 and format.bits == 4 else _SPANS[format.bits]
+    low, high = grids.block_range(block, None)
+    step = _range_steps(low, high, format)
+    scales = grids.stored_scales(spans[:, None] * step, scale_type).astype(np.float32)
+    if format.symmetric:
+        zeros = np.full(scales.shape, top // 2 + 1)
+    else:
+        zeros = np.clip(np.rint((top - (low + high) / scales) / 2), 0, top)
+    return scales[None], zeros.astype(np.float32)[None]
+
+
+def _round_tile(
+    weights: np.ndarray,
+    pull: np.ndarray,
+    feedback: np.ndarray,
+    costs: np.ndarray,
+    scales: np.ndarray,
+    zeros: np.ndarray,
+    bits: int,
+) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+    """Round consecutive channels on every candidate grid at once.
+
+    Returns levels and errors [channels, candidates, N], and each candidate's cost.
+    """
+    shape = (len(weights), *scales.shape[1:])
+    scales, zeros = scales.astype(np.float32), zeros.astype(np.float32)
+    scales, lowest, highest = (
+        np.broadcast_to(part, shape) for part in (scales, -zeros, 2**bits - 1 - zeros)
+    )
+    levels, errors, misses = np.empty((3, *shape), np.float32)
+    flat_errors, targets = errors.reshape(len(weights), -1), weights + pull
+    for j, level in enumerate(levels):
+        target = (feedback[j, :j] @ flat_errors[:j]).reshape(level.shape)
+        target += targets[j]
+        np.rint(target / scales[j], out=level)
+        np.minimum(np.maximum(level, lowest[j], out=level), highest[j], out=level)
+        rounded = level * scales[j]
+        np.subtract(weights[j], rounded, out=errors[j])
+        np.subtract(target, rounded, out=misses[j])
+    return levels, errors, np.tensordot(costs, np.square(misses, out=misses), 1)
+
+
+def channel_scales(rows: np.ndarray, factors: Factors) -> np.ndarray:
+    """Factors for the weight's columns that even out what their rounding costs, as in AWQ.
+
+    A column that is scaled up is rounded more finely, but widens the grid of its blocks. The
+    fourth root of cost over variance is the best trade, if a grid follows its block's spread.
+    """
+    squares = np.square(rows, dtype=np.float64)
+    variance = (squares / np.maximum(squares.mean(axis=1, keepdims=True), 1e-60)).mean(axis=0)
+    costs = np.empty_like(variance)
+    costs[factors.order] = factors.costs
+    scales = (costs / (variance + 0.01)) ** 0.25
+    return np.clip(scales / np.median(scales), 1 / 4, 16).astype(np.float32)
+
+
+def expected_cost(rows: np.ndarray, factors: Factors, format: WeightFormat) -> float:
+    """About what GPTQ's rounding will cost, up to a factor that is the same for every format."""
+    n, k = rows.shape
+    starts = np.arange(0, k, format.block_length(n, k))
+    sample = rows[:: max(n // 256, 1)].astype(np.float64)
+    low = np.minimum(np.minimum.reduceat(sample, starts, axis=1), 0)
+    high = np.maximum(np.maximum.reduceat(sample, starts, axis=1), 0)
+    costs = np.empty(k)
+    costs[factors.order] = factors.costs
+    steps = _range_steps(low, high, format)
+    return float(np.square(steps).mean(axis=0) @ np.add.reduceat(costs, starts)) * n
+
+
+def _range_steps(low: np.ndarray, high: np.ndarray, format: WeightFormat) -> np.ndarray:
+    """The finest steps whose grids reach both ends of each block."""
+    half = 2 ** (format.bits - 1)
+    if format.symmetric:
+        return np.maximum(-low / half, high / (half - 1))
+    return (high - low) / (2 * half - 1)
