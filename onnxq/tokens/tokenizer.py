@@ -11,6 +11,10 @@ from onnxq.errors import InputError, require
 Source = str | os.PathLike[str]
 
 _HUB_ID = re.compile(r"\w[\w.-]*(/\w[\w.-]*)?")
+_LANDMARKS = ("config.json", "tokenizer.json")  # with one of these cached, the repository exists
+_NOT_SERVED = (
+    "the Hugging Face hub does not serve it. Check the id; a private or gated model needs a login"
+)
 
 
 def is_hub_id(source: Source) -> bool:
@@ -38,15 +42,17 @@ def _download(repository: str, name: str) -> Path | None:
     try:
         return Path(hub.hf_hub_download(repository, name))
     except hub.errors.LocalEntryNotFoundError as error:
-        raise InputError(
-            f"'{repository}' is not a file or folder, and the Hugging Face hub cannot be reached"
-        ) from error
+        # Offline, and on mirrors, a file that does not exist looks like a hub that is down.
+        if any(isinstance(hub.try_to_load_from_cache(repository, f), str) for f in _LANDMARKS):
+            return None
+        failure: Exception = error
+        answered = isinstance(error.__cause__, hub.errors.HfHubHTTPError)
+        reason = _NOT_SERVED if answered else "the Hugging Face hub cannot be reached"
     except hub.errors.EntryNotFoundError:
         return None
-    except (OSError, ValueError) as error:
-        raise InputError(
-            f"'{repository}' is not a file or folder, nor a model that the hub will serve"
-        ) from error
+    except (hub.errors.HfHubHTTPError, ValueError) as error:
+        failure, reason = error, _NOT_SERVED
+    raise InputError(f"'{repository}' is not a file or folder, and {reason}") from failure
 
 
 def find_tokenizer(source: Source) -> Tokenizer | None:

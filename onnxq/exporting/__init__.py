@@ -1,0 +1,53 @@
+"""`onnxq export`: load → trace → write → check against torch. See docs/export.md."""
+
+import os
+import time
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+from onnxq.errors import InputError, check_choice, require
+
+
+def export(
+    source: Any,
+    output: str | os.PathLike[str],
+    example_inputs: Any = None,
+    *,
+    dtype: str = "float32",
+    cache: bool = True,
+    dynamic_axes: Mapping[str, Mapping[int, str]] | None = None,
+    target: str | None = None,
+    compute: str | None = None,
+    trust_remote_code: bool = False,
+) -> dict[str, Any]:
+    """Write `output`/model.onnx, check it against torch, and return what was written.
+
+    `source` is a Hugging Face id, folder or loaded model, or any torch module with
+    `example_inputs` (a tensor, a tuple or a dict). `target` and `compute` apply to 4-bit
+    checkpoints. If the check fails, `CheckFailed` is raised and nothing is written.
+    """
+    started = time.perf_counter()
+    check_choice("dtype", dtype, ("float32", "float16"))
+    check_choice("target", target or "onnxq", ("onnxq", "ort", "qdq"))
+    check_choice("compute", compute or "float", ("float", "int8"))
+    if not isinstance(output, str | os.PathLike):
+        raise InputError(f"output must be the path of a folder; got {type(output).__name__}")
+    if dynamic_axes is not None and example_inputs is None:
+        raise InputError("dynamic_axes goes with example_inputs")
+    if isinstance(source, str | os.PathLike):
+        if example_inputs is not None:
+            raise InputError("example_inputs goes with a torch module, not with a folder or id")
+        # A Path is never a hub id.
+        source = source if isinstance(source, str) else os.path.abspath(source)
+
+    require("onnxruntime", "cpu")
+    for module in ("torch", "transformers", "onnxscript", "safetensors"):
+        require(module, "export")
+    from onnxq.exporting.pipeline import Request, run
+
+    axes = None if dynamic_axes is None else dict(dynamic_axes)
+    request = Request(
+        source, Path(output), example_inputs, dtype, cache, axes, target, compute, trust_remote_code
+    )
+    return run(request) | {"seconds": time.perf_counter() - started}

@@ -1,0 +1,70 @@
+"""Running the written file against torch."""
+
+import math
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from onnxq.errors import CheckFailed, require
+from onnxq.exporting.quiet import first_line
+from onnxq.exporting.subject import Subject, Trial
+
+# Limits on the relative error. Rounding alone stays far below them, and a wrong mask, position or
+# weight goes far above.
+TOLERANCE = {"float32": 1e-3, "float16": 3e-2}
+
+
+def stock_session(path: Path) -> Any:
+    """Without the op library: an export has to run on ONNX Runtime as it comes."""
+    runtime = require("onnxruntime", "cpu")
+    options = runtime.SessionOptions()
+    options.log_severity_level = 4  # errors arrive as exceptions
+    options.add_session_config_entry("session.intra_op.allow_spinning", "0")  # torch runs between
+    options.add_session_config_entry("session.disable_prepacking", "1")  # it copies each weight
+    return runtime.InferenceSession(path, options, providers=["CPUExecutionProvider"])
+
+
+def check(path: Path, subject: Subject, tolerance: float) -> list[dict[str, Any]]:
+    """The worst error of each case. Raises CheckFailed at the first beyond `tolerance`."""
+    errors: dict[str, float] = {}
+    try:
+        for trial in subject.trials(stock_session(path)):
+            errors[trial.case] = max(errors.get(trial.case, 0.0), _judge(trial, tolerance))
+    except CheckFailed:
+        raise
+    except Exception as error:  # ONNX Runtime's exceptions share no other base
+        raise CheckFailed(f"the exported model does not run: {first_line(error)}") from error
+    return [{"case": case, "error": error} for case, error in errors.items()]
+
+
+def _judge(trial: Trial, tolerance: float) -> float:
+    place = f"the export differs from torch in '{trial.output}' ({trial.case})"
+    if trial.actual.shape != trial.expected.shape:
+        shapes = f"{list(trial.actual.shape)}, not {list(trial.expected.shape)}"
+        raise CheckFailed(f"{place}: its shape is {shapes}")
+    error = relative_error(trial.actual, trial.expected)
+    if math.isnan(error):
+        hint = "; the model may overflow float16" if trial.actual.dtype == np.float16 else ""
+        raise CheckFailed(f"{place}: there are NaNs or infinities{hint}")
+    if error > tolerance:
+        raise CheckFailed(f"{place}: the relative error is {error:.2g}, over {tolerance:g}")
+    return error
+
+
+def relative_error(actual: np.ndarray, expected: np.ndarray) -> float:
+    """The largest error of a row along the last axis, over the typical size of a row.
+
+    Going by rows keeps one wrong token from hiding among many right ones. NaN if anything is not
+    finite, except for infinities on which both agree, such as masked logits.
+    """
+    if expected.dtype.kind != "f" or not expected.size:
+        return 0.0 if np.array_equal(actual, expected) else math.inf
+    agreed = np.isinf(expected) & (actual == expected)
+    actual, expected = (
+        np.atleast_1d(np.where(agreed, 0, x).astype(float)) for x in (actual, expected)
+    )
+    if not (np.isfinite(actual).all() and np.isfinite(expected).all()):
+        return math.nan
+    worst = np.square(actual - expected).mean(axis=-1).max()
+    return math.sqrt(worst / max(np.square(expected).mean(), 1e-12))

@@ -1,0 +1,127 @@
+"""Loading a Hugging Face model, with a plain reason when that cannot be done."""
+
+import json
+import os
+from pathlib import Path
+from typing import Any
+
+import torch
+import transformers
+from transformers.models.auto import modeling_auto
+
+from onnxq.errors import InputError, warn
+from onnxq.exporting.quiet import first_line
+from onnxq.tokens import companion_file
+
+_MAIN_INPUTS = ("input_ids", "pixel_values")
+
+
+def read_config(source: str) -> dict[str, Any]:
+    """The source's config.json. This is where a wrong id or a missing network shows."""
+    if os.path.isfile(source):
+        raise InputError(f"{source} is a file; give a model's folder or its hub id")
+    path = companion_file(source, "config.json")
+    if path is None:
+        raise InputError(f"{source} has no config.json, so it is not a Hugging Face model")
+    try:
+        config = json.loads(Path(path).read_bytes())
+    except ValueError as error:
+        raise InputError(f"{path} is not valid JSON: {error}") from error
+    if not isinstance(config, dict) or not isinstance(config.get("model_type"), str):
+        raise InputError(f"{path} names no model_type, so it is not a Hugging Face model")
+    return config
+
+
+def load_config(source: str, raw: dict[str, Any], trust_remote_code: bool) -> Any:
+    if raw["model_type"] not in transformers.CONFIG_MAPPING:
+        if "auto_map" not in raw:
+            raise InputError(
+                f"unsupported architecture '{raw['model_type']}': "
+                f"transformers {transformers.__version__} does not know it"
+            )
+        if not trust_remote_code:
+            raise InputError(
+                f"{source} needs to run Python code of its own. "
+                "Read that code, then pass --trust-remote-code"
+            )
+    try:
+        config = transformers.AutoConfig.from_pretrained(
+            source, trust_remote_code=trust_remote_code
+        )
+    except Exception as error:  # each config class validates in its own way
+        raise InputError(f"cannot load the config of {source}: {first_line(error)}") from error
+    check_supported(config)
+    return config
+
+
+def check_supported(config: Any, model: Any = None) -> None:
+    if getattr(config, "is_encoder_decoder", False):
+        reason = "it is an encoder-decoder"
+    elif model is not None and model.main_input_name not in _MAIN_INPUTS:
+        reason = f"it reads {model.main_input_name}"
+    else:
+        return
+    raise InputError(
+        f"unsupported architecture '{config.model_type}': {reason}. onnxq exports causal language "
+        "models and text and image encoders; for others, give onnxq.export example inputs"
+    )
+
+
+def model_class(source: str, config: Any, trust_remote_code: bool) -> Any:
+    """The class that the checkpoint was saved from, so that its head is exported too."""
+    name = (config.architectures or [""])[0]
+    remote = getattr(config, "auto_map", None) or {}
+    remote = {auto: path for auto, path in remote.items() if auto.startswith("AutoModel")}
+    if remote and trust_remote_code:
+        from transformers.dynamic_module_utils import get_class_from_dynamic_module
+
+        paths = [path for path in remote.values() if path.endswith(f".{name}")]
+        return get_class_from_dynamic_module((paths or list(remote.values()))[0], source)
+    if name and hasattr(transformers, name):
+        return getattr(transformers, name)
+    if name:
+        hint = " It brings code of its own; see --trust-remote-code" if remote else ""
+        raise InputError(f"unsupported architecture '{name}': transformers lacks it.{hint}")
+
+    kind = config.model_type
+    causal = modeling_auto.MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
+    is_encoder = kind in modeling_auto.MODEL_FOR_MASKED_LM_MAPPING_NAMES or kind not in causal
+    names = modeling_auto.MODEL_MAPPING_NAMES if is_encoder else causal
+    if not isinstance(names.get(kind), str):
+        raise InputError(f"the config of {source} names no architecture")
+    return getattr(transformers, names[kind])
+
+
+def load_model(
+    cls: Any, source: str, config: Any, dtype: torch.dtype, tensors: Any = None
+) -> torch.nn.Module:
+    """Load from `source`, or from `tensors` if given. No weight may be left at random."""
+    check_supported(config, cls)
+    try:
+        model, info = cls.from_pretrained(
+            source if tensors is None else None,
+            config=config,
+            state_dict=tensors,
+            dtype=dtype,
+            output_loading_info=True,
+            ignore_mismatched_sizes=True,  # reported below, by name
+        )
+    except Exception as error:  # from the hub client, safetensors, pickle or the model's code
+        raise InputError(f"cannot load the weights of {source}: {first_line(error)}") from error
+
+    if info["mismatched_keys"]:
+        name, stored, wanted = min(info["mismatched_keys"])
+        raise InputError(f"{source}: {name} is {list(stored)}, but the config says {list(wanted)}")
+    missing = sorted(info["missing_keys"])
+    if missing and all(name.startswith("pooler.") for name in missing):
+        warn(f"{source} has no pooler weights, so the export has no pooler_output")
+        model.pooler = None
+    elif missing:
+        raise InputError(f"{source} lacks {len(missing)} of its weights, such as {missing[0]}")
+    return model
+
+
+def is_causal(model: Any) -> bool:
+    name = type(model).__name__
+    known = modeling_auto.MODEL_FOR_CAUSAL_LM_MAPPING_NAMES.values()
+    return name in known or name.endswith("ForCausalLM")

@@ -1,0 +1,144 @@
+"""Stand-ins that make transformers' layers trace to single ONNX operators.
+
+A decoding step is short, so the dozens of small nodes that attention, RoPE and RMSNorm otherwise
+become would cost more than the 4-bit products between them. Each stand-in is used only where it
+was seen to compute the same thing, and all are undone after the trace.
+"""
+
+import sys
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
+from functools import partial
+from typing import Any
+from unittest.mock import patch
+
+import torch
+import transformers
+from torch.nn import functional
+from transformers.masking_utils import eager_mask
+from transformers.pytorch_utils import Conv1D
+
+FUSED_OPSET = 23
+
+_IMPLEMENTATION = "onnxq"
+_ROPE = "apply_rotary_pos_emb"
+
+
+def _operator(name: str, inputs: list[Any], shape: Any = None, **attributes: Any) -> torch.Tensor:
+    shape = inputs[0].shape if shape is None else shape
+    return torch.onnx.ops.symbolic(
+        name, inputs, attributes, dtype=inputs[0].dtype, shape=shape, version=FUSED_OPSET
+    )
+
+
+def _close(actual: torch.Tensor, expected: torch.Tensor) -> bool:
+    if actual.shape != expected.shape:
+        return False
+    error = (actual.float() - expected.float()).norm()
+    return bool(error <= 8 * torch.finfo(expected.dtype).eps * expected.float().norm())
+
+
+def _attention(
+    module: Any, query: Any, key: Any, value: Any, attention_mask: Any, **options: Any
+) -> tuple[torch.Tensor, None]:
+    scale = options.get("scaling") or query.shape[-1] ** -0.5
+    beyond_the_operator = any(options.get(name) is not None for name in ("s_aux", "position_bias"))
+    if beyond_the_operator or options.get("softcap") or attention_mask is None:
+        eager = sys.modules[type(module).__module__].eager_attention_forward
+        return eager(module, query, key, value, attention_mask, **options)
+    shape = (*query.shape[:-1], value.shape[-1])
+    output = _operator("Attention", [query, key, value, attention_mask], shape, scale=float(scale))
+    return output.transpose(1, 2), None
+
+
+def _mask(*arguments: Any, **options: Any) -> torch.Tensor | None:
+    """Half the lowest float: adding a score to it cannot overflow and turn a padded row to NaN."""
+    mask = eager_mask(*arguments, **options)
+    return None if mask is None else mask / 2
+
+
+def _rotate_halves(x: torch.Tensor, cos: torch.Tensor, sin: torch.Tensor) -> torch.Tensor:
+    """What RotaryEmbedding computes, given the first halves of `cos` and `sin`."""
+    half = cos.shape[-1] // 2
+    cos, sin = cos[:, None, :, :half], sin[:, None, :, :half]
+    first, second, rest = x[..., :half], x[..., half : 2 * half], x[..., 2 * half :]
+    return torch.cat([first * cos - second * sin, second * cos + first * sin, rest], -1)
+
+
+def _rope(q: Any, k: Any, cos: Any, sin: Any, *_: Any, **__: Any) -> tuple[torch.Tensor, ...]:
+    width = cos.shape[-1]
+    tables = [cos[..., : width // 2], sin[..., : width // 2]]
+    attributes = {"rotary_embedding_dim": width} if width < q.shape[-1] else {}
+    return tuple(_operator("RotaryEmbedding", [x, *tables], **attributes) for x in (q, k))
+
+
+def _has_plain_rope(home: Any, rehearse: Callable[[], Any]) -> bool:
+    """Watch a real run: models keep this function's name and change its layout or its pairs."""
+    original, verdicts = getattr(home, _ROPE), []
+
+    def watched(*arguments: Any, **options: Any) -> Any:
+        result = original(*arguments, **options)
+        try:
+            q, k, cos, sin = arguments[:4]
+            rotated = [_rotate_halves(x, cos, sin) for x in (q, k)]
+            verdicts.append(len(cos) == len(q) and all(map(_close, rotated, result)))
+        except (AttributeError, IndexError, RuntimeError, TypeError, ValueError):
+            verdicts.append(False)
+        return result
+
+    with patch.object(home, _ROPE, watched):
+        rehearse()
+    return bool(verdicts) and all(verdicts)
+
+
+def _rms_norm(module: Any, epsilon: float, x: torch.Tensor) -> torch.Tensor:
+    return _operator("RMSNormalization", [x, module.weight], axis=-1, epsilon=epsilon)
+
+
+def _rms_epsilon(module: Any) -> float | None:
+    """The epsilon of a module that computes plain RMSNorm; Gemma's, which adds 1, does not."""
+    weight = getattr(module, "weight", None)
+    epsilon = getattr(module, "variance_epsilon", getattr(module, "eps", None))
+    if not type(module).__name__.endswith("RMSNorm") or weight is None or epsilon is None:
+        return None
+    probe = torch.linspace(-1, 3, weight.numel(), dtype=weight.dtype)[None, None]
+    expected = functional.rms_norm(probe, probe.shape[-1:], weight.flatten(), epsilon)
+    return float(epsilon) if weight.ndim == 1 and _close(module(probe), expected) else None
+
+
+def _conv1d(module: Conv1D, x: torch.Tensor) -> torch.Tensor:
+    """GPT-2's linear layer, without the reshapes around it."""
+    return x @ module.weight + module.bias
+
+
+@contextmanager
+def _attention_implementation(model: Any, name: str) -> Iterator[None]:
+    previous = model.config._attn_implementation
+    model.set_attn_implementation(name)
+    try:
+        yield
+    finally:
+        model.set_attn_implementation(previous)
+
+
+@contextmanager
+def substituted(model: Any, rehearse: Callable[[], Any], *, fused: bool) -> Iterator[None]:
+    """Prepare `model` for tracing. Unless `fused`, it traces to basic operators only."""
+    with ExitStack() as undo:
+        home = sys.modules[type(model).__module__]
+        if fused and hasattr(home, _ROPE) and _has_plain_rope(home, rehearse):
+            undo.enter_context(patch.object(home, _ROPE, _rope))
+        for module in model.modules():
+            if isinstance(module, Conv1D):
+                undo.enter_context(patch.object(module, "forward", partial(_conv1d, module)))
+            elif fused and (epsilon := _rms_epsilon(module)) is not None:
+                forward = partial(_rms_norm, module, epsilon)
+                undo.enter_context(patch.object(module, "forward", forward))
+
+        implementation = "eager"
+        if fused and model.is_backend_compatible():
+            implementation = _IMPLEMENTATION
+            transformers.AttentionInterface.register(implementation, _attention)
+            transformers.AttentionMaskInterface.register(implementation, _mask)
+        undo.enter_context(_attention_implementation(model, implementation))
+        yield

@@ -1,0 +1,150 @@
+"""From a torch module to a tidy ONNX graph. No step copies a large weight."""
+
+import ast
+from collections import Counter
+from collections.abc import Collection
+
+import numpy as np
+import onnx_ir as ir
+import onnxscript.optimizer
+import torch
+from onnx_ir.passes import common as passes
+
+from onnxq import __version__
+from onnxq.errors import InputError
+from onnxq.exporting.attention import simplify_attention
+from onnxq.exporting.quiet import first_line, no_output, root_cause
+from onnxq.exporting.subject import Subject
+
+PLAIN_OPSET = 21  # the first with 4-bit types, so that no rewrite has to convert the graph
+
+_ROOT = "root"
+
+
+class _Flat(torch.nn.Module):
+    """The subject as a function from a list of tensors to a tuple of tensors."""
+
+    def __init__(self, subject: Subject) -> None:
+        super().__init__()
+        self.add_module(_ROOT, subject.module)
+        self._call = subject.call
+
+    def forward(self, inputs: list[torch.Tensor]) -> tuple[torch.Tensor, ...]:
+        return tuple(self._call(inputs))
+
+
+def trace(subject: Subject, opset: int, placeholders: Collection[str] = ()) -> ir.Model:
+    """`placeholders` name weights whose values mean nothing, so that nothing may fold them."""
+    model = _capture(subject, opset)
+    graph = model.graph
+    passes.InlinePass()(model)
+    for value in list(graph.initializers.values()):
+        value.name = str(value.name).removeprefix(f"{_ROOT}.")
+    _name_nodes(graph)
+    _transpose_weights(graph)
+
+    def should_fold(node: ir.Node) -> bool | None:
+        # A Transpose that is left reads a tied weight, which must stay one tensor.
+        names = {value.name for value in node.inputs if value and value.is_initializer()}
+        tied = node.op_type == "Transpose" and any(str(name).endswith("weight") for name in names)
+        return False if tied or not names.isdisjoint(placeholders) else None
+
+    onnxscript.optimizer.optimize_ir(model, should_fold=should_fold)
+    simplify_attention(graph)
+    passes.RemoveUnusedNodesPass()(model)
+    passes.CommonSubexpressionEliminationPass()(model)
+    passes.NameFixPass()(model)
+    _name_axes(graph, subject.axes)
+    _clear_metadata(model)
+    model.producer_name, model.producer_version = "onnxq", __version__
+    return model
+
+
+def _capture(subject: Subject, opset: int) -> ir.Model:
+    free = torch.export.Dim.DYNAMIC if subject.axes_required else torch.export.Dim.AUTO
+    shapes = [dict.fromkeys(subject.axes.get(name, ()), free) for name in subject.inputs]
+    try:
+        with no_output():
+            program = torch.onnx.export(
+                _Flat(subject).eval(),
+                (list(subject.inputs.values()),),
+                input_names=list(subject.inputs),
+                output_names=subject.outputs,
+                dynamic_shapes=(shapes,),
+                opset_version=opset,
+                dynamo=True,
+                optimize=False,
+                verbose=False,
+            )
+    except torch.onnx.OnnxExporterError as error:
+        name, reason = type(subject.module).__name__, first_line(root_cause(error))
+        raise InputError(
+            f"unsupported architecture: torch cannot trace {name}: {reason}"
+        ) from error
+    assert program is not None
+    return program.model
+
+
+def _name_nodes(graph: ir.Graph) -> None:
+    """Name each node after its module, as in /model/layers/0/mlp/up_proj/MatMul."""
+    counts: Counter[str] = Counter()
+    for node in graph:
+        scopes = ast.literal_eval(node.metadata_props.get("pkg.torch.onnx.name_scopes", "[]"))
+        module = scopes[-2].split(".")[1:] if len(scopes) > 1 else []
+        name = "/".join(["", *module, node.op_type])
+        node.name = f"{name}_{counts[name]}" if counts[name] else name
+        counts[name] += 1
+
+
+def _transpose_weights(graph: ir.Graph) -> None:
+    """Store a linear layer's weight as MatMul reads it, under its own name, computed when saved."""
+    for weight in graph.initializers.values():
+        readers, tensor = weight.consumers(), weight.const_value
+        if tensor is None or len(tensor.shape) != 2 or weight.is_graph_output():
+            continue
+        if not readers or not all(_transposes_matrix(node) for node in readers):
+            continue
+        weight.shape = ir.Shape(tensor.shape.numpy()[::-1])
+        weight.const_value = _lazily_transposed(tensor, weight.shape)
+        for node in readers:
+            node.outputs[0].replace_all_uses_with(weight)
+            graph.remove(node, safe=True)
+
+
+def _transposes_matrix(node: ir.Node) -> bool:
+    return (
+        node.op_type == "Transpose"
+        and list(node.attributes.get_ints("perm", [1, 0])) == [1, 0]
+        and not node.outputs[0].is_graph_output()
+    )
+
+
+def _lazily_transposed(tensor: ir.TensorProtocol, shape: ir.Shape) -> ir.LazyTensor:
+    def transposed() -> ir.Tensor:
+        return ir.Tensor(np.ascontiguousarray(tensor.numpy().T))
+
+    return ir.LazyTensor(transposed, tensor.dtype, shape, name=tensor.name)
+
+
+def _name_axes(graph: ir.Graph, axes: dict[str, dict[int, str]]) -> None:
+    """Replace torch's symbols (s17, s17 + s3) by the subject's names for them."""
+    names: dict[str, str] = {}
+    for port in (*graph.inputs, *graph.outputs):
+        for axis, name in axes.get(str(port.name), {}).items():
+            if port.shape and isinstance(size := port.shape[axis], ir.SymbolicDim):
+                names.setdefault(str(size), name)
+    values = [output for node in graph.all_nodes() for output in node.outputs]
+    for value in (*graph.inputs, *values):
+        if value.shape:
+            value.shape = ir.Shape([names.get(str(size), size) for size in value.shape])
+
+
+def _clear_metadata(model: ir.Model) -> None:
+    """The exporter records stack traces, with the paths of the machine that ran it."""
+    graphs = list(model.graphs())
+    nodes = list(model.graph.all_nodes())
+    values = [value for graph in graphs for value in (*graph.inputs, *graph.initializers.values())]
+    values += [output for node in nodes for output in node.outputs]
+    for part in (model, *graphs, *nodes, *values):
+        part.metadata_props.clear()
+        part.doc_string = None

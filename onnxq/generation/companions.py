@@ -1,0 +1,82 @@
+"""What the files beside a model say about generating from it."""
+
+import json
+import os
+from pathlib import Path
+from typing import Any
+
+from tokenizers import Tokenizer
+
+from onnxq.errors import InputError, warn
+from onnxq.tokens import companion_file
+
+Source = str | os.PathLike[str]
+
+# transformers' greedy search obeys these too.
+_IGNORED = ("no_repeat_ngram_size", "suppress_tokens", "bad_words_ids", "min_new_tokens")
+
+
+class Companions:
+    """Reads each file from the first of `places` that has it."""
+
+    def __init__(self, places: list[Source]) -> None:
+        self._places = places
+        self._generation = self._json("generation_config.json")
+        self._config = self._json("config.json")
+        self._genai = self._json("genai_config.json").get("model", {})
+        self._tokenizer = self._json("special_tokens_map.json") | self._json(
+            "tokenizer_config.json"
+        )
+        for key in _IGNORED:
+            if self._generation.get(key):
+                warn(f"generation_config.json sets {key}, which is not applied")
+
+    def _find(self, name: str) -> Path | None:
+        return next((path for place in self._places if (path := companion_file(place, name))), None)
+
+    def _json(self, name: str) -> dict[str, Any]:
+        path = self._find(name)
+        try:
+            content = json.loads(path.read_bytes()) if path else {}
+        except ValueError as error:
+            raise InputError(f"{path} is not valid JSON: {error}") from error
+        if not isinstance(content, dict):
+            raise InputError(f"{path} must hold a JSON object")
+        return content
+
+    def _first(self, *keys: str) -> Any:
+        files = (self._generation, self._config, self._genai)
+        return next((f[key] for f in files for key in keys if f.get(key) is not None), None)
+
+    def special_tokens(self) -> dict[str, str]:
+        """Such as {"eos_token": "</s>"}."""
+        tokens = {
+            key: value.get("content") if isinstance(value, dict) else value
+            for key, value in self._tokenizer.items()
+            if key.endswith("_token")
+        }
+        return {key: token for key, token in tokens.items() if isinstance(token, str)}
+
+    def end_tokens(self, tokenizer: Tokenizer) -> set[int]:
+        ids = self._first("eos_token_id")
+        if ids is None:
+            ids = tokenizer.token_to_id(self.special_tokens().get("eos_token", ""))
+        return {id for id in (ids if isinstance(ids, list) else [ids]) if isinstance(id, int)}
+
+    def chat_template(self) -> str | None:
+        if path := self._find("chat_template.jinja"):
+            return path.read_text("utf-8", "replace")
+        template = self._tokenizer.get("chat_template")
+        if isinstance(template, list):  # several, by name
+            return next((t.get("template") for t in template if t.get("name") == "default"), None)
+        return template
+
+    def context_length(self) -> int | None:
+        length = self._first("max_position_embeddings", "n_positions", "context_length")
+        return length if isinstance(length, int) and length > 0 else None
+
+    def repetition_penalty(self) -> float:
+        return self._first("repetition_penalty") or 1.0
+
+    def architecture(self) -> str:
+        return str((self._config.get("architectures") or [""])[0])

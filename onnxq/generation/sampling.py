@@ -1,0 +1,57 @@
+"""Choosing the next token from the logits."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from onnxq.errors import CheckFailed, InputError
+
+
+@dataclass(frozen=True)
+class Sampling:
+    """The steps apply in transformers' order: penalty, temperature, top-k, top-p."""
+
+    temperature: float = 0.0  # 0 is greedy
+    top_k: int | None = None
+    top_p: float | None = None
+    repetition_penalty: float = 1.0
+
+    def __post_init__(self) -> None:
+        if not 0 <= self.temperature < math.inf:
+            raise InputError(f"the temperature must be 0 or more; got {self.temperature}")
+        if self.top_k is not None and self.top_k < 1:
+            raise InputError(f"top-k must be at least 1; got {self.top_k}")
+        if self.top_p is not None and not 0 < self.top_p <= 1:
+            raise InputError(f"top-p must be above 0 and at most 1; got {self.top_p}")
+        if not 0 < self.repetition_penalty < math.inf:
+            raise InputError(
+                f"the repetition penalty must be above 0; got {self.repetition_penalty}"
+            )
+
+    def choose(self, logits: np.ndarray, history: Sequence[int], rng: np.random.Generator) -> int:
+        scores = logits.astype(np.float32)
+        if not np.isfinite(scores.max()):
+            raise CheckFailed("the model's logits hold NaN or infinity")
+        if self.repetition_penalty != 1:
+            seen, penalty = np.unique(history), self.repetition_penalty
+            values = scores[seen]
+            scores[seen] = np.where(values < 0, values * penalty, values / penalty)
+        if self.temperature == 0:
+            return int(scores.argmax())
+        tokens, chances = self.candidates(scores)
+        return int(rng.choice(tokens, p=chances))
+
+    def candidates(self, scores: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        """The tokens that may be drawn, and their probabilities."""
+        tokens = np.arange(len(scores))
+        if self.top_k is not None and self.top_k < len(scores):
+            tokens = np.argpartition(scores, -self.top_k)[-self.top_k :]
+        with np.errstate(over="ignore"):
+            weights = np.exp((scores[tokens].astype(float) - scores.max()) / self.temperature)
+        if self.top_p is not None and self.top_p < 1:
+            order = np.argsort(-weights)
+            kept = order[: np.searchsorted(weights[order].cumsum(), self.top_p * weights.sum()) + 1]
+            tokens, weights = tokens[kept], weights[kept]
+        return tokens, weights / weights.sum()
