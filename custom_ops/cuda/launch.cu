@@ -1,0 +1,82 @@
+#include <algorithm>
+#include <map>
+#include <mutex>
+#include <stdexcept>
+#include <string>
+
+#include "launch.cuh"
+
+namespace onnxq::cuda {
+namespace {
+
+// Never launched: its attributes tell which of the library's builds the driver chose.
+__global__ void architecture_probe() {}
+
+Card describe(int device) {
+  const auto attribute = [&](cudaDeviceAttr which) {
+    int value = 0;
+    check(cudaDeviceGetAttribute(&value, which, device), "reading the GPU's limits");
+    return value;
+  };
+  cudaFuncAttributes probe = {};
+  check(cudaFuncGetAttributes(&probe, reinterpret_cast<const void*>(architecture_probe)),
+        "loading the kernels");
+  return {probe.ptxVersion, attribute(cudaDevAttrMultiProcessorCount),
+          attribute(cudaDevAttrMaxSharedMemoryPerBlockOptin),
+          attribute(cudaDevAttrMaxSharedMemoryPerMultiprocessor)};
+}
+
+}  // namespace
+
+void check(cudaError_t status, const char* what) {
+  if (status == cudaSuccess) return;
+  cudaGetLastError();  // clears it, if the context can go on
+  throw std::runtime_error(std::string("CUDA error in ") + what + ": " +
+                           cudaGetErrorString(status));
+}
+
+Card current_card() {
+  static std::mutex mutex;
+  static std::map<int, Card> cards;
+  int device = 0;
+  check(cudaGetDevice(&device), "finding the GPU");
+  const std::lock_guard<std::mutex> lock(mutex);
+  const auto known = cards.find(device);
+  return known != cards.end() ? known->second : cards[device] = describe(device);
+}
+
+Geometry striding_geometry(int64_t items, int items_per_block, int threads) {
+  // Many times what is resident, so that the last blocks to end leave little of the card idle.
+  constexpr int64_t kBlocksPerMultiprocessor = 64;
+  const int64_t most = kBlocksPerMultiprocessor * current_card().multiprocessors;
+  return {std::min(ceil_div(items, items_per_block), most), threads};
+}
+
+cudaLaunchConfig_t configure(const char* name, const void* kernel, const Geometry& geometry,
+                             void* stream, cudaLaunchAttribute& attribute) {
+  constexpr int kDefaultSharedBytes = 48 << 10;
+  if (geometry.blocks > INT32_MAX) {
+    throw std::runtime_error(std::string("too many tiles for ") + name);
+  }
+  const Card card = current_card();
+  if (geometry.shared_bytes > kDefaultSharedBytes) {
+    // Always the card's limit, so that threads that launch different sizes cannot undo each other.
+    check(cudaFuncSetAttribute(kernel, cudaFuncAttributeMaxDynamicSharedMemorySize,
+                               card.shared_bytes_per_block),
+          name);
+  }
+  cudaLaunchConfig_t config = {};
+  config.gridDim = dim3(static_cast<unsigned>(geometry.blocks), geometry.layers);
+  config.blockDim = dim3(geometry.threads);
+  config.dynamicSmemBytes = geometry.shared_bytes;
+  config.stream = static_cast<cudaStream_t>(stream);
+  if (geometry.start == Start::kEarly && card.architecture >= 90) {
+    attribute.id = cudaLaunchAttributeProgrammaticStreamSerialization;
+    attribute.val.programmaticStreamSerializationAllowed = 1;
+    config.attrs = &attribute;
+    config.numAttrs = 1;
+  }
+  return config;
+}
+
+}  // namespace onnxq::cuda

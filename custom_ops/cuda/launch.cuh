@@ -1,0 +1,77 @@
+// What the host knows about the card, and the one way in which kernels are launched.
+#pragma once
+
+#include "../common/layout.h"
+#include "ptx.cuh"
+
+namespace onnxq::cuda {
+
+constexpr int kWarpSize = 32;
+constexpr uint32_t kWholeWarp = 0xFFFFFFFF;
+
+struct Card {
+  // What the code that runs here was compiled for, such as 80. The card itself may be newer.
+  int architecture;
+  int multiprocessors;
+  int shared_bytes_per_block, shared_bytes_per_multiprocessor;
+
+  // How many blocks of this size shared memory lets a multiprocessor hold.
+  int resident_blocks(int shared_bytes) const {
+    constexpr int kReservedPerBlock = 1024;
+    return shared_bytes_per_multiprocessor / (shared_bytes + kReservedPerBlock);
+  }
+};
+
+Card current_card();
+
+// From sm_90 a kernel can be set up while the one ahead of it ends, which matters when both take
+// microseconds. It must then call ptx::wait_for_previous_kernel() before it touches memory.
+enum class Start { kAfterPrevious, kEarly };
+
+struct Geometry {
+  int64_t blocks;
+  int threads;
+  int shared_bytes = 0;
+  int layers = 1;  // gridDim.y
+  Start start = Start::kAfterPrevious;
+};
+
+// Enough blocks to fill the card, for a kernel that strides over `items`.
+Geometry striding_geometry(int64_t items, int items_per_block, int threads);
+
+void check(cudaError_t status, const char* what);
+
+// `attribute` is storage that the result may point to.
+cudaLaunchConfig_t configure(const char* name, const void* kernel, const Geometry& geometry,
+                             void* stream, cudaLaunchAttribute& attribute);
+
+template <class Parameters>
+void launch(const char* name, void (*kernel)(Parameters), const Geometry& geometry, void* stream,
+            const Parameters& parameters) {
+  cudaLaunchAttribute attribute = {};
+  const cudaLaunchConfig_t config =
+      configure(name, reinterpret_cast<const void*>(kernel), geometry, stream, attribute);
+  check(cudaLaunchKernelEx(&config, kernel, parameters), name);
+}
+
+inline bool is_aligned(const void* pointer, int bytes) {
+  return reinterpret_cast<uintptr_t>(pointer) % bytes == 0;
+}
+
+// These turn a run-time choice into a template argument: `use` is called with a value of the type.
+template <class Use>
+void with_half_type(OnnxqType type, Use use) {
+  type == ONNXQ_FLOAT16 ? use(Float16{}) : use(BFloat16{});
+}
+
+template <class Use>
+void with_type(OnnxqType type, Use use) {
+  type == ONNXQ_FLOAT32 ? use(float{}) : with_half_type(type, use);
+}
+
+template <int kFirst, int kSecond, class Use>
+void with_either(bool first, Use use) {
+  first ? use(std::integral_constant<int, kFirst>{}) : use(std::integral_constant<int, kSecond>{});
+}
+
+}  // namespace onnxq::cuda

@@ -1,0 +1,136 @@
+// Decode, and batches of up to 16 tokens at a time: bound by the bandwidth for the weights.
+//
+// A block takes 32 features, and its warps take turns at the slices of K, each with up to 8 KB in
+// flight and no barrier until they add their sums. Tensor cores do the multiplying even for one
+// token, because converting every weight to float32 would take longer than reading it. No two warps
+// of a block use the same activations, so those go straight from L1 to registers.
+#include <algorithm>
+
+#include "warp_tile.cuh"
+
+namespace onnxq::cuda {
+namespace {
+
+// Registers allow a multiprocessor this many warps. Blocks of 16 hold twice the scales.
+template <int kSpan>
+constexpr int kMostWarps = kSpan == kStep ? 16 : 8;
+
+template <class F, int kGroups>
+__global__ void __launch_bounds__(kMostWarps<F::kSpan>* kWarpSize, 1)
+    mma_gemv([[maybe_unused]] const Product product) {
+#ifdef ONNXQ_TENSOR_CORES
+  using T = typename F::T;
+  constexpr int kSteps = F::kSliceLength / kStep;
+  constexpr int kLookahead = kSteps < 8 / kGroups ? kSteps : 8 / kGroups;  // 32 registers at most
+  const int lane = threadIdx.x % kWarpSize, warp = threadIdx.x / kWarpSize;
+  const int warps = blockDim.x / kWarpSize, stride = warps * F::kSliceLength;
+  const Tile tile = locate_tile(product, kWarpFeatures, kGroups * kMmaTokens);
+  const int k_begin = static_cast<int>(tile.k_begin) + warp * F::kSliceLength;
+  const int k_end = static_cast<int>(tile.k_end);
+  const auto shared_of = [](int owner) {
+    return ptx::shared_memory() + owner * WeightStream<F>::kBytes;
+  };
+  WeightStream<F> stream(product.weight, tile.feature, k_end, shared_of(warp));
+
+  // The lane's run of the step at `k`, with zeros past M and K.
+  const int64_t token = tile.token + lane / 4;
+  const T* activations =
+      static_cast<const T*>(product.op.a) + token * product.weight.k + lane % 4 * kRun;
+  const auto load_run = [&](int k, int group) {
+    const int limit = token + group * kMmaTokens < product.op.m ? k_end - lane % 4 * kRun : 0;
+    const T* row = activations + group * kMmaTokens * product.weight.k;
+    return k < limit ? ptx::load<uint4>(row + k) : uint4{};
+  };
+
+  // Everything that the first slice needs is asked for ahead of the second's codes.
+  ptx::wait_for_previous_kernel();
+  stream.copy_codes(k_begin, 0);
+  ptx::commit_copies();
+  stream.fetch_table(k_begin);
+  uint4 runs[kLookahead][kGroups];
+#pragma unroll
+  for (int i = 0; i < kLookahead * kGroups; ++i) {
+    runs[i / kGroups][i % kGroups] = load_run(k_begin + i / kGroups * kStep, i % kGroups);
+  }
+  stream.copy_codes(k_begin + stride, 1);
+  ptx::commit_copies();
+  if (product.op.bias && threadIdx.x == 0) {
+    ptx::prefetch(static_cast<const T*>(product.op.bias) + tile.feature);
+  }
+
+  TokenGroupSums sums[kGroups] = {};
+#pragma unroll 1
+  for (int k = k_begin, buffer = 0; k < k_end; k += stride, buffer ^= 1) {
+    stream.publish_table();
+    stream.fetch_table(k + stride);
+    ptx::wait_for_copies<1>();
+    __syncwarp();  // the slice is complete
+#pragma unroll
+    for (int step = 0; step < kSteps; ++step) {
+      const StepWeights<F> weights(stream, buffer, step);
+      const int ahead = step + kLookahead;
+#pragma unroll
+      for (int group = 0; group < kGroups; ++group) {
+        uint4& run = runs[step % kLookahead][group];
+        weights.multiply(run, sums[group]);
+        run = load_run(k + ahead / kSteps * stride + ahead % kSteps * kStep, group);
+      }
+    }
+    __syncwarp();  // the slice is free
+    stream.copy_codes(k + 2 * stride, buffer);
+    ptx::commit_copies();
+  }
+
+#pragma unroll
+  for (int group = 0; group < kGroups; ++group) stash_sums(stream.scratch(), group, sums[group]);
+  __syncthreads();  // every warp's sums are stashed
+  const int quad = threadIdx.x % kWarpQuads, first = threadIdx.x / kWarpQuads;
+  const int step = blockDim.x / kWarpQuads;
+  const TokenSeries tokens = {tile.token + first, step,
+                              (kGroups * kMmaTokens - first + step - 1) / step};
+  write_sums<T, 1>(product, tile.feature + quad * kQuad, tokens, [&](int i) {
+    Quad total = {};
+#pragma unroll 4
+    for (int owner = 0; owner < warps; ++owner) {
+      total = total + load_aligned<kQuad>(scratch_quad(shared_of(owner), first + i * step, quad));
+    }
+    return total;
+  });
+#endif
+}
+
+Tiling plan_gemv(const OnnxqMatMul& op, const Card& card) {
+  const Weight weight(op.weight);
+  const int by_registers = entry_span(weight) == kStep ? kMostWarps<kStep> : kMostWarps<16>;
+  const int resident = std::min(by_registers, card.resident_blocks(stream_bytes(weight)));
+  Tiling tiling = {kWarpFeatures, op.m <= kMmaTokens ? kMmaTokens : 2 * kMmaTokens};
+  const int64_t tiles = count_tiles(op, tiling.features, tiling.tokens);
+  // The warps of a block already split K, and take two slices each in the time of a second launch.
+  if (weight.k > 2 * resident * slice_length(weight)) {
+    tiling.splits = count_splits(weight.k, tiles, card.multiprocessors, 8 * slice_length(weight));
+  }
+
+  // As many warps as let all blocks run at once. Failing that, short blocks, for an even finish.
+  constexpr int64_t kWarpsOfShortBlock = 4;
+  const int64_t fitting = resident / ceil_div(tiles * tiling.splits, card.multiprocessors);
+  const int64_t slices = ceil_div(weight.k, tiling.splits * slice_length(weight));
+  const int64_t turns = ceil_div(slices, fitting >= 2 ? fitting : kWarpsOfShortBlock);
+  tiling.warps = static_cast<int>(ceil_div(slices, turns));
+  return tiling;
+}
+
+void launch_gemv(const Product& product, const Tiling& tiling, void* stream) {
+  const Geometry geometry = tile_geometry(product, tiling, tiling.warps * kWarpSize,
+                                          tiling.warps * stream_bytes(product.weight));
+  with_format(product.op, [&](auto format) {
+    using F = decltype(format);
+    launch("the tensor-core GEMV", tiling.tokens == kMmaTokens ? mma_gemv<F, 1> : mma_gemv<F, 2>,
+           geometry, stream, product);
+  });
+}
+
+}  // namespace
+
+Method tensor_gemv() { return {plan_gemv, launch_gemv}; }
+
+}  // namespace onnxq::cuda

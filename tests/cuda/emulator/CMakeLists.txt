@@ -1,0 +1,16 @@
+# The CUDA kernels and their launch logic, compiled for the host against the emulator:
+#   cmake -S custom_ops -B BUILD -DONNXQ_CUDA_SOURCE_DIR=$PWD/tests/cuda/emulator
+set(kernel_dir ${PROJECT_SOURCE_DIR}/cuda)
+file(GLOB kernels CONFIGURE_DEPENDS ${kernel_dir}/*.cu)
+set(emulator instructions.cc runtime.cc simt.cc)
+
+add_library(onnxq_cuda OBJECT ${kernels} ${emulator})
+target_include_directories(onnxq_cuda PRIVATE . ${kernel_dir})
+target_compile_definitions(onnxq_cuda PRIVATE ONNXQ_EMULATED)
+target_compile_options(onnxq_cuda PRIVATE -ffp-contract=off -Wno-unknown-pragmas)
+
+# Sanitizers cannot follow a fiber's stack, so they watch the heap, where "device" memory is. UBSan
+# would object to pointers past the end of a tile, which the kernels form but do not follow.
+target_compile_options(onnxq_cuda PRIVATE --param=asan-stack=0 -fno-sanitize=undefined)
+set_source_files_properties(simt.cc PROPERTIES COMPILE_OPTIONS -fno-sanitize=all)
+set_source_files_properties(${kernels} PROPERTIES LANGUAGE CXX COMPILE_OPTIONS -O1)

@@ -1,0 +1,27 @@
+// Which element of a matrix each lane holds, after the PTX manual. test_fragments.py checks these
+// maps against CuTe's. `value` counts a lane's elements in register order.
+#pragma once
+
+namespace simt {
+
+struct Element {
+  int row, column;
+};
+
+// mma.m16n8k16: A is 16 x 16, B is 16 x 8 and C is 16 x 8.
+constexpr Element mma_a(int lane, int value) {
+  return {lane / 4 + 8 * (value / 2 % 2), 2 * (lane % 4) + value % 2 + 8 * (value / 4)};
+}
+
+constexpr Element mma_b(int lane, int value) {
+  return {2 * (lane % 4) + value % 2 + 8 * (value / 2), lane / 4};
+}
+
+constexpr Element mma_c(int lane, int value) {
+  return {lane / 4 + 8 * (value / 2), 2 * (lane % 4) + value % 2};
+}
+
+// ldmatrix.x4, by 32-bit words: `row` is the lane that gave the address.
+constexpr Element ldmatrix_word(int lane, int value) { return {8 * value + lane / 4, lane % 4}; }
+
+}  // namespace simt
