@@ -32,7 +32,7 @@ def command(
     elif result["sites"]:
         _print_folded(result["sites"])
     else:
-        say("No sites: the model has no constant matrix and no attention.")
+        say("No sites: the model has no product or lookup with a float weight matrix.")
 
 
 def _print_folded(entries: list[dict[str, Any]]) -> None:

@@ -1,6 +1,6 @@
 """Find attention: a fused op, or softmax(Q·Kᵀ)·V spelled out, and the projections around it."""
 
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Iterator
 from dataclasses import dataclass
 
@@ -96,9 +96,13 @@ def _query_slot(scores: Op, softmax: Op, inner: list[Op], probabilities_first: b
     return lacking[0] if len(lacking) == 1 else None
 
 
+def _products(operand: Value | None) -> set[Op | None]:
+    return {product_behind(source) for source in operand.sources or ()} if operand else set()
+
+
 def _projection(operand: Value | None) -> Op | None:
     """The one product that an operand comes from."""
-    products = {product_behind(source) for source in operand.sources or ()} if operand else set()
+    products = _products(operand)
     return products.pop() if len(products) == 1 else None
 
 
@@ -116,11 +120,8 @@ def _branch(core: Core, context_readers: list[Op]) -> Branch:
     cuts = {role: cut for role, operand in operands.items() if (cut := _cut(operand))}
     if products["q"] and len(set(products.values())) == 1 and len(set(cuts.values())) == 3:
         branch.linears["attn_qkv"] = products["q"]
-    alone = {
-        role: product
-        for role, product in products.items()
-        if product and list(products.values()).count(product) == 1
-    }
+    feeds = Counter(op for operand in operands.values() for op in _products(operand))
+    alone = {role: product for role, product in products.items() if product and feeds[product] == 1}
     branch.linears |= {f"attn_{role}": product for role, product in alone.items()}
     for role, product in products.items():
         if role in alone:

@@ -30,6 +30,7 @@ def find_heads(flow: Flow, products: Iterable[Op], tables: list[Op], layers: Lay
         if op.use and op.use.n >= _SMALLEST_VOCABULARY and op.inputs
         if not op.inputs[0].value.root.op
     }
+    has_tables = bool(tables) and all(op.use and op.use.n for op in tables)  # of known sizes
     inner = _upstream(flow, set(flow.of_kind(PRODUCT)), through=set(flow.ops))
 
     def is_head(op: Op) -> bool:
@@ -39,10 +40,10 @@ def find_heads(flow: Flow, products: Iterable[Op], tables: list[Op], layers: Lay
             return True
         if op.outputs[0] in inner or op in layers.bypassed:
             return False
-        if tables:
+        if has_tables:
             # A pooler is square, and a table of positions may happen to be as long as it is wide.
             return n in sizes and (n != k or (n == max(sizes) and _reads_stream(op)))
-        # A decoder that is fed embeddings.
+        # A decoder that is fed embeddings, or whose table is packed.
         return n >= 2 * k and op.outputs[0] in layers.before and _reads_stream(op)
 
     return set(filter(is_head, products))

@@ -6,7 +6,8 @@ from typing import NamedTuple
 
 from onnxq.graph import Graph
 from onnxq.tagging.branch import Branch
-from onnxq.tagging.flow import ATTENTION, BILINEAR, PRODUCT, Flow, Op, Value
+from onnxq.tagging.flow import BILINEAR, PRODUCT, Flow, Op, Reader, Value
+from onnxq.tagging.steps import path
 
 _SELF, _CROSS, _MLP = range(3)  # the stages of a layer
 
@@ -91,7 +92,8 @@ def _bypassed_products(flow: Flow) -> set[Op]:
     count: dict[Value, int] = {}  # of products upstream; at a sum, by the shorter way
     for op in flow.ops:
         counts = [count.get(reader.value, 0) for reader in op.inputs] or [0]
-        fewest = min(counts) if op.kind == "Add" and not _adds_to_scores(op) else max(counts)
+        skips = [count.get(r.value, 0) for r in op.inputs if _could_be_skip(r)]
+        fewest = min(skips, default=max(counts))
         count.update(dict.fromkeys(op.outputs, fewest + (op.kind == PRODUCT)))
     lowest = dict(count)  # the least count at or after a value
     for op in reversed(flow.ops):
@@ -101,5 +103,10 @@ def _bypassed_products(flow: Flow) -> set[Op]:
     return {op for op in flow.of_kind(PRODUCT) if lowest[op.outputs[0]] < count[op.outputs[0]]}
 
 
-def _adds_to_scores(op: Op) -> bool:
-    return any(source.made_by(BILINEAR, ATTENTION) for source in op.outputs[0].sources or ())
+def _could_be_skip(term: Reader) -> bool:
+    """A term of a sum that something else reads too, other than a mask on attention scores."""
+    if term.op.kind != "Add":
+        return False
+    if any(source.made_by(BILINEAR) for source in term.op.outputs[0].sources or ()):
+        return False
+    return any(len(value.readers) > 1 for value in (term.value.root, *path(term.value)))

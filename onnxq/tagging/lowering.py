@@ -31,7 +31,7 @@ _KINDS = {
     **_each(ACTIVATION, "Relu LeakyRelu PRelu Elu Selu Celu Softplus Softsign Mish Tanh Erf"),
     **_each(ACTIVATION, "Sigmoid HardSigmoid HardSwish Swish Gelu FastGelu QuickGelu BiasGelu"),
     **_each(BILINEAR, "MatMul FusedMatMul Gemm Einsum"),
-    **_each(PART, "Split Slice Gather SplitToSequence"),
+    **_each(PART, "Split Slice Gather SequenceAt"),
     **_each(OPAQUE, "If Loop Scan Conv ConvTranspose LSTM GRU RNN EmbedLayerNormalization"),
     **_each("Add", "Sum"),
     **_each("Cast", "CastLike"),
@@ -39,7 +39,8 @@ _KINDS = {
 # Their other inputs are shapes, indices or scales, even when computed from data.
 _READS_ONE = {
     *("Reshape", "Expand", "Tile", "Squeeze", "Unsqueeze", "CastLike", "Dropout", "Pad"),
-    *("Split", "Slice", "Gather", "SplitToSequence", "QuantizeLinear", "DequantizeLinear"),
+    *("Split", "Slice", "Gather", "SplitToSequence", "SequenceAt"),
+    *("QuantizeLinear", "DequantizeLinear"),
 }
 _READS_NONE = {"Shape", "Size"}
 # The input that holds a bias for the projections, if the op has one.
@@ -155,8 +156,9 @@ class _Builder:
             return
 
         is_ours = node.domain == DOMAIN
-        addend_slot = 5 if is_ours else 2 if use.spelling.has_addend else None
-        addend = addend_slot is not None and self.values.get(node.input(addend_slot))
+        addend_slot = 5 if is_ours else 2  # our residual, or Gemm's C
+        added = node.input(addend_slot) if is_ours or use.spelling.has_addend else None
+        addend = self.values.get(added) if added else None
         epilogue = {"gate", "split", "activation"} & node.attrs.keys()
         is_attention = node.op.endswith("Attention")
         if not (addend or epilogue or is_attention):
@@ -172,7 +174,7 @@ class _Builder:
             gate, up = self._add(PART, node, result, (None, None))
             (gate,) = self._add(ACTIVATION, node, [(0, gate)])
             self._add("Mul", node, [(0, gate), (1, up)], node.outputs)
-        elif addend and addend_slot:
+        elif addend:
             self._add("Add", node, [*result, (addend_slot, addend)], node.outputs)
         else:
             self._add(ACTIVATION, node, result, node.outputs)

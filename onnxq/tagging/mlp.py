@@ -2,7 +2,7 @@
 
 from onnxq.tagging.branch import Branch
 from onnxq.tagging.flow import PART, PRODUCT, Flow, Op, Reader, Value, product_behind
-from onnxq.tagging.residual import find_skip
+from onnxq.tagging.residual import find_skip, has_norm
 from onnxq.tagging.steps import (
     Place,
     Step,
@@ -30,7 +30,7 @@ def _plain(down: Op) -> Branch | None:
     branch = _new_branch(down, {"mlp_up": up})
     skip = find_skip(branch)
     assert up.use
-    if not skip or (up.use.n < up.use.k and not norm_between(skip.fork, up.inputs[0].value)):
+    if not skip or (up.use.n < up.use.k and not has_norm(branch, skip)):
         return None
     _name_activation(branch, hidden)
     return branch

@@ -69,6 +69,8 @@ def name_residual(branch: Branch, claimed: set[Value]) -> None:
             f"add_{kind}_in_fx": only(skip.result),
         }
         norm = norm or _trailing_norm(skip)
+    elif norm and not _is_forked(norm):
+        norm = None  # it may well end the previous block, or lie between two projections
     if norm and norm.output not in claimed:
         claimed.add(norm.output)
         branch.operators[f"ln_{kind}"] = norm.op
@@ -76,6 +78,15 @@ def name_residual(branch: Branch, claimed: set[Value]) -> None:
         # An output that is only reshaped for the projections is one edge with their input.
         output = start if is_only_viewed(norm.output, start) else norm.output
         branch.places[f"ln_{kind}_out"] = everywhere(output)
+
+
+def has_norm(branch: Branch, skip: Skip) -> bool:
+    before = branch.input and norm_between(skip.fork, branch.input)
+    return bool(before or _trailing_norm(skip))
+
+
+def _is_forked(norm: Norm) -> bool:
+    return len(norm.input.readers) < len(norm.input.value.readers)
 
 
 def _trailing_norm(skip: Skip) -> Norm | None:

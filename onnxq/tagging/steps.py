@@ -1,5 +1,6 @@
 """What happens between a value and its parent: a norm, an activation function, a bias, a view."""
 
+import math
 from dataclasses import dataclass
 from enum import Enum, auto
 
@@ -13,6 +14,7 @@ _COPIES = {
 }
 _SUMS = {"ReduceMean", "ReduceSum", "ReduceSumSquare", "ReduceL2", "GlobalAveragePool"}
 _SQUARE_ROOTS = {"Sqrt", "Pow", "ReduceL2"}
+_MAX_STEP_OPS = 100  # far more than any norm or activation function has
 
 
 class Step(Enum):
@@ -50,11 +52,11 @@ def only(reader: Reader) -> Place:
     return Place(reader.value, (reader,))
 
 
-def ops_of_step(value: Value) -> list[Op]:
+def ops_of_step(value: Value, limit: float = math.inf) -> list[Op]:
     """The ops that compute a value from its parent."""
     ops = {value.op: None} if value.op and value.parent else {}
     pending = list(ops)
-    while pending:
+    while pending and len(ops) < limit:
         for reader in pending.pop().inputs:
             before = reader.value.op
             if reader.value is not value.parent and before and before not in ops:
@@ -64,7 +66,9 @@ def ops_of_step(value: Value) -> list[Op]:
 
 
 def step_of(value: Value) -> Step:
-    ops = ops_of_step(value)
+    ops = ops_of_step(value, _MAX_STEP_OPS)
+    if len(ops) >= _MAX_STEP_OPS:
+        return Step.OTHER
     kinds = {kind for op in ops for kind in op.kind.split("+")}
     if "Round" in kinds or (ops and kinds <= _COPIES):
         return Step.COPY
