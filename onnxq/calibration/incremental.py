@@ -48,7 +48,7 @@ class IncrementalModel:
         ]
 
     def step(self, ids: np.ndarray, position: int, history: History) -> np.ndarray:
-        """The logits [batch, vocabulary] after `ids[:, position]`. Call it for 0, 1, 2 and so on."""
+        """Logits [batch, vocabulary] after `ids[:, position]`. Positions must come in order."""
         values: Values = self._interface.feeds({IDS: ids})
         for stage, piece, products in zip(self._stages, self._pieces, self._products, strict=True):
             values = dict(piece.run(values))

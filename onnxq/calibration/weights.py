@@ -151,7 +151,7 @@ def stage_moments(
     exact: Sequence[Values] | None = None,
     rows: np.ndarray | None = None,
 ) -> Moments:
-    """The moments of a stage's input; with `exact`, also its drift, as the weight `rows` sees it."""
+    """A stage's input's moments; with `exact`, also the drift that the weight `rows` meets."""
     weight = np.empty((0, stage.uses[0].k), np.float32) if rows is None else rows
 
     def batch(index: int) -> list[np.ndarray]:

@@ -207,5 +207,6 @@ def _heat_map(sites: Sequence[Entry], key: str, meaning: str, style: str) -> str
     return (
         f'<p>{meaning} &emsp; {low:{style}} <span class="key" style="background:{gradient}">'
         f"</span> {high:{style}}</p>\n"
-        f'<div class="scroll"><table class="heat"><tr><th>layer</th>{head}</tr>\n{body}</table></div>'
+        f'<div class="scroll"><table class="heat"><tr><th>layer</th>{head}</tr>\n'
+        f"{body}</table></div>"
     )

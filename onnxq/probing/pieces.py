@@ -145,11 +145,12 @@ def _output(tensor: Tensor) -> onnx.ValueInfoProto:
 
 
 def _declaration(name: str, value: Any) -> onnx.ValueInfoProto:
+    """With no shape, because some shape inference takes an unknown dimension for 0."""
     if isinstance(value, list):
         element = helper.np_dtype_to_tensor_dtype(value[0].dtype)
         return helper.make_tensor_sequence_value_info(name, element, None)
     element = helper.np_dtype_to_tensor_dtype(value.dtype)
-    return helper.make_tensor_value_info(name, element, [None] * value.ndim)
+    return helper.make_tensor_value_info(name, element, None)
 
 
 def cut_graph(

@@ -1,8 +1,8 @@
 """GPTQ: round one input channel at a time, and let the channels still to come make up for it.
 
 With H = XᵀX, a row of errors e costs eᵀHe. Factor H = U·D·Uᵀ, U unit upper triangular, and that is
-the sum over j of D[j]·(e[j] + U[:j, j]·e[:j])². So channel j is rounded towards w[j] + U[:j, j]·e[:j],
-and what it misses that by costs D[j] times its square. This form needs no inverse of H.
+the sum over j of D[j]·(e[j] + U[:j, j]·e[:j])². So channel j is rounded towards the target
+w[j] + U[:j, j]·e[:j], and its miss costs D[j] times its square. This form needs no inverse of H.
 
 Strong channels go first, but a block's channels stay together, so the result needs no `g_idx`.
 It also lets each block try several grids on the values that it is really asked to round.

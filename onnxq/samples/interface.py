@@ -15,6 +15,7 @@ from onnxq.tokens.inputs import _graph_port as graph_port
 Sample = dict[str, np.ndarray]
 IDS, MASK = "input_ids", "attention_mask"
 
+_GATHERS = ("Gather", "GatherBlockQuantized")
 _KEEPS_INDICES = {"Cast", "Flatten", "Identity", "Reshape", "Slice", "Squeeze", "Unsqueeze"}
 
 
@@ -92,9 +93,8 @@ def _table_rows(graph: onnx.GraphProto, name: str) -> int | None:
             indices.add(node.output[0])
         elif node.op_type == "QuantGather" and node.input[1] in indices:
             limits.append(attributes["N"])
-        elif node.op_type in ("Gather", "GatherBlockQuantized") and data:
-            if node.input[1] in indices:
-                limits.append(data[attributes["axis"]])
+        elif node.op_type in _GATHERS and data and node.input[1] in indices:
+            limits.append(data[attributes["axis"]])
     return min(limits, default=None)
 
 
