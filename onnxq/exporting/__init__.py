@@ -31,6 +31,8 @@ def export(
     check_choice("dtype", dtype, ("float32", "float16"))
     check_choice("target", target or "onnxq", ("onnxq", "ort", "qdq"))
     check_choice("compute", compute or "float", ("float", "int8"))
+    if target == "qdq" and compute:
+        raise InputError("--compute does not go with --target qdq, where the runtime decides")
     if not isinstance(output, str | os.PathLike):
         raise InputError(f"output must be the path of a folder; got {type(output).__name__}")
     if dynamic_axes is not None and example_inputs is None:

@@ -12,7 +12,7 @@ from onnxq.exporting.subject import Subject, Trial
 
 # Limits on the relative error. Rounding alone stays far below them, and a wrong mask, position or
 # weight goes far above.
-TOLERANCE = {"float32": 1e-3, "float16": 3e-2}
+_TOLERANCES = {"float32": 1e-3, "float16": 3e-2, "int8": 0.2}
 
 
 def stock_session(path: Path) -> Any:
@@ -22,11 +22,14 @@ def stock_session(path: Path) -> Any:
     options.log_severity_level = 4  # errors arrive as exceptions
     options.add_session_config_entry("session.intra_op.allow_spinning", "0")  # torch runs between
     options.add_session_config_entry("session.disable_prepacking", "1")  # it copies each weight
+    # Or it fuses the qdq target's ops into a product that rounds activations to int8.
+    options.add_session_config_entry("session.qdq_matmulnbits_accuracy_level", "0")
     return runtime.InferenceSession(path, options, providers=["CPUExecutionProvider"])
 
 
-def check(path: Path, subject: Subject, tolerance: float) -> list[dict[str, Any]]:
-    """The worst error of each case. Raises CheckFailed at the first beyond `tolerance`."""
+def check(path: Path, subject: Subject, arithmetic: str) -> list[dict[str, Any]]:
+    """The worst error of each case. One that rounding cannot explain raises CheckFailed."""
+    tolerance = _TOLERANCES[arithmetic]
     errors: dict[str, float] = {}
     try:
         for trial in subject.trials(stock_session(path)):

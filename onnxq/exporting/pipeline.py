@@ -11,8 +11,10 @@ import onnxruntime
 import torch
 import transformers
 
+from onnxq.checkpoints import Checkpoint, recognise
 from onnxq.errors import InputError, warn
 from onnxq.exporting import checking, folder, modules, pretrained, source
+from onnxq.exporting.packed import PackedModel, dequantizing, load_packed, save_packed
 from onnxq.exporting.quiet import no_library_warnings
 from onnxq.exporting.subject import Subject
 from onnxq.exporting.substitutes import FUSED_OPSET, substituted
@@ -39,15 +41,17 @@ class Request:
 
 def run(request: Request) -> dict[str, Any]:
     with folder.staged(request.output) as scratch, no_library_warnings(), torch.no_grad():
-        model = _load(request)
+        model, checkpoint = _load(request)
+        if not checkpoint and (request.target or request.compute):
+            raise InputError(
+                "--target and --compute are for 4-bit checkpoints, and this model is float. "
+                "Export it, then quantize it with onnxq rewrite"
+            )
         folder.save_companions(request.source, scratch, request.output, request.trust_remote_code)
-        path = scratch / folder.MODEL
-        with _evaluating(model), progress("Exporting", 3) as advance:
-            subject, graph = _trace(model, request)
+        with _evaluating(model), progress("Exporting", 2) as advance:
+            subject, graph = _trace(model, request, checkpoint.weights if checkpoint else ())
             advance(1)
-            folder.save_model(graph, path)
-            advance(1)
-            checks = checking.check(path, subject, checking.TOLERANCE[request.dtype])
+            result = _write_and_check(graph, scratch / folder.MODEL, subject, checkpoint, request)
         files = {path.name: path.stat().st_size for path in sorted(scratch.iterdir())}
     return {
         "output": str(request.output / folder.MODEL),
@@ -59,24 +63,46 @@ def run(request: Request) -> dict[str, Any]:
         "cache": "past_key_values.0.key" in subject.inputs,
         "inputs": list(subject.inputs),
         "outputs": subject.outputs,
-        "checks": checks,
-    }
+    } | result
 
 
-def _load(request: Request) -> torch.nn.Module:
+def _write_and_check(
+    graph: ir.Model, path: Path, subject: Subject, checkpoint: PackedModel | None, request: Request
+) -> dict[str, Any]:
+    if checkpoint is None:
+        folder.save_model(graph, path)
+        return {"checkpoint": None, "checks": checking.check(path, subject, request.dtype)}
+    target, compute = request.target or "onnxq", request.compute or "float"
+    save_packed(graph, path, checkpoint.weights, target, compute)
+    with dequantizing(checkpoint):
+        checks = checking.check(path, subject, "int8" if compute == "int8" else request.dtype)
+    facts = {"format": checkpoint.format, "weights": len(checkpoint.weights)}
+    return {"checkpoint": facts | {"target": target, "compute": compute}, "checks": checks}
+
+
+def _load(request: Request) -> tuple[torch.nn.Module, PackedModel | None]:
     dtype, name = getattr(torch, request.dtype), request.source
     if not isinstance(name, str):
-        if not isinstance(name, torch.nn.Module):
-            kind = type(name).__name__
-            raise InputError(f"the source must be a hub id, a folder or a torch module; got {kind}")
-        if request.example_inputs is None:
-            if not isinstance(name, transformers.PreTrainedModel):
-                raise InputError("a torch module needs example_inputs")
-            source.check_supported(name.config, name)
-        return modules.in_dtype(name, dtype)
-    config = source.load_config(name, source.read_config(name), request.trust_remote_code)
+        _check_module(name, request.example_inputs)
+        return modules.in_dtype(name, dtype), None
+    raw = source.read_config(name)
+    format = recognise(name, raw)
+    config = source.load_config(name, raw, request.trust_remote_code)
     cls = source.model_class(name, config, request.trust_remote_code)
-    return source.load_model(cls, name, config, dtype)
+    if format is None:
+        return source.load_model(cls, name, config, dtype)[0], None
+    checkpoint = load_packed(cls, name, config, dtype, Checkpoint(name, format))
+    return checkpoint.model, checkpoint
+
+
+def _check_module(module: Any, example_inputs: Any) -> None:
+    if not isinstance(module, torch.nn.Module):
+        kind = type(module).__name__
+        raise InputError(f"the source must be a hub id, a folder or a torch module; got {kind}")
+    if example_inputs is None:
+        if not isinstance(module, transformers.PreTrainedModel):
+            raise InputError("a torch module needs example_inputs")
+        source.check_supported(module.config, module)
 
 
 @contextmanager

@@ -1,8 +1,6 @@
 """Loading a Hugging Face model, with a plain reason when that cannot be done."""
 
-import json
 import os
-from pathlib import Path
 from typing import Any
 
 import torch
@@ -11,7 +9,7 @@ from transformers.models.auto import modeling_auto
 
 from onnxq.errors import InputError, warn
 from onnxq.exporting.quiet import first_line
-from onnxq.tokens import companion_file
+from onnxq.tokens import companion_json
 
 _MAIN_INPUTS = ("input_ids", "pixel_values")
 
@@ -20,15 +18,10 @@ def read_config(source: str) -> dict[str, Any]:
     """The source's config.json. This is where a wrong id or a missing network shows."""
     if os.path.isfile(source):
         raise InputError(f"{source} is a file; give a model's folder or its hub id")
-    path = companion_file(source, "config.json")
-    if path is None:
-        raise InputError(f"{source} has no config.json, so it is not a Hugging Face model")
-    try:
-        config = json.loads(Path(path).read_bytes())
-    except ValueError as error:
-        raise InputError(f"{path} is not valid JSON: {error}") from error
-    if not isinstance(config, dict) or not isinstance(config.get("model_type"), str):
-        raise InputError(f"{path} names no model_type, so it is not a Hugging Face model")
+    config = companion_json(source, "config.json")
+    if not isinstance(config.get("model_type"), str):
+        lack = "model_type in its config.json" if config else "config.json"
+        raise InputError(f"{source} has no {lack}, so it is not a Hugging Face model")
     return config
 
 
@@ -94,8 +87,8 @@ def model_class(source: str, config: Any, trust_remote_code: bool) -> Any:
 
 def load_model(
     cls: Any, source: str, config: Any, dtype: torch.dtype, tensors: Any = None
-) -> torch.nn.Module:
-    """Load from `source`, or from `tensors` if given. No weight may be left at random."""
+) -> tuple[torch.nn.Module, list[str]]:
+    """The model, from `source` or else from `tensors`, and the stored tensors it has no use for."""
     check_supported(config, cls)
     try:
         model, info = cls.from_pretrained(
@@ -118,7 +111,7 @@ def load_model(
         model.pooler = None
     elif missing:
         raise InputError(f"{source} lacks {len(missing)} of its weights, such as {missing[0]}")
-    return model
+    return model, sorted(info["unexpected_keys"])
 
 
 def is_causal(model: Any) -> bool:

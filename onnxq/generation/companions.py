@@ -1,14 +1,12 @@
 """What the files beside a model say about generating from it."""
 
-import json
 import os
-from pathlib import Path
 from typing import Any
 
 from tokenizers import Tokenizer
 
-from onnxq.errors import InputError, warn
-from onnxq.tokens import companion_file
+from onnxq.errors import warn
+from onnxq.tokens import companion_file, companion_json
 
 Source = str | os.PathLike[str]
 
@@ -31,18 +29,8 @@ class Companions:
             if self._generation.get(key):
                 warn(f"generation_config.json sets {key}, which is not applied")
 
-    def _find(self, name: str) -> Path | None:
-        return next((path for place in self._places if (path := companion_file(place, name))), None)
-
     def _json(self, name: str) -> dict[str, Any]:
-        path = self._find(name)
-        try:
-            content = json.loads(path.read_bytes()) if path else {}
-        except ValueError as error:
-            raise InputError(f"{path} is not valid JSON: {error}") from error
-        if not isinstance(content, dict):
-            raise InputError(f"{path} must hold a JSON object")
-        return content
+        return next(filter(None, (companion_json(place, name) for place in self._places)), {})
 
     def _first(self, *keys: str) -> Any:
         files = (self._generation, self._config, self._genai)
@@ -64,8 +52,9 @@ class Companions:
         return {id for id in (ids if isinstance(ids, list) else [ids]) if isinstance(id, int)}
 
     def chat_template(self) -> str | None:
-        if path := self._find("chat_template.jinja"):
-            return path.read_text("utf-8", "replace")
+        for place in self._places:
+            if path := companion_file(place, "chat_template.jinja"):
+                return path.read_text("utf-8", "replace")
         template = self._tokenizer.get("chat_template")
         if isinstance(template, list):  # several, by name
             return next((t.get("template") for t in template if t.get("name") == "default"), None)

@@ -1,8 +1,10 @@
 """Finding a model's tokenizer and the small files that come with it."""
 
+import json
 import os
 import re
 from pathlib import Path
+from typing import Any
 
 from tokenizers import Tokenizer
 
@@ -35,6 +37,18 @@ def companion_file(source: Source, name: str) -> Path | None:
     if folders[0].resolve().name == "onnx":  # hub repositories keep their graphs one level down
         folders.append(folders[0].resolve().parent)
     return next((folder / name for folder in folders if (folder / name).is_file()), None)
+
+
+def companion_json(source: Source, name: str) -> dict[str, Any]:
+    """The object in a JSON `companion_file`; empty if there is no such file."""
+    path = companion_file(source, name)
+    try:
+        content = json.loads(path.read_bytes()) if path else {}
+    except ValueError as error:
+        raise InputError(f"{path} is not valid JSON: {error}") from error
+    if not isinstance(content, dict):
+        raise InputError(f"{path} must hold a JSON object")
+    return content
 
 
 def _download(repository: str, name: str) -> Path | None:

@@ -1,0 +1,160 @@
+"""Exporting a 4-bit checkpoint without ever holding its weights in float.
+
+The model is loaded and traced with a placeholder for each quantized weight. The rewriter then
+stores the checkpoint's own codes in its place, and torch, for the check, dequantizes each layer
+only while it runs.
+"""
+
+import tempfile
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass
+from functools import partial
+from pathlib import Path
+from typing import Any
+from unittest.mock import patch
+
+import onnx_ir as ir
+import torch
+from torch.nn import functional
+from transformers.pytorch_utils import Conv1D
+
+from onnxq.checkpoints import Checkpoint, StoredWeight
+from onnxq.errors import InputError
+from onnxq.exporting import source as sources
+from onnxq.plan import ReadyWeight
+from onnxq.rewriter import rewrite_ready
+
+# Of activations and the cache, which `recognise` has warned of.
+_UNUSED_SCALES = ("input_scale", "output_scale", "k_scale", "v_scale", "q_scale")
+
+
+@dataclass(frozen=True)
+class PackedModel:
+    model: torch.nn.Module
+    format: str
+    weights: dict[str, ReadyWeight]  # by the name of the parameter that stands for each
+
+
+def load_packed(
+    cls: Any, source: str, config: Any, dtype: torch.dtype, checkpoint: Checkpoint
+) -> PackedModel:
+    for key in ("quantization_config", "compression_config"):
+        vars(config).pop(key, None)  # or transformers asks for the writer's package
+    with torch.device("meta"):
+        skeleton = cls._from_config(config)
+
+    tensors, weights, biases = dict(checkpoint.floats), {}, {}
+    for layer in checkpoint.layers:
+        name, module = _find_linear(skeleton, layer)
+        rows, columns = module.weight.shape
+        n, k = (columns, rows) if isinstance(module, Conv1D) else (rows, columns)
+        weights[f"{name}.weight"] = _ready(partial(checkpoint.read, layer, n, k))
+        tensors[f"{layer}.weight"] = _placeholder(rows, columns, dtype)
+        # AutoGPTQ stores a bias even where the architecture has none.
+        if module.bias is None and (bias := tensors.pop(f"{layer}.bias", None)) is not None:
+            biases[name] = bias
+
+    model, unused = sources.load_model(cls, source, config, dtype, tensors)
+    for name, bias in biases.items():
+        if bias.any():
+            model.get_submodule(name).bias = torch.nn.Parameter(bias.to(dtype))
+    _check_loaded(model, weights, unused)
+    return PackedModel(model, checkpoint.format.name, weights)
+
+
+def _find_linear(skeleton: Any, layer: str) -> tuple[str, torch.nn.Linear | Conv1D]:
+    prefix = f"{skeleton.base_model_prefix}."
+    for name in (layer, prefix + layer, layer.removeprefix(prefix)):
+        try:
+            module = skeleton.get_submodule(name)
+        except AttributeError:
+            continue
+        if isinstance(module, torch.nn.Linear | Conv1D):
+            return name, module
+    raise InputError(
+        f"unsupported architecture: the checkpoint quantizes {layer}, "
+        f"which is not a linear layer of {type(skeleton).__name__}"
+    )
+
+
+def _ready(read: partial[StoredWeight]) -> ReadyWeight:
+    stored = read()  # read once now, so that a broken weight is refused before the long trace
+    weight = stored.weight
+    return ReadyWeight(4, weight.block_size, weight.symmetric, lambda: read().weight, stored.order)
+
+
+def _placeholder(rows: int, columns: int, dtype: torch.dtype) -> torch.Tensor:
+    """A matrix in the memory of one column. Its rows differ, so that a trial run is not trivial."""
+    return (torch.linspace(-1, 1, rows) / columns).to(dtype)[:, None].expand(rows, columns)
+
+
+def _check_loaded(model: Any, weights: dict[str, ReadyWeight], unused: list[str]) -> None:
+    """torch and the export would both go without these, so the check could not notice."""
+    for name in unused:
+        if "scale" in name.rpartition(".")[2] and not name.endswith(_UNUSED_SCALES):
+            raise InputError(f"unsupported architecture: the model has no place for {name}")
+    owners: dict[int, list[str]] = {}
+    for name, parameter in model.named_parameters(remove_duplicate=False):
+        owners.setdefault(id(parameter), []).append(name)
+    for name in weights:
+        parameter = model.get_parameter(name)
+        if len(owners[id(parameter)]) > 1 or 0 not in parameter.stride():
+            raise InputError(
+                f"unsupported architecture: {name} is quantized, but tied or converted"
+            )
+
+
+def save_packed(
+    graph: ir.Model, path: Path, weights: dict[str, ReadyWeight], target: str, compute: str
+) -> None:
+    # A layer that the outputs do not depend on is not in the graph.
+    values = graph.graph.initializers
+    weights = {name: ready for name, ready in weights.items() if name in values}
+    sites = [f"node:{node.name}" for name in weights for node in values[name].consumers()]
+    with tempfile.TemporaryDirectory(dir=path.parent) as scratch:
+        hollow = Path(scratch, "hollow.onnx")
+        _save_hollow(graph, hollow, weights)
+        options = {} if target == "qdq" else {"compute": compute}
+        rewrite_ready(hollow, path, weights, target=target, sites=sites, **options)
+
+
+def _save_hollow(graph: ir.Model, path: Path, weights: dict[str, ReadyWeight]) -> None:
+    """The placeholders point into a sparse file, which takes no space and is never read."""
+    values, end = graph.graph.initializers, 0
+    for name in weights:
+        tensor = values[name].const_value
+        assert tensor is not None
+        values[name].const_value = ir.ExternalTensor(
+            "hole", end, tensor.nbytes, tensor.dtype, shape=ir.Shape(tensor.shape), name=name
+        )
+        end += tensor.nbytes
+    with open(path.with_name("hole"), "wb") as hole:
+        hole.truncate(end)
+
+    # Small constants stay in the graph, where shape inference reads them.
+    floats = {
+        value: value.const_value
+        for name, value in values.items()
+        if name not in weights and value.const_value and value.const_value.size > 1024
+    }
+    stored = ir.external_data.convert_tensors_to_external([*floats.values()], path.parent, "floats")
+    for value, external in zip(floats, stored, strict=True):
+        value.const_value = external
+    ir.save(graph, path)
+
+
+def _dequantized_linear(module: Any, ready: ReadyWeight, x: torch.Tensor) -> torch.Tensor:
+    weight = torch.from_numpy(ready.load().dequantize()).to(x.dtype)
+    return functional.linear(x if ready.order is None else x[..., ready.order], weight, module.bias)
+
+
+@contextmanager
+def dequantizing(packed: PackedModel) -> Iterator[None]:
+    """Make the torch model compute with the checkpoint's weights."""
+    with ExitStack() as undo:
+        for name, ready in packed.weights.items():
+            module = packed.model.get_submodule(name.removesuffix(".weight"))
+            forward = partial(_dequantized_linear, module, ready)
+            undo.enter_context(patch.object(module, "forward", forward))
+        yield
