@@ -34,6 +34,9 @@ endif()
 file(GLOB sources CONFIGURE_DEPENDS entry/*.cc ort/*.cc)
 add_library(onnxq SHARED ${sources})
 add_subdirectory(cpu)
+if(ONNXQ_SANITIZE)
+  target_compile_options(onnxq_cpu PRIVATE -O1)  # instrumented, the unrolled kernels build slowly
+endif()
 find_package(Threads REQUIRED)
 target_link_libraries(onnxq PRIVATE onnxq_cpu Threads::Threads)
 
@@ -51,7 +54,7 @@ if(ONNXQ_CUDA_SOURCE_DIR)
   target_compile_definitions(onnxq PRIVATE ONNXQ_EMULATED_CUDA)
 elseif(with_cuda)
   if(NOT DEFINED CMAKE_CUDA_ARCHITECTURES AND "$ENV{CUDAARCHS}" STREQUAL "")
-    set(CMAKE_CUDA_ARCHITECTURES 75-real 80-real 90)  # the last also as PTX, for newer cards
+    set(CMAKE_CUDA_ARCHITECTURES 75-real 80-real 90a-real 90-virtual)  # PTX is for newer cards
   endif()
   set(CMAKE_CUDA_RUNTIME_LIBRARY Static)  # so that the library loads on a machine with no driver
   enable_language(CUDA)

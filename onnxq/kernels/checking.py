@@ -78,8 +78,9 @@ def _product_tolerance(case: Case, inputs: dict[str, Any], device: str) -> np.nd
     exact = oracle.linear(case, inputs)
     size = np.sqrt(a**2 @ weight**2) + np.abs(exact)
     size += sum(np.abs(inputs[name]) for name in ("bias", "residual") if inputs[name] is not None)
-    # Tensor cores take the weight in T, so its scale and its value may each be rounded once.
-    error = size * (_SUMMING_ERROR + (3 * ROUNDOFF[case.dtype] if device == "cuda" else 0))
+    error = size * _SUMMING_ERROR
+    if device == "cuda" and case.dtype == inputs["scales"].dtype.name == "float16":
+        error += size * 2 * ROUNDOFF["float16"]  # tensor cores may be given W in float16
     if case.attributes["compute"] == "int8":
         # A kernel may multiply by the step's reciprocal, which sends a tie either way.
         groups = {"scope": "group", "group_size": block_size}

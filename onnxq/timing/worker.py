@@ -22,7 +22,6 @@ from onnxq.tokens import Decoder
 _SECONDS = 0.5  # spent repeating each measurement, after one run to warm up
 _LEAST_REPEATS = 2
 _SPEEDS = ("prefill_tokens_per_second", "decode_tokens_per_second", "latency_ms")
-_UNCACHED_STEPS = 2  # without a cache every step rereads the text, and costs much the same
 
 
 def main() -> None:
@@ -38,14 +37,14 @@ def main() -> None:
     print(json.dumps(answer | {"warnings": [str(warning.message) for warning in caught]}))
 
 
-def private_bytes(since: int | None = 0) -> int | None:
+def _private_bytes(since: int | None = 0) -> int | None:
     """Memory that only this process holds. Mapped weights are shared, and can be evicted."""
     status = Path("/proc/self/status")
     found = re.search(r"RssAnon:\s*(\d+) kB", status.read_text()) if status.exists() else None
     return int(found[1]) * 1024 - (since or 0) if found else None
 
 
-def typical_seconds(timed: Callable[[], float]) -> float:
+def _typical_seconds(timed: Callable[[], float]) -> float:
     """The median of what `timed` returns, over a short while."""
     timed()
     seconds: list[float] = []
@@ -55,7 +54,7 @@ def typical_seconds(timed: Callable[[], float]) -> float:
     return statistics.median(seconds)
 
 
-def seconds_of(work: Callable[..., object], *arguments: Any) -> float:
+def _seconds_of(work: Callable[..., object], *arguments: Any) -> float:
     start = time.perf_counter()
     work(*arguments)
     return time.perf_counter() - start
@@ -65,11 +64,11 @@ def _figures(job: dict[str, Any]) -> dict[str, Any]:
     # These come first, so that they count as neither load time nor memory.
     require("onnxruntime", "cpu")
     interface = Interface(load(job["model"]).proto.graph)
-    before, start = private_bytes(), time.perf_counter()
+    before, start = _private_bytes(), time.perf_counter()
     session = runtime.session(job["model"], job["provider"], threads=job["threads"])
-    figures = {"load_seconds": time.perf_counter() - start, "private_bytes": private_bytes(before)}
+    figures = {"load_seconds": time.perf_counter() - start, "private_bytes": _private_bytes(before)}
     speeds = dict.fromkeys(_SPEEDS) | _speeds(session, interface, job)
-    return figures | {"running_private_bytes": private_bytes(before)} | speeds
+    return figures | {"running_private_bytes": _private_bytes(before)} | speeds
 
 
 def _speeds(session: Any, interface: Interface, job: dict[str, Any]) -> dict[str, float]:
@@ -80,8 +79,16 @@ def _speeds(session: Any, interface: Interface, job: dict[str, Any]) -> dict[str
     feeds = interface.feeds(sample)
     try:
         if not job["inputs"] and _predicts_tokens(session, interface, sample):
-            return _token_speeds(Decoder(session), sample[IDS], job["new_tokens"])
-        return {"latency_ms": 1000 * typical_seconds(lambda: seconds_of(session.run, None, feeds))}
+            decoder = Decoder(session)
+            # Without a cache every step rereads the text, and costs much the same.
+            steps = job["new_tokens"] if decoder.inputs.cache else 1
+            full = decoder.inputs.fixed_length  # its prompt must leave room for the step
+            return token_speeds(
+                decoder, sample[IDS], steps, full - 1 if full and full > 1 else None
+            )
+        return {
+            "latency_ms": 1000 * _typical_seconds(lambda: _seconds_of(session.run, None, feeds))
+        }
     except Exception as error:  # ONNX Runtime's errors share no narrower base
         hint = "" if job["inputs"] else " Try --inputs, or fewer --prompt-tokens."
         cause = runtime.error_text(error).rstrip(".")
@@ -103,20 +110,22 @@ def _predicts_tokens(session: Any, interface: Interface, sample: dict[str, np.nd
     return tokens.logits.name == "logits"
 
 
-def _token_speeds(decoder: Decoder, prompt: np.ndarray, new_tokens: int) -> dict[str, float]:
+def token_speeds(
+    decoder: Any, prompt: np.ndarray, steps: int, context: int | None = None
+) -> dict[str, float]:
+    """Prefill of `prompt`, and the median of `steps` steps after its first `context` tokens."""
+
     def prefill() -> float:
         decoder.reset()
-        return seconds_of(decoder.step, prompt)
+        return _seconds_of(decoder.step, prompt)
 
     def decode() -> float:
         decoder.reset()
-        decoder.step(prompt[:, : max(1, prompt.shape[1] - steps)] if is_full else prompt)
+        decoder.step(prompt[:, :context])
         columns = itertools.islice(itertools.cycle(prompt.T), steps)
-        return statistics.median(seconds_of(decoder.step, column[:, None]) for column in columns)
+        return statistics.median(_seconds_of(decoder.step, column[:, None]) for column in columns)
 
-    steps = new_tokens if decoder.inputs.cache else min(new_tokens, _UNCACHED_STEPS)
-    is_full = decoder.inputs.fixed_length is not None
     return {
-        "prefill_tokens_per_second": prompt.size / typical_seconds(prefill),
-        "decode_tokens_per_second": len(prompt) / typical_seconds(decode),
+        "prefill_tokens_per_second": prompt.size / _typical_seconds(prefill),
+        "decode_tokens_per_second": len(prompt) / _typical_seconds(decode),
     }

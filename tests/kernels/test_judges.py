@@ -92,7 +92,7 @@ def poison(inputs):
 
 
 @pytest.mark.parametrize("fault", [drop_last_column, swap_nibbles_of_one_byte, forget_bias, poison])
-@pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
+@pytest.mark.parametrize("dtype", ["float32", "float16", "bfloat16"])
 @pytest.mark.parametrize("device", ["cpu", "cuda"])
 @pytest.mark.parametrize("gate", [{}, {"gate": "silu"}])
 def test_a_small_fault_in_a_product_is_caught(fault, dtype, device, gate):
