@@ -10,7 +10,7 @@ import typer
 from onnxq.cli.options import Json
 from onnxq.terminal import print_json, print_table, say
 
-_SELECTORS = "Tags, names such as mlp_down@0 or attn@2-5, node:GLOB and tensor:NAME."
+_SELECTORS = "Tags, names such as mlp_down@0 or attn@2-5, node:GLOB, weight:GLOB, tensor:NAME."
 
 
 def command(

@@ -108,7 +108,8 @@ class Flow:
                 reader.value.root.joins.append(reader)
         parent = None if is_join or kind in _ROOTS else common_ancestor(operands)
         # A cut of a product's result is its own source, which tells fused projections apart.
-        is_source = kind in _SOURCES or (kind == PART and operands[0].root.made_by(PRODUCT))
+        is_cut = kind == PART and operands[0].root.made_by(PRODUCT)
+        is_source = is_cut or (kind in _SOURCES and operands)
         inherited = _union(operands)
         for value in op.outputs:
             value.sources = frozenset((value,)) if is_source else inherited

@@ -28,7 +28,7 @@ def _each(kind: str, ops: str) -> dict[str, str]:
 _KINDS = {
     **_each(NORM, "LayerNormalization RMSNormalization SimplifiedLayerNormalization"),
     **_each(NORM, "LpNormalization MeanVarianceNormalization"),
-    **_each(ACTIVATION, "Relu LeakyRelu PRelu Elu Selu Celu Softplus Softsign Mish Tanh Erf"),
+    **_each(ACTIVATION, "Relu LeakyRelu PRelu Elu Selu Celu Softplus Softsign Mish Tanh Erf Exp"),
     **_each(ACTIVATION, "Sigmoid HardSigmoid HardSwish Swish Gelu FastGelu QuickGelu BiasGelu"),
     **_each(BILINEAR, "MatMul FusedMatMul Gemm Einsum"),
     **_each(PART, "Split Slice Gather SequenceAt"),

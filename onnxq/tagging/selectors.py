@@ -14,6 +14,7 @@ from onnxq.tagging.table import TABLE, TAGS, table_position
 if TYPE_CHECKING:
     from onnxq.graph import Model
 
+_PREFIXES = ("node:", "tensor:", "weight:")
 _LAYERS = re.compile(r"([0-9]{1,9})(?:-([0-9]{1,9}))?")
 
 
@@ -39,19 +40,21 @@ def site_order(site: Site) -> tuple[int, int, bool, int]:
 
 
 def split_selectors(selectors: str | Iterable[str]) -> list[str]:
-    """Split on commas and check the spelling, which needs no model. A list is not split again
-    inside `node:` and `tensor:` entries, so it can name a tensor that has a comma."""
+    """Split on commas and check the spelling, which needs no model.
+
+    In a list, an entry that names a node, tensor or weight is not split, so it may hold a comma.
+    """
     parts: list[str] = []
     if isinstance(selectors, str):
         parts = selectors.split(",")
     else:
         for entry in selectors:
-            parts += [entry] if entry.startswith(("node:", "tensor:")) else entry.split(",")
+            parts += [entry] if entry.startswith(_PREFIXES) else entry.split(",")
     parts = [part.strip() for part in parts if part.strip()]
     if not parts:
         raise InputError("the selection is empty. Give a tag or a site name, such as 'linear'")
     for part in parts:
-        if not part.startswith(("node:", "tensor:")):
+        if not part.startswith(_PREFIXES):
             parse_selector(part)
     return parts
 
@@ -73,6 +76,8 @@ def parse_selector(selector: str) -> tuple[str, range | None]:
 def _matches(model: Model, sites: Sequence[Site], selector: str) -> list[Site]:
     if selector.startswith("node:"):
         return _of_nodes(sites, selector.removeprefix("node:"))
+    if selector.startswith("weight:"):
+        return _of_weights(sites, selector.removeprefix("weight:"))
     if selector.startswith("tensor:"):
         return [_of_tensor(model, selector.removeprefix("tensor:"))]
 
@@ -106,12 +111,24 @@ def _of_nodes(sites: Sequence[Site], glob: str) -> list[Site]:
 
     A broad pattern that is meant for weights must not also round the residual stream.
     """
-    names = {site: site.node.name for site in sites if site.node is not None}
-    found = [site for site, name in names.items() if name == glob or fnmatchcase(name, glob)]
-    if not found:
-        hint = suggestion(glob, set(names.values()))
-        raise InputError(f"'node:{glob}' matches no node that has a site.{hint}")
+    found = _named([(site.node.name, site) for site in sites if site.node], "node", glob)
     return [site for site in found if site.kind in ("linear", "embedding")] or found
+
+
+def _of_weights(sites: Sequence[Site], glob: str) -> list[Site]:
+    uses = [(site.use, site) for site in sites if site.use]
+    names = [(name, site) for use, site in uses for name in (use.name, use.weight.name)]
+    return _named(names, "weight", glob)
+
+
+def _named(names: list[tuple[str, Site]], what: str, glob: str) -> list[Site]:
+    """A name that exists is taken literally, even if it has brackets or stars."""
+    found = [site for name, site in names if name == glob]
+    found = found or [site for name, site in names if fnmatchcase(name, glob)]
+    if not found:
+        hint = suggestion(glob, {name for name, _ in names})
+        raise InputError(f"'{what}:{glob}' matches no {what} that has a site.{hint}")
+    return found
 
 
 def _of_tensor(model: Model, name: str) -> Site:

@@ -12,7 +12,7 @@ if TYPE_CHECKING:
     from onnxq.graph import Node, Tensor, Use, Weight
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, slots=True)
 class Edge:
     """A tensor, and the (node, input index) pairs that see it rounded."""
 
@@ -21,7 +21,7 @@ class Edge:
     graph_output: bool = False  # the tensor is an output of its graph, which sees it rounded too
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, slots=True)
 class Site:
     """A named place in a model. Two sites are equal if they give one name to one place."""
 

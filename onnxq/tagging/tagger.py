@@ -1,5 +1,6 @@
 """Put the recognizers together, and turn what they find into Sites."""
 
+import gc
 from collections import defaultdict
 from collections.abc import Sequence
 
@@ -27,6 +28,17 @@ _INPUT_NAMES = (
 
 def tag(model: Model, weights: Sequence[Weight]) -> list[Site]:
     """Every site of a model, in order. `weights` is what `find_weights` gives for it."""
+    # All that is made here stays alive to the end, so the collector's sweeps only cost time.
+    collecting = gc.isenabled()
+    gc.disable()
+    try:
+        return _tag(model, weights)
+    finally:
+        if collecting:
+            gc.enable()
+
+
+def _tag(model: Model, weights: Sequence[Weight]) -> list[Site]:
     flow = build_flow(model, weights)
     cores = list(find_cores(flow))
     branches = _without_conflicts([*find_attention(flow, cores), *find_mlps(flow)])

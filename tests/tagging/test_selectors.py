@@ -39,6 +39,7 @@ def pick(proto):
         ("ln_attn@3,ln_attn_in@3", "ln_attn_in@3 ln_attn_out@3"),
         ("linear_in@0", "attn_qkv_sum@0 attn_proj_in@0 mlp_act_sum@0 mlp_act_out@0"),
         ("node:[01].q,node:head", "attn_q@0 attn_q@1 lm_head"),
+        ("weight:words.weight,weight:3.[kv].*", "embed attn_k@3 attn_v@3"),
         ("tensor:2.up", "tensor:2.up"),
     ],
 )
@@ -76,6 +77,7 @@ def test_a_tensor_is_the_same_site_each_time(pick):
         ("embed@0", "outside the layers"),
         ("attn_qkv", "matches nothing"),
         ("node:haed", "Did you mean 'head'"),
+        ("weight:head", "Did you mean 'head.weight'"),
         ("tensor:extr", "Did you mean 'extra'"),
     ],
 )

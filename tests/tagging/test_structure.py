@@ -86,6 +86,17 @@ def test_queries_and_keys_are_told_apart_or_left_alone(spelling):
     assert [found[f"{role}.weight"] for role in "qkvo"] == [*expected, "attn_v@0", "attn_proj@0"]
 
 
+def test_a_cache_does_not_make_attention_cross():
+    b = Builder()
+    a = b.norm("x")
+    k, v = (b.op("Concat", f"past_{r}", b.linear(a, r), axis=1, name=f"all_{r}") for r in "kv")
+    h = b.op("Add", "x", b.linear(b.op("Attention", b.linear(a, "q"), k, v), "o"))
+    model = b.model(b.op("Add", h, b.mlp(b.norm(h))), k, v, inputs=("x", "past_k", "past_v"))
+    assert roles(model) == block_roles("", 0)
+    assert not any(site.cross for site in tagged(model))
+    assert readers(by_label(model)["attn_k_out@0"]) == [("all_k", 1)]
+
+
 def test_cross_attention_over_a_cache_shares_its_layer():
     b = Builder()
     h = b.op("Add", "x", b.attention(b.norm("x")))
