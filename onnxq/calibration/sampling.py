@@ -36,7 +36,7 @@ def sample_tokens(
     outputs = run(next(token_samples([np.zeros(2, np.int64)], interface)))
     name = interface.logits_name(outputs)
     assert name is not None
-    vocabulary = min(outputs[name].shape[-1], interface.vocabulary or np.inf)
+    vocabulary = min(filter(None, (outputs[name].shape[-1], interface.vocabulary)))
     new_step, length = _stepper(model, interface, name, run)
     length = min(tokens.fixed_length or length, window)
     batch = tokens.fixed_batch or _BATCH

@@ -28,7 +28,7 @@ if TYPE_CHECKING:
 
 ROWS_PER_CHANNEL = 4  # of data, below which calibration starts to learn the sample's accidents
 # Channel scales cost a Mul at run time, so they must take this share off a layer's error.
-_LEAST_SCALING_GAIN = 0.08
+LEAST_SCALING_GAIN = 0.08
 
 
 class Calibrated(NamedTuple):
@@ -225,4 +225,4 @@ def _input_scale(
     for job, part, own in zip(jobs, parts, factors, strict=True):
         plain += expected_cost(part, own, job.format)
         scaled += expected_cost(part * scales, own.scaled(scales), job.format)
-    return (1 / scales).astype(np.float16) if scaled < (1 - _LEAST_SCALING_GAIN) * plain else None
+    return (1 / scales).astype(np.float16) if scaled < (1 - LEAST_SCALING_GAIN) * plain else None

@@ -153,7 +153,7 @@ def _check_writable(path: Path, models: list[Model | None], data: list[object]) 
         raise InputError(f"--html would overwrite {path}, which is being compared")
 
 
-def _tokenizer(named: FilePath | None, places: list[FilePath | None]) -> Tokenizer:
+def _tokenizer(named: FilePath | None, places: Iterable[FilePath | None]) -> Tokenizer:
     if named is not None:
         return load_tokenizer(named)
     for place in filter(None, places):

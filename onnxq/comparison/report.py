@@ -2,7 +2,6 @@
 
 import json
 import math
-import re
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
 from html import escape
@@ -69,26 +68,28 @@ def _label(site: Entry) -> str:
 
 
 def _selector(site: Entry) -> str:
-    """`other` names many places, so such a site goes by its node."""
-    if site["site"] != "other" or not site["node"]:
-        return _label(site)
-    return "node:" + re.sub(r"[^\w./:-]", "?", str(site["node"]))
+    """`other` names many places, so such a site goes by its weight."""
+    return f"weight:{site['weight']}" if site["site"] == "other" else _label(site)
 
 
 def site_row(site: Entry) -> tuple[str, ...]:
     return (
         _selector(site),
-        f"{site['bits_per_weight']:.2f}",
+        f"{site['bits_per_weight']:.2f}" if site["weight"] else "",
         f"{site['own_error']:.2%}",
         f"{site['accumulated_error']:.2%}",
-        f"together with {', '.join(site['fused_with'])}" if site["fused_with"] else "",
+        f"together with {', '.join(site['measured_with'])}" if site["measured_with"] else "",
     )
+
+
+def _weights(sites: Sequence[Entry]) -> list[Entry]:
+    return [site for site in sites if site["weight"]]
 
 
 def recipe_advice(sites: Sequence[Entry]) -> str:
     """Recipe lines for the 4-bit sites that do most harm for the bytes that 8 bits would take."""
     groups = defaultdict(list)
-    for site in sites:
+    for site in _weights(sites):
         groups[site["tensor"]].append(site)
     options = []
     for group in groups.values():
@@ -101,9 +102,9 @@ def recipe_advice(sites: Sequence[Entry]) -> str:
     total = sum(group[0]["effect"] for group in groups.values())
     lines = ["[[rule]]", "bits = 8", "sites = ["]
     for _, cost, group in best:
-        selector = json.dumps(",".join(map(_selector, group)), ensure_ascii=False) + ","
+        selector = " ".join(json.dumps(_selector(s), ensure_ascii=False) + "," for s in group)
         share = group[0]["effect"] / total
-        lines.append(f"  {selector:<16} # {share:5.1%} of the loss, for {size_text(cost)}")
+        lines.append(f"  {selector:<27} # {share:5.1%} of the loss, +{size_text(cost)}")
     return "\n".join([*lines, "]"])
 
 
@@ -126,12 +127,12 @@ def write_report(result: Entry, path: Path) -> None:
 <p>Against {reference}, on {data_text(result)}.</p>
 {failures}<dl>{figures}</dl>
 <h2>Effect on the output</h2>
-{_heat_map(sites, "effect", f"{measure} when only that site is quantized.", ".2g")}
+{_heat_map(_weights(sites), "effect", f"{measure} when only that site is quantized.", ".2g")}
 <div class="columns">
 <section><h2>Recipe lines that would help most</h2>
 <p>Save them as a file, and give it to <code>onnxq rewrite --recipe</code>.</p>
 <pre>{escape(recipe_advice(sites))}</pre></section>
-<section><h2>Sizes</h2>{_sizes(sites, result["candidate_bytes"])}</section>
+<section><h2>Sizes</h2>{_sizes(_weights(sites), result["candidate_bytes"])}</section>
 </div>
 <h2>Own error</h2>
 {_heat_map(sites, "own_error", "Relative error of a site's output, given exact inputs.", ".2%")}

@@ -14,7 +14,7 @@ _CHUNK_ELEMENTS = 1 << 18
 def _chunks(
     expected: np.ndarray, actual: np.ndarray
 ) -> Iterator[tuple[slice, np.ndarray, np.ndarray]]:
-    for rows in row_chunks(*expected.shape, _CHUNK_ELEMENTS):
+    for rows in row_chunks(len(expected), expected.shape[1], _CHUNK_ELEMENTS):
         yield rows, expected[rows], actual[rows]
 
 

@@ -23,6 +23,7 @@ from onnxq.quant.weight import QuantizedWeight
 # The grids that a block tries, as the share of its range that they span.
 _SPANS = {4: np.linspace(1.08, 0.8, 12), 8: np.array([1.01, 1.0])}
 _LONG_BLOCK_SPANS = np.linspace(1.04, 0.68, 12)
+_MOST_GROWTH = 1.5  # of a block's range
 _TILE = 32  # channels rounded between two matrix products, where grids are fixed
 _ROWS_AT_ONCE = 1024
 
@@ -107,7 +108,9 @@ def gptq(
             else:
                 # Where the block's values would settle if they were not rounded at all.
                 ideal = weights[tile] + np.linalg.inv(feedback) @ pull
-                scale, zero = _candidate_grids(ideal, format, scale_type)
+                # Or weak channels could grow without bound to make up for a far stronger one.
+                reach = _MOST_GROWTH * np.abs(weights[tile]).max(axis=0)
+                scale, zero = _candidate_grids(ideal.clip(-reach, reach), format, scale_type)
             levels, misses, cost = _round_tile(
                 weights[tile], pull, feedback, factors.costs[tile], scale, zero, format.bits
             )

@@ -101,4 +101,4 @@ def is_causal(interface: Interface, run: Callable[[Sample], Mapping[str, np.ndar
         if outputs[name].shape[2] < (interface.vocabulary or 0) // 2:
             return False
         firsts.append(outputs[name][0, 0].astype(np.float32))
-    return bool(np.allclose(*firsts, rtol=1e-3, atol=1e-3))
+    return bool(np.allclose(firsts[0], firsts[1], rtol=1e-3, atol=1e-3))

@@ -1,0 +1,128 @@
+"""Find where each of the reference's sites shows in the candidate.
+
+A rewrite keeps the name of every tensor that survives it, and names the tensors that round `x`
+after it: `x/round/...`.
+"""
+
+from collections import defaultdict
+from collections.abc import Container, Iterable
+from dataclasses import dataclass
+
+from onnxq.errors import InputError, warn
+from onnxq.graph import Model, Node, Tensor, find_weights
+from onnxq.tagging import Site, tag
+
+_MOST_STEPS = 24  # more tensors than a fusion swallows after a product
+_PASSES_ERROR_ON = ("Add", "Cast", "Identity", "Reshape")
+_ROUNDED = "/round/"
+
+
+@dataclass(eq=False)
+class Point:
+    """A tensor of the reference, its counterpart, and the sites that first show in them."""
+
+    expected: Tensor
+    actual: Tensor
+    sites: list[Site]
+    yardstick: Tensor  # whose size own error is set against: never a residual that was fused in
+
+    @property
+    def is_weight(self) -> bool:
+        return self.sites[0].use is not None
+
+    @property
+    def listed(self) -> list[Site]:
+        """Fused weights are sites of their own, but a rounding's sites are names of one edge."""
+        return self.sites if self.is_weight else self.sites[:1]
+
+
+def activations(model: Model) -> dict[str, Tensor]:
+    """What the main graph computes from its inputs, by name."""
+    tensors = (tensor for node in model.graph.nodes for tensor in node.outputs)
+    return {t.name: t for t in tensors if t.name and not model.constants.is_constant(t)}
+
+
+def match_sites(reference: Model, candidate: Model) -> list[Point]:
+    """Every weight site, and the activation sites that are rounded, in the order that they run."""
+    sites = tag(reference, find_weights(reference))
+    ours, theirs = activations(reference), activations(candidate)
+    points = _weight_points(sites, ours, theirs) + _rounded_points(sites, ours, theirs)
+    position = {name: index for index, name in enumerate(ours)}
+    return sorted(points, key=lambda point: position.get(point.expected.name, -1))
+
+
+def _weight_points(
+    sites: list[Site], ours: dict[str, Tensor], theirs: dict[str, Tensor]
+) -> list[Point]:
+    uses = {site: site.use for site in sites if site.use and site.use.n * site.use.k}
+    products = {use.node for use in uses.values()}
+    points: dict[Tensor, Point] = {}
+    unmatched = []
+    for site, use in uses.items():
+        tensor, is_unchanged = _first_shared(use.output, theirs, products)
+        if tensor is None or ours.get(tensor.name) is not tensor:
+            unmatched.append(site.label)
+        elif tensor in points:
+            points[tensor].sites.append(site)
+            points[tensor].yardstick = tensor
+        else:
+            yardstick = use.output if is_unchanged else tensor
+            points[tensor] = Point(tensor, theirs[tensor.name], [site], yardstick)
+    if unmatched and len(unmatched) > len(uses) / 2:
+        raise InputError(
+            f"only {len(uses) - len(unmatched)} of the reference's {len(uses)} weight sites show "
+            "in the candidate's main graph. Sites compare only with the file that was rewritten"
+        )
+    if unmatched:
+        warn(f"these sites do not show in the candidate's main graph: {', '.join(unmatched)}")
+    return list(points.values())
+
+
+def _rounded_points(
+    sites: list[Site], ours: dict[str, Tensor], theirs: dict[str, Tensor]
+) -> list[Point]:
+    """A rounding belongs to the sites whose readers are the nodes that read it."""
+    edges = defaultdict(list)
+    # One edge has several names. Those that `linear_in` picks are the likeliest to be known.
+    usual = {site.input for site in sites}
+    for site in sorted(sites, key=lambda site: site not in usual):
+        for edge in site.edges if site.kind == "activation" else ():
+            reached = _reached((node for node, _ in edge.readers), theirs)
+            reached |= {edge.tensor.name} if edge.graph_output else set()
+            edges[edge.tensor.name].append((site, edge.tensor, reached))
+    points = []
+    for name, rounded in theirs.items():
+        source, marker, _ = name.rpartition(_ROUNDED)
+        if not marker or name in ours:
+            continue
+        outside = (n for n in rounded.outputs if not n.outputs[0].name.startswith(source + marker))
+        reached = _reached(outside, ours)
+        fitting = [entry for entry in edges[source] if entry[2] and entry[2] <= reached]
+        widest = [entry for entry in fitting if not any(entry[2] < other[2] for other in fitting)]
+        if widest:
+            tensor = widest[0][1]
+            points.append(Point(tensor, rounded, [site for site, _, _ in widest], tensor))
+    return points
+
+
+def _reached(nodes: Iterable[Node], shared: Container[str]) -> set[str]:
+    """Nodes may be fused or replaced, so they are known by the shared tensors that they lead to."""
+    tensors = (
+        found for node in nodes for t in node.outputs if (found := _first_shared(t, shared)[0])
+    )
+    return {tensor.name for tensor in tensors}
+
+
+def _first_shared(
+    start: Tensor, shared: Container[str], barriers: Container[Node] = ()
+) -> tuple[Tensor | None, bool]:
+    """The nearest tensor from `start` on that is shared, and whether errors reach it unscaled."""
+    pending = [(start, True)]
+    for tensor, is_unchanged in pending:
+        if tensor.name in shared:
+            return tensor, is_unchanged
+        for node in tensor.outputs if len(pending) < _MOST_STEPS else ():
+            if node not in barriers:
+                passes = is_unchanged and node.is_op(*_PASSES_ERROR_ON)
+                pending += [(output, passes) for output in node.outputs]
+    return None, False
