@@ -4,7 +4,6 @@ import signal
 import sys
 import warnings
 from importlib import import_module
-from importlib.util import find_spec
 from typing import Annotated, Any, NoReturn
 
 import typer
@@ -23,8 +22,7 @@ app = typer.Typer(
     context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 100},
 )
 for _name in COMMANDS:
-    if find_spec(f"onnxq.cli.{_name}"):
-        app.command(_name)(import_module(f"onnxq.cli.{_name}").command)
+    app.command(_name)(import_module(f"onnxq.cli.{_name}").command)
 
 
 def _print_version(wanted: bool) -> None:

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Iterator
+from typing import Any
 
 import numpy as np
 import onnx
@@ -138,8 +139,12 @@ def _run(node: Node, arrays: dict[str, np.ndarray], opset: int) -> list[np.ndarr
 
     assert node.source is not None
     _check_output_size(node.source, arrays, opset)
+    # Given a bare node, the evaluator would ignore the opset.
+    outputs = [onnx.ValueInfoProto(name=name) for name in node.source.output]
+    graph = helper.make_graph([node.source], "constant", [], outputs)
     with np.errstate(all="ignore"):
-        return list(ReferenceEvaluator(node.source, opsets={"": opset}).run(None, arrays))
+        results: Any = ReferenceEvaluator(graph, opsets={"": opset}).run(None, arrays)
+    return list(results)
 
 
 def _check_output_size(node: onnx.NodeProto, arrays: dict[str, np.ndarray], opset: int) -> None:

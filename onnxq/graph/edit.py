@@ -59,10 +59,10 @@ class Builder:
             return self.op("Slice", tensor, starts=[start], ends=[end], axes=[axis])
         return self.op("Slice", tensor, [start], [end], [axis], None if step == 1 else [step])
 
-    def reduce_last(self, op: str, tensor: Tensor, keepdims: int = 1) -> Tensor:
+    def reduce_last(self, op: str, tensor: Tensor) -> Tensor:
         if self.opset < 18:
-            return self.op(op, tensor, axes=[-1], keepdims=keepdims)
-        return self.op(op, tensor, [-1], keepdims=keepdims)
+            return self.op(op, tensor, axes=[-1])
+        return self.op(op, tensor, [-1])
 
     def _tensor(self, operand: Operand) -> Tensor:
         if operand is None:

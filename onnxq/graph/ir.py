@@ -125,6 +125,8 @@ class Node(_ByIdentity, gs.Node):
 
 
 class Graph(_ByIdentity, gs.Graph):
+    nodes: list[Node]
+
     def __init__(self, source: onnx.GraphProto, parent: Graph | None) -> None:
         super().__init__(name=source.name)
         self.source = source

@@ -55,7 +55,7 @@ class Model:
 
     @cached_property
     def _names(self) -> set[str]:
-        names = set()
+        names: set[str] = set()
         for graph in self.graph.graphs():
             names.update(tensor.name for tensor in (*graph.inputs, *graph.initializers))
             names.update(sparse.values.name for sparse in graph.source.sparse_initializer)

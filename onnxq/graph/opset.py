@@ -100,6 +100,8 @@ def _convert(model: Model, node: Node, old: int, new: int) -> None:
             tensors[initializer.name] = builder.constant(numpy_helper.to_array(initializer))
     for proto in graph.node:
         attrs = {a.name: helper.get_attribute_value(a) for a in proto.attribute}
+        if proto.op_type == "Resize" and old == 10 and attrs.get("mode", b"nearest") == b"nearest":
+            attrs["nearest_mode"] = _old_nearest_mode(model, tensors["in1"], name)
         inputs = [tensors.get(name) for name in proto.input]
         added = builder.node(proto.op_type, inputs, len(proto.output), **attrs)
         for index, key in enumerate(proto.output):
@@ -109,6 +111,16 @@ def _convert(model: Model, node: Node, old: int, new: int) -> None:
             if key:
                 tensors[key] = added.outputs[index]
     added.name, added.metadata, added.doc_string = name, metadata, doc_string
+
+
+def _old_nearest_mode(model: Model, scales: Tensor, name: str) -> str:
+    """At opset 10 Resize rounds a position down when it enlarges, and up when it shrinks."""
+    factors = model.constants.value(scales) if model.constants.is_constant(scales) else None
+    if factors is None or factors.min() >= 1:
+        return "floor"
+    if factors.max() <= 1:
+        return "ceil"
+    raise InputError(f"cannot raise the opset: Resize node '{name}' both enlarges and shrinks")
 
 
 def _as_model(node: Node, opset: int) -> tuple[onnx.ModelProto, dict[str, Tensor]]:

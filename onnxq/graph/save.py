@@ -1,4 +1,4 @@
-"""Write a model as its tensors are finished, so that no failure leaves a mismatched pair of files."""
+"""Write a model as its tensors are finished, so that no failure leaves a mismatched pair."""
 
 import contextlib
 import os

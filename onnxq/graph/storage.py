@@ -146,7 +146,8 @@ def read(tensor: TensorProto) -> np.ndarray:
         hold_inline(inline)
         return numpy_helper.to_array(inline)
     mapped = np.memmap(_path(location), np.uint8, "r", offset, (length,))
-    return np.asarray(mapped).view(numpy_type(tensor.data_type)).reshape(tuple(tensor.dims))
+    dtype = helper.tensor_dtype_to_np_dtype(tensor.data_type)
+    return np.asarray(mapped).view(dtype).reshape(tuple(tensor.dims))
 
 
 def raw_chunks(tensor: TensorProto) -> Iterator[bytes]:

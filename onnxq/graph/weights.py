@@ -269,17 +269,18 @@ def _new_weight(view: _View, by_rows: bool, reason: str | None, constants: Const
 
 def _merge_tied_copies(weights: list[Weight]) -> list[Weight]:
     """Exporters often write a tied head as a second, transposed copy of the embedding table."""
-    heads, tables = defaultdict(list), []
+    heads: dict[tuple[int, int], list[Weight]] = defaultdict(list)
+    tables: list[Weight] = []
     for weight in weights:
         if not weight.reason and weight.n * weight.k >= MIN_ELEMENTS:
             is_table = all(isinstance(use, Lookup) for use in weight.uses)
             (tables if is_table else heads[weight.n, weight.k]).append(weight)
-    by_first_row: dict[tuple[int, bytes], Weight] = {}
+    by_fingerprint: dict[tuple[int, bytes], Weight] = {}
     for shape in {(table.n, table.k) for table in tables}:
         for head in heads[shape]:
-            by_first_row.setdefault(_fingerprint(head), head)
+            by_fingerprint.setdefault(_fingerprint(head), head)
     for table in tables:
-        match = by_first_row.get(_fingerprint(table))
+        match = by_fingerprint.get(_fingerprint(table))
         if match and _same_values(match, table):
             for use in table.uses:
                 use.weight = match

@@ -35,6 +35,7 @@ class WeightJob:
     format: WeightFormat
     compute: str
     ready: ReadyWeight | None = None
+    pinned: bool = False  # a rule gave it its bits or block size, which a budget then leaves alone
 
     @property
     def direct(self) -> bool:
@@ -80,6 +81,7 @@ class RoundedEdge:
 class Plan:
     model: Model
     settings: Settings
+    sites: list[Site]  # all that the model has
     jobs: list[WeightJob]
     groups: list[WeightGroup]
     skipped: dict[Weight, str]  # the reason that each stays as it is

@@ -5,6 +5,7 @@ from collections.abc import Mapping
 from onnxq.errors import InputError
 from onnxq.graph import Model, find_weights, infer_types
 from onnxq.graph.opset import raise_opset
+from onnxq.graph.weights import ALREADY_QUANTIZED
 from onnxq.plan.activations import plan_activations, some
 from onnxq.plan.data import Plan, ReadyWeight, WeightGroup
 from onnxq.plan.fusion import plan_fusions
@@ -46,7 +47,17 @@ def _plan_as_is(model: Model, settings: Settings, ready: Mapping[str, ReadyWeigh
         groups = [WeightGroup([job]) for job in jobs]
     warnings = weight_warnings + rounding_warnings
     plan = Plan(
-        model, settings, jobs, groups, skipped, edges, roundings, hidden, max(opsets), warnings
+        model,
+        settings,
+        sites,
+        jobs,
+        groups,
+        skipped,
+        edges,
+        roundings,
+        hidden,
+        max(opsets),
+        warnings,
     )
     warnings += _warnings(plan)
     return plan
@@ -57,8 +68,10 @@ def _warnings(plan: Plan) -> list[str]:
     formats = {job.format for job in plan.jobs}
     unused = [f"--{name.replace('_', '-')}" for name in options if name in ACTIVATION_OPTIONS]
     hidden = some([f"{site.label} (in {site.hidden})" for site in plan.hidden_sites], most=3)
+    is_idle = not (plan.jobs or plan.edges)
+    cause = " that is not already quantized" * (ALREADY_QUANTIZED in plan.skipped.values())
     messages = {
-        "there is nothing to quantize: the model is copied as it is": not (plan.jobs or plan.edges),
+        f"there is nothing to quantize{cause}: the model is copied as it is": is_idle,
         f"{some(unused)} had no effect: no activation site is selected. "
         "Try --sites weights,linear_in": unused and not plan.edges,
         f"not rounded, because they are inside fused ops: {hidden}": plan.hidden_sites,

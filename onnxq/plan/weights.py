@@ -2,6 +2,8 @@
 
 from collections.abc import Mapping, Sequence
 
+import numpy as np
+
 from onnxq.errors import InputError
 from onnxq.graph import Lookup, Node, Use, Weight
 from onnxq.graph.weights import MIN_ELEMENTS
@@ -48,12 +50,13 @@ def plan_weights(
         if len(set(ruled)) > 1:
             labels = ", ".join(dict.fromkeys(site.label for site in own_sites))
             warnings.append(f"{labels} share the weight '{weight.name}', so all get {format}")
-        computes = {own.get("compute") for own in options} - {None}
+        computes = {own["compute"] for own in options if "compute" in own}
         compute = min(computes, default=settings.options.get("compute", "int8"))  # float wins
-        job = WeightJob(weight, uses, own_sites, format, compute, given)
+        pinned = any(own.keys() & {"bits", "block_size"} for own in options)
+        job = WeightJob(weight, uses, own_sites, format, compute, given, pinned)
         if given:
             _take_ready_format(job, given)
-        elif stored_bytes(weight, format) >= weight.stored_bytes:
+        elif job_bytes(job, format, settings.target, np.dtype(np.float16)) >= weight.stored_bytes:
             skipped[weight] = "would not get smaller"
             continue
         jobs.append(job)
@@ -86,12 +89,16 @@ def _take_ready_format(job: WeightJob, given: ReadyWeight) -> None:
         raise InputError(f"the inputs of '{job.weight.name}' cannot be put in activation order")
 
 
-def stored_bytes(weight: Weight, format: WeightFormat, scale_bytes: int = 2) -> int:
-    """The size of a weight's codes, scales and zeros in the block layout."""
-    length = format.block_length(weight.n, weight.k)
-    size = kernel_block(length, weight.k)
-    codes = -(-weight.k // size) * size * format.bits // 8
-    blocks = -(-weight.k // length)
+def job_bytes(job: WeightJob, format: WeightFormat, target: str, scale_type: np.dtype) -> int:
+    """The size of a weight's codes, scales and zeros in the file."""
+    n, k = job.weight.n, job.weight.k
+    length = format.block_length(n, k)
+    size = kernel_block(length, k)
+    if target == "qdq":  # its scales have the model's type, and it has no longest block
+        size = min(length, k)
+        scale_type = scale_type if job.uses[0].dtype == scale_type else np.dtype(np.float32)
+    codes = -(-k // size) * size * format.bits // 8
+    blocks = -(-k // length)
     zeros = 0 if format.symmetric else -(-blocks * format.bits // 8)
-    grid_rows = 1 if format.block_size == "tensor" else weight.n
-    return weight.n * codes + grid_rows * (blocks * scale_bytes + zeros)
+    grid_rows = 1 if format.block_size == "tensor" else n
+    return n * codes + grid_rows * (blocks * scale_type.itemsize + zeros)

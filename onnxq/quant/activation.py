@@ -28,7 +28,7 @@ class ActivationFormat:
         is_count = isinstance(self.group, int) and 0 < self.group < 2**31
         if not is_count and self.group not in ("token", "tensor"):
             raise InputError(
-                f"the activation group must be token, tensor or a positive count; got {self.group!r}"
+                f"the activation group must be token, tensor or a count; got {self.group!r}"
             )
         if not 0 <= self.seed < 2**63:
             raise InputError(f"the seed must be from 0 to 2^63 − 1; got {self.seed}")

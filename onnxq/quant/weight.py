@@ -37,7 +37,7 @@ def row_chunks(n: int, k: int, elements: int = _CHUNK_ELEMENTS) -> Iterator[slic
 
 @dataclass(frozen=True, eq=False)
 class QuantizedWeight:
-    """N rows of K values, each (code − zero) × scale, with a scale and zero for each block of a row.
+    """N rows of K values, each (code − zero) × scale, with a scale and zero for each block.
 
     `codes` is uint8 [N, K], or [N, ceil(K / 2)] when `packed`. `scales` and `zeros` are [N, G], or
     [1, 1] for a whole tensor. Zeros are one a byte; None means 2^(bits − 1), a symmetric grid.

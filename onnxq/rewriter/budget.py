@@ -1,22 +1,98 @@
 """Spend a size budget: choose each weight's format, as rules that a recipe can hold."""
 
 from collections import Counter, defaultdict
-from collections.abc import Callable, Mapping
-from dataclasses import replace
+from collections.abc import Mapping
 from functools import cache
-from typing import Any
 
 import numpy as np
 
+from onnxq.calibration import candidate_formats, choose_formats, measure_losses
 from onnxq.errors import InputError
 from onnxq.graph import Model
 from onnxq.graph.save import Store
 from onnxq.passes.pipeline import apply_plan
 from onnxq.plan import Plan, WeightJob, make_plan
-from onnxq.plan.weights import stored_bytes
+from onnxq.plan.weights import job_bytes
 from onnxq.quant import WeightFormat, scale_type
 from onnxq.rewriter import quantizing
+from onnxq.samples import Sample
 from onnxq.settings import Rule, Settings
-from onnxq.terminal import size_text
 
 Choice = Mapping[WeightJob, WeightFormat]
+
+# Calibration writes the tensors in another order than the trial, which moves their padding.
+_SLACK_BYTES_A_WEIGHT = 64
+
+
+class Budget:
+    """Made before the slow work, so that a budget which cannot be met is refused at once."""
+
+    def __init__(self, plan: Plan, data_name: str | None) -> None:
+        self._plan, self._data_name = plan, data_name
+        self._limit: int = plan.settings.options["max_size"]
+        self._jobs = [job for job in plan.jobs if not job.pinned]
+        self._scale_type = cache(lambda job, format: scale_type(job.weight.values(), format))
+        self._smallest = {
+            job: min(candidate_formats(job), key=lambda format: self._bytes(job, format))
+            for job in self._jobs
+        }
+        self._least_size = self._file_size(self._smallest)
+        if self._least_size > self._limit:
+            raise InputError(
+                f"--max-size cannot be met: the smallest size possible is "
+                f"{-(-self._least_size // 1000) / 1000} MB ({self._least_size:,} bytes)"
+            )
+
+    def spend(self, samples: list[Sample]) -> Plan:
+        """A plan that fits, whose settings have rules in place of the budget."""
+        losses = measure_losses(self._plan.model, self._jobs, samples)
+        least = sum(self._bytes(*item) for item in self._smallest.items())
+        spare = self._limit - self._least_size
+        # Mixed formats need more nodes and longer rules, so only a trial tells the real size.
+        while spare > 0:
+            choice = choose_formats(losses, least + spare, self._bytes)
+            excess = self._file_size(choice) - self._limit
+            if excess <= 0:
+                return make_plan(self._plan.model, self._settings(choice))
+            spare = sum(self._bytes(*item) for item in choice.items()) - least - excess
+        return make_plan(self._plan.model, self._settings(self._smallest))
+
+    def _bytes(self, job: WeightJob, format: WeightFormat) -> int:
+        return job_bytes(job, format, self._plan.settings.target, self._scale_type(job, format))
+
+    def _file_size(self, choice: Choice) -> int:
+        """An upper bound, from a rewrite with blank weights that is counted and not written."""
+        trial = make_plan(Model(self._plan.model.proto), self._settings(choice))
+        wide = {
+            job.weight.name
+            for job in self._plan.jobs
+            if self._scale_type(job, choice.get(job, job.format)) == np.float32
+        }
+        data = Store(self._data_name)
+        results = quantizing.blank_weights(trial, wide)
+        proto = apply_plan(trial, results, quantizing.static_ranges(trial, None), data)
+        return proto.ByteSize() + data.size + _SLACK_BYTES_A_WEIGHT * len(trial.jobs)
+
+    def _settings(self, choice: Choice) -> Settings:
+        labels = Counter(site.label for site in self._plan.sites)
+        selectors: dict[WeightFormat, list[str]] = defaultdict(list)
+        for job, format in choice.items():
+            if format != job.format:
+                own = [site.label for site in job.sites]
+                is_exact = all(labels[label] == 1 for label in own)
+                selectors[format] += own if is_exact else [f"weight:{job.weight.name}"]
+        rules = [
+            Rule(
+                {
+                    "sites": sites,
+                    "bits": f.bits,
+                    "block_size": f.block_size,
+                    "symmetric": f.symmetric,
+                }
+            )
+            for f, sites in selectors.items()
+        ]
+        settings = self._plan.settings.with_defaults()
+        options = {**settings.options, "calibration": settings.calibration}
+        del options["max_size"]
+        return Settings(options, (*settings.rules, *rules))

@@ -46,7 +46,8 @@ def copy_companions(files: Iterable[Path], model: Path, output: Path) -> list[st
     for file in files:
         content, destination = file.read_bytes(), output.parent / file.name
         if file.name == _GENAI_CONFIG:
-            content = content.replace(*(json.dumps(p.name).encode() for p in (model, output)))
+            old, new = (json.dumps(path.name).encode() for path in (model, output))
+            content = content.replace(old, new)
         if not destination.exists():
             write_whole(destination, content)
         elif not destination.is_file() or destination.read_bytes() != content:

@@ -1,11 +1,12 @@
 """Produce each job's quantized weight: from the model, a checkpoint or calibration data."""
 
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Container, Iterable, Iterator
 from typing import Any
 
 import numpy as np
 
 from onnxq.errors import InputError
+from onnxq.graph import Tensor
 from onnxq.passes.activations import Ranges
 from onnxq.passes.storing import Quantized
 from onnxq.plan import Plan, WeightJob
@@ -42,7 +43,7 @@ def _is_calibrated(job: WeightJob) -> bool:
     return job.format.method == "gptq" and not job.ready
 
 
-def _static(plan: Plan) -> list[Any]:
+def _static(plan: Plan) -> list[Tensor]:
     return [
         edge.tensor
         for edge in plan.edges
@@ -63,7 +64,7 @@ def static_ranges(plan: Plan, samples: Any) -> Ranges:
 def quantized_weights(plan: Plan, samples: Any, statistics: Statistics) -> Iterator[Quantized]:
     """Each job's result, with its statistics recorded on the way."""
     for job, weight, input_scale in _results(plan, samples):
-        statistics[job] = weight.statistics()
+        statistics[job] = weight.statistics() | {"scale_type": weight.scales.dtype}
         yield job, weight, input_scale
 
 
@@ -85,15 +86,24 @@ def _results(plan: Plan, samples: Any) -> Iterator[Quantized]:
         yield from calibrated_weights(plan.model, calibrated, samples)
 
 
-def blank_weights(
-    plan: Plan, scale_types: Mapping[WeightJob, np.dtype] | None = None
-) -> Iterator[Quantized]:
-    """Results of the right sizes, to measure the output without reading the weights."""
+def blank_weights(plan: Plan, wide_scales: Container[str] = ()) -> Iterator[Quantized]:
+    """Results of the right sizes, to measure the output without reading the weights.
+
+    `wide_scales` names the weights whose scales are float32. Every input that calibration might
+    scale is taken to be scaled.
+    """
+    inputs: dict[Tensor, int] = {}
     for job in (job for group in plan.groups for job in group.jobs):
         format, n, k = job.format, job.weight.n, job.weight.k
         length, packed = format.block_length(n, k), format.bits == 4
         grid = (1, 1) if format.block_size == "tensor" else (n, -(-k // length))
         codes = np.zeros((n, -(-k // 2) if packed else k), np.uint8)
-        scales = np.zeros(grid, scale_types[job] if scale_types else np.float16)
+        scales = np.zeros(grid, np.float32 if job.weight.name in wide_scales else np.float16)
         zeros = None if format.symmetric else np.zeros(grid, np.uint8)
-        yield job, QuantizedWeight(codes, scales, zeros, format.bits, length, k, packed), None
+        input_scale = None
+        if _is_calibrated(job) and job.direct and len(job.uses) == 1:
+            # Distinct for each input, as equal vectors would be stored once.
+            number = inputs.setdefault(job.uses[0].input, len(inputs))
+            input_scale = np.full(k, number % 2**16, np.uint16).view(np.float16)
+        weight = QuantizedWeight(codes, scales, zeros, format.bits, length, k, packed)
+        yield job, weight, input_scale

@@ -14,7 +14,7 @@ from onnxq.graph.save import Store, check_output, commit, data_path, writing
 from onnxq.passes.pipeline import apply_plan
 from onnxq.plan import Plan, ReadyWeight, make_plan
 from onnxq.recipes import make_settings, recipe_text
-from onnxq.rewriter import budget, quantizing, summary
+from onnxq.rewriter import quantizing, summary
 from onnxq.rewriter.companions import copy_companions, find_companions, write_whole
 from onnxq.rewriter.summary import Summary
 from onnxq.settings import Settings
@@ -90,13 +90,16 @@ def _rewrite(
         check_output(path, inputs, recipe_path)
 
     plan = make_plan(model, settings, ready)
-    data_name = data_path(path).name if path else None
-    if has_budget:
-        budget.check_reachable(plan, data_name)
-    samples = None if dry_run and not has_budget else quantizing.load_calibration(plan)
     _give_warnings(plan)
     if has_budget:
-        plan = budget.spend(plan, samples, data_name)
+        from onnxq.rewriter.budget import Budget
+
+        budget = Budget(plan, data_path(path).name if path else None)
+        samples = quantizing.load_calibration(plan)
+        plan = budget.spend(samples)
+        plan.warnings.clear()  # the same as were just given
+    else:
+        samples = None if dry_run else quantizing.load_calibration(plan)
     result = Summary(
         input=model.path and str(model.path),
         output=path and str(path),

@@ -5,6 +5,7 @@ from collections.abc import Iterator
 from dataclasses import asdict
 from typing import Any
 
+import numpy as np
 import onnx
 
 from onnxq.graph import Model, Tensor, storage
@@ -12,7 +13,7 @@ from onnxq.graph.constants import stored_proto
 from onnxq.graph.products import DOMAIN, MICROSOFT
 from onnxq.graph.weights import ALREADY_QUANTIZED, MIN_ELEMENTS
 from onnxq.plan import Plan
-from onnxq.plan.weights import TOO_SMALL, stored_bytes
+from onnxq.plan.weights import TOO_SMALL, job_bytes
 from onnxq.rewriter.quantizing import Statistics
 
 _FLOAT_TYPES = (
@@ -83,7 +84,7 @@ def _why_no_weight(tensor: Tensor, shape: list[int]) -> str:
     if not tensor.outputs:
         return "a graph output" if tensor.is_output else "not used by any node"
     reader = tensor.outputs[0]
-    if reader.domain == DOMAIN and reader.source or reader.op in _QUANTIZED_OPS:
+    if (reader.domain == DOMAIN and reader.source) or reader.op in _QUANTIZED_OPS:
         return ALREADY_QUANTIZED
     if "Conv" in reader.op:
         return "a convolution's weight"
@@ -99,12 +100,17 @@ def describe_plan(plan: Plan, statistics: Statistics) -> dict[str, Any]:
     weights = []
     for job in plan.jobs:
         weight, measured = job.weight, statistics.get(job, {})
-        entry = {"name": weight.name, "sites": [site.label for site in job.sites]}
+        scale_type = measured.get("scale_type", np.dtype(np.float16))
         weights.append(
-            entry
-            | {"shape": [weight.k, weight.n], **asdict(job.format), "format": str(job.format)}
-            | {"bytes": stored_bytes(weight, job.format) if not measured else measured["bytes"]}
-            | {"relative_error": measured.get("relative_error")}
+            {
+                "name": weight.name,
+                "sites": [site.label for site in job.sites],
+                "shape": [weight.k, weight.n],
+                **asdict(job.format),
+                "format": str(job.format),
+                "bytes": job_bytes(job, job.format, plan.settings.target, scale_type),
+                "relative_error": measured.get("relative_error"),
+            }
         )
     return {
         "weights": weights,

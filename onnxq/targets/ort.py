@@ -1,4 +1,4 @@
-"""The `ort` target: ONNX Runtime's own ops. The bodies of the `ai.onnxq` functions are these too."""
+"""The `ort` target: ONNX Runtime's own ops. They are also the `ai.onnxq` function bodies."""
 
 import math
 from dataclasses import replace

@@ -11,7 +11,7 @@ from onnxq.quant import QuantizedWeight, pack_nibbles
 from onnxq.quant.activation import ActivationFormat
 from onnxq.targets import ort
 from onnxq.targets.interface import Rounding, StoredWeight, add_initializer
-from onnxq.targets.rounding import FLOAT8_TYPES, as_rows, standard_step, top_code
+from onnxq.targets.rounding import FLOAT8_TYPES, level_range, round_with_standard_ops
 
 IR_VERSION = 10
 WEIGHT_OPSET = 21  # for INT4 and blocks
@@ -85,58 +85,28 @@ def rounding_opset(format: ActivationFormat) -> int:
     return WEIGHT_OPSET
 
 
-def _code_type(format: ActivationFormat) -> int:
-    """The narrowest activation type that holds the grid."""
-    if format.format != "int":
-        return FLOAT8_TYPES[format.format]
-    return _CODE_TYPES[8 if format.bits <= 8 else 16][not format.asymmetric]
-
-
-def _fills_its_type(format: ActivationFormat) -> bool:
-    return format.bits in (8, 16)
-
-
-def _pair(b: Builder, x: Tensor, step: Tensor, zero: Tensor, **attrs: int) -> Tensor:
-    codes = b.op("QuantizeLinear", x, step, zero, **attrs)
-    return b.op("DequantizeLinear", codes, step, zero, **attrs)
-
-
 def round(b: Builder, x: Tensor, dtype: np.dtype, rounding: Rounding) -> Tensor:
     format = rounding.format
-    x = b.cast(x, dtype, np.float32)
-    if rounding.value_range:
-        y = _round_static(b, x, format, *rounding.value_range)
-    elif format.group == "tensor":
-        y = _round_dynamic(b, x, format)
-    else:
-        group = format.group if isinstance(format.group, int) else None
-        y = as_rows(b, x, group, lambda rows: _round_dynamic(b, rows, format))
-    return b.cast(y, np.float32, dtype)
-
-
-def _round_dynamic(b: Builder, x: Tensor, format: ActivationFormat) -> Tensor:
-    """Round a whole tensor, or each row of a matrix, with scales computed in the graph."""
-    whole = format.group == "tensor"
-
-    def reduce(op: str, values: Tensor) -> Tensor:
-        return b.op(op, values, keepdims=0) if whole else b.reduce_last(op, values, keepdims=0)
-
-    step, zero = standard_step(b, x, format, reduce)
-    if zero and not _fills_its_type(format):
-        # Rounding the zero point can put the largest value one code over the top.
-        ceiling = b.op("Mul", b.op("Sub", top_code(format), zero), step)
-        x = b.op("Min", x, ceiling if whole else b.op("Unsqueeze", ceiling, [1]))
-    zero = b.op("Cast", zero or b.op("Sub", step, step), to=_code_type(format))
-    return _pair(b, x, step, zero) if whole else _pair(b, x, step, zero, axis=0)
-
-
-def _round_static(
-    b: Builder, x: Tensor, format: ActivationFormat, low: float, high: float
-) -> Tensor:
-    low, high, top = min(low, 0.0), max(high, 0.0), top_code(format)
-    step = float(np.float32((high - low if format.asymmetric else max(high, -low)) / top)) or 1.0
+    if rounding.value_range is None:
+        # TensorRT and OpenVINO need constant scales, so run-time ones go around a pair of scale 1.
+        return round_with_standard_ops(b, x, dtype, format, _pair)
+    low, high = min(rounding.value_range[0], 0.0), max(rounding.value_range[1], 0.0)
+    span = high - low if format.asymmetric else max(high, -low)
+    step = float(np.float32(span / level_range(format)[1])) or 1.0
     zero = float(np.rint(-low / step)) if format.asymmetric else 0.0
-    if not _fills_its_type(format):
-        x = b.op("Clip", x, -(zero if format.asymmetric else top) * step, (top - zero) * step)
-    zero_point = np.array(zero).astype(helper.tensor_dtype_to_np_dtype(_code_type(format)))
-    return _pair(b, x, b.constant(np.array(step, np.float32)), b.constant(zero_point))
+    return b.cast(_pair(b, b.cast(x, dtype, np.float32), format, step, zero), np.float32, dtype)
+
+
+def _pair(
+    b: Builder, x: Tensor, format: ActivationFormat, step: float = 1.0, zero: float = 0.0
+) -> Tensor:
+    """QuantizeLinear and DequantizeLinear, through the narrowest type that holds the grid."""
+    if format.format == "int":
+        code_type = _CODE_TYPES[8 if format.bits <= 8 else 16][not format.asymmetric]
+    else:
+        code_type = FLOAT8_TYPES[format.format]
+    if format.bits not in (8, 16):
+        x = b.op("Clip", x, *((level - zero) * step for level in level_range(format)))
+    scale = b.constant(np.array(step, np.float32))
+    zero_point = b.constant(np.array(zero).astype(helper.tensor_dtype_to_np_dtype(code_type)))
+    return b.op("DequantizeLinear", b.op("QuantizeLinear", x, scale, zero_point), scale, zero_point)

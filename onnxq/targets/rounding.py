@@ -13,38 +13,44 @@ FLOAT8_TYPES = {"e4m3": TensorProto.FLOAT8E4M3FN, "e5m2": TensorProto.FLOAT8E5M2
 _DEEPSPEED_EPSILON = 1e-5
 
 Reduce = Callable[[str, Tensor], Tensor]  # applies ReduceMin or ReduceMax to each group
+Snap = Callable[[Builder, Tensor, ActivationFormat], Tensor]  # from steps to a grid's levels
 
 
 def needed_opset(format: ActivationFormat) -> int:
     return 11 if format.format == "int" else 19
 
 
+def _nearest_level(b: Builder, steps: Tensor, format: ActivationFormat) -> Tensor:
+    if format.format != "int":
+        narrow = b.op("Cast", steps, to=FLOAT8_TYPES[format.format])
+        return b.op("Cast", narrow, to=TensorProto.FLOAT)
+    return b.op("Clip", steps if format.asymmetric else b.op("Round", steps), *level_range(format))
+
+
 def round_with_standard_ops(
-    b: Builder, x: Tensor, dtype: np.dtype, format: ActivationFormat
+    b: Builder, x: Tensor, dtype: np.dtype, format: ActivationFormat, snap: Snap = _nearest_level
 ) -> Tensor:
     def reduce(op: str, values: Tensor) -> Tensor:
-        return (
-            b.op(op, values, keepdims=0) if format.group == "tensor" else b.reduce_last(op, values)
-        )
+        if format.group == "tensor":
+            return b.op(op, values, keepdims=0)
+        return b.reduce_last(op, values)
 
     def round_groups(groups: Tensor) -> Tensor:
         if format.grid == "deepspeed":
             return _deepspeed_grid(b, groups, format, reduce)
-        return _standard_grid(b, groups, format, reduce)
+        return _standard_grid(b, groups, format, reduce, snap)
 
     x = b.cast(x, dtype, np.float32)
     if isinstance(format.group, int):
-        y = as_rows(b, x, format.group, round_groups)
+        y = _in_groups(b, x, format.group, round_groups)
     else:
         y = round_groups(x)
     return b.cast(y, np.float32, dtype)
 
 
-def as_rows(b: Builder, x: Tensor, group: int | None, apply: Callable[[Tensor], Tensor]) -> Tensor:
-    """Apply a function to a matrix with one group of x, or else one token, in each row."""
+def _in_groups(b: Builder, x: Tensor, group: int, apply: Callable[[Tensor], Tensor]) -> Tensor:
+    """Apply a function to a matrix that has one group of x in each row."""
     tokens = b.op("Flatten", x, axis=-1)
-    if group is None:
-        return _reshape_like(b, apply(tokens), x)
     width = b.slice(b.op("Shape", tokens), 0, 1, 2)
     size = b.op("Min", width, [group]) if b.opset >= 12 else b.constant(np.array([group], np.int64))
     missing = b.op("Mod", b.op("Sub", size, b.op("Mod", width, size)), size)
@@ -59,38 +65,30 @@ def _reshape_like(b: Builder, values: Tensor, like: Tensor) -> Tensor:
     return b.op("Reshape", values, b.op("Shape", like), **keep_empty_axes)
 
 
-def top_code(format: ActivationFormat) -> float:
-    """The largest level of a standard grid."""
-    if format.format != "int":
-        return FLOAT8_MAX[format.format]
-    return float(2 ** (format.bits if format.asymmetric else format.bits - 1) - 1)
+def level_range(format: ActivationFormat) -> tuple[float, float]:
+    """The lowest and highest level of a standard grid."""
+    if format.asymmetric:
+        return 0.0, 2.0**format.bits - 1
+    top = FLOAT8_MAX.get(format.format, 2.0 ** (format.bits - 1) - 1)
+    return -top, top
 
 
-def standard_step(
-    b: Builder, x: Tensor, format: ActivationFormat, reduce: Reduce
-) -> tuple[Tensor, Tensor | None]:
-    """Each group's step, and its zero point if the grid is asymmetric."""
+def _standard_grid(
+    b: Builder, x: Tensor, format: ActivationFormat, reduce: Reduce, snap: Snap
+) -> Tensor:
     if format.asymmetric:
         low = b.op("Min", reduce("ReduceMin", x), 0.0)
         span = b.op("Sub", b.op("Max", reduce("ReduceMax", x), 0.0), low)
     else:
         span = reduce("ReduceMax", b.op("Abs", x))
-    step = b.op("Div", span, top_code(format))
+    step = b.op("Div", span, level_range(format)[1])
     step = b.op("Where", b.op("Equal", step, 0.0), 1.0, step)
-    return step, b.op("Round", b.op("Div", b.op("Neg", low), step)) if format.asymmetric else None
-
-
-def _standard_grid(b: Builder, x: Tensor, format: ActivationFormat, reduce: Reduce) -> Tensor:
-    step, zero = standard_step(b, x, format, reduce)
-    steps, top = b.op("Div", x, step), top_code(format)
-    if format.format != "int":
-        narrow = b.op("Cast", steps, to=FLOAT8_TYPES[format.format])
-        levels = b.op("Cast", narrow, to=TensorProto.FLOAT)
-    elif zero is None:
-        levels = b.op("Clip", b.op("Round", steps), -top, top)
-    else:
-        levels = b.op("Sub", b.op("Clip", b.op("Add", b.op("Round", steps), zero), 0.0, top), zero)
-    return b.op("Mul", levels, step)
+    steps = b.op("Div", x, step)
+    if not format.asymmetric:
+        return b.op("Mul", snap(b, steps, format), step)
+    zero = b.op("Round", b.op("Div", b.op("Neg", low), step))
+    codes = snap(b, b.op("Add", b.op("Round", steps), zero), format)
+    return b.op("Mul", b.op("Sub", codes, zero), step)
 
 
 def _deepspeed_grid(b: Builder, x: Tensor, format: ActivationFormat, reduce: Reduce) -> Tensor:

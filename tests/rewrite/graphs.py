@@ -1,0 +1,108 @@
+"""Small graphs, and ways to run them."""
+
+import warnings
+
+import numpy as np
+import onnx
+import onnxruntime
+from onnx import TensorProto, helper, numpy_helper
+
+import onnxq
+from onnxq.graph import storage
+
+TARGETS = ("onnxq", "ort", "qdq")
+# With these options a ternary weight loses nothing, so any error is the rewrite's own.
+LOSSLESS = {"method": "rtn", "symmetric": True}
+node = helper.make_node
+
+
+def ternary(*shape, seed=0, dtype=np.float32):
+    return (np.random.default_rng(seed).integers(-1, 2, shape) * 7 / 64).astype(dtype)
+
+
+def normal(*shape, seed=0, dtype=np.float32):
+    return np.random.default_rng(seed).standard_normal(shape).astype(dtype)
+
+
+def declare(name, like, shape="same"):
+    data_type = helper.np_dtype_to_tensor_dtype(like.dtype)
+    return helper.make_tensor_value_info(name, data_type, like.shape if shape == "same" else shape)
+
+
+def graph(nodes, feeds=None, constants=None, outputs=("y",), dtype=np.float32):
+    return helper.make_graph(
+        nodes,
+        "test",
+        [declare(name, value) for name, value in (feeds or {}).items()],
+        [declare(name, np.zeros(0, dtype), None) for name in outputs],
+        [numpy_helper.from_array(np.asarray(v), name) for name, v in (constants or {}).items()],
+    )
+
+
+def model(nodes, feeds, constants, outputs=("y",), *, opset=17, dtype=np.float32, functions=()):
+    domains = {n.domain for n in storage.all_nodes(nodes)} - {""}
+    opsets = [helper.make_opsetid("", opset), *(helper.make_opsetid(d, 1) for d in sorted(domains))]
+    body = graph(nodes, feeds, constants, outputs, dtype)
+    proto = helper.make_model(body, opset_imports=opsets, ir_version=10, functions=functions)
+    # The checker wants a shape on every output.
+    for output, inferred in zip(
+        proto.graph.output, onnx.shape_inference.infer_shapes(proto).graph.output, strict=True
+    ):
+        output.CopyFrom(inferred)
+    return proto
+
+
+def linear(k=64, n=48, **options):
+    """One MatMul, and its feeds."""
+    feeds = {"x": normal(3, k)}
+    return model([node("MatMul", ["x", "w"], ["y"])], feeds, {"w": normal(k, n)}, **options), feeds
+
+
+def rewrite(proto, output=None, **options):
+    if options.get("target") != "qdq":
+        options.setdefault("compute", "float")
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore", onnxq.OnnxqWarning)
+        return onnxq.rewrite(proto, output, **options)
+
+
+def run(source, feeds, *, library=False):
+    options = onnxruntime.SessionOptions()
+    options.intra_op_num_threads, options.log_severity_level = 1, 3
+    # ONNX Runtime fuses DequantizeLinear and MatMul, and would round the activations too.
+    options.add_session_config_entry("session.qdq_matmulnbits_accuracy_level", "1")
+    if library:
+        options.register_custom_ops_library(onnxq.library_path())
+    source = source.SerializeToString() if isinstance(source, onnx.ModelProto) else str(source)
+    return onnxruntime.InferenceSession(source, options).run(None, feeds)
+
+
+def assert_close(actual, expected, tolerance=2e-3):
+    for got, wanted in zip(actual, expected, strict=True):
+        assert (got.shape, got.dtype) == (wanted.shape, wanted.dtype)
+        got, wanted = got.astype(np.float64), wanted.astype(np.float64)
+        assert np.linalg.norm(got - wanted) <= tolerance * np.linalg.norm(wanted)
+
+
+def assert_runs_alike(original, rewritten, feeds, tolerance=2e-3):
+    """On stock ONNX Runtime and, if the model has our ops, on the library's kernels too."""
+    expected = run(original, feeds)
+    assert_close(run(rewritten, feeds), expected, tolerance)
+    if any(entry.domain == "ai.onnxq" for entry in rewritten.opset_import):
+        assert_close(run(rewritten, feeds, library=True), expected, tolerance)
+
+
+def ops(proto):
+    return [n.op_type for n in storage.all_nodes(proto.graph.node)]
+
+
+def large_floats(proto):
+    """The names of float matrices of weight size, wherever they are stored."""
+    floats = (TensorProto.FLOAT, TensorProto.FLOAT16, TensorProto.BFLOAT16)
+    return [
+        tensor.name
+        for tensor, _ in storage.stored_tensors(proto)
+        if tensor.data_type in floats
+        and np.prod(tensor.dims) >= 1024
+        and "/scales" not in tensor.name
+    ]
