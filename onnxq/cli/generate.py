@@ -20,7 +20,7 @@ _STOPS = {
 
 def command(
     model: Annotated[
-        Path, typer.Argument(metavar="MODEL", help="An ONNX file, or a folder with model.onnx.")
+        Path, typer.Argument(metavar="MODEL", help="An ONNX file, or a folder that holds one.")
     ],
     prompt: Annotated[str, typer.Argument(metavar="PROMPT")],
     max_new_tokens: Annotated[

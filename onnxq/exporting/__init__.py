@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from onnxq.errors import InputError, check_choice, require
+from onnxq.tokens import companion_json
 
 
 def export(
@@ -42,6 +43,7 @@ def export(
             raise InputError("example_inputs goes with a torch module, not with a folder or id")
         # A Path is never a hub id.
         source = source if isinstance(source, str) else os.path.abspath(source)
+        _check_source(source)
 
     require("onnxruntime", "cpu")
     for module in ("torch", "transformers", "onnxscript", "safetensors"):
@@ -53,3 +55,13 @@ def export(
         source, Path(output), example_inputs, dtype, cache, axes, target, compute, trust_remote_code
     )
     return run(request) | {"seconds": time.perf_counter() - started}
+
+
+def _check_source(source: str) -> None:
+    """A wrong id or a missing network shows here, before the slow import of torch."""
+    if os.path.isfile(source):
+        raise InputError(f"{source} is a file; give a model's folder or its hub id")
+    config = companion_json(source, "config.json")
+    if not isinstance(config.get("model_type"), str):
+        lack = "model_type in its config.json" if config else "config.json"
+        raise InputError(f"{source} has no {lack}, so it is not a Hugging Face model")

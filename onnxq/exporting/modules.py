@@ -58,8 +58,9 @@ def module_subject(
                 continue  # torch itself does not take this size
             resized += tensors is not inputs
             feeds = {port.name: to_numpy(tensors[port.name]) for port in session.get_inputs()}
-            for name, *pair in zip(outputs, session.run(outputs, feeds), expected, strict=True):
-                yield Trial(case, name, pair[0], to_numpy(pair[1]))
+            actual = session.run(outputs, feeds)
+            for name, ours, theirs in zip(outputs, actual, expected, strict=True):
+                yield Trial(case, name, ours, to_numpy(theirs))
         if not resized and dynamic_axes != {}:
             warn("the module fixes every axis, so it was checked at the example's shapes only")
 

@@ -125,8 +125,9 @@ def _save_hollow(graph: ir.Model, path: Path, weights: dict[str, ReadyWeight]) -
     for name in weights:
         tensor = values[name].const_value
         assert tensor is not None
+        shape = ir.Shape(tensor.shape.numpy())
         values[name].const_value = ir.ExternalTensor(
-            "hole", end, tensor.nbytes, tensor.dtype, shape=ir.Shape(tensor.shape), name=name
+            "hole", end, tensor.nbytes, tensor.dtype, shape=shape, name=name
         )
         end += tensor.nbytes
     with open(path.with_name("hole"), "wb") as hole:
@@ -136,7 +137,7 @@ def _save_hollow(graph: ir.Model, path: Path, weights: dict[str, ReadyWeight]) -
     floats = {
         value: value.const_value
         for name, value in values.items()
-        if name not in weights and value.const_value and value.const_value.size > 1024
+        if name not in weights and value.const_value is not None and value.const_value.size > 1024
     }
     stored = ir.external_data.convert_tensors_to_external([*floats.values()], path.parent, "floats")
     for value, external in zip(floats, stored, strict=True):

@@ -20,6 +20,7 @@ from onnxq.exporting.subject import Subject
 from onnxq.exporting.substitutes import FUSED_OPSET, substituted
 from onnxq.exporting.tracing import PLAIN_OPSET, trace
 from onnxq.terminal import progress
+from onnxq.tokens import companion_json
 
 _FUSED_RUNTIME = (1, 24)
 
@@ -85,7 +86,7 @@ def _load(request: Request) -> tuple[torch.nn.Module, PackedModel | None]:
     if not isinstance(name, str):
         _check_module(name, request.example_inputs)
         return modules.in_dtype(name, dtype), None
-    raw = source.read_config(name)
+    raw = companion_json(name, "config.json")
     format = recognise(name, raw)
     config = source.load_config(name, raw, request.trust_remote_code)
     cls = source.model_class(name, config, request.trust_remote_code)
@@ -126,7 +127,9 @@ def _trace(
 
     fused = False
     if not source.is_causal(model):
-        subject = pretrained.encoder_subject(model)
+        named = isinstance(request.source, str)
+        preprocessor = companion_json(request.source, "preprocessor_config.json") if named else {}
+        subject = pretrained.encoder_subject(model, preprocessor)
     elif request.cache:
         subject, fused = pretrained.cached_subject(model), _runtime_has_attention()
     else:

@@ -2,6 +2,8 @@
 
 import inspect
 from collections.abc import Iterator
+from contextlib import suppress
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -153,19 +155,30 @@ def _text_inputs(model: Any, mask: torch.Tensor) -> Tensors:
     return _accepted(model, inputs)
 
 
-def _image_inputs(model: Any, batch: int) -> Tensors:
-    size = getattr(model.config, "image_size", None) or 224
-    height, width = (size, size) if isinstance(size, int) else size
-    shape = (batch, getattr(model.config, "num_channels", 3), height, width)
+def _image_size(model: Any, preprocessor: dict[str, Any]) -> tuple[int, int]:
+    """What the preprocessor makes, if the model takes it; DINOv2's config names a larger size."""
+    cropped = preprocessor.get("do_center_crop") and preprocessor.get("crop_size")
+    made: Any = cropped or preprocessor.get("size")
+    with suppress(KeyError, RuntimeError, TypeError, ValueError):
+        size = (made, made) if isinstance(made, int) else (made["height"], made["width"])
+        _run(model, _image_inputs(model, 1, size))
+        return size
+    named = getattr(model.config, "image_size", None) or 224
+    return (named, named) if isinstance(named, int) else (named[0], named[1])
+
+
+def _image_inputs(model: Any, batch: int, size: tuple[int, int]) -> Tensors:
+    shape = (batch, getattr(model.config, "num_channels", 3), *size)
     pixels = torch.randn(shape, generator=torch.Generator().manual_seed(batch))
     return {"pixel_values": pixels.to(model.dtype)}
 
 
-def encoder_subject(model: Any) -> Subject:
+def encoder_subject(model: Any, preprocessor: dict[str, Any]) -> Subject:
     """A text or image model that runs once over its input."""
     if model.main_input_name == "pixel_values":
-        inputs, free = _image_inputs(model, _BATCH), {0: "batch"}
-        cases = {"one image": _image_inputs(model, 1), "three images": _image_inputs(model, 3)}
+        images = partial(_image_inputs, model, size=_image_size(model, preprocessor))
+        inputs, free = images(_BATCH), {0: "batch"}
+        cases = {"one image": images(1), "three images": images(3)}
     else:
         inputs, free = _text_inputs(model, torch.ones(_BATCH, _LENGTH).long()), _TOKEN_AXES
         cases = {

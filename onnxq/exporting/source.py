@@ -1,6 +1,5 @@
 """Loading a Hugging Face model, with a plain reason when that cannot be done."""
 
-import os
 from typing import Any
 
 import torch
@@ -9,20 +8,8 @@ from transformers.models.auto import modeling_auto
 
 from onnxq.errors import InputError, warn
 from onnxq.exporting.quiet import first_line
-from onnxq.tokens import companion_json
 
 _MAIN_INPUTS = ("input_ids", "pixel_values")
-
-
-def read_config(source: str) -> dict[str, Any]:
-    """The source's config.json. This is where a wrong id or a missing network shows."""
-    if os.path.isfile(source):
-        raise InputError(f"{source} is a file; give a model's folder or its hub id")
-    config = companion_json(source, "config.json")
-    if not isinstance(config.get("model_type"), str):
-        lack = "model_type in its config.json" if config else "config.json"
-        raise InputError(f"{source} has no {lack}, so it is not a Hugging Face model")
-    return config
 
 
 def load_config(source: str, raw: dict[str, Any], trust_remote_code: bool) -> Any:
@@ -82,7 +69,7 @@ def model_class(source: str, config: Any, trust_remote_code: bool) -> Any:
     names = modeling_auto.MODEL_MAPPING_NAMES if is_encoder else causal
     if not isinstance(names.get(kind), str):
         raise InputError(f"the config of {source} names no architecture")
-    return getattr(transformers, names[kind])
+    return getattr(transformers, str(names[kind]))
 
 
 def load_model(

@@ -3,6 +3,7 @@
 import ast
 from collections import Counter
 from collections.abc import Collection
+from typing import Any
 
 import numpy as np
 import onnx_ir as ir
@@ -145,6 +146,7 @@ def _clear_metadata(model: ir.Model) -> None:
     nodes = list(model.graph.all_nodes())
     values = [value for graph in graphs for value in (*graph.inputs, *graph.initializers.values())]
     values += [output for node in nodes for output in node.outputs]
-    for part in (model, *graphs, *nodes, *values):
+    parts: list[Any] = [model, *graphs, *nodes, *values]
+    for part in parts:
         part.metadata_props.clear()
         part.doc_string = None

@@ -15,6 +15,7 @@ from onnxq.errors import InputError, warn
 from onnxq.generation.chat import render_chat
 from onnxq.generation.companions import Companions, Source
 from onnxq.generation.sampling import Sampling
+from onnxq.graph.locate import find_model_file
 from onnxq.tokens import Decoder, load_tokenizer
 
 _PREFILL_CHUNK = 1024  # a graph gives logits for every token it is fed, which takes memory
@@ -37,7 +38,7 @@ def generate(
     threads: int | None = None,
     on_text: Callable[[str], object] | None = None,
 ) -> dict[str, Any]:
-    """Continue or answer `prompt` with `model`: an ONNX file, a folder with model.onnx, or a proto.
+    """Continue or answer `prompt` with `model`: an ONNX file, a folder that holds one, or a proto.
 
     Decoding is greedy unless `temperature`, `top_k` or `top_p` is given. The chat template is
     applied if there is one, unless `chat` is False. `on_text` gets each piece of text as it comes.
@@ -47,7 +48,7 @@ def generate(
     if seed is not None and seed < 0:
         raise InputError(f"the seed must be 0 or more; got {seed}")
     if isinstance(model, str | os.PathLike):
-        model = _model_file(model)
+        model = find_model_file(model)
     places = [place for place in (tokenizer, model) if isinstance(place, str | os.PathLike)]
     if not places:
         raise InputError("a model in memory needs a tokenizer: name its file, folder or hub id")
@@ -81,13 +82,6 @@ def generate(
         "seed": seed if temperature else None,
         "provider": provider,
     }
-
-
-def _model_file(model: Source) -> str:
-    path = os.path.join(model, "model.onnx") if os.path.isdir(model) else os.fspath(model)
-    if not os.path.isfile(path):
-        raise InputError(f"{path} does not exist")
-    return path
 
 
 def _prompt_ids(

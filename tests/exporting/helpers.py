@@ -23,8 +23,12 @@ def _scratch():
     return tempfile.TemporaryDirectory()
 
 
-@functools.cache
 def exported(family, dtype="float32", cache=True):
+    return _exported(family, dtype, cache)  # one cache entry, however the arguments are spelled
+
+
+@functools.cache
+def _exported(family, dtype, cache):
     """Only the float32 Llama has two blocks: tracing takes a second or so for each."""
     folder = Path(tempfile.mkdtemp(dir=_scratch().name))
     layers = 2 if (family, dtype, cache) == ("llama", "float32", True) else 1
