@@ -1,0 +1,18 @@
+#!/usr/bin/env bash
+# The CPU library's tests, malformed nodes among them, under AddressSanitizer and UBSan.
+set -euo pipefail
+cd "$(dirname "$0")/.."
+build="${ONNXQ_BUILD:-$PWD/build}/sanitized"
+
+cmake -S custom_ops -B "$build" -DONNXQ_CUDA=OFF -DONNXQ_SANITIZE=ON > /dev/null
+cmake --build "$build" --parallel 2 > /dev/null
+
+export ONNXQ_LIBRARY="$build/libonnxq.so"
+export ASAN_OPTIONS=detect_leaks=0 # Python does not free everything at exit
+# Python is not instrumented, so the runtimes go in first; C++'s lets exceptions be intercepted.
+preload="$(c++ -print-file-name=libasan.so) $(c++ -print-file-name=libstdc++.so)"
+sanitized() { LD_PRELOAD="$preload" python "$@"; }
+
+# Capturing at the file descriptor would lose a sanitizer's report.
+sanitized -m pytest -q --capture=sys tests/kernels/test_cases.py tests/kernels/test_malformed.py
+ONNXQ_ISA=portable sanitized -m onnxq doctor
