@@ -7,19 +7,37 @@
 
 namespace onnxq {
 
+// a * b + c, fused where that is the faster way.
+ONNXQ_SHARED float fast_multiply_add(float a, float b, float c) {
+#if defined(__CUDA_ARCH__) || defined(__FMA__) || defined(__ARM_FEATURE_FMA)
+  return fmaf(a, b, c);
+#else
+  return a * b + c;
+#endif
+}
+
+// On the host a NaN is lost; each gate keeps it through its other factor.
 ONNXQ_SHARED float exponential(float x) {
 #ifdef __CUDA_ARCH__
   return expf(x);
 #else
-  // e^x = 2^n e^r with |r| <= ln(2) / 2. At the ends of the clamp, 2^n is 0 and infinity.
+  // Clamps x to [-88, 89], where 2^n below is 0 and infinity. Done on the bits, this compiles to
+  // two instructions: positive floats order as signed integers, negative ones as unsigned.
+  const int32_t high = bits_of_float(89.0f), given = bits_of_float(x);
+  const uint32_t low = bits_of_float(-88.0f), lowered = given < high ? given : high;
+  x = float_from_bits(lowered < low ? lowered : low);
+
+  // e^x = 2^n e^r with |r| <= ln(2) / 2.
   constexpr float kRoundingShift = 12582912.0f;  // 1.5 * 2^23: n lands in the low mantissa bits
-  x = clamp_keeping_nan(x, -88.0f, 89.0f);
-  const float shifted = x * 1.44269504f + kRoundingShift;
+  const float shifted = fast_multiply_add(x, 1.44269504f, kRoundingShift);
   const float n = shifted - kRoundingShift;
-  const float r = (x - n * 0.693359375f) + n * 2.12194440e-4f;  // ln(2) in two parts
-  const float tail = 1.0f / 24 + r * (1.0f / 120 + r * (1.0f / 720));
-  const float series = 1.0f + r * (1.0f + r * (0.5f + r * (1.0f / 6 + r * tail)));
-  return series * float_from_bits((bits_of_float(shifted) + 127) << 23);
+  const float r = fast_multiply_add(n, 2.12194440e-4f, fast_multiply_add(n, -0.693359375f, x));
+  // Taylor's series, in pairs of terms that need not wait for each other.
+  const float r2 = r * r;
+  const float last = fast_multiply_add(r2, 1.0f / 720, fast_multiply_add(r, 1.0f / 120, 1.0f / 24));
+  const float middle = fast_multiply_add(r2, last, fast_multiply_add(r, 1.0f / 6, 0.5f));
+  return fast_multiply_add(r2, middle, 1.0f + r) *
+         float_from_bits((bits_of_float(shifted) + 127) << 23);
 #endif
 }
 

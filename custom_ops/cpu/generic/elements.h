@@ -59,7 +59,7 @@ void write_floats(const float* values, int64_t count, void* tensor, OnnxqType ty
 
 // Whether the elements can be used through a float pointer.
 ONNXQ_INLINE bool holds_plain_floats(const void* tensor, OnnxqType type) {
-  return type == ONNXQ_FLOAT32 && reinterpret_cast<uintptr_t>(tensor) % alignof(float) == 0;
+  return type == ONNXQ_FLOAT32 && address_of(tensor) % alignof(float) == 0;
 }
 
 // The elements in place if they are floats already, and otherwise converted into `buffer`.

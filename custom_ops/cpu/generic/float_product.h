@@ -28,7 +28,7 @@ struct FloatTiles {
     const int64_t bytes_per_run = ahead.bytes_per_block / (panel.block_size / kRun);
     Floats totals[kHeight][kStrips] = {};
     for (int runs = panel.blocks * panel.block_size / kRun; runs > 0; --runs, a += kHeight * kRun) {
-      prefetch(ahead.address, kStrips * kLanes * kRun / 2);
+      prefetch(ahead.address, kStrips * kLanes * kRun);
       ahead.address += bytes_per_run;
       _Pragma("GCC unroll 4") for (int i = 0; i < kRun; ++i, w += kStrips) {
         ONNXQ_UNROLL
@@ -63,7 +63,7 @@ struct FloatKernels : FloatTiles {
     load_transposed(codes, stride, words);
     ONNXQ_UNROLL
     for (int i = 0; i < kRun; ++i) {
-      const Words bytes = kBits == 8 ? words[i / 4] : (words[i / 8] >> (i % 2 * 4)) & 0x0F0F0F0F;
+      const Words bytes = kBits == 8 ? words[i / 4] : nibbles(words[i / 8], i % 2);
       use(i, to_floats(byte_of_lanes(bytes, i * kBits / 8 % 4)) - zero);
     }
   }

@@ -53,6 +53,12 @@ ONNXQ_INLINE void round_block(const float* values, RoundedBlock<kBlock>& block) 
   block.negated_sum = -reduce_lanes<Ints4>(sum, [](Ints4 a, Ints4 b) { return a + b; });
 }
 
+ONNXQ_INLINE Floats add_block(Floats total, Ints products, const Affine& affine, Floats step,
+                              Floats negated_sum) {
+  const Floats centered = multiply_add(affine.zero, negated_sum, to_floats(products));
+  return multiply_add(centered, affine.scale * step, total);
+}
+
 template <int kBits, int kBlock>
 struct Int8Kernels {
   using Block = RoundedBlock<kBlock>;
@@ -89,8 +95,8 @@ struct Int8Kernels {
       if (kBits == 8 && kPlanes == 1) {
         use(i, 0, kRecentered ? word ^ 0x80808080 : word);
       } else {
-        use(kBits == 4 ? 2 * i : i, 0, word & 0x0F0F0F0F);
-        use(kBits == 4 ? 2 * i + 1 : i, kPlanes - 1, (word >> 4) & 0x0F0F0F0F);
+        use(kBits == 4 ? 2 * i : i, 0, nibbles(word, 0));
+        use(kBits == 4 ? 2 * i + 1 : i, kPlanes - 1, nibbles(word, 1));
       }
     }
   }
@@ -99,11 +105,8 @@ struct Int8Kernels {
     return kPlanes == 1 ? widen_sums(sums[0], 1) : widen_sums(sums[0], 1) + widen_sums(sums[1], 16);
   }
 
-  static ONNXQ_INLINE Floats add_block(Floats total, Ints products, const Affine& affine,
-                                       const Block& a) {
-    const Floats zero = kRecentered ? affine.zero - 128.0f : affine.zero;
-    const Floats centered = multiply_add(zero, splat(a.negated_sum), to_floats(products));
-    return multiply_add(centered, affine.scale * a.step, total);
+  static ONNXQ_INLINE Affine as_multiplied(const Affine& affine) {
+    return {affine.scale, kRecentered ? affine.zero - 128.0f : affine.zero};
   }
 
   template <int kHeight>
@@ -135,7 +138,8 @@ struct Int8Kernels {
       }
       ONNXQ_UNROLL
       for (int row = 0; row < kHeight; ++row) {
-        totals[row] = add_block(totals[row], products[row], chunk.affines[block], a[row]);
+        totals[row] = add_block(totals[row], products[row], as_multiplied(chunk.affines[block]),
+                                splat(a[row].step), splat(a[row].negated_sum));
       }
     }
     ONNXQ_UNROLL
@@ -177,34 +181,39 @@ struct Int8Kernels {
     const Words* w = static_cast<const Words*>(panel.weights);
     const Affine* const end = panel.affines + panel.blocks;
     for (const Affine* affine = panel.affines; affine != end; ++affine, a += kHeight) {
-      // A panel meets at least two tiles, and each fetches its share.
-      prefetch(ahead.address, kStrips * kLanes * kBlockBytes / 2);
+      prefetch(ahead.address, kStrips * kLanes * kBlockBytes);
       ahead.address += ahead.bytes_per_block;
 
       Ints products[kHeight][kStrips] = {};
       ONNXQ_NO_UNROLL
       for (int run = 0; run < kBlock; run += kRun, w += kRunSteps * kTileVectors) {
-        Ints partial[kHeight][kTileVectors] = {};
-        multiply_run(w, a, run, partial);
-        ONNXQ_UNROLL
-        for (int row = 0; row < kHeight; ++row) {
+        if constexpr (kNarrowSums) {
+          Ints partial[kHeight][kTileVectors] = {};
+          multiply_run(w, a, run, partial);
           ONNXQ_UNROLL
-          for (int s = 0; s < kStrips; ++s)
-            products[row][s] += join_planes(&partial[row][s * kPlanes]);
+          for (int row = 0; row < kHeight; ++row) {
+            ONNXQ_UNROLL
+            for (int s = 0; s < kStrips; ++s)
+              products[row][s] += join_planes(&partial[row][s * kPlanes]);
+          }
+        } else {
+          multiply_run(w, a, run, products);
         }
       }
       Affine affines[kStrips];
       ONNXQ_UNROLL
-      for (int s = 0; s < kStrips; ++s)
-        affines[s] = {affine[s * kMostChunkBlocks].scale, affine[s * kMostChunkBlocks].zero};
+      for (int s = 0; s < kStrips; ++s) affines[s] = as_multiplied(affine[s * kMostChunkBlocks]);
       ONNXQ_UNROLL
       for (int row = 0; row < kHeight; ++row) {
+        const Floats step = splat(a[row].step), negated_sum = splat(a[row].negated_sum);
         ONNXQ_UNROLL
         for (int s = 0; s < kStrips; ++s) {
           float* total = sums + row * kSpan + s * kLanes;
-          store(total, add_block(load<Floats>(total), products[row][s], affines[s], a[row]));
+          store(total,
+                add_block(load<Floats>(total), products[row][s], affines[s], step, negated_sum));
         }
       }
+      reread_memory();
     }
   }
 };

@@ -23,7 +23,6 @@ ONNXQ_INLINE Range merged(Range a, Range b) {
 }
 
 ONNXQ_INLINE Range range_of(const float* values, int64_t count) {
-  typedef float Floats4 __attribute__((vector_size(16)));
   if (count < kLanes) {
     Range range;
     ONNXQ_NO_UNROLL

@@ -12,6 +12,18 @@ constexpr int kChunk = 1024;
 constexpr int kMostChunkBlocks = kChunk / 16;
 // Bytes that load_transposed reads from a row.
 constexpr int kLoadBytes = 16;
+// How far ahead to prefetch codes: what memory delivers in the time that it takes to answer.
+constexpr int kLeadBytes = 3072;
+
+// Reads 16 bytes from each of kLanes rows. Lane r of words[i] is word i of row r.
+ONNXQ_INLINE void load_transposed(const uint8_t* first_row, int64_t stride, Words (&words)[4]) {
+  ONNXQ_UNROLL
+  for (int i = 0; i < 4; ++i) words[i] = load_quarters(first_row + i * stride, 4 * stride);
+  transpose_quarters(words);
+}
+
+// The low (0) or high (1) nibble of every byte.
+ONNXQ_INLINE Words nibbles(Words words, int half) { return (words >> (4 * half)) & 0x0F0F0F0F; }
 
 // The codes, the scales or the zeros of a weight.
 struct ByteMatrix {
@@ -102,6 +114,20 @@ struct StripChunk {
   int blocks, block_size;
 };
 
+// Consecutive rows in place, for kernels that read nothing past the end of a row.
+struct WeightRows {
+  Strip codes, scales, zeros;
+  bool has_half_scales;
+  int count;
+};
+
+// Asks at once for the first `code_bytes` from that row on, and for their scales and zeros.
+ONNXQ_INLINE void prefetch_from_row(const WeightRows& w, int row, int code_bytes) {
+  prefetch(address_of(w.codes.bytes) + row * w.codes.stride, code_bytes);
+  prefetch(address_of(w.scales.bytes) + row * w.scales.stride, code_bytes / 4);
+  if (w.zeros.bytes) prefetch(address_of(w.zeros.bytes) + row * w.zeros.stride, code_bytes / 8);
+}
+
 class WeightReader {
  public:
   explicit WeightReader(const OnnxqWeight& weight)
@@ -132,9 +158,9 @@ class WeightReader {
 
   Strip codes(int64_t first_row, int64_t first_block, int blocks, PaddedStrip& padded) const {
     const int64_t count = blocks * block_bytes_;
-    const int64_t past_a_short_block = larger(kLoadBytes - block_bytes_, 0);
-    return strip_of(codes_, first_row, first_block * block_bytes_, count,
-                    count + past_a_short_block, padded);
+    // Kernels may load at every 16th element, which at 4 bits is only half a load from the end.
+    const int64_t reach = count + kLoadBytes - 2 * weight_.bits;
+    return strip_of(codes_, first_row, first_block * block_bytes_, count, reach, padded);
   }
 
   // Rows are read side by side, which no hardware prefetcher follows well. But `rows` rows from
@@ -144,20 +170,25 @@ class WeightReader {
   uintptr_t look_ahead(int64_t first_row, int rows, int64_t first_block, int blocks) const {
     const int64_t row = first_row + rows + rows_of_lead_;
     const auto address = [row](const ByteMatrix& matrix, int64_t offset) {
-      return reinterpret_cast<uintptr_t>(matrix.bytes) + row * matrix.row_bytes + offset;
+      return address_of(matrix.bytes) + row * matrix.row_bytes + offset;
     };
     const int64_t done = first_block * rows, due = blocks * rows;
     prefetch(address(scales_, done * scale_bytes_), due * scale_bytes_);
-    if (weight_.zeros) prefetch(address(zeros_, done * weight_.bits / 8), due * weight_.bits / 8);
+    if (weight_.zeros) prefetch(address(zeros_, done * weight_.bits >> 3), due * weight_.bits >> 3);
     return address(codes_, done * block_bytes_);
+  }
+
+  WeightRows rows(int64_t first_row, int count) const {
+    const auto strip = [first_row](const ByteMatrix& matrix) {
+      if (!matrix.bytes) return Strip{};
+      return Strip{matrix.bytes + first_row * matrix.row_bytes, matrix.row_bytes};
+    };
+    return {strip(codes_), strip(scales_), strip(zeros_), scale_bytes_ == 2, count};
   }
 
   int block_bytes() const { return block_bytes_; }
 
  private:
-  // About what memory delivers in the time that it takes to answer.
-  static constexpr int kLeadBytes = 2048;
-
   const OnnxqWeight weight_;
   const int block_bytes_, scale_bytes_;
   const ByteMatrix codes_, scales_, zeros_;

@@ -28,17 +28,20 @@ typedef uint32_t Words __attribute__((vector_size(ONNXQ_VECTOR_BYTES)));
 typedef uint16_t Halves __attribute__((vector_size(ONNXQ_VECTOR_BYTES / 2)));
 typedef int8_t Bytes16 __attribute__((vector_size(16)));
 typedef int32_t Ints4 __attribute__((vector_size(16)));
+typedef float Floats4 __attribute__((vector_size(16)));
 
 // The layer. It also defines these constants:
 //   kTileRows, kTileVectors  the shape of the int8 sums that fit in registers
 //   kNarrowSums              `dot` sums in int16, so it takes at most 8 steps of 4-bit codes
 //   kSignedCodes             `dot` reads codes as signed bytes
 
-// Reads 16 bytes from each of kLanes rows. Lane r of words[i] is word i of row r.
-ONNXQ_INLINE void load_transposed(const uint8_t* first_row, int64_t stride, Words (&words)[4]);
+// A quarter is four lanes, or 16 bytes. Quarter i of the result is read from first + i * stride.
+ONNXQ_INLINE Words load_quarters(const uint8_t* first, int64_t stride);
+// Transposes the 4 x 4 words that the four vectors hold in each quarter.
+ONNXQ_INLINE void transpose_quarters(Words (&words)[4]);
 // Four activations in the form that `dot` takes. It may read 8 bytes.
 ONNXQ_INLINE Ints load_quad(const int8_t* activations);
-// In each lane, adds the products of the lane's four bytes of codes with the quad.
+// In each lane, adds the products of its four codes with its four activations.
 ONNXQ_INLINE Ints dot(Ints sums, Words codes, Ints quad);
 // The sums of `dot` as int32, times a small factor.
 ONNXQ_INLINE Ints widen_sums(Ints sums, int16_t factor);
@@ -55,6 +58,14 @@ template <class T>
 ONNXQ_INLINE T load(const void* address) {
   T value;
   memcpy(&value, address, sizeof value);
+  return value;
+}
+
+// Reads only the first kBytes, and leaves the rest zero.
+template <class T, int kBytes>
+ONNXQ_INLINE T load_start(const void* address) {
+  T value{};
+  memcpy(&value, address, kBytes);
   return value;
 }
 
@@ -98,6 +109,10 @@ ONNXQ_INLINE auto reduce_lanes(Vector lanes, Combine combine) {
   return combine(all, Quarter{all[1], all[0], all[3], all[2]})[0];
 }
 
+ONNXQ_INLINE uintptr_t address_of(const void* pointer) {
+  return reinterpret_cast<uintptr_t>(pointer);
+}
+
 // The address is an integer because it may lie past the buffer; a prefetch never faults.
 ONNXQ_INLINE void prefetch(uintptr_t address) {
   __builtin_prefetch(reinterpret_cast<const void*>(address), 0, 3);
@@ -106,6 +121,10 @@ ONNXQ_INLINE void prefetch(uintptr_t address) {
 ONNXQ_INLINE void prefetch(uintptr_t address, int64_t bytes) {
   for (int64_t offset = 0; offset < bytes; offset += kCacheLine) prefetch(address + offset);
 }
+
+// Emits nothing, but stops the compiler from keeping what it read from memory in registers that
+// it would then have to spill.
+ONNXQ_INLINE void reread_memory() { asm("" ::: "memory"); }
 
 // Runs task(i) for each i below count.
 template <class Task>

@@ -7,25 +7,23 @@
 namespace onnxq::cpu {
 namespace {
 
-constexpr int kTileRows = 4, kTileVectors = 2;
+constexpr int kTileRows = 6, kTileVectors = 2;
 constexpr bool kNarrowSums = true, kSignedCodes = false;
 
-void load_transposed(const uint8_t* first_row, int64_t stride, Words (&words)[4]) {
-  __m256 rows[4];
-  ONNXQ_UNROLL
-  for (int i = 0; i < 4; ++i) {
-    rows[i] = _mm256_set_m128(load<__m128>(first_row + (i + 4) * stride),
-                              load<__m128>(first_row + i * stride));
-  }
+Words load_quarters(const uint8_t* first, int64_t stride) {
+  return Words(_mm256_set_m128i(load<__m128i>(first + stride), load<__m128i>(first)));
+}
+
+void transpose_quarters(Words (&words)[4]) {
+  const auto row = [&](int i) { return __m256i(words[i]); };
+  const __m256i upper[2] = {_mm256_unpacklo_epi32(row(0), row(1)),
+                            _mm256_unpackhi_epi32(row(0), row(1))};
+  const __m256i lower[2] = {_mm256_unpacklo_epi32(row(2), row(3)),
+                            _mm256_unpackhi_epi32(row(2), row(3))};
   ONNXQ_UNROLL
   for (int half = 0; half < 2; ++half) {
-    const auto interleave = [half](__m256 a, __m256 b) {
-      return half ? _mm256_unpackhi_epi32(__m256i(a), __m256i(b))
-                  : _mm256_unpacklo_epi32(__m256i(a), __m256i(b));
-    };
-    const __m256i upper = interleave(rows[0], rows[1]), lower = interleave(rows[2], rows[3]);
-    words[2 * half] = Words(_mm256_unpacklo_epi64(upper, lower));
-    words[2 * half + 1] = Words(_mm256_unpackhi_epi64(upper, lower));
+    words[2 * half] = Words(_mm256_unpacklo_epi64(upper[half], lower[half]));
+    words[2 * half + 1] = Words(_mm256_unpackhi_epi64(upper[half], lower[half]));
   }
 }
 

@@ -22,20 +22,19 @@ namespace {
 constexpr int kTileRows = 6, kTileVectors = 2;
 constexpr bool kNarrowSums = false, kSignedCodes = false;
 
-void load_transposed(const uint8_t* first_row, int64_t stride, Words (&words)[4]) {
-  __m512i rows[4];
-  ONNXQ_UNROLL
-  for (int i = 0; i < 4; ++i) {
-    const uint8_t* row = first_row + i * stride;
-    rows[i] = _mm512_castsi128_si512(load<__m128i>(row));
-    rows[i] = _mm512_inserti32x4(rows[i], load<__m128i>(row + 4 * stride), 1);
-    rows[i] = _mm512_inserti32x4(rows[i], load<__m128i>(row + 8 * stride), 2);
-    rows[i] = _mm512_inserti32x4(rows[i], load<__m128i>(row + 12 * stride), 3);
-  }
-  const __m512i upper[2] = {_mm512_unpacklo_epi32(rows[0], rows[1]),
-                            _mm512_unpackhi_epi32(rows[0], rows[1])};
-  const __m512i lower[2] = {_mm512_unpacklo_epi32(rows[2], rows[3]),
-                            _mm512_unpackhi_epi32(rows[2], rows[3])};
+Words load_quarters(const uint8_t* first, int64_t stride) {
+  __m512i all = _mm512_castsi128_si512(load<__m128i>(first));
+  all = _mm512_inserti32x4(all, load<__m128i>(first + stride), 1);
+  all = _mm512_inserti32x4(all, load<__m128i>(first + 2 * stride), 2);
+  return Words(_mm512_inserti32x4(all, load<__m128i>(first + 3 * stride), 3));
+}
+
+void transpose_quarters(Words (&words)[4]) {
+  const auto row = [&](int i) { return __m512i(words[i]); };
+  const __m512i upper[2] = {_mm512_unpacklo_epi32(row(0), row(1)),
+                            _mm512_unpackhi_epi32(row(0), row(1))};
+  const __m512i lower[2] = {_mm512_unpacklo_epi32(row(2), row(3)),
+                            _mm512_unpackhi_epi32(row(2), row(3))};
   ONNXQ_UNROLL
   for (int half = 0; half < 2; ++half) {
     words[2 * half] = Words(_mm512_unpacklo_epi64(upper[half], lower[half]));

@@ -10,8 +10,10 @@ namespace {
 constexpr int kTileRows = 4, kTileVectors = 4;
 constexpr bool kNarrowSums = false, kSignedCodes = true;
 
-void load_transposed(const uint8_t* first_row, int64_t stride, Words (&words)[4]) {
-  const auto row = [=](int i) { return load<uint32x4_t>(first_row + i * stride); };
+Words load_quarters(const uint8_t* first, int64_t) { return load<Words>(first); }
+
+void transpose_quarters(Words (&words)[4]) {
+  const auto row = [&](int i) { return uint32x4_t(words[i]); };
   const uint32x4x2_t even = vzipq_u32(row(0), row(2)), odd = vzipq_u32(row(1), row(3));
   ONNXQ_UNROLL
   for (int half = 0; half < 2; ++half) {

@@ -14,12 +14,13 @@ typedef uint16_t UnsignedShorts __attribute__((vector_size(16)));
 constexpr int kTileRows = 4, kTileVectors = 2;
 constexpr bool kNarrowSums = true, kSignedCodes = false;
 
-void load_transposed(const uint8_t* first_row, int64_t stride, Words (&words)[4]) {
-  const auto row = [=](int i) { return load<Words>(first_row + i * stride); };
+Words load_quarters(const uint8_t* first, int64_t) { return load<Words>(first); }
+
+void transpose_quarters(Words (&words)[4]) {
   const auto zip_low = [](Words a, Words b) { return Words{a[0], b[0], a[1], b[1]}; };
   const auto zip_high = [](Words a, Words b) { return Words{a[2], b[2], a[3], b[3]}; };
-  const Words even[2] = {zip_low(row(0), row(2)), zip_high(row(0), row(2))};
-  const Words odd[2] = {zip_low(row(1), row(3)), zip_high(row(1), row(3))};
+  const Words even[2] = {zip_low(words[0], words[2]), zip_high(words[0], words[2])};
+  const Words odd[2] = {zip_low(words[1], words[3]), zip_high(words[1], words[3])};
   ONNXQ_UNROLL
   for (int half = 0; half < 2; ++half) {
     words[2 * half] = zip_low(even[half], odd[half]);

@@ -1,0 +1,80 @@
+// What every task of a matmul reads: the op, its weight, and A packed for the chosen product.
+#pragma once
+
+#include "elements.h"
+#include "float_product.h"
+#include "int8_product.h"
+
+namespace onnxq::cpu {
+namespace {
+
+// Elements of A that a packing task takes.
+constexpr int64_t kPackTaskSize = 8 << 10;
+
+Product choose_product(const OnnxqMatMul& op) {
+  const int block_size = op.weight.block_size;
+  if (op.compute == ONNXQ_COMPUTE_FLOAT) {
+    return op.weight.bits == 4 ? float_product<4>(block_size) : float_product<8>(block_size);
+  }
+  return op.weight.bits == 4 ? int8_product<4>(block_size) : int8_product<8>(block_size);
+}
+
+struct Operands {
+  Operands(const OnnxqMatMul& given, const ThreadPool& pool) : op(given) {
+    const int64_t rows = round_up(ceil_div(kPackTaskSize, op.weight.k), product.tile_rows);
+    parallel_for(pool, ceil_div(op.m, rows), [this, rows](int64_t task) {
+      for (int64_t row = task * rows; row < smaller(op.m, (task + 1) * rows); ++row) pack_row(row);
+    });
+  }
+
+  // The tile that starts at `first_row` is [block][row], without gaps even if it is short.
+  int tile_height(int64_t first_row) const {
+    return smaller<int64_t>(product.tile_rows, op.m - first_row);
+  }
+
+  uint8_t* tile_at(int64_t first_row, int64_t block) const {
+    return packed.data + first_row * packed_row_bytes +
+           block * tile_height(first_row) * product.packed_block_bytes;
+  }
+
+  int blocks_in_chunk(int64_t first_block) const {
+    return smaller<int64_t>(chunk_blocks, blocks - first_block);
+  }
+
+  void pack_row(int64_t row) const {
+    const int64_t k = op.weight.k, row_in_tile = row % product.tile_rows;
+    float buffer[kChunk];
+    for (int64_t block = 0; block < blocks; block += chunk_blocks) {
+      const int64_t first = block * block_size, padded = blocks_in_chunk(block) * block_size;
+      const int64_t count = smaller(padded, k - first);
+      const float* values = buffer;
+      if (count == padded) {
+        values = view_floats(op.a, op.type, row * k + first, count, buffer);
+      } else {
+        read_floats(op.a, op.type, row * k + first, count, buffer);
+        memset(buffer + count, 0, (padded - count) * sizeof(float));
+      }
+      product.pack(values, blocks_in_chunk(block), block_size, row_in_tile,
+                   tile_height(row - row_in_tile), tile_at(row - row_in_tile, block));
+    }
+  }
+
+  const OnnxqMatMul op;
+  const Product product = choose_product(op);
+  const WeightReader weight{op.weight};
+  const int block_size = op.weight.block_size, chunk_blocks = kChunk / block_size;
+  const int64_t blocks = blocks_per_row(op.weight);
+  const int64_t packed_row_bytes = blocks * product.packed_block_bytes;
+  const Scratch packed{static_cast<size_t>(op.m * packed_row_bytes)};
+};
+
+// The columns of a task that does about `size` multiply-adds for each row of A: a power of two,
+// and a multiple of a panel's width.
+int columns_per_task(int64_t size, int64_t k) {
+  int columns = kSpan;
+  while (columns > larger(kTileVectors * kLanes, 16) && columns * k > size) columns /= 2;
+  return columns;
+}
+
+}  // namespace
+}  // namespace onnxq::cpu
