@@ -2,8 +2,8 @@
 
 from dataclasses import replace
 
-from onnxq.errors import InputError, suggestion
-from onnxq.graph import Node, Product, Use
+from onnxq.errors import InputError, suggestion, warn
+from onnxq.graph import Model, Node, Product, Use
 from onnxq.tagging.flow import Flow, Op
 from onnxq.tagging.layers import Layers
 from onnxq.tagging.site import Edge, Site, operator_site, whole_edge
@@ -16,12 +16,15 @@ _FIRST_INPUT = ("_in", "_in1", "_in_re", "mlp_act_gate", "mlp_act_up")
 _SECOND_INPUT = ("_in2", "_in_fx")
 
 
-def apply_overrides(flow: Flow, layers: Layers, sites: list[Site]) -> list[Site]:
+def apply_overrides(model: Model, flow: Flow, layers: Layers, sites: list[Site]) -> list[Site]:
     """Rename the weights of marked nodes, and put marked edges in place of their namesakes."""
     marked: dict[Node, list[Op]] = {}
     for op in flow.ops:
         if KEY in op.node.metadata:
             marked.setdefault(op.node, []).append(op)
+    for node in model.nodes():
+        if KEY in node.metadata and node not in marked:
+            warn(f"node '{node.name}' has {KEY} metadata but reads no data, so it is ignored")
     if not marked:
         return sites
 

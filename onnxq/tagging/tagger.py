@@ -61,7 +61,7 @@ def _tag(model: Model, weights: Sequence[Weight]) -> list[Site]:
     for op in flow.ops:
         if op.node.op == "EmbedLayerNormalization":
             sites.append(Site("embed", None, "embedding", op.node, hidden=op.node.op))
-    return sorted(apply_overrides(flow, layers, sites), key=site_order)
+    return sorted(apply_overrides(model, flow, layers, sites), key=site_order)
 
 
 def _without_conflicts(branches: list[Branch]) -> list[Branch]:

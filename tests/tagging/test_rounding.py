@@ -32,6 +32,8 @@ NAMES = sorted(set().union(*TAGS.values()))
 TAGS["weights"] = TAGS["linear"] | {"embed", "lm_head"}
 TAGS["all"] = {*NAMES, *TAGS["weights"]}
 
+pytestmark = pytest.mark.filterwarnings("ignore:.*no activation site is selected")
+
 IDS = torch.randint(256, (8, 5), generator=torch.Generator().manual_seed(0))
 BITS = 5
 # Most cases use DeepSpeed's grid. It shrinks a little on each pass, so an edge that is rounded

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 import torch
 
-from onnxq.errors import InputError
+from onnxq.errors import InputError, OnnxqWarning
 from tests.tagging.graphs import WIDTH, Builder, disguised, readers, roles, tagged
 
 BLOCK = {"q": "attn_q", "k": "attn_k", "v": "attn_v", "o": "attn_proj"}
@@ -293,3 +293,9 @@ def test_bad_metadata(site, message):
     b = Builder()
     with pytest.raises(InputError, match=message):
         tagged(b.model(b.op("Relu", "x", site=site)))
+
+
+def test_metadata_on_a_constant_warns():
+    b = Builder()
+    with pytest.warns(OnnxqWarning, match="reads no data"):
+        tagged(b.model(b.op("Add", "x", b.op("Neg", np.ones(WIDTH), site="mlp_act_in"))))
