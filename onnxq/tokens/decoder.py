@@ -13,7 +13,8 @@ from onnxq.tokens.inputs import token_inputs
 class Decoder:
     """Feed a prompt, then further tokens; each `step` gives the logits of the tokens it was fed.
 
-    The cache stays on the session's device. A graph without one rereads the whole text each step.
+    The cache stays on the session's device, through I/O binding where that is not the CPU. A graph
+    without a cache rereads the whole text each step.
     """
 
     def __init__(self, session: Any) -> None:
@@ -27,6 +28,9 @@ class Decoder:
         self.inputs = inputs
         self._session = session
         self._device = _device(session)
+        # On the CPU a plain run copies nothing either, and saves some Python calls for each tensor.
+        ports = (inputs.logits, *inputs.cache.values())
+        self._binds = self._device[0] != "cpu" or not all(_is_native(p.dtype) for p in ports)
         self.reset()
 
     def reset(self) -> None:
@@ -66,8 +70,17 @@ class Decoder:
         feeds = self.inputs.step_feeds(ids, mask)
         if not self._cache:
             feeds |= self.inputs.empty_cache(len(ids))
-        values = {name: _ort_value(array) for name, array in feeds.items()} | self._cache
+        if self._binds:
+            logits, *presents = self._run_bound(feeds)
+        else:
+            outputs = [self.inputs.logits.name, *self.inputs.cache]
+            logits, *presents = self._session.run(outputs, feeds | self._cache)
+        pasts = (port.name for port in self.inputs.cache.values())
+        self._cache = dict(zip(pasts, presents, strict=True))
+        return logits
 
+    def _run_bound(self, feeds: dict[str, np.ndarray]) -> list[Any]:
+        values = {name: _ort_value(array) for name, array in feeds.items()} | self._cache
         binding = self._session.io_binding()
         for name, value in values.items():
             binding.bind_ortvalue_input(name, value)
@@ -75,11 +88,8 @@ class Decoder:
         for name in self.inputs.cache:
             binding.bind_output(name, *self._device)
         self._session.run_with_iobinding(binding)
-
         logits, *presents = binding.get_outputs()
-        pasts = (port.name for port in self.inputs.cache.values())
-        self._cache = dict(zip(pasts, presents, strict=True))
-        return logits.numpy()
+        return [logits.numpy(), *presents]
 
 
 def _device(session: Any) -> tuple[str, int]:
@@ -88,11 +98,15 @@ def _device(session: Any) -> tuple[str, int]:
     return "cuda", int(session.get_provider_options()["CUDAExecutionProvider"].get("device_id", 0))
 
 
+def _is_native(dtype: np.dtype) -> bool:
+    """ONNX Runtime does not recognise bfloat16 and the like in an array."""
+    return dtype.isbuiltin == 1
+
+
 def _ort_value(array: np.ndarray) -> Any:
     value = require("onnxruntime", "cpu").OrtValue
-    if array.dtype.isbuiltin == 1:
+    if _is_native(array.dtype):
         return value.ortvalue_from_numpy(array)
-    # bfloat16 and the like, which ONNX Runtime does not recognise in an array
     raw = array.view(f"u{array.itemsize}")
     return value.ortvalue_from_numpy_with_onnx_type(
         raw, helper.np_dtype_to_tensor_dtype(array.dtype)

@@ -41,6 +41,18 @@ g (int32[1, 6] text) => (float[1, 6, 32] scores) {
   scores = CumSum(rows, axis)
 }
 """
+BFLOAT16 = """
+g (int64[b, s] input_ids, bfloat16[b, p, 32] past_0)
+  => (float[b, s, 32] logits, bfloat16[b, t, 32] present_0) {
+  rows = Gather(table, input_ids)
+  new = Cast<to = 16>(rows)
+  present_0 = Concat<axis = 1>(past_0, new)
+  wide = Cast<to = 1>(present_0)
+  axis = Constant<value_ints = [1]>()
+  total = ReduceSum(wide, axis)
+  logits = Add(rows, total)
+}
+"""
 TABLE = np.random.default_rng(0).normal(size=(10, 32)).astype(np.float32)
 
 
@@ -54,15 +66,24 @@ def described(inputs, outputs="float[b, s, 9] logits"):
     return token_inputs(parser.parse_graph(f"g ({inputs}) => ({outputs}) {{}}"))
 
 
-def test_steps_on_a_genai_graph_equal_one_run():
+@pytest.mark.parametrize("bound", [False, True])
+def test_steps_on_a_genai_graph_equal_one_run(bound):
     session, ids = session_of(GENAI), np.array([[1, 2, 3, 4, 5], [9, 8, 7, 6, 5]])
     decoder = Decoder(session)
+    decoder._binds = bound  # the path that a GPU takes
     (expected,) = session.run(["logits"], decoder.inputs.feeds(ids))
     for _ in range(2):
         steps = [decoder.step(part) for part in np.split(ids, [3, 4], axis=1)]
         np.testing.assert_allclose(np.hstack(steps), expected, atol=1e-5, equal_nan=False)
         assert decoder.length == 5
         decoder.reset()
+
+
+def test_a_bfloat16_cache_is_carried_along():
+    decoder = Decoder(session_of(BFLOAT16))
+    steps = np.hstack([decoder.step([[1, 2]]), decoder.step([[3]])])
+    rows = TABLE[1:4].astype(ml_dtypes.bfloat16).astype(np.float32)
+    np.testing.assert_allclose(steps[0, -1], rows.sum(0) + TABLE[3], atol=1e-5, equal_nan=False)
 
 
 def test_a_graph_of_fixed_length_without_a_cache_decodes():
