@@ -207,6 +207,9 @@ def _matmul_cases(draw: Random) -> Iterator[Case]:
         yield _matmul(draw, (m,), draw.choice((100, 128)), 32, trait, compute=compute)
     for shape in ((), (0,), (2, 0), (2, 3), (2, 1, 5)):
         yield _matmul(draw, shape, 64, 24)
+    for dtype in ("float16", "bfloat16"):  # enough outputs for a large card's largest tiles
+        attributes = {"K": 160, "N": 4000, "block_size": 32, "compute": "float"}
+        yield Case("Int4MatMul", dtype, (1000,), attributes, ("zeros",))
 
 
 def _lookup_cases(draw: Random) -> Iterator[Case]:
