@@ -9,8 +9,14 @@
 namespace onnxq::cuda {
 namespace {
 
-// Never launched: its attributes tell which of the library's builds the driver chose.
+// Never launched: its attributes tell which of the library's builds the driver chose. None of them
+// tells sm_90a from sm_90, so its launch bound does.
+constexpr int kBoundWithWgmma = 128;
+#ifdef ONNXQ_WARP_GROUPS
+__global__ void __launch_bounds__(kBoundWithWgmma) architecture_probe() {}
+#else
 __global__ void architecture_probe() {}
+#endif
 
 Card describe(int device) {
   const auto attribute = [&](cudaDeviceAttr which) {
@@ -21,7 +27,8 @@ Card describe(int device) {
   cudaFuncAttributes probe = {};
   check(cudaFuncGetAttributes(&probe, reinterpret_cast<const void*>(architecture_probe)),
         "loading the kernels");
-  return {probe.ptxVersion, attribute(cudaDevAttrMultiProcessorCount),
+  return {probe.ptxVersion, probe.maxThreadsPerBlock == kBoundWithWgmma,
+          attribute(cudaDevAttrMultiProcessorCount),
           attribute(cudaDevAttrMaxSharedMemoryPerBlockOptin),
           attribute(cudaDevAttrMaxSharedMemoryPerMultiprocessor)};
 }

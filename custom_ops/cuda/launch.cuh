@@ -12,6 +12,7 @@ constexpr uint32_t kWholeWarp = 0xFFFFFFFF;
 struct Card {
   // What the code that runs here was compiled for, such as 80. The card itself may be newer.
   int architecture;
+  bool has_wgmma;
   int multiprocessors;
   int shared_bytes_per_block, shared_bytes_per_multiprocessor;
 

@@ -3,6 +3,7 @@
 
 #include "epilogue.cuh"
 #include "kernels.h"
+#include "weight_stream.cuh"
 
 namespace onnxq::cuda {
 namespace {
@@ -50,8 +51,7 @@ bool has_aligned_quads(const OnnxqMatMul& op) {
 bool suits_tensor_cores(const OnnxqMatMul& op, const Card& card) {
   constexpr int64_t kLongestRow = 1 << 23;  // offsets within a tile are 32-bit
   return card.architecture >= 80 && op.type != ONNXQ_FLOAT32 && op.weight.k <= kLongestRow &&
-         has_aligned_tokens(op) && is_aligned(op.weight.codes, 16) &&
-         code_bytes_per_row(op.weight) % 16 == 0;
+         op.weight.k % kStep == 0 && is_aligned(op.a, 16) && is_aligned(op.weight.codes, 16);
 }
 
 Method choose_method(const OnnxqMatMul& op, const Card& card) {
@@ -59,7 +59,7 @@ Method choose_method(const OnnxqMatMul& op, const Card& card) {
   // for a product so small that a GEMM's tiles would leave most of the card idle.
   const int64_t work_per_multiprocessor = op.weight.n * op.weight.k / card.multiprocessors;
   if (suits_tensor_cores(op, card)) {
-    const bool small = op.m <= 256 && op.m * work_per_multiprocessor <= 1 << 21;
+    const bool small = op.m <= 256 && op.m * work_per_multiprocessor <= 1 << 22;
     return op.m <= 32 || small ? tensor_gemv() : tensor_gemm();
   }
   return op.m <= 16 && Weight(op.weight).aligned_runs ? general_gemv() : general_gemm();

@@ -42,6 +42,10 @@ struct FragmentC {
 #if !defined(__CUDA_ARCH__) || __CUDA_ARCH__ >= 800
 #define ONNXQ_TENSOR_CORES
 #endif
+// Only the target sm_90a has wgmma.
+#if !defined(__CUDA_ARCH__) || defined(__CUDA_ARCH_FEAT_SM90_ALL)
+#define ONNXQ_WARP_GROUPS
+#endif
 
 namespace onnxq::cuda::ptx {
 
@@ -91,6 +95,37 @@ __device__ __forceinline__ uint16_t narrow_to_float16(float value) {
   return result;
 }
 
+// Hides where a value came from. Otherwise the compiler would rather work out a lane's address
+// again at each use than keep it in a register, which doubles the instructions of an inner loop.
+__device__ __forceinline__ uint32_t opaque(uint32_t value) {
+  asm("" : "+r"(value));
+  return value;
+}
+
+__device__ __forceinline__ const uint8_t* opaque(const uint8_t* pointer) {
+  asm("" : "+l"(pointer));
+  return pointer;
+}
+
+// Keeps the assembler from moving loads across this point. In a long unrolled loop it would hoist
+// more of them than registers can hold. The whole warp must come here.
+__device__ __forceinline__ void hold_back_loads() { __syncwarp(); }
+
+// Loads from global memory if `wanted`, and otherwise leaves `value` as it is. There is no branch,
+// after which the compiler might move the value, and so wait for it.
+template <class Stored>
+__device__ __forceinline__ void load_if(bool wanted, uint32_t& value, const void* source) {
+  asm volatile("{ .reg .pred p; setp.ne.b32 p, %2, 0; @p ld.global.u%3 %0, [%1]; }"
+               : "+r"(value)
+               : "l"(source), "r"(int{wanted}), "n"(8 * sizeof(Stored)));
+}
+
+__device__ __forceinline__ void load_if(bool wanted, uint4& value, const void* source) {
+  asm volatile("{ .reg .pred p; setp.ne.b32 p, %5, 0; @p ld.global.v4.u32 {%0, %1, %2, %3}, [%4]; }"
+               : "+r"(value.x), "+r"(value.y), "+r"(value.z), "+r"(value.w)
+               : "l"(source), "r"(int{wanted}));
+}
+
 // A kernel may be launched before the one ahead of it has ended: see Start in launch.cuh.
 __device__ __forceinline__ void wait_for_previous_kernel() {
 #if __CUDA_ARCH__ >= 900
@@ -121,13 +156,15 @@ __device__ __forceinline__ Pair multiply_float16(Pair a, Pair b) {
   return result;
 }
 
-// Starts a copy of 16 bytes from global to shared memory, past L1. Unless `present`, it reads
-// nothing and writes zeros.
-__device__ __forceinline__ void copy_async(void* destination, const void* source,
-                                           bool present = true) {
-  asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;" ::"r"(shared_address(destination)),
-               "l"(__cvta_generic_to_global(source)), "r"(present ? 16 : 0)
-               : "memory");
+// If `wanted`, starts a copy of 16 bytes from global to shared memory, past L1. With `blank` it
+// reads nothing and writes zeros.
+__device__ __forceinline__ void copy_async_if(bool wanted, void* destination, const void* source,
+                                              bool blank = false) {
+  asm volatile(
+      "{ .reg .pred p; setp.ne.b32 p, %3, 0; @p cp.async.cg.shared.global [%0], [%1], 16, %2; }" ::
+          "r"(shared_address(destination)),
+      "l"(source), "r"(blank ? 0 : 16), "r"(int{wanted})
+      : "memory");
 }
 
 __device__ __forceinline__ void commit_copies() {
@@ -170,6 +207,55 @@ __device__ __forceinline__ void mma(const FragmentA& a, const FragmentB& b, Frag
 #undef ONNXQ_MMA
 
 #endif  // ONNXQ_TENSOR_CORES
+
+#ifdef ONNXQ_WARP_GROUPS
+
+// Lets wgmma see what this thread wrote to shared memory. A block barrier must follow.
+__device__ __forceinline__ void publish_to_wgmma() {
+  asm volatile("fence.proxy.async.shared::cta;" ::: "memory");
+}
+
+// These stop the compiler from moving a register's ordinary uses across a wgmma's fence or wait.
+__device__ __forceinline__ void pin(float& value) { asm volatile("" : "+f"(value)::"memory"); }
+__device__ __forceinline__ void pin(Pair& value) { asm volatile("" : "+r"(value)::"memory"); }
+
+// Must come between ordinary writes of registers and a wgmma that uses them.
+__device__ __forceinline__ void begin_wgmmas() {
+  asm volatile("wgmma.fence.sync.aligned;" ::: "memory");
+}
+
+#define ONNXQ_SUMS(i) \
+  "+f"(c[i].values[0]), "+f"(c[i].values[1]), "+f"(c[i].values[2]), "+f"(c[i].values[3])
+
+// Starts c [64 x 128] += a [64 x 16] times the transpose of b [128 x 16] in float16, across four
+// warps. Each holds 16 rows, as for mma. No operand may be touched until wait_for_wgmmas.
+__device__ __forceinline__ void wgmma(const FragmentA& a, uint64_t b, FragmentC (&c)[16]) {
+  asm volatile(
+      "{ .reg .pred accumulate; setp.ne.b32 accumulate, 1, 0;"
+      "wgmma.mma_async.sync.aligned.m64n128k16.f32.f16.f16 {"
+      "%0, %1, %2, %3, %4, %5, %6, %7, %8, %9, %10, %11, %12, %13, %14, %15, "
+      "%16, %17, %18, %19, %20, %21, %22, %23, %24, %25, %26, %27, %28, %29, %30, %31, "
+      "%32, %33, %34, %35, %36, %37, %38, %39, %40, %41, %42, %43, %44, %45, %46, %47, "
+      "%48, %49, %50, %51, %52, %53, %54, %55, %56, %57, %58, %59, %60, %61, %62, %63}, "
+      "{%64, %65, %66, %67}, %68, accumulate, 1, 1, 0; }"
+      : ONNXQ_SUMS(0), ONNXQ_SUMS(1), ONNXQ_SUMS(2), ONNXQ_SUMS(3), ONNXQ_SUMS(4), ONNXQ_SUMS(5),
+        ONNXQ_SUMS(6), ONNXQ_SUMS(7), ONNXQ_SUMS(8), ONNXQ_SUMS(9), ONNXQ_SUMS(10), ONNXQ_SUMS(11),
+        ONNXQ_SUMS(12), ONNXQ_SUMS(13), ONNXQ_SUMS(14), ONNXQ_SUMS(15)
+      : "r"(a.pairs[0]), "r"(a.pairs[1]), "r"(a.pairs[2]), "r"(a.pairs[3]), "l"(b));
+}
+
+#undef ONNXQ_SUMS
+
+__device__ __forceinline__ void commit_wgmmas() {
+  asm volatile("wgmma.commit_group.sync.aligned;" ::: "memory");
+}
+
+template <int kPending>
+__device__ __forceinline__ void wait_for_wgmmas() {
+  asm volatile("wgmma.wait_group.sync.aligned %0;" ::"n"(kPending) : "memory");
+}
+
+#endif  // ONNXQ_WARP_GROUPS
 
 }  // namespace onnxq::cuda::ptx
 

@@ -13,7 +13,7 @@ namespace {
 
 // Registers allow a multiprocessor this many warps. Blocks of 16 hold twice the scales.
 template <int kSpan>
-constexpr int kMostWarps = kSpan == kStep ? 16 : 8;
+constexpr int kMostWarps = kSpan == kStep ? 12 : 8;
 
 template <class F, int kGroups>
 __global__ void __launch_bounds__(kMostWarps<F::kSpan>* kWarpSize, 1)
@@ -22,58 +22,57 @@ __global__ void __launch_bounds__(kMostWarps<F::kSpan>* kWarpSize, 1)
   using T = typename F::T;
   constexpr int kSteps = F::kSliceLength / kStep;
   constexpr int kLookahead = kSteps < 8 / kGroups ? kSteps : 8 / kGroups;  // 32 registers at most
-  const int lane = threadIdx.x % kWarpSize, warp = threadIdx.x / kWarpSize;
-  const int warps = blockDim.x / kWarpSize, stride = warps * F::kSliceLength;
+  const int warp = threadIdx.x / kWarpSize, warps = blockDim.x / kWarpSize;
   const Tile tile = locate_tile(product, kWarpFeatures, kGroups * kMmaTokens);
   const int k_begin = static_cast<int>(tile.k_begin) + warp * F::kSliceLength;
-  const int k_end = static_cast<int>(tile.k_end);
-  const auto shared_of = [](int owner) {
-    return ptx::shared_memory() + owner * WeightStream<F>::kBytes;
-  };
-  WeightStream<F> stream(product.weight, tile.feature, k_end, shared_of(warp));
-
-  // The lane's run of the step at `k`, with zeros past M and K.
-  const int64_t token = tile.token + lane / 4;
-  const T* activations =
-      static_cast<const T*>(product.op.a) + token * product.weight.k + lane % 4 * kRun;
-  const auto load_run = [&](int k, int group) {
-    const int limit = token + group * kMmaTokens < product.op.m ? k_end - lane % 4 * kRun : 0;
-    const T* row = activations + group * kMmaTokens * product.weight.k;
-    return k < limit ? ptx::load<uint4>(row + k) : uint4{};
-  };
+  const int k_end = static_cast<int>(tile.k_end), stride = warps * F::kSliceLength;
+  constexpr uint32_t kWarpBytes = WeightStream<F>::kBytes;
+  WeightStream<F> stream(product.weight, tile.feature, k_end, warp * kWarpBytes);
 
   // Everything that the first slice needs is asked for ahead of the second's codes.
   ptx::wait_for_previous_kernel();
   stream.copy_codes(k_begin, 0);
   ptx::commit_copies();
   stream.fetch_table(k_begin);
-  uint4 runs[kLookahead][kGroups];
+
+  // Tokens past M repeat the last. A step past K keeps an earlier run, which meets a zero scale.
+  const uint8_t* activations[kGroups];
 #pragma unroll
-  for (int i = 0; i < kLookahead * kGroups; ++i) {
-    runs[i / kGroups][i % kGroups] = load_run(k_begin + i / kGroups * kStep, i % kGroups);
+  for (int group = 0; group < kGroups; ++group) {
+    const int64_t token = lesser(tile.token + group * kMmaTokens + lane() / 4, product.op.m - 1);
+    activations[group] = ptx::opaque(static_cast<const uint8_t*>(product.op.a) +
+                                     (token * product.weight.k + lane() % 4 * kRun) * sizeof(T));
   }
+  uint4 runs[kLookahead][kGroups] = {};
+  const auto load_run = [&](int k, int step, int group) {
+    const uint8_t* slice = ptx::opaque(activations[group] + k * sizeof(T));
+    ptx::load_if(step * kStep < k_end - k, runs[step % kLookahead][group],
+                 slice + step * kStep * sizeof(T));
+  };
+#pragma unroll
+  for (int i = 0; i < kLookahead * kGroups; ++i) load_run(k_begin, i / kGroups, i % kGroups);
   stream.copy_codes(k_begin + stride, 1);
   ptx::commit_copies();
   if (product.op.bias && threadIdx.x == 0) {
     ptx::prefetch(static_cast<const T*>(product.op.bias) + tile.feature);
   }
 
-  TokenGroupSums sums[kGroups] = {};
+  WarpSums<kGroups> sums = {};
 #pragma unroll 1
   for (int k = k_begin, buffer = 0; k < k_end; k += stride, buffer ^= 1) {
     stream.publish_table();
-    stream.fetch_table(k + stride);
     ptx::wait_for_copies<1>();
     __syncwarp();  // the slice is complete
+    stream.fetch_table(k + stride);
 #pragma unroll
     for (int step = 0; step < kSteps; ++step) {
+      if (step > 0 && step % 2 == 0) ptx::hold_back_loads();
       const StepWeights<F> weights(stream, buffer, step);
       const int ahead = step + kLookahead;
 #pragma unroll
       for (int group = 0; group < kGroups; ++group) {
-        uint4& run = runs[step % kLookahead][group];
-        weights.multiply(run, sums[group]);
-        run = load_run(k + ahead / kSteps * stride + ahead % kSteps * kStep, group);
+        weights.multiply(runs[step % kLookahead][group], sums, group);
+        load_run(k + ahead / kSteps * stride, ahead % kSteps, group);
       }
     }
     __syncwarp();  // the slice is free
@@ -81,8 +80,7 @@ __global__ void __launch_bounds__(kMostWarps<F::kSpan>* kWarpSize, 1)
     ptx::commit_copies();
   }
 
-#pragma unroll
-  for (int group = 0; group < kGroups; ++group) stash_sums(stream.scratch(), group, sums[group]);
+  stash_sums(stream.scratch(), sums);
   __syncthreads();  // every warp's sums are stashed
   const int quad = threadIdx.x % kWarpQuads, first = threadIdx.x / kWarpQuads;
   const int step = blockDim.x / kWarpQuads;
@@ -92,7 +90,8 @@ __global__ void __launch_bounds__(kMostWarps<F::kSpan>* kWarpSize, 1)
     Quad total = {};
 #pragma unroll 4
     for (int owner = 0; owner < warps; ++owner) {
-      total = total + load_aligned<kQuad>(scratch_quad(shared_of(owner), first + i * step, quad));
+      total = total + load_aligned<kQuad>(
+                          scratch_quad(shared_at(owner * kWarpBytes), first + i * step, quad));
     }
     return total;
   });

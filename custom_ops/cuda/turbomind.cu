@@ -153,7 +153,7 @@ void check_arrays(const Output* output, int64_t outputs, const Input* input, int
   check_array(input, inputs);
   const auto address = [](const void* pointer) { return reinterpret_cast<uintptr_t>(pointer); };
   require(address(output + outputs) <= address(input) || address(input + inputs) <= address(output),
-          "an output overlaps an input");
+          "an output overlaps another array");
 }
 
 void reformat(uint32_t* fragments, const uint32_t* words, int64_t k, int64_t n, bool packed_along_k,
@@ -188,6 +188,11 @@ const char* onnxq_convert_s4_k_m8(uint32_t* fragments, uint16_t* pairs, const ui
     const int64_t zero_words = check_matrix(groups, n), count = zero_words * kNibbles;
     check_arrays(pairs, 2 * count, scales, count);
     check_arrays(pairs, 2 * count, qzeros, zero_words);
+    const int64_t words = check_matrix(k, n);
+    check_arrays(pairs, 2 * count, qweight, words);
+    check_arrays(fragments, words, scales, count);
+    check_arrays(fragments, words, qzeros, zero_words);
+    check_arrays(fragments, words, pairs, 2 * count);
     reformat(fragments, qweight, k, n, false, stream);
     launch_items(ZeroScalePairs{pairs, scales, qzeros, type}, count, stream);
   });

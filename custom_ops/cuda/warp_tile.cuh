@@ -16,44 +16,46 @@ constexpr int kMmaTokens = 8;
 #ifdef ONNXQ_TENSOR_CORES
 
 // Of a lane's four features, 0 and 1 are rows r and r + 8 of the first mma, 2 and 3 of the second.
-using TokenGroupSums = FragmentC[2];
+template <int kGroups>
+using WarpSums = FragmentC[2][kGroups];
 
 // The weights of one step, ready to multiply.
 template <class F>
 class StepWeights {
  public:
   __device__ __forceinline__ StepWeights(const WeightStream<F>& stream, int buffer, int step) {
-    const int lane = threadIdx.x % kWarpSize;
-    const int own_entry = step * kBlocks + own_block();
-    const FeatureWords offsets = stream.offsets(own_entry);
+    const FeatureWords offsets = stream.offsets(step * kBlocks, own_block());
     if constexpr (F::kFolded) {
-      scales_[0] = stream.scales(own_entry);
+      scales_[0] = stream.scales(step * kBlocks, own_block());
     } else {
 #pragma unroll
       for (int i = 0; i < kBlocks; ++i) scales_[i] = stream.scales(step * kBlocks + i);
     }
 
     if constexpr (F::kBits == 4) {
-      const uint4 words = ptx::load_matrices(stream.chunk_at(buffer, lane % 8, lane / 8, step));
+      const uint4 words =
+          ptx::load_matrices(stream.locate_chunk(buffer, lane() % 8, lane() / 8, step));
       unpack(0, {words.x, 0}, offsets);
       unpack(1, {words.y, 0}, offsets);
       unpack(2, {words.z, 0}, offsets);
       unpack(3, {words.w, 0}, offsets);
     } else {
+      const uint8_t* run =
+          stream.locate_chunk(buffer, lane() / 4, 0, 2 * step, lane() % 4 / 2) + lane() % 2 * kRun;
 #pragma unroll
       for (int feature = 0; feature < 4; ++feature) {
-        const uint8_t* chunk = stream.chunk_at(buffer, lane / 4, feature, 2 * step + lane % 4 / 2);
-        unpack(feature, ptx::load<uint2>(chunk + lane % 2 * kRun), offsets);
+        unpack(feature, ptx::load<uint2>(run + feature * kSliceRowBytes), offsets);
       }
     }
   }
 
   // `run` is the lane's run of the activations of token lane / 4.
-  __device__ __forceinline__ void multiply(uint4 run, TokenGroupSums& sums) const {
+  template <int kGroups>
+  __device__ __forceinline__ void multiply(uint4 run, WarpSums<kGroups>& sums, int group) const {
 #pragma unroll
     for (int half = 0; half < 2; ++half) {
       if constexpr (F::kFolded) {
-        add_step(half, run, sums[half]);
+        add_step(half, run, sums[half][group]);
       } else {
         // Blocks of 16 differ in scale within a step, so each takes a turn with the other zeroed.
 #pragma unroll
@@ -63,7 +65,7 @@ class StepWeights {
 #pragma unroll
           for (int i = 0; i < 4; ++i) {
             const float scale = float_from_bits(scales_[block].at[2 * half + i / 2]);
-            sums[half].values[i] += scale * unscaled.values[i];
+            sums[half][group].values[i] += scale * unscaled.values[i];
           }
         }
       }
@@ -104,14 +106,19 @@ __device__ __forceinline__ float* scratch_quad(uint8_t* scratch, int token, int 
   return reinterpret_cast<float*>(scratch) + token * kWarpFeatures + (quad ^ (token & 6)) * kQuad;
 }
 
-__device__ __forceinline__ void stash_sums(uint8_t* scratch, int group,
-                                           const TokenGroupSums& sums) {
-  const int lane = threadIdx.x % kWarpSize;
+// Stashes as many tokens as fit, from group `first`.
+template <int kGroups>
+__device__ __forceinline__ void stash_sums(uint8_t* scratch, const WarpSums<kGroups>& sums,
+                                           int first = 0) {
 #pragma unroll
-  for (int i = 0; i < 2; ++i) {
-    const Quad quad = {
-        {sums[0].values[i], sums[0].values[2 + i], sums[1].values[i], sums[1].values[2 + i]}};
-    store_aligned(scratch_quad(scratch, group * kMmaTokens + 2 * (lane % 4) + i, lane / 4), quad);
+  for (int group = 0; group < kGroups && group < kScratchTokens / kMmaTokens; ++group) {
+    const FragmentC &low = sums[0][first + group], &high = sums[1][first + group];
+#pragma unroll
+    for (int i = 0; i < 2; ++i) {
+      const int token = group * kMmaTokens + 2 * (lane() % 4) + i;
+      store_aligned(scratch_quad(scratch, token, lane() / 4),
+                    Quad{{low.values[i], low.values[2 + i], high.values[i], high.values[2 + i]}});
+    }
   }
 }
 

@@ -85,60 +85,70 @@ struct Unpacker {
   }
 };
 
+__device__ __forceinline__ int lane() { return threadIdx.x % kWarpSize; }
+
+__device__ __forceinline__ uint8_t* shared_at(uint32_t offset) {
+  return ptx::shared_memory() + offset;
+}
+
 // One word for each of a lane's features. Lanes 4r to 4r + 3 have the features 4r to 4r + 3.
 using FeatureWords = Vector<uint32_t, 4>;
 
+// Each warp's part of shared memory is aligned to a slice's row, so a swizzled offset is one XOR
+// away from an offset that the lane keeps.
 template <class F>
 class WeightStream {
  public:
   static constexpr int kBytes = 2 * kSliceBytes + F::kEntries * kTableEntryBytes;
 
   __device__ __forceinline__ WeightStream(const Weight& weight, int64_t feature, int k_end,
-                                          uint8_t* shared)
-      : weight_(weight),
-        feature_(feature),
-        features_(static_cast<int>(lesser<int64_t>(weight.n - feature, kWarpFeatures))),
-        k_end_(k_end),
-        lane_(threadIdx.x % kWarpSize),
-        shared_(shared) {}
+                                          uint32_t start)
+      : weight_(weight), k_end_(k_end), start_(start) {
+    const int64_t code_row = feature + lane() / kChunksPerRow;
+    const int64_t table_row = feature + lane() / F::kEntries * F::kEntries;
+    code_rows_ = ptx::opaque(rows_from(code_row));
+    table_rows_ = ptx::opaque(rows_from(table_row));
+    codes_ = ptx::opaque(weight.codes + code_row * weight.code_stride +
+                         lane() % kChunksPerRow * kChunkBytes);
+    scale_row_ =
+        ptx::opaque(static_cast<const uint8_t*>(weight.scales) + table_row * weight.scale_stride);
+    zero_row_ = ptx::opaque(weight.zeros ? weight.zeros + table_row * weight.zero_stride : nullptr);
+#pragma unroll
+    for (int i = 0; i < F::kEntries; ++i) zeros_[i] = default_zeros(F::kBits);
+  }
 
   // Starts to copy the slice at `k`. What lies past N or K stays garbage, which is harmless: any
-  // code is finite, and it meets a zero activation or goes to an output that is never written.
-  __device__ __forceinline__ void copy_codes(int k, int buffer) const {
-    constexpr int kChunksPerRow = kSliceRowBytes / kChunkBytes, kChunkLength = 128 / F::kBits;
-    const int row = lane_ / kChunksPerRow, chunk = lane_ % kChunksPerRow;
-    const int own_k = k + chunk * kChunkLength;
-    const int rows_left = own_k < k_end_ ? features_ - row : 0;
-    const uint32_t stride = static_cast<uint32_t>(weight_.code_stride);
-    const uint8_t* source = weight_.codes + (feature_ + row) * weight_.code_stride +
-                            static_cast<uint32_t>(own_k) / (8 / F::kBits);
+  // code is finite, and it meets a zero scale or goes to an output that is never written.
+  __device__ __forceinline__ void copy_codes(uint32_t k, int buffer) const {
+    constexpr int kChunkLength = 8 * kChunkBytes / F::kBits;
+    const int chunk = lane() % kChunksPerRow;
+    const uint32_t rows = ptx::opaque(k + chunk * kChunkLength < k_end_ ? code_rows_ : 0);
+    const uint32_t first = lane_chunk(0, lane() / kChunksPerRow, chunk) + buffer * kSliceBytes;
+    const uint8_t* source = codes_ + k / (8 / F::kBits);
 #pragma unroll
-    for (int group = 0; group < kWarpFeatures / 4; ++group) {
-      if (4 * group < rows_left) {
-        ptx::copy_async(chunk_at(buffer, group, row, chunk), source + 4 * group * stride);
-      }
+    for (uint32_t group = 0; group < kWarpFeatures / 4; ++group) {
+      const uint32_t destination = (first ^ swizzle(group) * kChunkBytes) + group * kGroupBytes;
+      ptx::copy_async_if(4 * group < rows, shared_at(destination), source);
+      source = ptx::opaque(source + 4 * weight_.code_stride);
     }
   }
 
   // Starts to load the scales and zeros of the slice at `k`. A lane takes one entry of several
-  // features, so that neighbouring lanes read neighbouring addresses.
-  __device__ __forceinline__ void fetch_table(int k) {
-    const int row = lane_ / F::kEntries * F::kEntries, own_k = k + lane_ % F::kEntries * F::kSpan;
-    const int rows_left = own_k < k_end_ ? features_ - row : 0;
-    fetched_block_ = own_k >> weight_.block_shift;
-    const uint8_t* scales =
-        static_cast<const uint8_t*>(weight_.scales) + (feature_ + row) * weight_.scale_stride;
+  // features, so that neighbouring lanes read neighbouring addresses. Past K, scales are 0.
+  __device__ __forceinline__ void fetch_table(uint32_t k) {
+    const uint32_t own_k = k + lane() % F::kEntries * F::kSpan;
+    const uint32_t rows = ptx::opaque(own_k < k_end_ ? table_rows_ : 0);
+    block_ = own_k >> weight_.block_shift;
+#pragma unroll
+    for (int i = 0; i < F::kEntries; ++i) scales_[i] = 0;
     if (F::kFolded || weight_.scale_type == ONNXQ_FLOAT16) {
-      fetch<uint16_t>(scales_, scales + 2 * fetched_block_, weight_.scale_stride, rows_left, 0);
+      fetch<uint16_t>(scales_, rows, scale_row_ + 2 * block_, weight_.scale_stride);
     } else {
-      fetch<uint32_t>(scales_, scales + 4 * fetched_block_, weight_.scale_stride, rows_left, 0);
+      fetch<uint32_t>(scales_, rows, scale_row_ + 4 * block_, weight_.scale_stride);
     }
-    const uint8_t* zeros = weight_.zeros
-                               ? weight_.zeros + (feature_ + row) * weight_.zero_stride +
-                                     (F::kBits == 4 ? fetched_block_ >> 1 : fetched_block_)
-                               : nullptr;
-    fetch<uint8_t>(zeros_, zeros, weight_.zero_stride, zeros ? rows_left : 0,
-                   default_zeros(F::kBits));
+    if (weight_.zeros) {
+      fetch<uint8_t>(zeros_, rows, zero_row_ + block_ / (8 / F::kBits), weight_.zero_stride);
+    }
   }
 
   // Replaces the table by what was last fetched. The warp must synchronize before and after.
@@ -151,63 +161,81 @@ class WeightStream {
         const uint32_t scale = scales_[first + i];
         scales.at[i] = F::kFolded ? scale * 0x00010001
                                   : bits_of_float(scale_from_bits(scale, weight_.scale_type));
-        offsets.at[i] =
-            Unpacker<F>::offset_of(zero_of_block(zeros_[first + i], fetched_block_, F::kBits));
+        offsets.at[i] = Unpacker<F>::offset_of(zero_of_block(zeros_[first + i], block_, F::kBits));
       }
-      const int group = (lane_ / F::kEntries * F::kEntries + first) / 4;
-      uint8_t* entry = entry_at(lane_ % F::kEntries, group);
+      const uint32_t own = lane_entry(lane() / F::kEntries * F::kEntries / 4, lane() % F::kEntries);
+      uint8_t* entry = shared_at(own ^ first / 4 * kChunkBytes);
       ptx::store(entry, scales);
       ptx::store(entry + kTableEntryBytes / 2, offsets);
     }
   }
 
-  // Floats, or with kFolded, pairs of float16.
-  __device__ __forceinline__ FeatureWords scales(int entry) const {
-    return ptx::load<FeatureWords>(entry_at(entry, lane_ / 4));
+  // The lane's share of entry `common + own`, two numbers with no bit in common, of which only
+  // `own` depends on the lane. Its scales are floats, or with kFolded pairs of float16.
+  __device__ __forceinline__ FeatureWords scales(int common, int own = 0) const {
+    return ptx::load<FeatureWords>(locate_entry(common, own));
   }
 
-  __device__ __forceinline__ FeatureWords offsets(int entry) const {
-    return ptx::load<FeatureWords>(entry_at(entry, lane_ / 4) + kTableEntryBytes / 2);
+  __device__ __forceinline__ FeatureWords offsets(int common, int own = 0) const {
+    return ptx::load<FeatureWords>(locate_entry(common, own) + kTableEntryBytes / 2);
   }
 
-  // Chunk `chunk` of feature 4 * group + row.
-  __device__ __forceinline__ uint8_t* chunk_at(int buffer, int group, int row, int chunk) const {
-    return shared_ + buffer * kSliceBytes + (4 * group + row) * kSliceRowBytes +
-           (chunk ^ swizzle(group)) * kChunkBytes;
+  // Chunk `common + own`, likewise, of feature 4 * group + row. Later rows of the group follow at
+  // kSliceRowBytes.
+  __device__ __forceinline__ const uint8_t* locate_chunk(int buffer, int group, int row, int common,
+                                                         int own = 0) const {
+    const uint32_t first = lane_chunk(group, row, own) + buffer * kSliceBytes;
+    return shared_at(first ^ common * kChunkBytes);
   }
 
   // The code buffers, for other uses once the last slice is done.
-  __device__ __forceinline__ uint8_t* scratch() const { return shared_; }
+  __device__ __forceinline__ uint8_t* scratch() const { return shared_at(start_); }
 
  private:
+  static constexpr int kChunksPerRow = kSliceRowBytes / kChunkBytes;
+  static constexpr int kGroupBytes = 4 * kSliceRowBytes;
+
   // Eight different values, of which the first four differ even without their lowest bit. XOR-ed
   // into a chunk's position, it spreads over the banks both 8 rows of one chunk and 4 rows of two.
-  __device__ __forceinline__ static int swizzle(int index) {
+  __device__ __forceinline__ static uint32_t swizzle(uint32_t index) {
     return (index & 3) << 1 | (index >> 2 & 1);
   }
 
-  __device__ __forceinline__ uint8_t* entry_at(int entry, int group) const {
-    return shared_ + 2 * kSliceBytes + entry * kTableEntryBytes +
-           (group ^ swizzle(entry)) * kChunkBytes;
+  __device__ __forceinline__ uint32_t rows_from(int64_t row) const {
+    return static_cast<uint32_t>(row < weight_.n ? weight_.n - row : 0);
+  }
+
+  __device__ __forceinline__ uint32_t lane_chunk(int group, int row, int chunk) const {
+    return ptx::opaque(start_ + group * kGroupBytes + row * kSliceRowBytes +
+                       (chunk ^ swizzle(group)) * kChunkBytes);
+  }
+
+  __device__ __forceinline__ uint32_t lane_entry(int group, int entry) const {
+    return ptx::opaque(start_ + 2 * kSliceBytes + entry * kTableEntryBytes +
+                       (group ^ swizzle(entry)) * kChunkBytes);
+  }
+
+  __device__ __forceinline__ const uint8_t* locate_entry(int common, int own) const {
+    return shared_at((lane_entry(lane() / 4, own) ^ swizzle(common) * kChunkBytes) +
+                     common * kTableEntryBytes);
   }
 
   template <class Stored>
-  __device__ __forceinline__ static void fetch(uint32_t (&words)[F::kEntries],
-                                               const uint8_t* source, int64_t stride, int present,
-                                               uint32_t otherwise) {
+  __device__ __forceinline__ static void fetch(uint32_t (&words)[F::kEntries], uint32_t rows,
+                                               const uint8_t* source, int64_t stride) {
 #pragma unroll
-    for (int i = 0; i < F::kEntries; ++i) {
-      words[i] = otherwise;
-      if (i < present) words[i] = ptx::load<Stored>(source + i * static_cast<uint32_t>(stride));
+    for (uint32_t i = 0; i < F::kEntries; ++i) {
+      ptx::load_if<Stored>(i < rows, words[i], source);
+      source = ptx::opaque(source + stride);
     }
   }
 
   const Weight& weight_;
-  const int64_t feature_;
-  const int features_, k_end_, lane_;
-  uint8_t* const shared_;
-  uint32_t scales_[F::kEntries], zeros_[F::kEntries];
-  int fetched_block_;
+  const uint32_t k_end_, start_;
+  const uint8_t *codes_, *scale_row_, *zero_row_;      // at the lane's first feature
+  uint32_t code_rows_, table_rows_;                    // from there to N
+  uint32_t scales_[F::kEntries], zeros_[F::kEntries];  // as fetched
+  uint32_t block_;                                     // that they belong to
 };
 
 #endif  // ONNXQ_TENSOR_CORES

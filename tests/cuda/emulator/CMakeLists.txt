@@ -14,3 +14,11 @@ target_compile_options(onnxq_cuda PRIVATE -ffp-contract=off -Wno-unknown-pragmas
 target_compile_options(onnxq_cuda PRIVATE --param=asan-stack=0 -fno-sanitize=undefined)
 set_source_files_properties(simt.cc PROPERTIES COMPILE_OPTIONS -fno-sanitize=all)
 set_source_files_properties(${kernels} PROPERTIES LANGUAGE CXX COMPILE_OPTIONS -O1)
+set_source_files_properties(${emulator} PROPERTIES COMPILE_FLAGS -O2)
+
+# Just the C entry point over these kernels, which is much quicker to build than the whole library.
+file(GLOB entry CONFIGURE_DEPENDS ${PROJECT_SOURCE_DIR}/entry/*.cc)
+add_library(onnxq_without_cpu SHARED EXCLUDE_FROM_ALL ${entry} no_cpu.cc)
+target_link_libraries(onnxq_without_cpu PRIVATE onnxq_cuda Threads::Threads)
+target_compile_definitions(onnxq_without_cpu PRIVATE
+  ONNXQ_WITH_CUDA ONNXQ_CUDA_ARCHITECTURES="emulated")

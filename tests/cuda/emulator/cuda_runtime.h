@@ -31,8 +31,14 @@ inline const dim3& blockIdx = simt::position.block;
 inline const dim3& blockDim = simt::position.block_size;
 inline const dim3& gridDim = simt::position.grid_size;
 
-inline void __syncthreads() { simt::block_barrier(); }
-inline void __syncwarp() { simt::warp_barrier(); }
+inline void __syncthreads(simt::Line line = {}) {
+  if (!simt::is_omitted(line)) simt::block_barrier();
+}
+
+inline void __syncwarp(simt::Line line = {}) {
+  if (!simt::is_omitted(line)) simt::warp_barrier();
+}
+
 float __shfl_xor_sync(uint32_t mask, float value, int lane_mask);
 
 enum cudaError_t { cudaSuccess, cudaErrorLaunchFailure };

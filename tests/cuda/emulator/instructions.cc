@@ -67,39 +67,90 @@ Pair make_pair(float low, float high) {
   return narrow(low) | narrow(high) << 16;
 }
 
+// `b` is a FragmentB for mma, and a descriptor for wgmma.
 struct MmaOperands {
   const FragmentA& a;
-  const FragmentB& b;
-  FragmentC& c;
+  const void* b;
+  FragmentC* c;
 };
 
+using MatrixA = float[16][16];
+using MatrixB = float[16][8];
+
 template <class T>
-void run_mma(void* const operands[]) {
-  float a[16][16], b[16][8], products[16][8] = {};
+void collect_a(void* const operands[], MatrixA& a) {
   for (int lane = 0; lane < kWarpSize; ++lane) {
-    const MmaOperands& own = of_lane<MmaOperands>(operands, lane);
 #pragma GCC unroll 8
     for (int value = 0; value < 8; ++value) {
       const simt::Element at = simt::mma_a(lane, value);
-      a[at.row][at.column] = element<T>(own.a.pairs[value / 2], value % 2);
-    }
-#pragma GCC unroll 4
-    for (int value = 0; value < 4; ++value) {
-      const simt::Element at = simt::mma_b(lane, value);
-      b[at.row][at.column] = element<T>(own.b.pairs[value / 2], value % 2);
+      const Pair pair = of_lane<MmaOperands>(operands, lane).a.pairs[value / 2];
+      a[at.row][at.column] = element<T>(pair, value % 2);
     }
   }
-  for (int k = 0; k < 16; ++k) {
-    for (int row = 0; row < 16; ++row) {
-      for (int column = 0; column < 8; ++column) products[row][column] += a[row][k] * b[k][column];
-    }
+}
+
+// Adds a times b to each lane's fragment c[index].
+void accumulate(const MatrixA& a, const MatrixB& b, void* const operands[], int index) {
+  using Row = float __attribute__((vector_size(32), aligned(4), may_alias));
+  Row products[16] = {};
+  for (int row = 0; row < 16; ++row) {
+    for (int k = 0; k < 16; ++k) products[row] += a[row][k] * *reinterpret_cast<const Row*>(b[k]);
   }
   for (int lane = 0; lane < kWarpSize; ++lane) {
 #pragma GCC unroll 4
     for (int value = 0; value < 4; ++value) {
       const simt::Element at = simt::mma_c(lane, value);
-      of_lane<MmaOperands>(operands, lane).c.values[value] += products[at.row][at.column];
+      of_lane<MmaOperands>(operands, lane).c[index].values[value] += products[at.row][at.column];
     }
+  }
+}
+
+template <class T>
+void run_mma(void* const operands[]) {
+  MatrixA a;
+  MatrixB b;
+  collect_a<T>(operands, a);
+  for (int lane = 0; lane < kWarpSize; ++lane) {
+    const auto& own = *static_cast<const FragmentB*>(of_lane<MmaOperands>(operands, lane).b);
+#pragma GCC unroll 4
+    for (int value = 0; value < 4; ++value) {
+      const simt::Element at = simt::mma_b(lane, value);
+      b[at.row][at.column] = element<T>(own.pairs[value / 2], value % 2);
+    }
+  }
+  accumulate(a, b, operands, 0);
+}
+
+constexpr int kWgmmaRows = 128;  // of its second operand
+
+// The rows of that operand which one lane watches.
+using WatchedRows = std::array<uint16_t, kWgmmaRows / kWarpSize * 16>;
+
+uint16_t read_operand(uint64_t descriptor, int row, int column) {
+  uint16_t bits;
+  std::memcpy(&bits, shared_memory() + simt::wgmma_b_address(descriptor, row, column), sizeof bits);
+  return bits;
+}
+
+WatchedRows watch(uint64_t descriptor) {
+  WatchedRows rows;
+  const int first = threadIdx.x % kWarpSize * (kWgmmaRows / kWarpSize);
+  for (size_t i = 0; i < rows.size(); ++i)
+    rows[i] = read_operand(descriptor, first + i / 16, i % 16);
+  return rows;
+}
+
+// A warp's 16 rows of a wgmma depend on no other warp's registers.
+void run_wgmma(void* const operands[]) {
+  const uint64_t descriptor = *static_cast<const uint64_t*>(of_lane<MmaOperands>(operands, 0).b);
+  MatrixA a;
+  collect_a<Float16>(operands, a);
+  for (int index = 0; index < kWgmmaRows / 8; ++index) {
+    MatrixB b;
+    for (int i = 0; i < 16 * 8; ++i) {
+      b[i / 8][i % 8] = kFloat16Values[read_operand(descriptor, 8 * index + i % 8, i / 8)];
+    }
+    accumulate(a, b, operands, index);
   }
 }
 
@@ -132,13 +183,19 @@ Pair multiply_float16(Pair a, Pair b) {
   return make_pair<T>(element<T>(a, 0) * element<T>(b, 0), element<T>(a, 1) * element<T>(b, 1));
 }
 
-void copy_async(void* destination, const void* source, bool present) {
+void copy_async_if(bool wanted, void* destination, const void* source, bool blank) {
+  if (!wanted) return;
   if (!simt::is_shared(destination) || simt::is_shared(source)) {
     simt::fail("cp.async copies from global to shared memory");
   }
   simt::access(destination, 16, __builtin_return_address(0));
   simt::access(source, 16, nullptr);
-  simt::start_copy(destination, present ? source : nullptr);
+  // The hardware may also write at once, so whoever still reads the old bytes must go wrong.
+  std::memset(destination, simt::kGarbage, 16);
+  simt::thread_state().copies.start([destination, source = blank ? nullptr : source] {
+    source ? std::memcpy(destination, source, 16) : std::memset(destination, 0, 16);
+    simt::thread_state().unpublished_copies = true;
+  });
 }
 
 uint4 load_matrices(const void* row) {
@@ -164,10 +221,25 @@ uint4 load_matrices(const void* row) {
 
 template <class T>
 void mma(const FragmentA& a, const FragmentB& b, FragmentC& c) {
-  MmaOperands own = {a, b, c};
+  MmaOperands own = {a, &b, &c};
   simt::warp_collective(run_mma<T>, &own);
 }
 template void mma<Float16>(const FragmentA&, const FragmentB&, FragmentC&);
 template void mma<BFloat16>(const FragmentA&, const FragmentB&, FragmentC&);
+
+// The sums change only at the wait, and until then the other operands must stay as they were.
+void wgmma(const FragmentA& a, uint64_t b, FragmentC (&c)[16]) {
+  if (simt::thread_state().unpublished_copies) simt::fail("wgmma without a proxy fence");
+  if (simt::thread_state().unfenced_registers) simt::fail("wgmma without a wgmma.fence");
+  if (b >> 62 != 1 || blockDim.x % 128) simt::fail("only 128-byte swizzles by whole warpgroups");
+  simt::access(shared_memory() + simt::wgmma_b_address(b, kWgmmaRows - 1, 15), 2, nullptr);
+  simt::thread_state().wgmmas.start([&a, b, &c, a_before = a, b_before = watch(b)] {
+    if (std::memcmp(&a, &a_before, sizeof a) != 0 || watch(b) != b_before) {
+      simt::fail("an operand of a wgmma changed while it ran");
+    }
+    MmaOperands own = {a, &b, c};
+    simt::warp_collective(run_wgmma, &own);
+  });
+}
 
 }  // namespace onnxq::cuda::ptx

@@ -4,12 +4,14 @@
 //   ONNXQ_EMULATED_CARD   a name from kCards; the first by default
 //   ONNXQ_EMULATED_ORDER  forward (default), reverse or shuffled
 //   ONNXQ_EMULATED_BANKS  if set, a bank conflict fails the launch
+//   ONNXQ_EMULATED_OMIT   FILE:LINE of a barrier, wait or fence to leave out, as a planted fault
+//   ONNXQ_EMULATED_TAIL   if set, only the last block of a grid runs, so that its shape can be vast
 #include <cstdlib>
 #include <cstring>
 #include <map>
 #include <mutex>
+#include <set>
 #include <string>
-#include <vector>
 
 #include "cuda_runtime.h"
 
@@ -30,7 +32,7 @@ constexpr size_t kDefaultSharedBytes = 48 << 10;
 
 std::mutex mutex;  // the emulator runs one grid at a time
 std::map<const void*, size_t> shared_limits;
-std::vector<const void*> launched_kernels;
+std::set<const void*> launched_kernels;
 thread_local std::string last_error;
 
 cudaError_t refuse(const std::string& reason) {
@@ -72,7 +74,9 @@ cudaError_t cudaDeviceGetAttribute(int* value, cudaDeviceAttr attribute, int dev
 }
 
 cudaError_t cudaFuncGetAttributes(cudaFuncAttributes* attributes, const void*) {
-  *attributes = {current_card().architecture, 1024};
+  // Launch bounds are not emulated. This is the one by which launch.cu's probe shows sm_90a.
+  const int architecture = current_card().architecture;
+  *attributes = {architecture, architecture == 90 ? 128 : 1024};
   return cudaSuccess;
 }
 
@@ -104,11 +108,17 @@ cudaError_t simt::launch(const cudaLaunchConfig_t& config, const void* kernel,
   const auto order = orders.find(setting("ONNXQ_EMULATED_ORDER", "forward"));
   if (order == orders.end()) return refuse("unknown thread order");
 
-  launched_kernels.push_back(kernel);
-  const bool count_conflicts = std::getenv("ONNXQ_EMULATED_BANKS");
-  const Outcome outcome =
-      run({blocks, threads, config.dynamicSmemBytes, order->second, starts_early, count_conflicts},
-          thread);
+  launched_kernels.insert(kernel);
+  const size_t skipped = std::getenv("ONNXQ_EMULATED_TAIL") ? size_t{blocks.x} * blocks.y - 1 : 0;
+  const Grid grid = {blocks,
+                     threads,
+                     config.dynamicSmemBytes,
+                     order->second,
+                     starts_early,
+                     std::getenv("ONNXQ_EMULATED_BANKS") != nullptr,
+                     skipped,
+                     setting("ONNXQ_EMULATED_OMIT", "")};
+  const Outcome outcome = run(grid, thread);
   if (!outcome.fault.empty()) return refuse(outcome.fault);
   if (outcome.bank_conflicts) {
     return refuse(std::to_string(outcome.bank_conflicts) + " bank conflicts");
@@ -116,11 +126,9 @@ cudaError_t simt::launch(const cudaLaunchConfig_t& config, const void* kernel,
   return cudaSuccess;
 }
 
-// Removes and returns the latest kernel that was launched, or null, so that tests can see the path.
+// Forgets and returns one of the kernels that were launched, or null, so that tests see the path.
 extern "C" [[gnu::visibility("default")]] const void* onnxq_emulated_pop_kernel() {
   const std::lock_guard<std::mutex> lock(mutex);
   if (launched_kernels.empty()) return nullptr;
-  const void* kernel = launched_kernels.back();
-  launched_kernels.pop_back();
-  return kernel;
+  return launched_kernels.extract(launched_kernels.begin()).value();
 }

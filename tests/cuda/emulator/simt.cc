@@ -20,31 +20,20 @@ Position position;
 namespace {
 
 constexpr size_t kStackBytes = 64 << 10;
-constexpr size_t kCopyBytes = 16;
-constexpr uint8_t kGarbage = 0xFF;
 // An address up to this far outside shared memory is taken for an overrun of it.
 constexpr size_t kSharedGuardBytes = 256 << 10;
 constexpr size_t kLargestSharedBytes = 256 << 10;
 
 enum class State { kReady, kAtWarpCollective, kAtBlockBarrier, kDone };
 
-struct Copy {
-  void* destination;
-  const void* source;
-  size_t group;
-};
-
 // swapcontext makes a system call on each switch, so a ucontext only starts a fiber.
 using Resumption = void* [5];
 
-struct Fiber {
+struct Fiber : ThreadState {
   std::unique_ptr<char[]> stack{new char[kStackBytes]};
   Resumption resumption;
   bool started = false;
   State state;
-  bool awaited_previous_grid;
-  std::vector<Copy> copies;
-  size_t committed_groups;
 };
 
 struct Warp {
@@ -76,6 +65,7 @@ void fiber_main() {
   while (true) {
     (*kernel)();
     if (!current().copies.empty()) fail("a thread ended with a cp.async that it never waited for");
+    if (!current().wgmmas.empty()) fail("a thread ended with a wgmma that it never waited for");
     if (!current().awaited_previous_grid) fail("a thread never waited for the previous kernel");
     suspend(State::kDone);
   }
@@ -131,7 +121,7 @@ void run_block() {
   std::memset(shared_memory(), kGarbage, grid->shared_bytes);
   std::for_each(begin, end, [](Fiber& fiber) {
     fiber.awaited_previous_grid = !grid->starts_early;
-    fiber.committed_groups = 0;
+    fiber.unpublished_copies = fiber.unfenced_registers = false;
   });
   while (true) {
     std::for_each(begin, end, [](Fiber& fiber) { fiber.state = State::kReady; });
@@ -164,7 +154,9 @@ Outcome run(const Grid& launched, const std::function<void()>& thread) {
   warps.assign(launched.threads.x / kWarpSize, {});
 
   int64_t conflicts = 0;
-  for (unsigned block : arrange(size_t{launched.blocks.x} * launched.blocks.y)) {
+  const size_t blocks = size_t{launched.blocks.x} * launched.blocks.y;
+  for (unsigned block : arrange(blocks - launched.skipped_blocks)) {
+    block += launched.skipped_blocks;
     position.block = {block % launched.blocks.x, block / launched.blocks.x, 0};
     run_block();
     conflicts += banks.take_conflicts();
@@ -179,6 +171,13 @@ Outcome run(const Grid& launched, const std::function<void()>& thread) {
 void fail(const char* reason) {
   fault = reason;
   jump(scheduler);
+}
+
+bool is_omitted(Line line) {
+  if (grid->omitted.empty()) return false;
+  const char* folder_end = std::strrchr(line.file, '/');
+  return grid->omitted ==
+         (folder_end ? folder_end + 1 : line.file) + (":" + std::to_string(line.number));
 }
 
 void block_barrier() { suspend(State::kAtBlockBarrier); }
@@ -212,30 +211,9 @@ void access(const void* address, size_t bytes, const void* site) {
   }
   const ptrdiff_t offset = static_cast<const uint8_t*>(address) - shared_memory();
   if (offset < 0 || offset + bytes > grid->shared_bytes) fail("shared memory overrun");
-  if (grid->count_conflicts) banks.record(site, position.thread.x, offset, bytes);
+  if (grid->count_conflicts && site) banks.record(site, position.thread.x, offset, bytes);
 }
 
-void start_copy(void* destination, const void* source) {
-  std::memset(destination, kGarbage, kCopyBytes);
-  current().copies.push_back({destination, source, current().committed_groups});
-}
-
-void commit_copies() { ++current().committed_groups; }
-
-void wait_for_copies(size_t pending_groups) {
-  std::vector<Copy>& copies = current().copies;
-  auto copy = copies.begin();
-  for (; copy != copies.end() && copy->group + pending_groups < current().committed_groups;
-       ++copy) {
-    if (copy->source) {
-      std::memcpy(copy->destination, copy->source, kCopyBytes);
-    } else {
-      std::memset(copy->destination, 0, kCopyBytes);
-    }
-  }
-  copies.erase(copies.begin(), copy);
-}
-
-void await_previous_grid() { current().awaited_previous_grid = true; }
+ThreadState& thread_state() { return current(); }
 
 }  // namespace simt

@@ -9,10 +9,12 @@
 #include <cstdint>
 #include <functional>
 #include <string>
+#include <vector>
 
 namespace simt {
 
 constexpr int kWarpSize = 32;
+constexpr uint8_t kGarbage = 0xFF;  // a NaN in each float type
 
 struct Dimensions {
   unsigned x, y, z;
@@ -30,8 +32,10 @@ struct Grid {
   Dimensions blocks, threads;
   size_t shared_bytes;
   Order order;
-  bool starts_early;     // then no thread may touch global memory before await_previous_grid()
-  bool count_conflicts;  // slow
+  bool starts_early;      // then no thread may touch global memory until it has waited
+  bool count_conflicts;   // slow
+  size_t skipped_blocks;  // from the start
+  std::string omitted;    // FILE:LINE of a barrier, wait or fence that is to do nothing
 };
 
 struct Outcome {
@@ -46,6 +50,15 @@ Outcome run(const Grid& grid, const std::function<void()>& thread);
 // Abandons the grid. The caller's destructors do not run.
 [[noreturn]] void fail(const char* reason);
 
+// As a default argument, where the caller is.
+struct Line {
+  const char* file;
+  int number;
+  Line(const char* file = __builtin_FILE(), int number = __builtin_LINE())
+      : file(file), number(number) {}
+};
+bool is_omitted(Line line);
+
 void block_barrier();
 void warp_barrier();
 
@@ -53,7 +66,7 @@ void warp_barrier();
 using Instruction = void (*)(void* const operands[kWarpSize]);
 void warp_collective(Instruction instruction, void* operands);
 
-// Uninitialized: every byte is 0xFF, which is a NaN in each float type.
+// Each block finds it full of kGarbage.
 uint8_t* shared_memory();
 bool is_shared(const void* address);
 
@@ -61,11 +74,35 @@ bool is_shared(const void* address);
 // that come here from one `site` for the nth time count as one instruction, for bank conflicts.
 void access(const void* address, size_t bytes, const void* site);
 
-// The destination is garbage from the start of a copy until its wait. A null source gives zeros.
-void start_copy(void* destination, const void* source);
-void commit_copies();
-void wait_for_copies(size_t pending_groups);
+// Asynchronous instructions, in the groups that they were committed in. Each completes as late as
+// the hardware might: only when it is waited for.
+class AsyncQueue {
+ public:
+  void start(std::function<void()> complete) { pending_.push_back({std::move(complete), groups_}); }
+  void commit() { ++groups_; }
+  bool empty() const { return pending_.empty(); }
 
-void await_previous_grid();
+  void wait(size_t pending_groups) {
+    auto next = pending_.begin();
+    for (; next != pending_.end() && next->group + pending_groups < groups_; ++next)
+      next->complete();
+    pending_.erase(pending_.begin(), next);
+  }
+
+ private:
+  struct Operation {
+    std::function<void()> complete;
+    size_t group;
+  };
+  std::vector<Operation> pending_;
+  size_t groups_ = 0;
+};
+
+struct ThreadState {
+  AsyncQueue copies, wgmmas;
+  bool awaited_previous_grid;
+  bool unpublished_copies, unfenced_registers;  // either would make a wgmma undefined
+};
+ThreadState& thread_state();
 
 }  // namespace simt

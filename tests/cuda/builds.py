@@ -1,0 +1,55 @@
+"""Builds of the op library for the CUDA checks. They are incremental, and take a lock."""
+
+import fcntl
+import os
+import subprocess
+from functools import cache
+from pathlib import Path
+
+ROOT = Path(__file__).resolve().parents[2]
+KERNELS = ROOT / "custom_ops" / "cuda"
+EMULATOR = ROOT / "tests" / "cuda" / "emulator"
+
+_EMULATED = (f"-DONNXQ_CUDA_SOURCE_DIR={EMULATOR}", "-DONNXQ_WERROR=ON")
+
+
+def run(*command, **options):
+    """The command's output. A failure shows it."""
+    done = subprocess.run(list(map(str, command)), capture_output=True, text=True, **options)
+    if done.returncode:
+        raise RuntimeError(f"{command[0]} failed:\n{done.stdout[-4000:]}\n{done.stderr[-4000:]}")
+    return done.stdout
+
+
+def build(name, target, *options):
+    """Builds a target in a folder of that name, which is returned."""
+    folder = Path(os.environ.get("ONNXQ_BUILD", ROOT / "build")) / name
+    folder.mkdir(parents=True, exist_ok=True)
+    with open(folder / "lock", "w") as lock:
+        fcntl.flock(lock, fcntl.LOCK_EX)
+        run("cmake", "-S", ROOT / "custom_ops", "-B", folder, *options)
+        run("cmake", "--build", folder, "--target", target, "--parallel", os.cpu_count())
+    return folder
+
+
+@cache
+def emulated_library():
+    """The whole library, with the CUDA glue and the emulated kernels on the CPU provider."""
+    options = (*_EMULATED, "-DCMAKE_CXX_FLAGS_RELEASE=-O1")
+    return build("emulated", "onnxq", *options) / "libonnxq.so"
+
+
+@cache
+def sanitized_library():
+    """The C entry point and the emulated kernels under AddressSanitizer."""
+    options = (*_EMULATED, "-DCMAKE_CXX_FLAGS_RELEASE=-O1", "-DONNXQ_SANITIZE=ON")
+    folder = build("emulated-sanitized", "onnxq_without_cpu", *options)
+    return folder / "emulated_cuda" / "libonnxq_without_cpu.so"
+
+
+def sanitizer_environment():
+    """Python is not instrumented, so the runtimes go in first."""
+    runtimes = [
+        run("c++", f"-print-file-name={lib}.so").strip() for lib in ("libasan", "libstdc++")
+    ]
+    return os.environ | {"LD_PRELOAD": " ".join(runtimes), "ASAN_OPTIONS": "detect_leaks=0"}

@@ -1,0 +1,56 @@
+"""Run the CUDA cases in a process of their own, as a sanitizer needs. Exits 1 if any is wrong.
+
+python -m tests.cuda.run_cases LIBRARY [--multiprocessors N] [--only TEXT] [--every N]
+"""
+
+import argparse
+import sys
+from importlib.util import find_spec
+
+from onnxq.errors import CheckFailed
+from onnxq.kernels import checking, oracle
+from onnxq.kernels.binding import Library
+from onnxq.kernels.cases import all_cases
+from onnxq.kernels.driver import Gpu
+from onnxq.kernels.harness import Host, check_case
+from tests.cuda.shapes import card_cases, split_cases
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("library")
+    parser.add_argument("--multiprocessors", type=int, default=1, help="of the card")
+    parser.add_argument("--only", default="", help="run the cases whose name holds this")
+    parser.add_argument("--every", type=int, default=1, help="of the shared cases, run one in N")
+    parser.add_argument("--every-large", type=int, default=1, help="likewise, of the card's cases")
+    parser.add_argument("--torch", action="store_true", help="judge by torch rather than numpy")
+    options = parser.parse_args()
+
+    library = Library(options.library)
+    memory = Host("cuda") if library.cuda_architectures() == ["emulated"] else Gpu()
+    judge = checking.torch_outputs if options.torch else oracle.outputs
+    large = list(card_cases(options.multiprocessors))[:: options.every_large]
+    cases = [*all_cases()[:: options.every], *split_cases(), *large]
+    cases = [case for case in cases if options.only in case.name]
+    failures = 0
+    for case in cases:
+        try:
+            check_case(library, case, memory, judge=judge)
+        except CheckFailed as error:
+            failures += 1
+            print(error, flush=True)
+    print(f"{len(cases) - failures} of {len(cases)} cases are right")
+
+    if not options.only and find_spec("ml_dtypes"):
+        from tests.cuda.turbomind import TURBOMIND_SHAPES, check_turbomind
+
+        for shape in TURBOMIND_SHAPES:
+            check_turbomind(library, memory, *shape)
+        print("the TurboMind operations are right")
+    elif not options.only:
+        print("skipped the TurboMind operations: onnxq.layouts needs ml_dtypes")
+    return 1 if failures or not cases else 0
+
+
+if __name__ == "__main__":
+    sys.exit(main())

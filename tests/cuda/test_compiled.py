@@ -1,0 +1,79 @@
+"""The machine code in the library that is installed."""
+
+import os
+import re
+from collections import Counter
+
+import pytest
+
+import onnxq
+from onnxq.kernels.binding import Library
+from tests.cuda import builds, tools
+
+
+@pytest.fixture(scope="module")
+def dump():
+    path = onnxq.library_path()
+    if Library(path).cuda_architectures() != ["75-real", "80-real", "90a-real", "90-virtual"]:
+        tools.lacking("needs a library that was built with nvcc for the default architectures")
+    cuobjdump = tools.program("cuobjdump", "nvidia-cuda-cuobjdump")
+    disassembler = tools.program("nvdisasm", "nvidia-cuda-nvdisasm")
+    environment = os.environ | {"NVDISASM_PATH": str(disassembler.parent)}
+    return lambda *options: builds.run(cuobjdump, *options, path, env=environment)
+
+
+@pytest.fixture(scope="module")
+def resources(dump):
+    """(architecture, mangled name, {"REG": 32, "STACK": 0, ...}) of each kernel."""
+    kernels = []
+    for architecture, text in re.findall(
+        r"arch = (\w+)(.*?)(?=Fatbin|\Z)", dump("-res-usage"), re.S
+    ):
+        for name, usage in re.findall(r"Function (\S+):\s+(.*)", text):
+            figures = {key: int(value) for key, value in re.findall(r"(\w+):(\d+)", usage)}
+            kernels.append((architecture, name, figures))
+    return kernels
+
+
+def test_every_architecture_has_every_kernel_and_newer_cards_have_ptx(dump, resources):
+    counts = Counter(architecture for architecture, _, _ in resources)
+    assert set(counts) == {"sm_75", "sm_80", "sm_90a"}
+    assert len(set(counts.values())) == 1
+    assert len(re.findall(r"sm_90\.ptx", dump("-lptx"))) == len(list(builds.KERNELS.glob("*.cu")))
+
+
+def test_no_kernel_spills_or_has_a_stack_frame(resources):
+    assert resources
+    assert [(arch, name) for arch, name, used in resources if used["STACK"] or used["LOCAL"]] == []
+
+
+def test_no_kernel_has_static_shared_memory(resources):
+    """It would move the dynamic part, whose swizzles count on its alignment."""
+    reserved = {"sm_75": 0, "sm_80": 0, "sm_90a": 1024}
+    assert [(arch, name) for arch, name, used in resources if used["SHARED"] > reserved[arch]] == []
+
+
+FLOAT16, BFLOAT16 = "7Float16ELi4ELi32E", "8BFloat16ELi4ELi32E"  # 4 bits, in mangled names
+STREAMING = ["LDGSTS.E.BYPASS.128", "LDS.128", "LOP3", "PRMT"]
+
+
+@pytest.mark.parametrize(
+    ("architecture", "kernel", "instructions"),
+    [
+        ("sm_80", f"mma_gemv.*{FLOAT16}", [*STREAMING, "HMMA.16816.F32", "LDSM", "LDG.E.128"]),
+        ("sm_90a", f"mma_gemv.*{BFLOAT16}", [*STREAMING, "HMMA.16816.F32.BF16", "LDG.E.128"]),
+        ("sm_80", f"8mma_gemm.*{FLOAT16}Lb1", [*STREAMING, "HMMA.16816.F32", "LDSM"]),
+        ("sm_90a", f"8mma_gemm.*{BFLOAT16}", [*STREAMING, "HMMA.16816.F32.BF16", "LDSM"]),
+        ("sm_90a", f"wgmma_gemm.*{FLOAT16}", [*STREAMING, "HGMMA.64x128x16.F32"]),
+        ("sm_75", "plain_gemvIf", ["LDG.E.128"]),
+        ("sm_80", "gather_rows.*7Float16", ["STG.E.128"]),
+        ("sm_90a", "round_groupsIfLi4", ["LDG.E.128", "STG.E.128"]),
+    ],
+)
+def test_the_intended_instructions_are_used(dump, resources, architecture, kernel, instructions):
+    name = next(n for arch, n, _ in resources if arch == architecture and re.search(kernel, n))
+    code = dump("-sass", "-arch", architecture, "-fun", name)
+    assert [instruction for instruction in instructions if instruction not in code] == []
+    assert not re.search(r"\b(LD|ST)\.E", code), "an access that does not know its address space"
+    if "wgmma" in kernel:  # when ptxas cannot let them overlap, it waits for each by itself
+        assert code.count("HGMMA") == 4 * code.count("WARPGROUP.ARRIVE")

@@ -1,0 +1,66 @@
+"""Tensors past 4 GB, in address space that is never touched: only a grid's last block runs."""
+
+import mmap
+
+import numpy as np
+import pytest
+
+from onnxq.kernels.binding import Context, Gather, KernelError, MatMul, Round, Weight
+from onnxq.kernels.elements import ONNX_TYPES
+
+CUDA, FLOAT16, MAP_NORESERVE = Context(device=1), ONNX_TYPES["float16"], 0x4000
+
+
+def vast(dtype, *shape):
+    size = int(np.prod(shape)) * np.dtype(dtype).itemsize
+    memory = mmap.mmap(-1, size, flags=mmap.MAP_PRIVATE | MAP_NORESERVE)
+    return np.frombuffer(memory, dtype).reshape(shape)
+
+
+def weight_with_last_row(n, k):
+    """A weight whose last row is 0.5 (3 − 8, 12 − 8, ...), and the arrays that hold it."""
+    codes, scales = vast(np.uint8, n, k // 2), vast(np.float16, n, k // 32)
+    codes[-1], scales[-1] = 0xC3, 0.5
+    weight = Weight(codes.ctypes.data, scales.ctypes.data, None, n, k, 4, 32, FLOAT16)
+    return weight, (codes, scales)
+
+
+@pytest.mark.parametrize("card", ["h100", "a100", "t4"])
+@pytest.mark.parametrize(
+    ("m", "n"), [(1, 2**28 + 3), (40, 2**28 + 3), (2**26 + 1, 68), (2**17 + 1, 2**16)]
+)
+def test_a_product(emulated, emulate, card, m, n):
+    emulate(card=card, tail=1)
+    k = 512
+    weight, _held = weight_with_last_row(n, k)
+    a, residual, y = vast(np.float16, m, k), vast(np.float16, m, n), vast(np.float16, m, n)
+    a[-1], residual[-1, -1] = 1, 7
+    addresses = (a.ctypes.data, None, residual.ctypes.data, (y.ctypes.data,))
+    emulated.run(MatMul(weight, *addresses, (n,), m, FLOAT16), CUDA)
+    assert y[-1, -1] == 7 - k / 4
+
+
+def test_a_lookup(emulated):
+    n, k = 2**28 + 3, 512
+    weight, _held = weight_with_last_row(n, k)
+    indices, y = np.array([n - 1, -1], np.int32), np.zeros((2, k), np.float16)
+    emulated.run(Gather(weight, indices.ctypes.data, y.ctypes.data, 2, 4, FLOAT16), CUDA)
+    assert (y.reshape(-1, 2) == [-2.5, 2]).all()
+
+
+def test_rounding(emulated, emulate):
+    emulate(tail=1)
+    rows, columns = 8000, 2**20
+    x, y = vast(np.float16, rows, columns), vast(np.float16, rows, columns)
+    x[-1, -2:] = [2.4, 7]
+    op = Round(x.ctypes.data, y.ctypes.data, rows, columns, columns, bits=4, type=FLOAT16)
+    emulated.run(op, CUDA)
+    assert y[-1, -2:].tolist() == [2, 7]
+
+
+def test_more_tiles_than_a_grid_can_hold_is_an_error(emulated, emulate):
+    emulate(card="t4")
+    weight, (codes, _) = weight_with_last_row(2**24, 32)
+    anywhere = codes.ctypes.data
+    with pytest.raises(KernelError, match="too many tiles"):
+        emulated.run(MatMul(weight, anywhere, None, None, (anywhere,), (2**24,), 2**24, 1), CUDA)
