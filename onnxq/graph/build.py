@@ -9,6 +9,8 @@ from onnx import AttributeProto
 from onnxq.errors import InputError
 from onnxq.graph.ir import Constant, Graph, Node, Tensor, Variable, set_type
 from onnxq.graph.limits import MAX_NESTING
+from onnxq.graph.schemas import check_node
+from onnxq.graph.storage import all_nodes
 
 Scope = ChainMap[str, Tensor]
 
@@ -17,7 +19,12 @@ def domain_name(domain: str) -> str:
     return "" if domain == "ai.onnx" else domain
 
 
-def build_graph(proto: onnx.ModelProto) -> Graph:
+def build_graph(proto: onnx.ModelProto, opset: int) -> Graph:
+    for node in all_nodes(proto.graph.node):
+        if not node.op_type:
+            raise InputError(f"node '{node.name}' has no operator type")
+        if not domain_name(node.domain):
+            check_node(node, opset)
     # Below IR version 4 every initializer is listed as an input, and is a constant all the same.
     return _build(proto.graph, None, ChainMap(), proto.ir_version >= 4)
 
@@ -45,8 +52,6 @@ def _build(proto: onnx.GraphProto, parent: Graph | None, outer: Scope, overridin
         return _plain_value(attribute)
 
     for source in proto.node:
-        if not source.op_type:
-            raise InputError(f"node '{source.name}' has no operator type")
         node = Node(
             graph,
             source.op_type,
@@ -87,6 +92,9 @@ def _define_tensors(graph: Graph, overriding: bool) -> dict[str, Tensor]:
     for node in proto.node:
         for name in filter(None, node.output):
             define(Variable(name))
+    for name in local:
+        if not isinstance(name, str):
+            raise InputError(f"the tensor name {name!r} is not UTF-8")
     for info in (*proto.value_info, *proto.input, *proto.output):
         declared = local.get(info.name)
         if isinstance(declared, Variable):

@@ -61,6 +61,11 @@ def _copy_fields(source: Message, target: Message, skipped: Collection[str]) -> 
             getattr(target, name).MergeFrom(value)
 
 
+def _text(text: str | bytes) -> str:
+    """Protobuf hands over text that is not UTF-8 as bytes, and will not take those back."""
+    return text if isinstance(text, str) else text.decode(errors="replace")
+
+
 def _encoded_text(number: int, text: bytes) -> bytes:
     # raw_data is encoded as text is; only the one-byte key differs.
     return bytes([number << 3 | 2]) + onnx.TensorProto(raw_data=text).SerializeToString()[1:]
@@ -89,16 +94,16 @@ def _export_graph(graph: Graph, proto: onnx.GraphProto, drop_constant_inputs: bo
 
 def _export_node(node: Node, proto: onnx.NodeProto, drop_constant_inputs: bool) -> None:
     if node.source is None:
-        proto.op_type, proto.name = node.op, node.name
+        proto.op_type, proto.name = node.op, _text(node.name)
         if node.domain:
             proto.domain = node.domain
         if node.overload:
             proto.overload = node.overload
         if node.doc_string:
-            proto.doc_string = node.doc_string
+            proto.doc_string = _text(node.doc_string)
         proto.attribute.extend(helper.make_attribute(*item) for item in node.attrs.items())
         for key, value in node.metadata.items():
-            proto.metadata_props.add(key=key, value=value)
+            proto.metadata_props.add(key=_text(key), value=_text(value))
     else:
         proto.CopyFrom(node.source)
         if node.name != proto.name:

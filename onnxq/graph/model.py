@@ -20,9 +20,9 @@ class Model:
         self.proto = proto  # never changed; its external tensors have absolute locations
         self.path = path
         self.files = list(files)
-        self.graph = build_graph(proto)
         self.ir_version: int = proto.ir_version
         self.opsets = {domain_name(entry.domain): entry.version for entry in proto.opset_import}
+        self.graph = build_graph(proto, self.opset)
         self.functions: dict[FunctionKey, onnx.FunctionProto] = {
             (function.domain, function.name, function.overload): function
             for function in proto.functions

@@ -20,6 +20,7 @@ from onnxq.graph.export import to_proto, value_info
 from onnxq.graph.functions import inline
 from onnxq.graph.ir import Node, Tensor
 from onnxq.graph.model import Model
+from onnxq.graph.schemas import schema_of
 from onnxq.graph.shapes import infer_types
 
 _CONVERTER_ERRORS = (
@@ -51,16 +52,8 @@ def raise_opset(source: Model, opset: int) -> Model:
 
 
 @cache
-def _schema(op: str, opset: int) -> onnx.defs.OpSchema | None:
-    try:
-        return onnx.defs.get_schema(op, opset)
-    except onnx.defs.SchemaError:
-        return None
-
-
-@cache
 def _changed(op: str, old: int, new: int) -> bool:
-    before, after = _schema(op, old), _schema(op, new)
+    before, after = schema_of(op, old), schema_of(op, new)
     return bool(before and after and before.since_version != after.since_version)
 
 

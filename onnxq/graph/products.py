@@ -8,6 +8,25 @@ from onnxq.graph.ir import Node
 DOMAIN = "ai.onnxq"
 MICROSOFT = "com.microsoft"
 QUANTIZED_PRODUCTS = {(DOMAIN, "Int4MatMul"), (DOMAIN, "Int8MatMul"), (MICROSOFT, "MatMulNBits")}
+_READ_QUANTIZED_WEIGHTS = {
+    "ConvInteger",
+    "DequantizeLinear",
+    "DynamicQuantizeMatMul",
+    "GatherBlockQuantized",
+    "MatMulBnb4",
+    "MatMulInteger",
+    "MatMulIntegerToFloat",
+    "MatMulNBits",
+    "QAttention",
+    "QGemm",
+    "QLinearConv",
+    "QLinearMatMul",
+    "QMoE",
+}
+
+
+def is_quantized_op(node: Node) -> bool:
+    return node.domain == DOMAIN or node.op in _READ_QUANTIZED_WEIGHTS
 
 
 @dataclass(frozen=True)
@@ -21,11 +40,17 @@ class Spelling:
     beta: float = 1.0
     has_addend: bool = False  # as input 2
     opaque: bool = False  # the node does more than this, so it must stay and read a float matrix
+    # For an Einsum with a weight such as [width, heads, head size]: how many of its axes make up
+    # the matrix's rows, and whether it is a plain product once they and the input's are merged.
+    row_axes: int | None = None
+    plain_when_merged: bool = False
 
 
 def spelling_of(node: Node, slot: int) -> Spelling | None:
     """How a node multiplies by its input `slot`, 0 or 1; None if it is no product."""
     attrs = node.attrs
+    if not all(isinstance(attrs.get(name, 1.0), float) for name in ("alpha", "beta")):
+        return None
     if node.is_op("MatMul", "Gemm") or node.is_op("FusedMatMul", "FusedGemm", domain=MICROSOFT):
         opaque = node.op == "FusedGemm" or bool(
             attrs.get("transBatchA") or attrs.get("transBatchB")
@@ -61,17 +86,20 @@ def _einsum(equation: str, slot: int) -> Spelling | None:
     if not arrow:
         once = sorted(c for c in operands if c.isalpha() and operands.count(c) == 1)
         result = ("..." if "..." in operands else "") + "".join(once)
-    summed = [c for c in weight if c in other and c not in result]
+    summed = "".join(c for c in weight if c in other and c not in result)
+    kept = "".join(c for c in weight if c not in summed)
     if not summed or not weight.isalpha():
         return None
-    kept = weight.replace(summed[0], "")
     letters = other.replace("...", "")
-    is_matmul = (
-        len(weight) == 2
-        and len(kept) == 1
-        and kept not in other
-        and len(set(letters)) == len(letters)
-        and other.endswith(summed[0])
-        and result == other[:-1] + kept
+    is_matrix = weight in (summed + kept, kept + summed) and kept and set(kept).isdisjoint(other)
+    is_plain = bool(
+        is_matrix
+        and len(set(letters + kept)) == len(letters + kept)
+        and other.endswith(summed)
+        and result == other.removesuffix(summed) + kept
     )
-    return Spelling(rows_are_outputs=weight[-1] in summed, opaque=not is_matmul)
+    by_rows = weight[-1] in summed
+    if is_matrix and len(weight) > 2:
+        row_axes = len(kept if by_rows else summed)
+        return Spelling(by_rows, opaque=True, row_axes=row_axes, plain_when_merged=is_plain)
+    return Spelling(by_rows, opaque=not is_plain)

@@ -23,7 +23,7 @@ def infer_types(model: Model) -> None:
             storage.hold_inline(tensor)
     try:
         inferred = onnx.shape_inference.infer_shapes(proto)
-    except (onnx.shape_inference.InferenceError, onnx.checker.ValidationError):
+    except (onnx.shape_inference.InferenceError, onnx.checker.ValidationError, ValueError):
         return  # every caller also handles a tensor whose type is unknown
     _take_types(model.graph, inferred.graph)
 

@@ -138,13 +138,16 @@ def check_size(tensor: TensorProto) -> None:
 def read(tensor: TensorProto) -> np.ndarray:
     """A tensor's values, read-only. Large external ones are mapped, not copied."""
     if not is_external(tensor):
-        return numpy_helper.to_array(tensor)
+        try:
+            return numpy_helper.to_array(tensor)
+        except (KeyError, TypeError, ValueError) as error:
+            raise InputError(f"the values of tensor '{tensor.name}' cannot be read") from error
     location, offset, length = extent(tensor)
     if length < _MAP_FROM_BYTES or (_element_bits(tensor.data_type) or 0) < 8:
         inline = TensorProto()
         inline.CopyFrom(tensor)
         hold_inline(inline)
-        return numpy_helper.to_array(inline)
+        return read(inline)
     mapped = np.memmap(_path(location), np.uint8, "r", offset, (length,))
     dtype = helper.tensor_dtype_to_np_dtype(tensor.data_type)
     return np.asarray(mapped).view(dtype).reshape(tuple(tensor.dims))

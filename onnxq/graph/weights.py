@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Hashable, Iterator
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING
 
@@ -95,7 +95,6 @@ class _View:
     """A constant operand, as a matrix that is its root's or the transpose of that."""
 
     root: Tensor
-    root_shape: tuple[int, ...]
     shape: tuple[int, ...]
     dtype: np.dtype | None
     transposed: bool = False
@@ -107,33 +106,27 @@ def find_weights(model: Model) -> list[Weight]:
     constants = model.constants
     order = {node: index for index, node in enumerate(model.nodes())}
     views: dict[Tensor, _View] = {}
-    weights: dict[tuple[Tensor, str | None], Weight] = {}
+    weights: dict[Hashable, Weight] = {}
     # Products come first, so that a tied table is stored the way that its product reads it.
     operands = sorted(_constant_operands(model), key=lambda operand: operand[2] is None)
     for node, slot, spelling in operands:
         view = _view_of(node.inputs[slot], constants, views)
+        shape = view.shape
+        if spelling and spelling.row_axes and len(shape) > spelling.row_axes:
+            matrix = (math.prod(shape[: spelling.row_axes]), math.prod(shape[spelling.row_axes :]))
+            view = _View(node.inputs[slot], matrix, view.dtype, reason=view.reason)
         reason = view.reason or _why_not(view, node, slot, constants)
         if spelling is None and (len(view.shape) != 2 or view.dtype not in FLOAT_TYPES):
             continue
         if len(view.shape) < 2 and not view.reason:
             continue
         by_rows = spelling.rows_are_outputs if spelling else node.attrs.get("axis", 0) in (0, -2)
-        key = (view.root, reason)
+        key = (view.root, frozenset(view.shape[-2:]), reason)
         if key not in weights:
             weights[key] = _new_weight(view, by_rows, reason, constants)
         weight = weights[key]
         swapped = view.transposed != weight.transposed
-        common = (
-            node,
-            weight,
-            slot,
-            1 - slot,
-            weight.name,
-            view.shape,
-            view.dtype,
-            swapped,
-            by_rows,
-        )
+        common = (node, weight, slot, 1 - slot, weight.name, shape, view.dtype, swapped, by_rows)
         weight.uses.append(Product(*common, spelling) if spelling else Lookup(*common))
     found = [*_merge_tied_copies(list(weights.values())), *_quantized_weights(model)]
     for weight in found:
@@ -163,17 +156,17 @@ def _matrix_shape(shape: tuple[int, ...]) -> tuple[int, ...] | None:
 
 def _view_of(operand: Tensor, constants: Constants, views: dict[Tensor, _View]) -> _View:
     """Trace an operand back through the nodes that only transpose, reshape or cast a matrix."""
-    chain: list[Node] = []
+    chain: list[tuple[Node, Tensor]] = []
     tensor = operand
     while tensor not in views:
         node = producer(tensor)
         if node and node.is_op("Identity", "Transpose", "Cast", "Reshape", "Squeeze", "Unsqueeze"):
-            chain.append(node)
+            chain.append((node, tensor))
             tensor = node.inputs[0]
         else:
             views[tensor] = _root_view(tensor, constants)
-    for node in reversed(chain):
-        views[node.outputs[0]] = _step(views[node.inputs[0]], node, constants)
+    for node, output in reversed(chain):
+        views[output] = _step(views[node.inputs[0]], node, constants)
     return views[operand]
 
 
@@ -181,14 +174,14 @@ def _root_view(tensor: Tensor, constants: Constants) -> _View:
     stored = stored_proto(tensor)
     if stored is not None:
         shape = tuple(stored.dims)
-        return _View(tensor, shape, shape, storage.numpy_type(stored.data_type))
+        return _View(tensor, shape, storage.numpy_type(stored.data_type))
     if constants.is_dequantized(tensor):
         return _dequantized_view(tensor, constants)
     try:
         value = constants.value(tensor)
     except CannotFold as error:
-        return _View(tensor, (), (), None, reason=str(error))
-    return _View(tensor, value.shape, value.shape, value.dtype)
+        return _View(tensor, (), None, reason=str(error))
+    return _View(tensor, value.shape, value.dtype)
 
 
 def _dequantized_view(tensor: Tensor, constants: Constants) -> _View:
@@ -199,7 +192,7 @@ def _dequantized_view(tensor: Tensor, constants: Constants) -> _View:
     else:
         shapes = [tuple(getattr(stored_proto(t), "dims", ())) for t in constants.sources(tensor)]
         shape = max(shapes, key=math.prod, default=())
-    return _View(tensor, shape, shape, FLOAT_TYPES[0], reason=ALREADY_QUANTIZED)
+    return _View(tensor, shape, FLOAT_TYPES[0], reason=ALREADY_QUANTIZED)
 
 
 def _step(view: _View, node: Node, constants: Constants) -> _View:
@@ -225,7 +218,7 @@ def _step(view: _View, node: Node, constants: Constants) -> _View:
             return reshaped
         shape, is_view = reshaped.shape, True
     if is_view and _matrix_shape(view.shape):
-        return _View(view.root, view.root_shape, shape, dtype, transposed, view.reason)
+        return _View(view.root, shape, dtype, transposed, view.reason)
     return _root_view(output, constants)
 
 

@@ -34,7 +34,8 @@ def replace_weights(plan: Plan, stored: Mapping[WeightGroup, StoredGroup]) -> No
             if target and group.members:
                 _fused_product(builder, target, group, weight)
             elif target and isinstance(use, Product) and _has_own_node(use):
-                _product(builder, target, job, use, weight)
+                lower = _merged_product if use.spelling.row_axes else _product
+                lower(builder, target, job, use, weight)
             elif target and isinstance(use, Lookup) and use.rows_are_outputs and not use.crosswise:
                 _replace([use.node], [target.lookup(builder, use.input, weight, _type(use))])
             else:
@@ -81,7 +82,8 @@ def _replace(nodes: list[Node], results: list[Tensor], outputs: list[Tensor] | N
 def _has_own_node(use: Product) -> bool:
     spelling = use.spelling
     swaps_axes = spelling.transpose_input or spelling.transpose_output
-    return not (spelling.opaque or use.crosswise or (swaps_axes and _input_rank(use) is None))
+    is_opaque = spelling.opaque and not spelling.plain_when_merged
+    return not (is_opaque or use.crosswise or (swaps_axes and _input_rank(use) is None))
 
 
 def _input_rank(use: Product) -> int | None:
@@ -120,6 +122,18 @@ def _product(
         )
         y = b.op("Add", y, scaled)
     _replace([use.node], [y])
+
+
+def _merged_product(
+    b: Builder, target: MatMulTarget, job: WeightJob, use: Product, weight: StoredWeight
+) -> None:
+    """An Einsum whose weight has several input or output axes, such as heads."""
+    rows, columns = use.shape[: use.spelling.row_axes], use.shape[use.spelling.row_axes :]
+    kept, summed = (rows, columns) if use.rows_are_outputs else (columns, rows)
+    leading = b.slice(b.op("Shape", use.input), 0, 0, -len(summed))
+    x = b.op("Reshape", use.input, b.op("Concat", leading, [use.k], axis=0))
+    (y,) = target.matmul(b, x, weight, _type(use), job.compute, Epilogue())
+    _replace([use.node], [b.op("Reshape", y, b.op("Concat", leading, list(kept), axis=0))])
 
 
 def _fused_product(

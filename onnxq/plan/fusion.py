@@ -97,7 +97,7 @@ def _sibling_key(member: Member, edges: Edges) -> Hashable:
         return job
     edge = edges.get(use.input)
     roundings = tuple(edge.chains.get((use.node, use.input_slot), ())) if edge else ()
-    layout = (format.bits, format.block_length(use.n, use.k), format.symmetric, job.compute)
+    layout = (use.k, format.bits, format.block_length(use.n, use.k), format.symmetric, job.compute)
     ready = job.ready and (
         job.ready.block_size,
         job.ready.order is None or job.ready.order.tobytes(),

@@ -5,7 +5,7 @@ from collections.abc import Mapping
 from onnxq.errors import InputError
 from onnxq.graph import Model, find_weights, infer_types
 from onnxq.graph.opset import raise_opset
-from onnxq.graph.weights import ALREADY_QUANTIZED
+from onnxq.graph.products import is_quantized_op
 from onnxq.plan.activations import plan_activations, some
 from onnxq.plan.data import Plan, ReadyWeight, WeightGroup
 from onnxq.plan.fusion import plan_fusions
@@ -69,7 +69,8 @@ def _warnings(plan: Plan) -> list[str]:
     unused = [f"--{name.replace('_', '-')}" for name in options if name in ACTIVATION_OPTIONS]
     hidden = some([f"{site.label} (in {site.hidden})" for site in plan.hidden_sites], most=3)
     is_idle = not (plan.jobs or plan.edges)
-    cause = " that is not already quantized" * (ALREADY_QUANTIZED in plan.skipped.values())
+    was_quantized = is_idle and any(map(is_quantized_op, plan.model.nodes()))
+    cause = " that is not already quantized" if was_quantized else ""
     messages = {
         f"there is nothing to quantize{cause}: the model is copied as it is": is_idle,
         f"{some(unused)} had no effect: no activation site is selected. "

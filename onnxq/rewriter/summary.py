@@ -10,7 +10,7 @@ import onnx
 
 from onnxq.graph import Model, Tensor, storage
 from onnxq.graph.constants import stored_proto
-from onnxq.graph.products import DOMAIN, MICROSOFT
+from onnxq.graph.products import MICROSOFT, is_quantized_op
 from onnxq.graph.weights import ALREADY_QUANTIZED, MIN_ELEMENTS
 from onnxq.plan import Plan
 from onnxq.plan.weights import TOO_SMALL, job_bytes
@@ -23,7 +23,6 @@ _FLOAT_TYPES = (
     onnx.TensorProto.DOUBLE,
 )
 _REARRANGING_OPS = ("Cast", "Expand", "Identity", "Reshape", "Squeeze", "Transpose", "Unsqueeze")
-_QUANTIZED_OPS = ("DequantizeLinear", "GatherBlockQuantized", "MatMulNBits", "QMoE", "MatMulBnb4")
 
 
 class Summary(dict[str, Any]):
@@ -84,7 +83,7 @@ def _why_no_weight(tensor: Tensor, shape: list[int]) -> str:
     if not tensor.outputs:
         return "a graph output" if tensor.is_output else "not used by any node"
     reader = tensor.outputs[0]
-    if (reader.domain == DOMAIN and reader.source) or reader.op in _QUANTIZED_OPS:
+    if reader.source and is_quantized_op(reader):
         return ALREADY_QUANTIZED
     if "Conv" in reader.op:
         return "a convolution's weight"

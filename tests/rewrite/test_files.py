@@ -164,7 +164,9 @@ def with_weight(value):
 
 def nested(graph, depth=40):
     for _ in range(depth):
-        branch = graph.node.add(op_type="If", input=["x"]).attribute.add(name="then_branch")
+        branch = graph.node.add(op_type="If", input=["x"], output=["z"]).attribute.add(
+            name="then_branch"
+        )
         graph = branch.g
     graph.name = "deepest"
 
@@ -190,6 +192,8 @@ BAD_INPUTS = {
     "cycle": edited(lambda g: g.node[1].input.append("y")),
     "'ghost' is used, but nothing defines it": edited(lambda g: g.node[1].input.append("ghost")),
     "'h' is defined twice": edited(lambda g: g.node[1].output.append("h")),
+    "lacks an input": edited(lambda g: g.node[0].input.pop()),
+    "wrong type of 'axis'": edited(lambda g: g.node.append(node("Softmax", "x", "z", axis="last"))),
     "nested deeper than the limit": edited(nested),
     "weight 'v' holds NaN": with_weight(np.nan),
     "'v' holds NaN or infinity": with_weight(np.inf),

@@ -9,6 +9,7 @@ import pytest
 from onnx import TensorProto, helper, numpy_helper
 from onnx.reference import ReferenceEvaluator
 
+import onnxq
 from tests.rewrite import graphs
 from tests.rewrite.graphs import LOSSLESS, TARGETS, node, normal, ternary
 
@@ -70,6 +71,15 @@ for shape in [(N,), (1, 1, N), (1, 1, 1, N), (3, 1)]:
 for equation, w in (("bsk,kn->bsn", W), ("...k,nk->...n", W.T), ("bsk,kn->nbs", W), ("abk,kn", W)):
     einsum = node("Einsum", ["x", "w"], ["y"], equation=equation)
     spelling(f"einsum {equation}", [einsum], constants={"w": w})
+for equation, x, w in (
+    ("bsk,khd->bshd", X, ternary(K, 4, 8)),
+    ("...k,hdk->...hd", X, ternary(4, 8, K)),
+    ("bshd,hdn->bsn", X.reshape(2, 3, 4, 50), ternary(4, 50, N)),
+    ("bsk,khd->bhsd", X, ternary(K, 4, 8)),
+):
+    spelling(
+        f"einsum {equation}", [node("Einsum", "xw", "y", equation=equation)], {"x": x}, {"w": w}
+    )
 spelling(
     "fused matmul",
     [node("FusedMatMul", ["x", "w"], ["y"], domain="com.microsoft", transB=1, alpha=0.25)],
@@ -183,16 +193,20 @@ spelling("float16 tied", tied, {"ids": IDS}, {"w": W.T.astype(np.float16)}, dtyp
 
 @pytest.mark.parametrize("target", TARGETS)
 @pytest.mark.parametrize("name", SPELLINGS)
-def test_spelling(name, target):
+def test_spelling(name, target, tmp_path):
     original, feeds, weights = SPELLINGS[name]
     before = original.SerializeToString()
+    (tmp_path / "model.onnx").write_bytes(before)
     summary = graphs.rewrite(original, target=target, **LOSSLESS)
+    from_file = graphs.rewrite(tmp_path, target=target, **LOSSLESS)
+    assert from_file["weights"] == summary["weights"]
     assert original.SerializeToString() == before
     assert len(summary["weights"]) == weights
     assert not graphs.large_floats(summary.model)
     if all(output.type.tensor_type.HasField("shape") for output in original.graph.output):
         onnx.checker.check_model(summary.model, full_check=True)
     graphs.assert_runs_alike(original, summary.model, feeds)
+    graphs.assert_close(graphs.run(from_file["output"], feeds), graphs.run(original, feeds))
 
 
 @pytest.mark.parametrize("target", TARGETS)
@@ -201,8 +215,6 @@ def test_spelling(name, target):
 @pytest.mark.parametrize("block_size", [16, 32, 64, 128, "auto", "channel", "tensor"])
 @pytest.mark.parametrize("k", [200, 256])
 def test_every_format_computes_with_the_quantizers_weights(k, block_size, bits, symmetric, target):
-    import onnxq
-
     options = {"block_size": block_size, "bits": bits, "symmetric": symmetric}
     original, feeds = graphs.linear(k, N)
     rewritten = graphs.rewrite(original, target=target, **options).model
