@@ -54,7 +54,7 @@ def _typical_seconds(timed: Callable[[], float]) -> float:
     return statistics.median(seconds)
 
 
-def _seconds_of(work: Callable[..., object], *arguments: Any) -> float:
+def seconds_of(work: Callable[..., object], *arguments: Any) -> float:
     start = time.perf_counter()
     work(*arguments)
     return time.perf_counter() - start
@@ -79,16 +79,8 @@ def _speeds(session: Any, interface: Interface, job: dict[str, Any]) -> dict[str
     feeds = interface.feeds(sample)
     try:
         if not job["inputs"] and _predicts_tokens(session, interface, sample):
-            decoder = Decoder(session)
-            # Without a cache every step rereads the text, and costs much the same.
-            steps = job["new_tokens"] if decoder.inputs.cache else 1
-            full = decoder.inputs.fixed_length  # its prompt must leave room for the step
-            return token_speeds(
-                decoder, sample[IDS], steps, full - 1 if full and full > 1 else None
-            )
-        return {
-            "latency_ms": 1000 * _typical_seconds(lambda: _seconds_of(session.run, None, feeds))
-        }
+            return _token_speeds(Decoder(session), sample[IDS], job["new_tokens"])
+        return {"latency_ms": 1000 * _typical_seconds(lambda: seconds_of(session.run, None, feeds))}
     except Exception as error:  # ONNX Runtime's errors share no narrower base
         hint = "" if job["inputs"] else " Try --inputs, or fewer --prompt-tokens."
         cause = runtime.error_text(error).rstrip(".")
@@ -110,20 +102,21 @@ def _predicts_tokens(session: Any, interface: Interface, sample: dict[str, np.nd
     return tokens.logits.name == "logits"
 
 
-def token_speeds(
-    decoder: Any, prompt: np.ndarray, steps: int, context: int | None = None
-) -> dict[str, float]:
-    """Prefill of `prompt`, and the median of `steps` steps after its first `context` tokens."""
+def _token_speeds(decoder: Decoder, prompt: np.ndarray, new_tokens: int) -> dict[str, float]:
+    # Without a cache every step rereads the text, and costs much the same.
+    steps = new_tokens if decoder.inputs.cache else 1
+    context = prompt[:, :-1] if decoder.inputs.fixed_length else prompt  # leave room for the step
 
     def prefill() -> float:
         decoder.reset()
-        return _seconds_of(decoder.step, prompt)
+        return seconds_of(decoder.step, prompt)
 
     def decode() -> float:
         decoder.reset()
-        decoder.step(prompt[:, :context])
+        if context.size:
+            decoder.step(context)
         columns = itertools.islice(itertools.cycle(prompt.T), steps)
-        return statistics.median(_seconds_of(decoder.step, column[:, None]) for column in columns)
+        return statistics.median(seconds_of(decoder.step, column[:, None]) for column in columns)
 
     return {
         "prefill_tokens_per_second": prompt.size / _typical_seconds(prefill),

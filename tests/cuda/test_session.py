@@ -45,5 +45,5 @@ def test_a_failed_launch_is_an_onnxruntime_error(emulate):
     model, feeds = case_model(all_cases()[0])
     session = onnxq.session(model, threads=1)
     emulate(order="none")  # the emulator then refuses every launch
-    with pytest.raises(Exception, match="Int4MatMul: .*unknown thread order"):
+    with pytest.raises(Exception, match=r"Int4MatMul: .*unknown thread order"):
         session.run(None, feeds)
