@@ -1,10 +1,12 @@
 """Any torch module, given example inputs."""
 
 import copy
+import dataclasses
 import inspect
 from collections.abc import Iterator, Mapping
 from typing import Any
 
+import numpy as np
 import torch
 
 from onnxq.errors import InputError, warn
@@ -28,14 +30,13 @@ def module_subject(
     positional, named = _named_arguments(module, example)
     inputs = {
         name: value.detach().to("cpu", dtype if value.is_floating_point() else None, copy=True)
-        for name, value in named.items()
-        if isinstance(value, torch.Tensor)
+        for name, value in _flatten(named)
     }
     if not inputs:
         raise InputError("example_inputs holds no tensor")
 
     def run(tensors: Tensors) -> Tensors:
-        keywords = named | tensors
+        keywords = {name: _refill(value, name, tensors) for name, value in named.items()}
         arguments = [keywords.pop(name) for name in positional]
         return dict(_flatten(module(*arguments, **keywords)))
 
@@ -84,14 +85,13 @@ def _named_arguments(module: torch.nn.Module, example: Any) -> tuple[list[str], 
         positional = [known[i] if i < len(known) else f"input_{i}" for i in range(len(values))]
         named = dict(zip(positional, values, strict=True))
     for name, value in named.items():
-        nested = not isinstance(value, torch.Tensor) and any(_flatten(value))
-        if nested or hasattr(value, "__array_interface__"):
-            raise InputError(f"example input '{name}' must be one torch tensor or a plain value")
+        if isinstance(value, np.ndarray):
+            raise InputError(f"example input '{name}' must be a torch tensor, not a numpy array")
     return positional, named
 
 
 def _flatten(value: Any, *path: object) -> Iterator[tuple[str, torch.Tensor]]:
-    """The tensors in a result, named by their keys, or else `output`, `output.0` and so on."""
+    """The tensors in a nested value, named by their keys, or else `output`, `output.0`, ..."""
     if isinstance(value, torch.Tensor):
         yield ".".join(map(str, path)) or "output", value
     elif isinstance(value, Mapping):
@@ -99,9 +99,25 @@ def _flatten(value: Any, *path: object) -> Iterator[tuple[str, torch.Tensor]]:
             yield from _flatten(item, *path, key)
     elif hasattr(value, "_asdict"):
         yield from _flatten(value._asdict(), *path)
+    elif dataclasses.is_dataclass(value):
+        yield from _flatten(vars(value), *path)
     elif isinstance(value, tuple | list):
         for index, item in enumerate(value):
             yield from _flatten(item, *(path or ["output"]), index)
+
+
+def _refill(value: Any, name: str, tensors: Tensors) -> Any:
+    """An argument like `value`, with the tensors that `_flatten` found in it replaced."""
+    if isinstance(value, torch.Tensor):
+        return tensors[name]
+    if not any(_flatten(value)):
+        return value
+    if isinstance(value, tuple | list) and not hasattr(value, "_asdict"):
+        return type(value)(_refill(item, f"{name}.{i}", tensors) for i, item in enumerate(value))
+    if isinstance(value, Mapping):
+        return {key: _refill(item, f"{name}.{key}", tensors) for key, item in value.items()}
+    fields = value._asdict() if isinstance(value, tuple) else vars(value)
+    return type(value)(**_refill(fields, name, tensors))
 
 
 def _usual_axes(inputs: Tensors) -> Axes:

@@ -100,6 +100,8 @@ def _check_module(module: Any, example_inputs: Any) -> None:
     if not isinstance(module, torch.nn.Module):
         kind = type(module).__name__
         raise InputError(f"the source must be a hub id, a folder or a torch module; got {kind}")
+    if isinstance(module, torch.jit.ScriptModule):
+        raise InputError("torch cannot export TorchScript; give the module that it was made from")
     if example_inputs is None:
         if not isinstance(module, transformers.PreTrainedModel):
             raise InputError("a torch module needs example_inputs")

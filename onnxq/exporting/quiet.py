@@ -9,7 +9,7 @@ from contextlib import contextmanager, redirect_stderr, redirect_stdout
 
 from transformers.utils import logging as transformers_logging
 
-from onnxq.errors import OnnxqWarning
+from onnxq.errors import OnnxqWarning, warn
 
 
 @contextmanager
@@ -20,14 +20,15 @@ def no_library_warnings() -> Iterator[None]:
     if hide_bars:
         transformers_logging.disable_progress_bar()
     try:
-        with warnings.catch_warnings():
-            warnings.simplefilter("ignore")
-            warnings.simplefilter("default", OnnxqWarning)
+        with warnings.catch_warnings(record=True, action="always") as caught:
             yield
     finally:
         logging.disable(previous)
         if hide_bars:
             transformers_logging.enable_progress_bar()
+        for warning in caught:  # ours are given again, now under the caller's own filters
+            if warning.category is OnnxqWarning:
+                warn(str(warning.message))
 
 
 @contextmanager

@@ -77,7 +77,7 @@ def _capture(subject: Subject, opset: int) -> ir.Model:
                 optimize=False,
                 verbose=False,
             )
-    except torch.onnx.OnnxExporterError as error:
+    except Exception as error:  # from the exporter, or from the module's own code
         name, reason = type(subject.module).__name__, first_line(root_cause(error))
         raise InputError(
             f"unsupported architecture: torch cannot trace {name}: {reason}"

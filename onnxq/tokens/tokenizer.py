@@ -54,6 +54,10 @@ def companion_json(source: Source, name: str) -> dict[str, Any]:
 def _download(repository: str, name: str) -> Path | None:
     hub = require("huggingface_hub", "export")
     try:
+        # With no network the client retries for half a minute, even for a file it knows is absent.
+        cached = hub.try_to_load_from_cache(repository, name)
+        if name not in _LANDMARKS and cached is not None and not isinstance(cached, str):
+            return None
         return Path(hub.hf_hub_download(repository, name))
     except hub.errors.LocalEntryNotFoundError as error:
         # Offline, and on mirrors, a file that does not exist looks like a hub that is down.

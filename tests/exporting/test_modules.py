@@ -40,6 +40,15 @@ def test_a_module_gets_free_axes_and_keeps_its_mode(tmp_path):
     np.testing.assert_allclose(tags, expected, atol=1e-5, equal_nan=False)
 
 
+@torch.no_grad()
+def test_nested_arguments_become_separate_inputs(tmp_path):
+    module, (x, h, c) = torch.nn.LSTMCell(4, 4), torch.randn(3, 5, 4)
+    result = onnxq.export(module, tmp_path, (x[:2], (h[:2], c[:2])))
+    feeds = {"input": x.numpy(), "hx.0": h.numpy(), "hx.1": c.numpy()}
+    actual = onnxq.session(result["output"]).run(["output.0", "output.1"], feeds)
+    np.testing.assert_allclose(actual, torch.stack(module(x, (h, c))), atol=1e-5, equal_nan=False)
+
+
 def test_chosen_axes_and_float16(tmp_path):
     module, example = torch.nn.Conv2d(2, 3, 3), {"input": torch.randn(2, 2, 6, 6)}
     axes = {"input": {2: "height"}}
@@ -64,7 +73,7 @@ class Branching(torch.nn.Module):
     [
         (Tagger(), None, {}, "needs example_inputs"),
         (Tagger(), torch.ones(2), {}, "fails on example_inputs"),
-        (Tagger(), np.ones(2), {}, "must be one torch tensor"),
+        (Tagger(), np.ones(2), {}, "not a numpy array"),
         (Branching(), torch.ones(2), {}, "cannot trace Branching"),
         (Branching(), torch.ones(2), {"dynamic_axes": {"y": {0: "n"}}}, "the inputs are x"),
         (Branching(), torch.ones(2), {"dtype": "int8"}, "dtype must be"),
