@@ -8,7 +8,8 @@ namespace {
 
 // With a third stage, the last products of one stage may still run during the next one's barrier.
 struct WgmmaTile : TileShape<8, 128, 3> {
-  __device__ __forceinline__ static int swizzle(int token) { return token % 8; }  // the hardware's
+  // The one that wgmma expects.
+  [[maybe_unused]] __device__ __forceinline__ static int swizzle(int token) { return token % 8; }
 };
 
 #ifdef ONNXQ_WARP_GROUPS
