@@ -4,13 +4,14 @@
 #include "wgmma_descriptor.h"
 
 namespace onnxq::cuda {
-namespace {
 
 // With a third stage, the last products of one stage may still run during the next one's barrier.
 struct WgmmaTile : TileShape<8, 128, 3> {
   // The one that wgmma expects.
-  [[maybe_unused]] __device__ __forceinline__ static int swizzle(int token) { return token % 8; }
+  __device__ __forceinline__ static int swizzle(int token) { return token % 8; }
 };
+
+namespace {
 
 #ifdef ONNXQ_WARP_GROUPS
 
