@@ -5,6 +5,10 @@
 
 namespace onnxq {
 
+constexpr int kPhiloxRounds = 10;
+constexpr uint32_t kPhiloxFactor0 = 0xD2511F53, kPhiloxFactor1 = 0xCD9E8D57;
+constexpr uint32_t kPhiloxKeyStep0 = 0x9E3779B9, kPhiloxKeyStep1 = 0xBB67AE85;
+
 struct PhiloxWords {
   uint32_t word[4];
 };
@@ -12,15 +16,15 @@ struct PhiloxWords {
 ONNXQ_SHARED PhiloxWords philox4x32(PhiloxWords counter, uint64_t key) {
   uint32_t key_low = static_cast<uint32_t>(key);
   uint32_t key_high = static_cast<uint32_t>(key >> 32);
-  for (int round = 0; round < 10; ++round) {
-    const uint64_t first = uint64_t{0xD2511F53} * counter.word[0];
-    const uint64_t second = uint64_t{0xCD9E8D57} * counter.word[2];
+  for (int round = 0; round < kPhiloxRounds; ++round) {
+    const uint64_t first = uint64_t{kPhiloxFactor0} * counter.word[0];
+    const uint64_t second = uint64_t{kPhiloxFactor1} * counter.word[2];
     counter = {{static_cast<uint32_t>(second >> 32) ^ counter.word[1] ^ key_low,
                 static_cast<uint32_t>(second),
                 static_cast<uint32_t>(first >> 32) ^ counter.word[3] ^ key_high,
                 static_cast<uint32_t>(first)}};
-    key_low += 0x9E3779B9;
-    key_high += 0xBB67AE85;
+    key_low += kPhiloxKeyStep0;
+    key_high += kPhiloxKeyStep1;
   }
   return counter;
 }

@@ -1,6 +1,4 @@
 # The CPU kernels: generic/ compiled once for each instruction set in isa/.
-option(ONNXQ_EMULATE_AVX512 "For tests: run the AVX-512 kernels on AVX2, through SIMDe" OFF)
-
 add_library(onnxq_cpu OBJECT kernels.cc isa/portable.cc)
 target_include_directories(onnxq_cpu PUBLIC ${CMAKE_CURRENT_SOURCE_DIR}/../include)
 target_compile_features(onnxq_cpu PUBLIC cxx_std_17)
@@ -14,12 +12,10 @@ if(CMAKE_SYSTEM_PROCESSOR MATCHES "^(x86_64|AMD64|amd64)$")
   target_sources(onnxq_cpu PRIVATE isa/avx2.cc isa/avx512_vnni.cc)
   target_compile_definitions(onnxq_cpu PRIVATE ONNXQ_X86_KERNELS)
   set(avx2_flags -mavx2 -mfma -mf16c)
-  if(ONNXQ_EMULATE_AVX512)
-    target_compile_definitions(onnxq_cpu PRIVATE ONNXQ_EMULATE_AVX512)
-    set(avx512_flags ${avx2_flags} -O1 -Wno-psabi)
-  else()
-    set(avx512_flags ${avx2_flags} -mavx512f -mavx512bw -mavx512dq -mavx512vl -mavx512vnni)
+  if(NOT DEFINED ONNXQ_AVX512_FLAGS)  # the tests have flags that emulate it
+    set(ONNXQ_AVX512_FLAGS -mavx512f -mavx512bw -mavx512dq -mavx512vl -mavx512vnni)
   endif()
+  set(avx512_flags ${avx2_flags} ${ONNXQ_AVX512_FLAGS})
   set_source_files_properties(isa/avx2.cc PROPERTIES COMPILE_OPTIONS "${avx2_flags}")
   set_source_files_properties(isa/avx512_vnni.cc PROPERTIES COMPILE_OPTIONS "${avx512_flags}")
 elseif(CMAKE_SYSTEM_PROCESSOR MATCHES "^(aarch64|arm64|ARM64)$")

@@ -31,7 +31,7 @@ bool has_avx2() {
 }
 
 bool has_avx512_vnni() {
-#ifdef ONNXQ_EMULATE_AVX512
+#ifdef ONNXQ_EMULATED_AVX512
   return has_avx2();
 #else
   return has_avx2() && __builtin_cpu_supports("avx512f") && __builtin_cpu_supports("avx512bw") &&

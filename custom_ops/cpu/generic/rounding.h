@@ -3,8 +3,8 @@
 #pragma once
 
 #include "../../common/grids.h"
-#include "../../common/philox.h"
 #include "elements.h"
+#include "noise.h"
 
 namespace onnxq::cpu {
 namespace {
@@ -43,20 +43,6 @@ ONNXQ_INLINE Range range_of(const float* values, int64_t count) {
   }
   return {reduce_lanes<Floats4>(low, [](Floats4 a, Floats4 b) { return smaller(a, b); }),
           reduce_lanes<Floats4>(high, [](Floats4 a, Floats4 b) { return larger(a, b); })};
-}
-
-// Returns the noise of `count` elements from flat index `first`, which lies inside `buffer`.
-const float* make_noise(const OnnxqRound& op, int64_t first, int64_t count,
-                        float (&buffer)[kWindow + 8]) {
-  const uint64_t seed = op.seed, first_quad = first / 4;
-  const uint32_t site = op.site;
-  const int quads = ceil_div(first % 4 + count, 4);
-  for (int quad = 0; quad < quads; ++quad) {
-    const PhiloxWords words = noise_words(seed, site, first_quad + quad);
-    ONNXQ_UNROLL
-    for (int i = 0; i < 4; ++i) buffer[4 * quad + i] = uniform_from_word(words.word[i]);
-  }
-  return buffer + first % 4;
 }
 
 template <GridKind kKind, bool kStochastic>
@@ -124,11 +110,11 @@ class Rounding {
   // Calls round(values, noise, rounded) on at most kWindow elements, and writes the result.
   template <class Round>
   void through_window(Span span, Round round) const {
-    alignas(kCacheLine) float buffer[kWindow], noise[kWindow + 8];
+    alignas(kCacheLine) float buffer[kWindow], noise[kWindow + kNoiseStep];
     const int64_t count = span.end - span.first;
     const bool in_place = holds_plain_floats(op_.output, op_.type);
     round(view_floats(op_.input, op_.type, span.first, count, buffer),
-          op_.stochastic ? make_noise(op_, span.first, count, noise) : noise,
+          op_.stochastic ? make_noise(op_.seed, op_.site, span.first, count, noise) : noise,
           in_place ? static_cast<float*>(op_.output) + span.first : buffer);
     if (!in_place) write_floats(buffer, count, op_.output, op_.type, span.first);
   }

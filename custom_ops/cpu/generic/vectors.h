@@ -25,6 +25,7 @@ constexpr int kCacheLine = 64;
 typedef float Floats __attribute__((vector_size(ONNXQ_VECTOR_BYTES)));
 typedef int32_t Ints __attribute__((vector_size(ONNXQ_VECTOR_BYTES)));
 typedef uint32_t Words __attribute__((vector_size(ONNXQ_VECTOR_BYTES)));
+typedef uint64_t Longs __attribute__((vector_size(ONNXQ_VECTOR_BYTES)));
 typedef uint16_t Halves __attribute__((vector_size(ONNXQ_VECTOR_BYTES / 2)));
 typedef int8_t Bytes16 __attribute__((vector_size(16)));
 typedef int32_t Ints4 __attribute__((vector_size(16)));
@@ -47,6 +48,8 @@ ONNXQ_INLINE Ints dot(Ints sums, Words codes, Ints quad);
 ONNXQ_INLINE Ints widen_sums(Ints sums, int16_t factor);
 // a * b + c, fused or not.
 ONNXQ_INLINE Floats multiply_add(Floats a, Floats b, Floats c);
+// The full product of the low half of each lane with `factor`.
+ONNXQ_INLINE Longs multiply_low_halves(Longs lanes, uint32_t factor);
 // Byte `index` of each lane.
 ONNXQ_INLINE Words byte_of_lanes(Words words, int index);
 // Sixteen values that fit in int8, in order.

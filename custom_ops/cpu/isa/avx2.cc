@@ -43,6 +43,10 @@ Ints widen_sums(Ints sums, int16_t factor) {
 
 Floats multiply_add(Floats a, Floats b, Floats c) { return _mm256_fmadd_ps(a, b, c); }
 
+Longs multiply_low_halves(Longs lanes, uint32_t factor) {
+  return Longs(_mm256_mul_epu32(__m256i(lanes), __m256i(Longs{} + factor)));
+}
+
 Words byte_of_lanes(Words words, int index) {
   if (index == 0 || index == 3) return (words >> (8 * index)) & 0xFF;
   const Words selector = Words{0, 4, 8, 12, 0, 4, 8, 12} + (0x80808000 + index);

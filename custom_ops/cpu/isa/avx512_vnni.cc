@@ -1,8 +1,5 @@
 // The layer for AVX-512 with VNNI. generic/vectors.h says what each part means.
-#ifdef ONNXQ_EMULATE_AVX512
-#define SIMDE_ENABLE_NATIVE_ALIASES
-#include <simde/x86/avx512.h>
-#else
+
 // GCC 12 warns about the deliberately undefined vectors in its own AVX-512 header.
 #pragma GCC diagnostic push
 #pragma GCC diagnostic ignored "-Wuninitialized"
@@ -11,7 +8,6 @@
 #endif
 #include <immintrin.h>
 #pragma GCC diagnostic pop
-#endif
 
 #define ONNXQ_VECTOR_BYTES 64
 #include "../generic/vectors.h"
@@ -51,6 +47,10 @@ Ints dot(Ints sums, Words codes, Ints quad) {
 Ints widen_sums(Ints sums, int16_t factor) { return sums * factor; }
 
 Floats multiply_add(Floats a, Floats b, Floats c) { return _mm512_fmadd_ps(a, b, c); }
+
+Longs multiply_low_halves(Longs lanes, uint32_t factor) {
+  return Longs(_mm512_mul_epu32(__m512i(lanes), __m512i(Longs{} + factor)));
+}
 
 Words byte_of_lanes(Words words, int index) { return (words >> (8 * index)) & 0xFF; }
 

@@ -7,7 +7,7 @@
 namespace onnxq::cpu {
 namespace {
 
-constexpr int kTileRows = 4, kTileVectors = 4;
+constexpr int kTileRows = 6, kTileVectors = 4;
 constexpr bool kNarrowSums = false, kSignedCodes = true;
 
 Words load_quarters(const uint8_t* first, int64_t) { return load<Words>(first); }
@@ -34,6 +34,10 @@ Ints dot(Ints sums, Words codes, Ints quad) {
 Ints widen_sums(Ints sums, int16_t factor) { return sums * factor; }
 
 Floats multiply_add(Floats a, Floats b, Floats c) { return vfmaq_f32(c, a, b); }
+
+Longs multiply_low_halves(Longs lanes, uint32_t factor) {
+  return Longs(vmull_n_u32(vmovn_u64(uint64x2_t(lanes)), factor));
+}
 
 Words byte_of_lanes(Words words, int index) {
   const Words selector = Words{0, 4, 8, 12} + (0xFFFFFF00 + index);

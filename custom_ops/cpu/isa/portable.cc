@@ -41,6 +41,8 @@ Ints widen_sums(Ints sums, int16_t factor) {
 
 Floats multiply_add(Floats a, Floats b, Floats c) { return a * b + c; }
 
+Longs multiply_low_halves(Longs lanes, uint32_t factor) { return (lanes & 0xFFFFFFFF) * factor; }
+
 Words byte_of_lanes(Words words, int index) { return (words >> (8 * index)) & 0xFF; }
 
 Bytes16 narrow_to_bytes(const Ints (&values)[4]) {

@@ -1,0 +1,20 @@
+# A program around the CPU kernels, for this machine or for qemu-user.
+cmake_minimum_required(VERSION 3.24)
+project(driver LANGUAGES CXX)
+option(EMULATE_AVX512 "Run the AVX-512 kernels on AVX2, through SIMDe" OFF)
+set(CMAKE_COMPILE_WARNING_AS_ERROR ON)
+
+set(kernels ${CMAKE_CURRENT_SOURCE_DIR}/../../../custom_ops/cpu)
+if(EMULATE_AVX512)
+  set(ONNXQ_AVX512_FLAGS -O0 -Wno-psabi -include ${CMAKE_CURRENT_SOURCE_DIR}/emulated_avx512.h)
+endif()
+add_subdirectory(${kernels} cpu)
+if(EMULATE_AVX512)
+  target_compile_definitions(onnxq_cpu PRIVATE ONNXQ_EMULATED_AVX512)
+endif()
+
+find_package(Threads REQUIRED)
+add_executable(driver driver.cc)
+target_include_directories(driver PRIVATE ${kernels})
+target_compile_options(driver PRIVATE -Wall -Wextra)
+target_link_libraries(driver PRIVATE onnxq_cpu Threads::Threads)

@@ -1,0 +1,148 @@
+"""Each instruction set against the torch reference, in memory that faults if read past its end."""
+
+import shutil
+import subprocess
+from functools import cache
+
+import numpy as np
+import pytest
+
+from onnxq.kernels.cases import all_cases
+from onnxq.kernels.checking import torch_outputs
+from onnxq.kernels.harness import check_case, run_case
+from tests.cpu import builds, shapes
+from tests.cpu.remote import Remote
+
+
+@pytest.fixture(scope="module")
+def driver(tmp_path_factory):
+    """Gives the command of a build, which it makes when first asked."""
+    return cache(lambda build: build(tmp_path_factory.mktemp("driver")))
+
+
+@pytest.fixture(params=["portable", "avx2", "avx512vnni", "neon"])
+def kernels(request, driver):
+    name = request.param
+    if name.startswith("avx") and "avx2" not in builds.processor_flags():
+        pytest.skip("needs a processor with AVX2")
+    if name == "avx512vnni":
+        builds.need(builds.has_avx512() or builds.has_simde(), "AVX-512 or Debian's libsimde-dev")
+    cross = name == "neon" and builds.ON_X86
+    with Remote(driver(builds.build_for_arm if cross else builds.build_native), name) as remote:
+        assert remote.greeting == name
+        yield remote
+
+
+def check_all(kernels, cases):
+    for case in cases:
+        try:
+            check_case(kernels, case, kernels, threads=2, judge=torch_outputs)
+        except RuntimeError as crash:
+            pytest.fail(f"{case.name}: {crash}")
+
+
+def test_the_shared_cases(kernels):
+    # Indices are checked before a kernel is called.
+    check_all(kernels, (case for case in all_cases() if "bad_index" not in case.traits))
+
+
+@pytest.mark.parametrize("cases", [shapes.row_ends, shapes.several_chunks, shapes.several_tasks])
+def test_the_seams(kernels, cases):
+    check_all(kernels, cases())
+
+
+def test_threads_task_order_and_nested_calls_change_no_bit(kernels):
+    for case in shapes.several_tasks():
+        alone, crowded = (run_case(kernels, case, kernels, threads=count) for count in (1, 5))
+        assert [y.tobytes() for y in alone] == [y.tobytes() for y in crowded], case.name
+
+
+@pytest.mark.parametrize("m", [1, 7])
+def test_activations_round_ties_to_even(kernels, m):
+    k = 512
+    a = np.resize(np.arange(-126.5, 127, dtype=np.float32), (m, k))
+    a[:, ::32] = 127  # so that the step is 1
+    identity = 8 + np.eye(k, dtype=np.uint8)
+    chosen = {
+        "A": a,
+        "codes": (identity[:, 0::2] | identity[:, 1::2] << 4).reshape(k, -1, 16),
+        "scales": np.ones((k, k // 32), np.float16),
+    }
+    case = shapes.Given(**vars(shapes.product(m, k, k)), chosen=chosen)
+    np.testing.assert_array_equal(run_case(kernels, case, kernels)[0], np.rint(a))
+
+
+def dequantized(kernels, scales, dtype):
+    """Each scale times one, as the kernel converts it to `dtype`."""
+    attributes = {"K": 1, "N": scales.size, "block_size": 16, "bits": 4}
+    chosen = {"codes": np.full((scales.size, 1, 8), 0x99, np.uint8), "scales": scales[:, None]}
+    case = shapes.Given("Dequantize", dtype, (), attributes, chosen=chosen)
+    return run_case(kernels, case, kernels)[0].ravel()
+
+
+def test_every_float16_is_read_exactly(kernels):
+    halves = np.arange(2**16, dtype=np.uint16).view(np.float16)
+    np.testing.assert_array_equal(
+        dequantized(kernels, halves, "float32"), halves.astype(np.float32)
+    )
+
+
+@pytest.mark.parametrize("dtype", ["float16", "bfloat16"])
+def test_narrow_outputs_round_to_nearest_even(kernels, dtype):
+    import torch
+
+    # Both types' ties fall on multiples of 2^12, so take a spread of those and their neighbours.
+    ties = np.arange(0, 2**32, 37 << 12, dtype=np.int64)
+    edges = np.float32([65504, 65520, 2**-14, 2**-24, 2**-25, np.inf, np.nan]).view(np.uint32)
+    values = (
+        (np.concatenate([ties, edges])[:, None] + [-1, 0, 1])
+        .astype(np.uint32)
+        .view(np.float32)
+        .ravel()
+    )
+    expected = torch.from_numpy(values).to(getattr(torch, dtype)).float().numpy()
+    np.testing.assert_array_equal(dequantized(kernels, values, dtype), expected)
+
+
+def test_an_unknown_set_is_refused_with_the_choices(driver):
+    with Remote(driver(builds.build_native), "sse9") as remote:
+        assert remote.greeting.startswith("ONNXQ_ISA is 'sse9'")
+        assert remote.greeting.endswith("portable")
+
+
+@pytest.mark.parametrize(("core", "best"), [("cortex-a76", "neon"), ("cortex-a72", "portable")])
+def test_an_arm_core_gets_the_best_set_that_it_can_run(driver, core, best):
+    qemu, program = driver(builds.build_for_arm)
+    with Remote([qemu, "-cpu", core, program], "") as remote:
+        assert remote.greeting == best
+        check_all(remote, all_cases()[::40])
+
+
+@pytest.mark.skipif(not builds.ON_X86, reason="needs the x86 build")
+def test_an_x86_core_without_avx_meets_no_wide_instruction(driver):
+    builds.need(shutil.which("qemu-x86_64"), "Debian's qemu-user")
+    with Remote(["qemu-x86_64", "-cpu", "Nehalem", *driver(builds.build_native)], "") as remote:
+        assert remote.greeting == "portable"
+        check_all(remote, all_cases()[::40])
+
+
+def test_a_kernel_set_shares_no_code_and_keeps_no_state(tmp_path):
+    """Unoptimized, so that an inline function of the standard library would show as a weak symbol.
+
+    The linker could then give a narrow set the copy that was compiled for a wide one.
+    """
+    builds.need(shutil.which("c++") and shutil.which("nm"), "a C++ compiler and binutils")
+    source = builds.DRIVER.parents[2] / "custom_ops"
+    layer = (
+        ["-mavx2", "-mfma", "-mf16c", "cpu/isa/avx2.cc"]
+        if builds.ON_X86
+        else ["cpu/isa/portable.cc"]
+    )
+    compiled = tmp_path / "set.o"
+    subprocess.run(
+        ["c++", "-std=c++17", "-Iinclude", "-c", *layer, "-o", compiled], cwd=source, check=True
+    )
+    listing = subprocess.check_output(["nm", "--defined-only", "--demangle", compiled], text=True)
+    symbols = [line.split(maxsplit=2)[1:] for line in listing.splitlines()]
+    assert [name for kind, name in symbols if kind in "TWiBb"] == []
+    assert any(name.endswith("Kernels") for _, name in symbols)
