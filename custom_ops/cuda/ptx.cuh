@@ -107,10 +107,6 @@ __device__ __forceinline__ const uint8_t* opaque(const uint8_t* pointer) {
   return pointer;
 }
 
-// Keeps the assembler from moving loads across this point. In a long unrolled loop it would hoist
-// more of them than registers can hold. The whole warp must come here.
-__device__ __forceinline__ void hold_back_loads() { __syncwarp(); }
-
 // Loads from global memory if `wanted`, and otherwise leaves `value` as it is. There is no branch,
 // after which the compiler might move the value, and so wait for it.
 template <class Stored>

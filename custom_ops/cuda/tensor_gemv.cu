@@ -15,8 +15,9 @@ namespace {
 template <int kSpan>
 constexpr int kMostWarps = kSpan == kStep ? 12 : 8;
 
+// The bound names no number of blocks: given one, the assembler hoists loads until it must spill.
 template <class F, int kGroups>
-__global__ void __launch_bounds__(kMostWarps<F::kSpan>* kWarpSize, 1)
+__global__ void __launch_bounds__(kMostWarps<F::kSpan>* kWarpSize)
     mma_gemv([[maybe_unused]] const Product product) {
 #ifdef ONNXQ_TENSOR_CORES
   using T = typename F::T;
@@ -66,7 +67,6 @@ __global__ void __launch_bounds__(kMostWarps<F::kSpan>* kWarpSize, 1)
     stream.fetch_table(k + stride);
 #pragma unroll
     for (int step = 0; step < kSteps; ++step) {
-      if (step > 0 && step % 2 == 0) ptx::hold_back_loads();
       const StepWeights<F> weights(stream, buffer, step);
       const int ahead = step + kLookahead;
 #pragma unroll

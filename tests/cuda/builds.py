@@ -28,7 +28,8 @@ def build(name, target, *options):
     with open(folder / "lock", "w") as lock:
         fcntl.flock(lock, fcntl.LOCK_EX)
         run("cmake", "-S", ROOT / "custom_ops", "-B", folder, *options)
-        run("cmake", "--build", folder, "--target", target, "--parallel", os.cpu_count())
+        cores = len(os.sched_getaffinity(0))
+        run("cmake", "--build", folder, "--target", target, "--parallel", cores)
     return folder
 
 

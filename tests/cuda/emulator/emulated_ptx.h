@@ -46,8 +46,6 @@ Value opaque(Value value) {
   return value;
 }
 
-inline void hold_back_loads() {}
-
 template <class Stored>
 void load_if(bool wanted, uint32_t& value, const void* source) {
   if (wanted) value = load<Stored>(source);
