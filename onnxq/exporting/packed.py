@@ -14,6 +14,7 @@ from pathlib import Path
 from typing import Any
 from unittest.mock import patch
 
+import onnx
 import onnx_ir as ir
 import torch
 from torch.nn import functional
@@ -143,6 +144,23 @@ def _save_hollow(graph: ir.Model, path: Path, weights: dict[str, ReadyWeight]) -
     for value, external in zip(floats, stored, strict=True):
         value.const_value = external
     ir.save(graph, path)
+
+
+@contextmanager
+def with_float_compute(path: Path, compute: str) -> Iterator[Path]:
+    """The model at `path` without int8 activations, whose noise would hide a small mistake."""
+    if compute == "float":
+        yield path
+        return
+    model = onnx.load(path, load_external_data=False)
+    for node in (node for body in (model.graph, *model.functions) for node in body.node):
+        for attribute in node.attribute:
+            if attribute.name == "accuracy_level":
+                attribute.i = 0
+    twin = path.with_name("float.onnx")
+    twin.write_bytes(model.SerializeToString())
+    yield twin
+    twin.unlink()
 
 
 def _dequantized_linear(module: Any, ready: ReadyWeight, x: torch.Tensor) -> torch.Tensor:

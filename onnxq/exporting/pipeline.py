@@ -14,7 +14,13 @@ import transformers
 from onnxq.checkpoints import Checkpoint, recognise
 from onnxq.errors import InputError, warn
 from onnxq.exporting import checking, folder, modules, pretrained, source
-from onnxq.exporting.packed import PackedModel, dequantizing, load_packed, save_packed
+from onnxq.exporting.packed import (
+    PackedModel,
+    dequantizing,
+    load_packed,
+    save_packed,
+    with_float_compute,
+)
 from onnxq.exporting.quiet import no_library_warnings
 from onnxq.exporting.subject import Subject
 from onnxq.exporting.substitutes import FUSED_OPSET, substituted
@@ -75,8 +81,8 @@ def _write_and_check(
         return {"checkpoint": None, "checks": checking.check(path, subject, request.dtype)}
     target, compute = request.target or "onnxq", request.compute or "float"
     save_packed(graph, path, checkpoint.weights, target, compute)
-    with dequantizing(checkpoint):
-        checks = checking.check(path, subject, "int8" if compute == "int8" else request.dtype)
+    with dequantizing(checkpoint), with_float_compute(path, compute) as exact:
+        checks = checking.check(exact, subject, request.dtype)
     facts = {"format": checkpoint.format, "weights": len(checkpoint.weights)}
     return {"checkpoint": facts | {"target": target, "compute": compute}, "checks": checks}
 

@@ -6,6 +6,7 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from onnxq.errors import InputError
+from onnxq.quant import weight as quant
 
 # The element that each nibble of a word holds, from the lowest four bits up.
 IN_SEQUENCE = (0, 1, 2, 3, 4, 5, 6, 7)
@@ -39,14 +40,11 @@ def unpack_nibbles(
 
 def pack_bytes(codes: np.ndarray) -> np.ndarray:
     """Two codes a byte along the last axis, the even one low."""
-    codes = pad_last_axis(codes, 2)
-    return np.ascontiguousarray(codes[..., 0::2] | (codes[..., 1::2] << 4))
+    return np.ascontiguousarray(quant.pack_nibbles(codes))
 
 
 def unpack_bytes(packed: np.ndarray) -> np.ndarray:
-    codes = np.empty((*packed.shape[:-1], 2 * packed.shape[-1]), np.uint8)
-    codes[..., 0::2], codes[..., 1::2] = packed & 15, packed >> 4
-    return codes
+    return quant.unpack_nibbles(packed, 2 * packed.shape[-1])
 
 
 def pad_last_axis(array: np.ndarray, multiple: int) -> np.ndarray:

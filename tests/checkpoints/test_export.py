@@ -19,7 +19,7 @@ PRODUCTS = {"onnxq": "Int4MatMul", "ort": "MatMulNBits", "qdq": "DequantizeLinea
 @pytest.mark.parametrize(
     ("format", "family", "layout", "options"),
     [
-        ("awq", "qwen2", {"shards": 3}, {}),
+        ("awq", "qwen2", {"shards": 3}, {"compute": "int8"}),
         ("gptq", "llama", {"act_order": True}, {"target": "ort"}),
         ("gptq_v2", "gpt2", {"act_order": True}, {"target": "qdq", "cache": False}),
         ("compressed-tensors", "llama", {"symmetric": True, "group": 128}, {"dtype": "float16"}),
@@ -30,7 +30,8 @@ def test_logits_match_the_dequantized_model(tmp_path, format, family, layout, op
     result = onnxq.export(tmp_path / "in", tmp_path / "out", **options)
 
     target = options.get("target", "onnxq")
-    facts = {"format": format, "weights": len(weights), "target": target, "compute": "float"}
+    compute = options.get("compute", "float")
+    facts = {"format": format, "weights": len(weights), "target": target, "compute": compute}
     assert result["checkpoint"] == facts
     assert set(result["files"]) == {path.name for path in (tmp_path / "out").iterdir()}
     nodes = onnx.load(result["output"]).graph.node
@@ -38,7 +39,8 @@ def test_logits_match_the_dequantized_model(tmp_path, format, family, layout, op
     exact = onnxruntime.SessionOptions()  # by default it runs qdq models with int8 activations
     exact.add_session_config_entry("session.qdq_matmulnbits_accuracy_level", "0")
     session = onnxq.session(result["output"], options=exact)
-    assert_same_logits(session, model, options.get("dtype", "float32"))
+    dtype = options.get("dtype", "float32")
+    assert_same_logits(session, model, dtype, tolerance=0.1 if compute == "int8" else None)
 
 
 def test_codes_arrive_bit_for_bit_and_one_layer_at_most_is_float(tmp_path, monkeypatch):
@@ -51,7 +53,7 @@ def test_codes_arrive_bit_for_bit_and_one_layer_at_most_is_float(tmp_path, monke
         return values
 
     monkeypatch.setattr(QuantizedWeight, "dequantize", watched)
-    result = onnxq.export(tmp_path / "in", tmp_path / "out", target="ort", compute="int8")
+    result = onnxq.export(tmp_path / "in", tmp_path / "out", target="ort")
     assert most_alive == [1]
 
     graph = onnx.load(result["output"]).graph

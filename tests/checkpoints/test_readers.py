@@ -2,6 +2,7 @@
 
 import importlib.util
 import json
+import os
 from pathlib import Path
 
 import numpy as np
@@ -13,12 +14,17 @@ from onnxq.checkpoints import Checkpoint, recognise
 from tests.checkpoints.build import CONFIGS, PACKERS, SCHEME, random_weight, save
 
 N, K = 64, 96
-INSTALL = "pip install --no-deps -r tests/checkpoints/writers.txt"
+
+
+def find_package(name):
+    missing = pytest.fail if os.environ.get("CI") else pytest.skip
+    hint = f"{name} is missing: pip install --no-deps -r tests/checkpoints/writers.txt"
+    return importlib.util.find_spec(name) or missing(hint)
 
 
 def their_module(package, file):
     """One file of a package, whose `__init__` would want a GPU stack."""
-    found = importlib.util.find_spec(package) or pytest.skip(f"needs: {INSTALL}")
+    found = find_package(package)
     spec = importlib.util.spec_from_file_location(package, Path(found.origin).parent / file)
     module = importlib.util.module_from_spec(spec)
     spec.loader.exec_module(module)
@@ -80,7 +86,7 @@ def test_gptq_is_read_as_autogptq_writes_it(tmp_path, act_order, group):
     [("group", 20, 96, (20, 3)), ("channel", 20, 44, (20, 1)), ("tensor", 8, 32, (1,))],
 )
 def test_compressed_tensors_is_read_as_its_package_does(tmp_path, symmetric, strategy, n, k, grid):
-    pytest.importorskip("compressed_tensors", reason=f"needs: {INSTALL}")
+    find_package("compressed_tensors")
     from compressed_tensors.compressors import PackedQuantizationCompressor as Compressor
     from compressed_tensors.quantization import QuantizationConfig, QuantizationScheme
 

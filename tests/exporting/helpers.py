@@ -37,14 +37,15 @@ def _exported(family, dtype, cache):
     return Exported(folder / "source", model, result)
 
 
-def assert_close(actual, expected, dtype):
-    tolerance = {"float32": 1e-4, "float16": 2e-2}[dtype] * float(expected.abs().max())
+def assert_close(actual, expected, dtype, tolerance=None):
+    tolerance = tolerance or {"float32": 1e-4, "float16": 2e-2}[dtype]
+    tolerance *= float(expected.abs().max())
     assert actual.dtype == dtype
     np.testing.assert_allclose(actual, expected, rtol=0, atol=tolerance, equal_nan=False)
 
 
 @torch.no_grad()
-def assert_same_logits(session, model, dtype):
+def assert_same_logits(session, model, dtype, tolerance=None):
     """A left-padded batch, then cached steps, against each row run alone in float32 torch."""
     ids = np.random.default_rng(0).integers(0, VOCABULARY, (4, 15))
     pads = np.array([0, 1, 6, 11])
@@ -66,4 +67,4 @@ def assert_same_logits(session, model, dtype):
         cache = dict(zip(cache, tensors, strict=True))
     for row, pad in enumerate(pads):
         expected = model(torch.from_numpy(ids[None, row, pad:])).logits[0]
-        assert_close(np.concatenate(logits, axis=1)[row, pad:], expected, dtype)
+        assert_close(np.concatenate(logits, axis=1)[row, pad:], expected, dtype, tolerance)

@@ -127,8 +127,12 @@ def test_bad_options_are_refused(folder, options, message):
 
 
 def test_bad_models_are_refused(folder):
+    encoder = onnx.parser.parse_model(
+        '<ir_version: 10, opset_import: ["": 21]> g (int64[b, s] input_ids) => (float[b, s] y) '
+        "{ y = Cast<to = 1>(input_ids) }"
+    )
     with pytest.raises(InputError, match="not a causal language model"):
-        onnxq.generate(exported("bert", "float32").result["output"], PROMPT)
+        onnxq.generate(encoder, PROMPT, tokenizer=folder)
     (folder / "tokenizer.json").unlink()
     with pytest.raises(InputError, match=r"no tokenizer\.json beside"):
         onnxq.generate(folder, PROMPT)
