@@ -1,6 +1,6 @@
 """Time Int4MatMul on a GPU against cuBLAS float16, torch's INT4 kernel and MatMulNBits.
 
-    python -m benchmarks.cuda_matmul [LIBRARY] [--shapes KxN ...] [--rows M ...] [--blocks B ...]
+    python benchmarks/cuda_matmul.py [LIBRARY] [--shapes KxN ...] [--rows M ...] [--blocks B ...]
 
 Each contender is first checked against a float32 product. It then runs as a CUDA graph over enough
 copies of its weight to push them out of L2, in turns with the others; figures are medians. Ours has

@@ -81,7 +81,7 @@ def commands(step, library, multiprocessors, emulate):
     if step == "sessions":
         return {step: session_tests()}
     sizes = ["--shapes", "256x64", "--rows", "1", "16", "--blocks", "32"] if emulate else []
-    return {step: [sys.executable, "-m", "benchmarks.cuda_matmul", library, *sizes]}
+    return {step: [sys.executable, "benchmarks/cuda_matmul.py", library, *sizes]}
 
 
 def main():
@@ -99,6 +99,8 @@ def main():
         print(f"gpu-check: {error}", file=sys.stderr)
         return 2
     os.environ["ONNXQ_LIBRARY"] = str(library)
+    paths = filter(None, [str(builds.ROOT), os.environ.get("PYTHONPATH")])
+    os.environ["PYTHONPATH"] = os.pathsep.join(paths)  # onnxq need not be installed
 
     results = {}
     for step in options.steps:

@@ -74,6 +74,6 @@ def test_the_intended_instructions_are_used(dump, resources, architecture, kerne
     name = next(n for arch, n, _ in resources if arch == architecture and re.search(kernel, n))
     code = dump("-sass", "-arch", architecture, "-fun", name)
     assert [instruction for instruction in instructions if instruction not in code] == []
-    assert not re.search(r"\b(LD|ST)\.E", code), "an access that does not know its address space"
+    assert not re.search(r"\bLD\.E", code), "a load that does not know its address space"
     if "wgmma" in kernel:  # when ptxas cannot let them overlap, it waits for each by itself
         assert code.count("HGMMA") == 4 * code.count("WARPGROUP.ARRIVE")

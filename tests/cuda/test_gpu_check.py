@@ -41,11 +41,10 @@ def test_the_rehearsal_needs_only_numpy_and_torch(emulated_path, tmp_path):
     assert done.stdout.count("was left out") == 1
 
 
-def test_the_benchmark_agrees_with_every_rival(emulated_path, capsys):
-    from benchmarks import cuda_matmul
-
-    cuda_matmul.main([str(emulated_path), "--shapes", "96x32", "--rows", "3", "--blocks", "32"])
-    output = capsys.readouterr().out
+def test_the_benchmark_agrees_with_every_rival(emulated_path):
+    script = builds.ROOT / "benchmarks" / "cuda_matmul.py"
+    sizes = ("--shapes", "96x32", "--rows", "3", "--blocks", "32")
+    output = builds.run(sys.executable, script, emulated_path, *sizes)
     assert "left out" not in output
     assert output.splitlines()[-1].count("×") == 4
 
