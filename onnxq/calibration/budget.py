@@ -78,7 +78,7 @@ def measure_losses(model: Model, jobs: Sequence[WeightJob], samples: Sequence[Sa
 
     fitted_states: list[Values] = [interface.feeds(sample) for sample in fitted]
     states = starts
-    with progress("measuring each site's effect", len(waiting)) as advance:
+    with progress("Measuring each site's effect", len(waiting)) as advance:
         for index, stage in enumerate(stages):
             fitted_states = in_parallel(pieces[index].run, fitted_states)
             states = in_parallel(pieces[index].run, states)

@@ -29,7 +29,7 @@ def activation_ranges(
     states: list[Values] = [interface.feeds(sample) for sample in samples]
     pieces = cut_graph(model, [[tensor] for tensor in ordered])
     ranges = {}
-    with progress("measuring activations", len(pieces)) as advance:
+    with progress("Measuring activations", len(pieces)) as advance:
         for tensor, piece in zip(ordered, pieces, strict=True):
             states = in_parallel(piece.run, states)
             piece.close()

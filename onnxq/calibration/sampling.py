@@ -1,5 +1,6 @@
 """`--calibration self`: a causal model writes its own calibration text."""
 
+import threading
 from collections.abc import Callable
 from functools import partial
 
@@ -41,6 +42,7 @@ def sample_tokens(
     length = min(tokens.fixed_length or length, window)
     batch = tokens.fixed_batch or _BATCH
     batches = -(-count // (batch * length))
+    abandoned = threading.Event()  # so that Ctrl-C does not wait for the texts to end
 
     def write(index: int) -> np.ndarray:
         random, step = np.random.default_rng([seed, index]), new_step()
@@ -49,14 +51,19 @@ def sample_tokens(
         # Left to start by itself, a chat model writes the same few openings.
         ids[:, len(prefix)] = random.integers(vocabulary, size=batch)
         for position in range(length - 1):
+            if abandoned.is_set():
+                break
             logits = step(ids if tokens.fixed_length else ids[:, : position + 1], position)
             if position >= len(prefix):
                 ids[:, position + 1] = _draw(logits[:, :vocabulary], random)
             advance(1)
         return ids.ravel()
 
-    with progress("sampling text", batches * (length - 1)) as advance:
-        return np.concatenate(in_parallel(write, range(batches)))
+    with progress("Sampling text", batches * (length - 1)) as advance:
+        try:
+            return np.concatenate(in_parallel(write, range(batches)))
+        finally:
+            abandoned.set()
 
 
 def _draw(logits: np.ndarray, random: np.random.Generator) -> np.ndarray:

@@ -62,7 +62,7 @@ def calibrated_weights(
     drifted = list(exact)
     shared: dict[WeightJob, list[Moments]] = defaultdict(list)
     data_seen = []
-    with progress("calibrating", len(stages)) as advance:
+    with progress("Calibrating", len(stages)) as advance:
         for stage, piece in zip(stages, pieces, strict=True):
             exact = in_parallel(piece.run, exact)
             drifted = in_parallel(partial(piece.run, swapped=swaps.take(piece)), drifted)

@@ -121,7 +121,7 @@ class SiteTotals:
             return output_loss(interface, probes, exact, in_parallel(finish, states))
 
         losses: dict[Point, float] = {}
-        with progress("measuring each site's effect", len(self._groups)) as advance:
+        with progress("Measuring each site's effect", len(self._groups)) as advance:
             for index, group in enumerate(self._groups):
                 states = in_parallel(self._expected[index].run, states)
                 losses |= {point: effect(index, point) for point in group if point.is_weight}

@@ -94,7 +94,7 @@ def compare(
         samples = random_samples(interface, count, window_length or _RANDOM_LENGTH, seed)
 
     totals = OutputTotals(interface, perplexity=causal)
-    with progress("comparing", count or 1) as advance:
+    with progress("Comparing", count or 1) as advance:
         for sample in samples:
             expected, actual = run_expected(sample), run_actual(sample)
             totals.add(sample, expected, actual)

@@ -21,8 +21,8 @@ body { font: 14px/1.45 system-ui, sans-serif; margin: 24px auto; padding: 0 24px
   max-width: 1180px }
 h1 { font-size: 22px; margin: 0; overflow-wrap: anywhere }
 h2 { font-size: 16px; margin: 22px 0 2px }
-p { margin: 2px 0 8px; opacity: .75; overflow-wrap: anywhere }
-.failed { color: #d22; opacity: 1; font-weight: 600 }
+p { margin: 2px 0 8px; color: light-dark(#555, #bbb); overflow-wrap: anywhere }
+.failed { color: #d22; font-weight: 600 }
 dl, .columns { display: flex; flex-wrap: wrap; gap: 10px; margin: 14px 0 0 }
 dl div { flex: auto; background: var(--faint); border-radius: 6px; padding: 8px 14px }
 dt { opacity: .75 } dd { margin: 0; font-size: 17px; font-weight: 600 }
@@ -57,7 +57,7 @@ def headline(result: Entry) -> list[tuple[str, str]]:
         change = f"{result['reference_perplexity']:.2f} to {result['perplexity']:.2f}"
         figures.append(("Perplexity", change))
     figures.append(("Cosine", f"{result['cosine']:.6f}"))
-    error = f"{result['relative_error']:.2%}, at most {result['max_error']:.4g}"
+    error = f"{result['relative_error']:.2%} (largest {result['max_error']:.4g})"
     figures.append(("Error", error))
     sizes = filter(None, (result["reference_bytes"], result["candidate_bytes"]))
     return [*figures, ("Size", " to ".join(map(size_text, sizes)))]
@@ -178,9 +178,9 @@ def _colour(heat: float) -> str:
 
 def _heat_map(sites: Sequence[Entry], key: str, meaning: str, style: str) -> str:
     """Layers across and sites down, on a logarithmic scale. A cell shows its worst site."""
-    values = [site[key] for site in sites if 0 < site[key] < math.inf]
-    high = max(values, default=1.0)
-    low = max(min(values, default=1.0), high / _HEAT_RANGE)
+    values = sorted(site[key] for site in sites if 0 < site[key] < math.inf) or [1.0]
+    # The lowest tenth, such as 8-bit sites, would use up the colours on what does not matter.
+    low, high = max(values[len(values) // 10], values[-1] / _HEAT_RANGE), values[-1]
 
     def heat(site: Entry) -> float:
         if not site[key] < high:  # NaN too

@@ -201,5 +201,8 @@ def run_through(
 def in_parallel(function: Callable[[T], R], items: Iterable[T]) -> list[R]:
     """A piece runs on one thread, so samples share the cores out among them."""
     cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
-    with ThreadPoolExecutor(min(cores or 1, 16)) as pool:
+    pool = ThreadPoolExecutor(min(cores or 1, 16))
+    try:
         return list(pool.map(function, items))
+    finally:
+        pool.shutdown(wait=False, cancel_futures=True)
