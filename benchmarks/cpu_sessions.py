@@ -13,7 +13,6 @@ from onnx import helper
 
 import onnxq
 
-
 # Threads that sleep between turns are often woken on one core, unless each is pinned to its own.
 CORES = sorted(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else []
 
