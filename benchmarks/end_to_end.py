@@ -115,8 +115,9 @@ def main() -> None:
             path.parent.mkdir()
             onnxq.rewrite(options.float32, path, target=path.parent.name)
         report(results := speeds(options, paths[0].parent))
-        sessions = onnxq.bench(paths, threads=options.threads, rounds=5)["models"]
-    report({name: row | {"model": name} for name, row in zip((OURS, ORT), sessions, strict=True)})
+        rows = onnxq.bench(paths, threads=options.threads, prompt_tokens=1, new_tokens=1)["models"]
+    starts = [{key: row[key] for key in ("load_seconds", "private_bytes")} for row in rows]
+    report(dict(zip((OURS, ORT), starts, strict=True)))
     if options.chart:
         titles = {PREFILL: f"Prefill of {PROMPT_TOKENS}, tokens/s", DECODE: "Decode, tokens/s"}
         panels = {titles[key]: {name: row[key] for name, row in results.items()} for key in titles}
