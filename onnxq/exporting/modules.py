@@ -116,7 +116,7 @@ def _refill(value: Any, name: str, tensors: Tensors) -> Any:
         return type(value)(_refill(item, f"{name}.{i}", tensors) for i, item in enumerate(value))
     if isinstance(value, Mapping):
         return {key: _refill(item, f"{name}.{key}", tensors) for key, item in value.items()}
-    fields = value._asdict() if isinstance(value, tuple) else vars(value)
+    fields = value._asdict() if hasattr(value, "_asdict") else vars(value)
     return type(value)(**_refill(fields, name, tensors))
 
 
