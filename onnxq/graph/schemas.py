@@ -4,6 +4,7 @@ ONNX's own checker wants whole models, and refuses some that ONNX Runtime runs.
 """
 
 from functools import cache
+from typing import Any
 
 import onnx
 from onnx import AttributeProto
@@ -31,7 +32,8 @@ def _requirements(op: str, opset: int) -> tuple[int, int, dict[str, int]]:
         return 0, 0, {}
     single = OpSchema.FormalParameterOption.Single
     inputs = sum(parameter.option == single for parameter in schema.inputs)
-    types = {name: int(attribute.type.value) for name, attribute in schema.attributes.items()}
+    attributes: dict[str, Any] = schema.attributes  # the stubs hide that their types are integers
+    types = {name: int(attribute.type) for name, attribute in attributes.items()}
     return min(inputs, schema.min_input), schema.min_output, types
 
 
