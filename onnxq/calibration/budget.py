@@ -20,12 +20,13 @@ from onnxq.calibration.weights import stage_moments, swappable_operands
 from onnxq.errors import InputError
 from onnxq.graph import Model
 from onnxq.probing.effects import output_loss, probe_samples
-from onnxq.probing.pieces import Piece, Values, cut_graph, in_parallel, run_through
+from onnxq.probing.pieces import Piece, Values, cut_graph, run_through
 from onnxq.quant import WeightFormat, quantize_rows
 from onnxq.quant.format import BLOCK_SIZES
 from onnxq.quant.gptq import Factors, expected_cost, factorize, gptq, searched_block
 from onnxq.samples import Interface, Sample
 from onnxq.terminal import progress
+from onnxq.threads import in_parallel
 
 if TYPE_CHECKING:
     from onnxq.plan import WeightJob

@@ -7,9 +7,10 @@ import numpy as np
 from onnxq.errors import InputError
 from onnxq.graph import Model, Tensor
 from onnxq.graph.ir import producer
-from onnxq.probing.pieces import Values, cut_graph, in_parallel
+from onnxq.probing.pieces import Values, cut_graph
 from onnxq.samples import Interface, Sample, real_rows
 from onnxq.terminal import progress
+from onnxq.threads import in_parallel
 
 
 def activation_ranges(

@@ -10,9 +10,10 @@ from onnxq import runtime
 from onnxq.calibration.incremental import History, IncrementalModel
 from onnxq.errors import InputError, warn
 from onnxq.graph import Model
-from onnxq.probing.pieces import Values, in_parallel
+from onnxq.probing.pieces import Values
 from onnxq.samples import IDS, Interface, Sample, token_samples
 from onnxq.terminal import progress
+from onnxq.threads import in_parallel
 from onnxq.tokens import Decoder
 
 # Takes the texts [batch, length] and the position of their newest token; gives the next logits.

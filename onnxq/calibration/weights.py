@@ -17,11 +17,12 @@ from onnxq.calibration.moments import Moments, drift_correction, measure
 from onnxq.calibration.stages import Stage, as_operand, find_stages, operand, why_not_calibrated
 from onnxq.errors import InputError, warn
 from onnxq.graph import Model, Product, Tensor, Use
-from onnxq.probing.pieces import Piece, Values, cut_graph, in_parallel
+from onnxq.probing.pieces import Piece, Values, cut_graph
 from onnxq.quant import QuantizedWeight, quantize_rows, scale_type
 from onnxq.quant.gptq import Factors, channel_scales, expected_cost, factorize, gptq, searched_block
 from onnxq.samples import Interface, Sample, real_rows
 from onnxq.terminal import progress
+from onnxq.threads import in_parallel
 
 if TYPE_CHECKING:
     from onnxq.plan import WeightJob

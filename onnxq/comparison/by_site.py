@@ -15,10 +15,11 @@ from onnxq.graph import Model, Node, Weight, storage
 from onnxq.graph.ir import producer
 from onnxq.probing.effects import output_loss, probe_samples
 from onnxq.probing.metrics import Difference, ratio
-from onnxq.probing.pieces import Piece, Values, cut_graph, in_parallel, run_through
+from onnxq.probing.pieces import Piece, Values, cut_graph, run_through
 from onnxq.samples import Interface, Sample, real_rows
 from onnxq.tagging import Site
 from onnxq.terminal import progress
+from onnxq.threads import in_parallel
 
 
 class SiteTotals:

@@ -1,12 +1,10 @@
 """Run a graph a piece at a time, so that only one piece's weights are ever loaded."""
 
-import os
 import threading
 from collections import ChainMap
 from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
-from concurrent.futures import ThreadPoolExecutor
 from itertools import zip_longest
-from typing import Any, TypeVar
+from typing import Any
 
 import numpy as np
 import onnx
@@ -19,8 +17,6 @@ from onnxq.graph.export import value_info
 from onnxq.graph.ir import producer
 
 Values = Mapping[str, Any]  # the tensors of one sample that are still needed, by name
-T = TypeVar("T")
-R = TypeVar("R")
 
 _LARGEST_INLINE = 1 << 26  # bytes; larger initializers are fed, as a proto holds 2 GB at most
 
@@ -196,13 +192,3 @@ def run_through(
         if close:
             piece.close()
     return values
-
-
-def in_parallel(function: Callable[[T], R], items: Iterable[T]) -> list[R]:
-    """A piece runs on one thread, so samples share the cores out among them."""
-    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
-    pool = ThreadPoolExecutor(min(cores or 1, 16))
-    try:
-        return list(pool.map(function, items))
-    finally:
-        pool.shutdown(wait=False, cancel_futures=True)

@@ -1,10 +1,7 @@
 """Quantize a whole weight, in cache-sized chunks spread over threads."""
 
-import os
-from collections.abc import Callable, Iterable, Iterator
-from concurrent.futures import ThreadPoolExecutor
+from collections.abc import Iterable, Iterator
 from dataclasses import replace
-from typing import TypeVar
 
 import numpy as np
 from numpy.typing import ArrayLike
@@ -13,12 +10,10 @@ from onnxq.errors import InputError, check_choice
 from onnxq.quant import grids
 from onnxq.quant.format import WeightFormat
 from onnxq.quant.weight import QuantizedWeight, pack_nibbles, row_chunks
+from onnxq.threads import in_parallel
 
 # Large enough that threads seldom wait for the interpreter lock, and small enough to stay in cache.
 _CHUNK_ELEMENTS = 1 << 18
-_MAX_THREADS = 16
-
-Result = TypeVar("Result")
 
 
 class _NeedsFloat32(Exception):
@@ -98,7 +93,7 @@ def _quantize(
         codes[chunk] = pack_nibbles(chunk_codes) if packed else chunk_codes
         return sums
 
-    error, norm = np.sum(_in_threads(quantize_chunk, chunks), axis=0)
+    error, norm = np.sum(in_parallel(quantize_chunk, chunks), axis=0)
     kept = slice(1 if shared else None)
     return QuantizedWeight(
         codes=codes,
@@ -161,12 +156,3 @@ def _tensor_grid(
     whole = pieces() if format.clip_percentile is None else [_as_float32(rows).reshape(-1, 1)]
     lows, highs = zip(*(_finite_range(piece, format, name) for piece in whole), strict=True)
     return _grid(pieces, rows.size, np.min(lows, axis=0), np.max(highs, axis=0), format, dtype)
-
-
-def _in_threads(work: Callable[[slice], Result], chunks: list[slice]) -> list[Result]:
-    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
-    threads = min(cores or 1, _MAX_THREADS, len(chunks))
-    if threads == 1:
-        return [work(chunk) for chunk in chunks]
-    with ThreadPoolExecutor(threads) as pool:
-        return list(pool.map(work, chunks))
