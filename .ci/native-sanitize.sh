@@ -13,6 +13,8 @@ export ASAN_OPTIONS=detect_leaks=0 # Python does not free everything at exit
 preload="$(c++ -print-file-name=libasan.so) $(c++ -print-file-name=libstdc++.so)"
 sanitized() { LD_PRELOAD="$preload" python "$@"; }
 
-# Capturing at the file descriptor would lose a sanitizer's report.
-sanitized -m pytest -q --capture=sys tests/kernels/test_cases.py tests/kernels/test_malformed.py
+# Capturing at the file descriptor would lose a sanitizer's report. ONNX Runtime also logs each
+# refusal that the tests provoke, which would bury it.
+sanitized -m pytest -q --capture=sys tests/kernels/test_cases.py tests/kernels/test_malformed.py \
+  2> >(grep -v 'E:onnxruntime' >&2)
 ONNXQ_ISA=portable sanitized -m onnxq doctor

@@ -33,7 +33,9 @@ def _plan_as_is(model: Model, settings: Settings, ready: Mapping[str, ReadyWeigh
     weights = find_weights(model)
     sites = tag(model, weights)
     picked, excluded = pick_sites(model, sites, settings)
-    jobs, skipped, weight_warnings = plan_weights(weights, sites, picked, excluded, settings, ready)
+    jobs, skipped, weight_warnings = plan_weights(
+        model, weights, sites, picked, excluded, settings, ready
+    )
     edges, roundings, rounding_warnings = plan_activations(picked, settings)
 
     hidden = [site for site in picked if site.hidden and not is_weight_site(site)]

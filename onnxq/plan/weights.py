@@ -5,9 +5,10 @@ from collections.abc import Mapping, Sequence
 import numpy as np
 
 from onnxq.errors import InputError
-from onnxq.graph import Lookup, Node, Use, Weight
+from onnxq.graph import Lookup, Model, Node, Use, Weight
 from onnxq.graph.weights import MIN_ELEMENTS
 from onnxq.plan.data import ReadyWeight, WeightJob
+from onnxq.plan.outliers import has_outlier_gains
 from onnxq.plan.selection import Picked, is_weight_site
 from onnxq.quant import WeightFormat
 from onnxq.settings import Settings
@@ -19,6 +20,7 @@ _TABLE_SITES = ("lm_head", "embed")
 
 
 def plan_weights(
+    model: Model,
     weights: Sequence[Weight],
     sites: Sequence[Site],
     picked: Picked,
@@ -51,7 +53,9 @@ def plan_weights(
             labels = ", ".join(dict.fromkeys(site.label for site in own_sites))
             warnings.append(f"{labels} share the weight '{weight.name}', so all get {format}")
         computes = {own["compute"] for own in options if "compute" in own}
-        compute = min(computes, default=settings.options.get("compute", "int8"))  # float wins
+        heads = (use for use, site in zip(uses, own_sites, strict=True) if site.name == "lm_head")
+        suitable = "float" if any(has_outlier_gains(model, head) for head in heads) else "int8"
+        compute = min(computes, default=settings.options.get("compute", suitable))  # float wins
         pinned = any(own.keys() & {"bits", "block_size"} for own in options)
         job = WeightJob(weight, uses, own_sites, format, compute, given, pinned)
         if given:

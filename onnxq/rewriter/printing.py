@@ -51,9 +51,13 @@ def _site_names(entry: Entry) -> str:
     return " + ".join(dict.fromkeys(label.partition("@")[0] for label in entry["sites"]))
 
 
+def _format(entry: Entry) -> str:
+    return entry["format"] + (", float compute" if entry["compute"] == "float" else "")
+
+
 def _print_weights(weights: list[Entry]) -> None:
     rows = []
-    groups = _grouped(weights, lambda entry: (_site_names(entry), entry["format"]))
+    groups = _grouped(weights, lambda entry: (_site_names(entry), _format(entry)))
     for (site, format), group in groups.items():
         size = sum(entry["bytes"] for entry in group)
         count = sum(math.prod(entry["shape"]) for entry in group)

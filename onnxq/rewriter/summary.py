@@ -107,6 +107,7 @@ def describe_plan(plan: Plan, statistics: Statistics) -> dict[str, Any]:
                 "shape": [weight.k, weight.n],
                 **asdict(job.format),
                 "format": str(job.format),
+                "compute": job.compute,
                 "bytes": job_bytes(job, job.format, plan.settings.target, scale_type),
                 "relative_error": measured.get("relative_error"),
             }
