@@ -64,6 +64,8 @@ constexpr int32_t kDeviceMemory = 0;
   X(194, GetTensorMemoryInfo, OrtStatus*(const OrtValue*, const OrtMemoryInfo**)) \
   X(231, KernelInfo_GetOutputCount, OrtStatus*(const OrtKernelInfo*, size_t*)) \
   X(237, HasSessionConfigEntry, OrtStatus*(const OrtSessionOptions*, const char*, int*)) \
+  X(249, KernelInfoGetConstantInput_tensor, \
+    OrtStatus*(const OrtKernelInfo*, size_t, int*, const OrtValue**)) \
   X(253, KernelContext_GetAllocator, \
     OrtStatus*(const OrtKernelContext*, const OrtMemoryInfo*, OrtAllocator**)) \
   X(274, KernelContext_ParallelFor, \

@@ -16,6 +16,19 @@ std::string shape_text(const int64_t* sizes, size_t rank) {
   return text + "]";
 }
 
+Tensor type_and_shape(const Api& api, const OrtValue* value) {
+  Tensor tensor{"", true, kAnyType, {}, nullptr};
+  OrtTensorTypeAndShapeInfo* info;
+  throw_if_failed(api, api.GetTensorTypeAndShape(value, &info));
+  const Owned<OrtTensorTypeAndShapeInfo> owned(info, api.ReleaseTensorTypeAndShapeInfo);
+  size_t rank;
+  throw_if_failed(api, api.GetTensorElementType(info, &tensor.type));
+  throw_if_failed(api, api.GetDimensionsCount(info, &rank));
+  tensor.shape.resize(rank);
+  if (rank > 0) throw_if_failed(api, api.GetDimensions(info, tensor.shape.data(), rank));
+  return tensor;
+}
+
 }  // namespace
 
 void throw_if_failed(const Api& api, OrtStatus* status) {
@@ -104,23 +117,28 @@ void Tensor::require_shape(const int64_t* expected, size_t rank) const {
                    shape_text(expected, rank));
 }
 
+Constants read_constants(const Api& api, const OrtKernelInfo* info, size_t input_count) {
+  Constants constants(input_count);
+  for (size_t i = 0; i < input_count; ++i) {
+    int is_constant = 0;
+    const OrtValue* value = nullptr;
+    // Some versions fail for an input past the node's last, which is no constant either.
+    const Owned<OrtStatus> failure(
+        api.KernelInfoGetConstantInput_tensor(info, i, &is_constant, &value), api.ReleaseStatus);
+    if (!failure && is_constant) constants[i] = type_and_shape(api, value);
+  }
+  return constants;
+}
+
 Tensor Run::optional_input(size_t index, const char* name) const {
-  Tensor tensor{name, false, kAnyType, {}, nullptr};
   const OrtValue* value = nullptr;
   throw_if_failed(api, api.KernelContext_GetInput(context, index, &value));
-  if (!value) return tensor;
-  OrtTensorTypeAndShapeInfo* info;
-  throw_if_failed(api, api.GetTensorTypeAndShape(value, &info));
-  const Owned<OrtTensorTypeAndShapeInfo> owned(info, api.ReleaseTensorTypeAndShapeInfo);
-  size_t rank;
-  throw_if_failed(api, api.GetTensorElementType(info, &tensor.type));
-  throw_if_failed(api, api.GetDimensionsCount(info, &rank));
-  tensor.shape.resize(rank);
-  if (rank > 0) throw_if_failed(api, api.GetDimensions(info, tensor.shape.data(), rank));
+  if (!value) return {name, false, kAnyType, {}, nullptr};
+  Tensor tensor = constants_[index] ? *constants_[index] : type_and_shape(api, value);
   void* data;
   throw_if_failed(api, api.GetTensorMutableData(const_cast<OrtValue*>(value), &data));
+  tensor.name = name;
   tensor.data = data;
-  tensor.present = true;
   return tensor;
 }
 

@@ -55,9 +55,15 @@ struct Tensor {
   }
 };
 
+// The type and shape of each of a node's inputs that is constant. Asking for them on every run
+// would take a tenth of a small matmul's time.
+using Constants = std::vector<std::optional<Tensor>>;
+Constants read_constants(const Api& api, const OrtKernelInfo* info, size_t input_count);
+
 class Run {
  public:
-  Run(const Api& api, OrtKernelContext* context) : api(api), context(context) {}
+  Run(const Api& api, OrtKernelContext* context, const Constants& constants)
+      : api(api), context(context), constants_(constants) {}
 
   Tensor input(size_t index, const char* name) const;
   Tensor optional_input(size_t index, const char* name) const;
@@ -69,6 +75,7 @@ class Run {
   OrtKernelContext* const context;
 
  private:
+  const Constants& constants_;
   OrtValue* last_output_ = nullptr;
 };
 

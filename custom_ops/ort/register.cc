@@ -23,6 +23,7 @@ struct Kernel {
   Api api;
   const Op& op;
   Describe describe;
+  Constants constants;
 };
 
 const Op& self(const OrtCustomOp* op) { return *reinterpret_cast<const Op*>(op); }
@@ -47,14 +48,15 @@ OrtStatus* create_kernel(const OrtCustomOp* handle, const OrtApi* table, const O
   const Api api(table);
   const Op& op = self(handle);
   return status_of(api, op.schema->name, [&] {
-    *kernel = new Kernel{api, op, op.schema->read_node(Attributes(api, info), op.type)};
+    *kernel = new Kernel{api, op, op.schema->read_node(Attributes(api, info), op.type),
+                         read_constants(api, info, op.schema->inputs.size())};
   });
 }
 
 OrtStatus* compute(void* handle, OrtKernelContext* context) {
   const Kernel& kernel = *static_cast<const Kernel*>(handle);
   return status_of(kernel.api, kernel.op.schema->name, [&] {
-    Run run(kernel.api, context);
+    Run run(kernel.api, context, kernel.constants);
     kernel.op.provider->execute(kernel.describe(run), run);
   });
 }

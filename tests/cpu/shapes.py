@@ -34,6 +34,14 @@ def row_ends():
         yield product(m, 1152 + block_size * (m - 1), 67, *traits, block_size=block_size)
 
 
+def paired_runs():
+    """One row of A reads W in two runs, of which the second may be short or missing."""
+    for n in (64, 66, 128, 130, 254, 386):
+        yield product(1, 352, n, "zeros", "bias", "residual")
+        yield product(1, 1120, n, "bias", gate="silu", block_size=64)
+        yield product(1, 256, n, "zeros", "misaligned", split=[n - 35, 2, 33])
+
+
 def several_chunks():
     draw = Random(0)
     for bits, block_size, compute, m in itertools.product(

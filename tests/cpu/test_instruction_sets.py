@@ -46,7 +46,9 @@ def test_the_shared_cases(kernels):
     check_all(kernels, (case for case in all_cases() if "bad_index" not in case.traits))
 
 
-@pytest.mark.parametrize("cases", [shapes.row_ends, shapes.several_chunks, shapes.several_tasks])
+@pytest.mark.parametrize(
+    "cases", [shapes.row_ends, shapes.paired_runs, shapes.several_chunks, shapes.several_tasks]
+)
 def test_the_seams(kernels, cases):
     check_all(kernels, cases())
 

@@ -99,6 +99,15 @@ struct Cover {
   int64_t longs = 0, shorts = 0;
 };
 
+// The rows of W that a task takes. With one row of A there are two runs of them, far apart: a core
+// reads two long runs of memory faster than one, since each gets a hardware prefetcher. With more
+// rows of A, multiplying is the limit and the registers are full.
+struct RowRuns {
+  WeightRows first;
+  int64_t gap;  // in rows, to the second run
+  int paired;   // the rows in the second run, which is no longer than the first
+};
+
 template <int kBlock>
 struct RowKernels {
   using Long = Stretch<kBlock, 4>;
@@ -118,7 +127,8 @@ struct RowKernels {
     }
   }
 
-  // Multiplies kRuns rows of W, `gap` apart, which take turns a stretch at a time.
+  // Multiplies kRuns rows of W, `gap` apart, which take turns a stretch at a time. The second
+  // run's sums go where those of a second row of A would.
   template <int kHeight, int kRuns, bool kDefaultFormat>
   static ONNXQ_INLINE void multiply_rows(const WeightRows& w, int64_t first, int64_t gap,
                                          Cover cover, const RoundedStretch* a, float* sums) {
@@ -156,37 +166,31 @@ struct RowKernels {
       if (has_zeros) prefetch(address_of(zeros) + run * zero_gap + kLead / 8);
       ONNXQ_UNROLL
       for (int row = 0; row < kHeight; ++row) {
-        sums[row * kSpan + first + run * gap] =
+        sums[(row + run) * kSpan + first] =
             reduce_lanes<Floats4>(totals[run][row], [](Floats4 x, Floats4 y) { return x + y; });
       }
     }
   }
 
   template <int kHeight, bool kDefaultFormat>
-  static ONNXQ_INLINE void multiply_all(const WeightRows w, Cover cover, const RoundedStretch* a,
+  static ONNXQ_INLINE void multiply_all(const RowRuns runs, Cover cover, const RoundedStretch* a,
                                         float* sums) {
-    // A core reads two long runs of memory faster than one, since each gets a hardware prefetcher.
-    // With more rows of A, multiplying is the limit and the registers are full.
-    constexpr int kShortestRun = 8 << 10;
-    int done = 0;
-    if (const int half = w.count / 2; kHeight == 1 && half * w.codes.stride >= kShortestRun) {
-      prefetch_from_row(w, 0, kLeadBytes / 2);
-      prefetch_from_row(w, half, kLeadBytes / 2);
-      for (int row = 0; row < half; ++row)
-        multiply_rows<1, 2, kDefaultFormat>(w, row, half, cover, a, sums);
-      done = 2 * half;
+    int row = 0;
+    if constexpr (kHeight == 1) {
+      for (; row < runs.paired; ++row)
+        multiply_rows<1, 2, kDefaultFormat>(runs.first, row, runs.gap, cover, a, sums);
     }
-    for (int row = done; row < w.count; ++row)
-      multiply_rows<kHeight, 1, kDefaultFormat>(w, row, 0, cover, a, sums);
+    for (; row < runs.first.count; ++row)
+      multiply_rows<kHeight, 1, kDefaultFormat>(runs.first, row, 0, cover, a, sums);
   }
 
   // Unlike the other kernels this sets the sums, so it must run first.
   template <int kHeight>
-  static void stream(const WeightRows& w, Cover cover, const RoundedStretch* a, float* sums) {
-    if (kBlock == 32 && w.has_half_scales && w.zeros.bytes) {
-      multiply_all<kHeight, true>(w, cover, a, sums);  // the default gets loops without branches
+  static void stream(const RowRuns& runs, Cover cover, const RoundedStretch* a, float* sums) {
+    if (kBlock == 32 && runs.first.has_half_scales && runs.first.zeros.bytes) {
+      multiply_all<kHeight, true>(runs, cover, a, sums);  // the default gets loops without branches
     } else {
-      multiply_all<kHeight, false>(w, cover, a, sums);
+      multiply_all<kHeight, false>(runs, cover, a, sums);
     }
   }
 };
@@ -195,7 +199,7 @@ struct RowProduct {
   int64_t blocks = 0;  // at the start of each row; none if the shortcut does not apply
   Cover cover;
   void (*regroup)(const void* tile, int rows, Cover cover, RoundedStretch* out) = nullptr;
-  void (*stream)(const WeightRows& w, Cover cover, const RoundedStretch* a, float* sums) = nullptr;
+  void (*stream)(const RowRuns& runs, Cover cover, const RoundedStretch* a, float* sums) = nullptr;
 };
 
 template <int kBlock>

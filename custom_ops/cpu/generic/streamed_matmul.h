@@ -21,23 +21,37 @@ class StreamedMatMul : Operands {
   }
 
   void run(const ThreadPool& pool) const {
-    const int64_t n = op.weight.n, columns = columns_per_task(kStreamedTaskSize, op.weight.k);
-    parallel_for(pool, ceil_div(n, columns), [this, n, columns](int64_t task) {
-      const int64_t column = task * columns;
-      compute({0, column, static_cast<int>(op.m), static_cast<int>(smaller(columns, n - column))});
+    // The pool gives a thread consecutive tasks, so each run of rows goes on from task to task.
+    const int runs = op.m == 1 && shortcut_.blocks > 0 ? 2 : 1;
+    const int64_t n = op.weight.n;
+    const int64_t columns = columns_per_task(kStreamedTaskSize / runs, op.weight.k);
+    const int64_t tasks = ceil_div(n, runs * columns), gap = tasks * columns;
+    parallel_for(pool, tasks, [this, n, columns, gap](int64_t task) {
+      const auto patch = [&](int64_t column) {
+        const int count = larger<int64_t>(smaller(columns, n - column), 0);
+        return Patch{0, column, static_cast<int>(op.m), count};
+      };
+      compute(patch(task * columns), patch(gap + task * columns));
     });
   }
 
  private:
   RoundedStretch* stretches() const { return reinterpret_cast<RoundedStretch*>(regrouped_.data); }
 
-  void compute(const Patch& patch) const {
+  // The second patch is empty, unless A has one row.
+  void compute(const Patch& first, const Patch& second) const {
     alignas(kCacheLine) float sums[kMostStreamedRows * kSpan];
-    memset(sums, 0, patch.rows * kSpan * sizeof(float));
+    memset(sums, 0, larger(first.rows, 2) * kSpan * sizeof(float));
     if (shortcut_.blocks > 0) {
-      shortcut_.stream(weight.rows(patch.first_column, patch.columns), shortcut_.cover, stretches(),
-                       sums);
+      const RowRuns runs = {weight.rows(first.first_column, first.columns),
+                            second.first_column - first.first_column, second.columns};
+      shortcut_.stream(runs, shortcut_.cover, stretches(), sums);
     }
+    complete(first, sums);
+    if (second.columns > 0) complete(second, sums + kSpan);
+  }
+
+  void complete(const Patch& patch, float* sums) const {
     for (int column = 0; column < patch.columns && shortcut_.blocks < blocks; column += kLanes) {
       multiply_strip(patch.first_column + column, sums + column);
     }

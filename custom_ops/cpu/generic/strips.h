@@ -121,13 +121,6 @@ struct WeightRows {
   int count;
 };
 
-// Asks at once for the first `code_bytes` from that row on, and for their scales and zeros.
-ONNXQ_INLINE void prefetch_from_row(const WeightRows& w, int row, int code_bytes) {
-  prefetch(address_of(w.codes.bytes) + row * w.codes.stride, code_bytes);
-  prefetch(address_of(w.scales.bytes) + row * w.scales.stride, code_bytes / 4);
-  if (w.zeros.bytes) prefetch(address_of(w.zeros.bytes) + row * w.zeros.stride, code_bytes / 8);
-}
-
 class WeightReader {
  public:
   explicit WeightReader(const OnnxqWeight& weight)
