@@ -4,7 +4,8 @@ Blocks are the columns of an array [length, blocks], so that numpy's inner loops
 blocks rather than along one short one.
 """
 
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterator
+from functools import reduce
 
 import numpy as np
 
@@ -17,7 +18,8 @@ _LONG_BLOCK = 64
 _LONG_BLOCK_EXTRA_STEPS = (2.0, 3.0, 4.5, 7.0, 11.0, 18.0, 30.0)
 _FLOAT16_MAX = 65504.0
 
-Pieces = Callable[[], Iterable[np.ndarray]]  # yields the blocks' values, some rows at a time
+# Applies a function to the blocks' values, some rows at a time, and returns the results.
+MapPieces = Callable[[Callable[[np.ndarray], np.ndarray]], list[np.ndarray]]
 
 
 def block_range(blocks: np.ndarray, clip: float | None) -> tuple[np.ndarray, np.ndarray]:
@@ -43,7 +45,7 @@ def fits_float16(scales: np.ndarray, bits: int) -> bool:
 
 
 def choose_grid(
-    pieces: Pieces, length: int, low: np.ndarray, high: np.ndarray, format: WeightFormat
+    map_pieces: MapPieces, length: int, low: np.ndarray, high: np.ndarray, format: WeightFormat
 ) -> tuple[np.ndarray, np.ndarray]:
     """The scales (float64, positive, or 0 for a block of zeros) and zeros of the blocks."""
     scale = nearest_scale(low, high, format)
@@ -55,8 +57,9 @@ def choose_grid(
         return unit * (scale > 0), candidates[0][1]
 
     top = 2**format.bits - 1
-    cross, square = np.zeros((2, len(candidates), len(unit)))
-    for piece in pieces():
+
+    def sums_of(piece: np.ndarray) -> np.ndarray:
+        sums = np.empty((2, len(candidates), len(unit)))
         values = piece / unit.astype(np.float32)
         if format.clip_percentile is not None:
             reach = np.maximum(-low, high)
@@ -68,9 +71,11 @@ def choose_grid(
             np.rint(levels, out=levels)
             np.maximum(levels, -zero, out=levels)
             np.minimum(levels, top - zero, out=levels)
-            cross[index] += _column_dots(values, levels)
-            square[index] += _column_dots(levels, levels)
+            sums[0, index] = _column_dots(values, levels)
+            sums[1, index] = _column_dots(levels, levels)
+        return sums
 
+    cross, square = reduce(np.add, map_pieces(sums_of))
     # Least squares gives each candidate the scale cross / square, and takes cross² / square off
     # the error.
     refit = cross / np.maximum(square, 1.0)

@@ -1,7 +1,8 @@
 """Quantize a whole weight, in cache-sized chunks spread over threads."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import replace
+from functools import partial
 
 import numpy as np
 from numpy.typing import ArrayLike
@@ -81,7 +82,7 @@ def _quantize(
                 scale, zero = (np.repeat(part, count) for part in shared)
             else:
                 low, high = _finite_range(blocks, format, name)
-                scale, zero = _grid([blocks].__iter__, len(blocks), low, high, format, dtype)
+                scale, zero = _grid(partial(_whole, blocks), len(blocks), low, high, format, dtype)
             run_codes, *run_sums = grids.round_to_grid(blocks, scale, zero, format.bits)
             sums += run_sums
             # From [position in block, block, row] back to [row, column].
@@ -131,8 +132,12 @@ def _finite_range(
     return grids.block_range(blocks, format.clip_percentile)
 
 
+def _whole(blocks: np.ndarray, function: Callable[[np.ndarray], np.ndarray]) -> list[np.ndarray]:
+    return [function(blocks)]
+
+
 def _grid(
-    pieces: grids.Pieces,
+    map_pieces: grids.MapPieces,
     length: int,
     low: np.ndarray,
     high: np.ndarray,
@@ -142,17 +147,22 @@ def _grid(
     nearest = grids.nearest_scale(low, high, format)
     if dtype == np.float16 and not grids.fits_float16(nearest, format.bits):
         raise _NeedsFloat32
-    scales, zeros = grids.choose_grid(pieces, length, low, high, format)
+    scales, zeros = grids.choose_grid(map_pieces, length, low, high, format)
     return grids.stored_scales(scales, dtype), zeros
 
 
 def _tensor_grid(
     rows: np.ndarray, chunks: list[slice], format: WeightFormat, name: str, dtype: np.dtype
 ) -> tuple[np.ndarray, np.ndarray]:
-    def pieces() -> Iterable[np.ndarray]:
-        return (_as_float32(rows[chunk]).reshape(-1, 1) for chunk in chunks)
+    def map_pieces(function: Callable[[np.ndarray], np.ndarray]) -> list[np.ndarray]:
+        return in_parallel(lambda chunk: function(_as_float32(rows[chunk]).reshape(-1, 1)), chunks)
 
-    # A percentile needs all the values at once; the extremes do not.
-    whole = pieces() if format.clip_percentile is None else [_as_float32(rows).reshape(-1, 1)]
-    lows, highs = zip(*(_finite_range(piece, format, name) for piece in whole), strict=True)
-    return _grid(pieces, rows.size, np.min(lows, axis=0), np.max(highs, axis=0), format, dtype)
+    def extremes(piece: np.ndarray) -> np.ndarray:
+        return np.stack(_finite_range(piece, format, name))
+
+    if format.clip_percentile is None:
+        lows, highs = np.stack(map_pieces(extremes), axis=1)
+        low, high = lows.min(axis=0), highs.max(axis=0)
+    else:  # a percentile needs all the values at once
+        low, high = extremes(_as_float32(rows).reshape(-1, 1))
+    return _grid(map_pieces, rows.size, low, high, format, dtype)
