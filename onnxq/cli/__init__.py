@@ -1,5 +1,6 @@
 """The `onnxq` command. Each subcommand is a module here whose `command` imports its work late."""
 
+import io
 import signal
 import sys
 import warnings
@@ -54,6 +55,8 @@ def _fail(message: str, code: int, arguments: list[str]) -> NoReturn:
 def main(arguments: list[str] | None = None) -> None:
     """Run the command line: exit 0 is success, 1 a failed check, 2 bad input or usage."""
     arguments = sys.argv[1:] if arguments is None else arguments
+    if isinstance(sys.stdout, io.TextIOWrapper):  # its encoding may lack a character that we print
+        sys.stdout.reconfigure(errors="backslashreplace")
     # As an exception, a polite kill lets the commands remove their unfinished files.
     previous = signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))
     try:

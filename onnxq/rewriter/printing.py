@@ -24,7 +24,7 @@ def print_summary(summary: Entry) -> None:
     change = f" ({before / after:.1f}× smaller)" if before > 1.05 * after else ""
     bits = summary["bits_per_weight"]
     rate = f", {bits:.2f} bits a weight" if bits else ""
-    say(f"Size: {size_text(before)} → {size_text(after)}{change}{rate}")
+    say(f"Size: {size_text(before)} to {size_text(after)}{change}{rate}")
     if summary["dry_run"]:
         say(f"Dry run: {summary['output']} was not written.")
         return

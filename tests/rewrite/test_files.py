@@ -298,6 +298,14 @@ def test_names_from_a_model_stay_plain_text(tmp_path, capsys):
     assert r"[red]\x1b[2J\x07:smile:" in out and "\x1b" not in out + error
 
 
+def test_a_terminal_without_unicode_gets_escapes(tmp_path):
+    source = save_external(tmp_path / "模型.onnx")
+    line = [sys.executable, "-m", "onnxq", "rewrite", source]
+    done = subprocess.run(line, capture_output=True, env=os.environ | {"PYTHONIOENCODING": "ascii"})
+    assert done.returncode == 0, done.stderr
+    assert rb"\u6a21\u578b.int4.onnx" in done.stdout
+
+
 def test_rewrite_needs_neither_torch_nor_onnxruntime_and_help_not_even_onnx(llama, tmp_path):
     def run(blocked, *arguments):
         script = f"import sys; sys.modules.update(dict.fromkeys({blocked})); import onnxq.__main__"
