@@ -1,7 +1,8 @@
 #!/usr/bin/env bash
 # An sdist builds a wheel, which works outside the checkout with no torch: on the oldest ONNX
-# Runtime that we support. Then this environment's library, with its CUDA kernels if it has them,
-# loads under the real onnxruntime-gpu wheel.
+# Runtime that we support, and the newest of all else, which transformers holds back in the tests.
+# Then this environment's library, with its CUDA kernels if it has them, loads under the real
+# onnxruntime-gpu wheel.
 set -euo pipefail
 cd "$(dirname "$0")/.."
 work="$(mktemp -d)"
@@ -13,12 +14,19 @@ ONNXQ_CUDA=OFF python -m build --outdir "$work" -Ccmake.define.ONNXQ_WERROR=ON &
   { cat "$work/log"; exit 1; }
 python -m venv --without-pip "$work/venv"
 pip() { python -m pip --quiet --python "$work/venv/bin/python" "$@"; }
+python -m models.export "$work/tiny"
+cp demo/text.txt "$work"
 cd "$work"
 
 pip install --no-compile onnxq-*.whl onnxruntime==1.20.1
 test -f venv/lib/*/site-packages/onnxq/include/onnxq.h
 venv/bin/onnxq doctor | tee report
 grep -q "cpu session" report
+venv/bin/onnxq sites tiny > /dev/null
+venv/bin/onnxq rewrite tiny -o int4/model.onnx --calibration text.txt
+venv/bin/onnxq compare tiny int4 --text text.txt --windows 2 --max-kl 0.1 --html report.html
+venv/bin/onnxq generate int4 "Once" --max-new-tokens 4
+venv/bin/onnxq bench int4 --rounds 1 --prompt-tokens 8 --new-tokens 2
 
 pip uninstall --yes onnxruntime
 pip install --no-compile onnxruntime-gpu
