@@ -55,8 +55,8 @@ struct Tensor {
   }
 };
 
-// The type and shape of each of a node's inputs that is constant. Asking for them on every run
-// would take a tenth of a small matmul's time.
+// The type and shape of each of a node's inputs that is constant. Asking ONNX Runtime for them
+// allocates, which a small matmul would pay for on every run.
 using Constants = std::vector<std::optional<Tensor>>;
 Constants read_constants(const Api& api, const OrtKernelInfo* info, size_t input_count);
 
