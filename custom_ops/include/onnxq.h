@@ -61,6 +61,64 @@ typedef struct {
   OnnxqGrid grid;
 } OnnxqRound;
 
+/* The structs above can never grow. Those below start with their own sizeof, and may. */
+
+typedef enum { ONNXQ_NORM_NONE, ONNXQ_NORM_RMS, ONNXQ_NORM_LAYER } OnnxqNorm;
+
+/* QuantMatMul: a product of norm(a) * gain + shift. */
+typedef struct {
+  size_t size;
+  OnnxqMatMul product;
+  const float* gain;  /* [k], or null */
+  const float* shift; /* [k], or null */
+  OnnxqNorm norm;
+  float epsilon;
+  /* CUDA: 1 promises that no work still queued on the stream writes the weight, bias, gain or
+     shift. The kernel then starts to read them while the one before it is running. */
+  int32_t constant_weight;
+} OnnxqQuantMatMul;
+
+/* A row of the 8-bit cache is head_size codes, then four bytes that hold their scale. */
+typedef enum { ONNXQ_CACHE_SAME, ONNXQ_CACHE_FLOAT16, ONNXQ_CACHE_INT8 } OnnxqCache;
+
+typedef struct {
+  size_t size;
+  /* [batch, tokens, heads * head_size], with kv_heads for the last two. */
+  const void *query, *key, *value;
+  int64_t query_stride, key_stride, value_stride; /* from token to token, in elements */
+  void* output;                                   /* [batch, tokens, heads * head_size] */
+  /* [batch, kv_heads, past_slots or present_slots, a row]. Without a cache, present_slots is 0.
+     A past and its present are one buffer, or do not overlap. */
+  const void *past_key, *past_value;
+  void *present_key, *present_value;
+  int64_t past_slots, present_slots;
+  const int32_t* last; /* [batch]: each row's last slot in use. Null means total - 1. */
+  const void* mask;    /* [batch, total] integers of mask_bytes, 0 at padding; or null */
+  const void* bias;    /* added to the scores; or null */
+  int64_t bias_strides[3]; /* of its batch, head and query axes, in elements; 0 to broadcast */
+  /* [rope_rows, rotary_size / 2], or null. A token takes the row that `positions` gives; else
+     with rope_per_token the row batch * rope_batch_stride + token; else that of its slot. */
+  const void *cos, *sin;
+  const int64_t* positions; /* at batch * rope_batch_stride + token; or null */
+  int64_t rope_rows, rope_batch_stride;
+  const float *query_gain, *key_gain; /* [head_size], for an RMS norm of each head; or null */
+  int64_t batch, tokens, total, window;
+  int32_t heads, kv_heads, head_size, rotary_size, mask_bytes;
+  int32_t causal, interleaved, rope_per_token;
+  float scale, softcap, epsilon;
+  OnnxqType type;
+  OnnxqCache cache;
+} OnnxqAttention;
+
+/* Greedy: the column of each row's largest value. */
+typedef struct {
+  size_t size;
+  const void* logits; /* [rows, columns] */
+  int64_t* output;    /* [rows] */
+  int64_t rows, columns;
+  OnnxqType type;
+} OnnxqGreedy;
+
 typedef enum { ONNXQ_DEVICE_CPU, ONNXQ_DEVICE_CUDA } OnnxqDevice;
 
 /* Where a call runs. All zeros means the calling thread of the CPU. */
@@ -83,10 +141,15 @@ extern "C" {
 const char* onnxq_matmul(const OnnxqMatMul* op, const OnnxqContext* context);
 const char* onnxq_gather(const OnnxqGather* op, const OnnxqContext* context);
 const char* onnxq_round(const OnnxqRound* op, const OnnxqContext* context);
+const char* onnxq_quant_matmul(const OnnxqQuantMatMul* op, const OnnxqContext* context);
+const char* onnxq_attention(const OnnxqAttention* op, const OnnxqContext* context);
+const char* onnxq_greedy(const OnnxqGreedy* op, const OnnxqContext* context);
 
 /* How much workspace that op needs on CUDA. */
 const char* onnxq_matmul_workspace(const OnnxqMatMul* op, size_t* bytes);
 const char* onnxq_round_workspace(const OnnxqRound* op, size_t* bytes);
+const char* onnxq_quant_matmul_workspace(const OnnxqQuantMatMul* op, size_t* bytes);
+const char* onnxq_attention_workspace(const OnnxqAttention* op, size_t* bytes);
 
 /* The CPU kernels' instruction set. */
 const char* onnxq_instruction_set(const char** name);
