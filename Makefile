@@ -53,5 +53,5 @@ $(VENV)/demo.stamp: $(VENV)/torch.stamp pyproject.toml $(NATIVE)
 
 $(VENV)/test.stamp: $(VENV)/torch.stamp pyproject.toml $(NATIVE)
 	$(PIP) install -q -e '.[dev]' -Ccmake.define.ONNXQ_WERROR=ON
-	$(PIP) install -q --no-deps -r tests/checkpoints/writers.txt
+	$(PIP) install -q --no-deps -r tests/exporting/checkpoints/writers.txt
 	touch $@ $(VENV)/demo.stamp

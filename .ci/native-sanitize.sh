@@ -15,6 +15,6 @@ sanitized() { LD_PRELOAD="$preload" python "$@"; }
 
 # Capturing at the file descriptor would lose a sanitizer's report. ONNX Runtime also logs each
 # refusal that the tests provoke, which would bury it.
-sanitized -m pytest -q --capture=sys tests/kernels/test_cases.py tests/kernels/test_malformed.py \
+sanitized -m pytest -q --capture=sys tests/diagnosis/test_cases.py tests/diagnosis/test_malformed.py \
   2> >(grep -v 'E:onnxruntime' >&2)
 ONNXQ_ISA=portable sanitized -m onnxq doctor

@@ -18,7 +18,7 @@ from pathlib import Path
 import onnx
 
 import onnxq
-from onnxq.calibration import weights
+from onnxq.rewriter.calibration import fitting as weights
 
 ROWS = ("ort-rtn", "ort-hqq", "default", "text", "text-unscaled", "self", "budget")
 

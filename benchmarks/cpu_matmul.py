@@ -23,7 +23,7 @@ from cpu_sessions import bound_run, median_ratio, open_session, pin_thread, time
 from onnx import helper
 
 import onnxq
-from onnxq.kernels.binding import Library
+from onnxq.running.binding import Library
 
 
 @dataclass(frozen=True)

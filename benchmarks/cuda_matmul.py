@@ -22,9 +22,9 @@ import numpy as np
 import torch
 
 import onnxq
+from onnxq.diagnosis.elements import ONNX_TYPES
 from onnxq.errors import CheckFailed
-from onnxq.kernels import binding
-from onnxq.kernels.elements import ONNX_TYPES
+from onnxq.running import binding
 
 ROUNDS = 15
 FLOAT16 = ONNX_TYPES["float16"]

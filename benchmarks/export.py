@@ -19,7 +19,7 @@ import onnxruntime
 from cpu_sessions import time_in_turns
 
 import onnxq
-from onnxq.tokens import Decoder
+from onnxq.running.decoder import Decoder
 
 CONTEXTS = (32, 128, 512)
 STEPS = 32

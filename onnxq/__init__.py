@@ -7,12 +7,12 @@ from onnxq.errors import CheckFailed, InputError, OnnxqWarning
 
 if TYPE_CHECKING:
     from onnxq.comparison import compare
-    from onnxq.diagnosis import doctor
+    from onnxq.diagnosis.doctor import doctor
     from onnxq.exporting import export
     from onnxq.generation import generate
     from onnxq.quant import QuantizedWeight, quantize
     from onnxq.rewriter import rewrite
-    from onnxq.runtime import library_path, session
+    from onnxq.running.runtime import library_path, session
     from onnxq.tagging import sites
     from onnxq.timing import bench
 
@@ -40,13 +40,13 @@ _HOMES = {
     "QuantizedWeight": "quant",
     "bench": "timing",
     "compare": "comparison",
-    "doctor": "diagnosis",
+    "doctor": "diagnosis.doctor",
     "export": "exporting",
     "generate": "generation",
-    "library_path": "runtime",
+    "library_path": "running.runtime",
     "quantize": "quant",
     "rewrite": "rewriter",
-    "session": "runtime",
+    "session": "running.runtime",
     "sites": "tagging",
 }
 _PUBLIC_MODULES = ("layouts", "reference")

@@ -10,7 +10,7 @@ from onnxq.terminal import print_json, print_table, say
 
 def command(as_json: Json = False) -> None:
     """Describe this installation, and check each kernel on this hardware."""
-    from onnxq.diagnosis import doctor
+    from onnxq.diagnosis.doctor import doctor
 
     report = doctor()
     if as_json:

@@ -13,10 +13,10 @@ from onnxq.comparison.matching import Point, activations, match_sites
 from onnxq.errors import InputError
 from onnxq.graph import Model, Node, Weight, storage
 from onnxq.graph.ir import producer
-from onnxq.probing.effects import output_loss, probe_samples
-from onnxq.probing.metrics import Difference, ratio
-from onnxq.probing.pieces import Piece, Values, cut_graph, run_through
-from onnxq.samples import Interface, Sample, real_rows
+from onnxq.running.interface import Interface, Sample, real_rows
+from onnxq.running.probing.effects import output_loss, probe_samples
+from onnxq.running.probing.metrics import Difference, ratio
+from onnxq.running.probing.pieces import Piece, Values, cut_graph, run_through
 from onnxq.tagging import Site
 from onnxq.terminal import progress
 from onnxq.threads import in_parallel

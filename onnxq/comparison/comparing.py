@@ -14,22 +14,14 @@ from onnxq.comparison.by_site import SiteTotals
 from onnxq.comparison.outputs import OutputTotals
 from onnxq.comparison.report import write_report
 from onnxq.comparison.runners import Runner, is_torch_source, onnx_runner, torch_runner
+from onnxq.data.arrays import Arrays, array_samples, random_samples
+from onnxq.data.text import read_documents
+from onnxq.data.tokenizer import find_tokenizer, load_tokenizer
+from onnxq.data.windows import is_causal, longest_window, token_samples, token_windows
 from onnxq.errors import InputError, warn
 from onnxq.graph import Model, ModelSource, load
-from onnxq.samples import (
-    Interface,
-    Sample,
-    array_samples,
-    is_causal,
-    longest_window,
-    random_samples,
-    read_documents,
-    token_samples,
-    token_windows,
-)
-from onnxq.samples.arrays import Arrays
+from onnxq.running.interface import Interface, Sample
 from onnxq.terminal import progress
-from onnxq.tokens import find_tokenizer, load_tokenizer
 
 FilePath = str | os.PathLike[str]
 

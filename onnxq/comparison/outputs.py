@@ -7,8 +7,8 @@ from typing import Any
 import numpy as np
 
 from onnxq.errors import InputError
-from onnxq.probing.metrics import Difference, Divergence
-from onnxq.samples import IDS, MASK, Interface, Sample, real_rows
+from onnxq.running.interface import IDS, MASK, Interface, Sample, real_rows
+from onnxq.running.probing.metrics import Difference, Divergence
 
 Outputs = Mapping[str, np.ndarray]
 

@@ -8,11 +8,11 @@ from typing import Any
 
 import numpy as np
 
-from onnxq import runtime
+from onnxq.data.tokenizer import is_hub_id
 from onnxq.errors import InputError, require
 from onnxq.graph import Model, ModelSource
-from onnxq.samples import Interface, Sample
-from onnxq.tokens.tokenizer import is_hub_id
+from onnxq.running import runtime
+from onnxq.running.interface import Interface, Sample
 
 Runner = Callable[[Sample], dict[str, np.ndarray]]
 

@@ -6,8 +6,8 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
+from onnxq.data.tokenizer import companion_json
 from onnxq.errors import InputError, check_choice, require
-from onnxq.tokens import companion_json
 
 
 def export(

@@ -11,9 +11,9 @@ from typing import Any
 import onnx_ir as ir
 import transformers
 
+from onnxq.data.tokenizer import companion_file
 from onnxq.errors import InputError, warn
 from onnxq.exporting.quiet import first_line
-from onnxq.tokens import companion_file
 
 MODEL = "model.onnx"
 DATA = f"{MODEL}.data"

@@ -20,11 +20,11 @@ import torch
 from torch.nn import functional
 from transformers.pytorch_utils import Conv1D
 
-from onnxq.checkpoints import Checkpoint, StoredWeight
 from onnxq.errors import InputError
 from onnxq.exporting import source as sources
-from onnxq.plan import ReadyWeight
+from onnxq.exporting.checkpoints import Checkpoint, StoredWeight
 from onnxq.rewriter import rewrite_ready
+from onnxq.rewriter.plan import ReadyWeight
 
 # Of activations and the cache, which `recognise` has warned of.
 _UNUSED_SCALES = ("input_scale", "output_scale", "k_scale", "v_scale", "q_scale")

@@ -11,9 +11,10 @@ import onnxruntime
 import torch
 import transformers
 
-from onnxq.checkpoints import Checkpoint, recognise
+from onnxq.data.tokenizer import companion_json
 from onnxq.errors import InputError, warn
 from onnxq.exporting import checking, folder, modules, pretrained, source
+from onnxq.exporting.checkpoints import Checkpoint, recognise
 from onnxq.exporting.packed import (
     PackedModel,
     dequantizing,
@@ -26,7 +27,6 @@ from onnxq.exporting.subject import Subject
 from onnxq.exporting.substitutes import FUSED_OPSET, substituted
 from onnxq.exporting.tracing import PLAIN_OPSET, trace
 from onnxq.terminal import progress
-from onnxq.tokens import companion_json
 
 _FUSED_RUNTIME = (1, 24)
 

@@ -13,7 +13,7 @@ import transformers
 from onnxq.errors import InputError
 from onnxq.exporting.quiet import first_line
 from onnxq.exporting.subject import Subject, Trial, to_numpy
-from onnxq.tokens import Decoder
+from onnxq.running.decoder import Decoder
 
 Tensors = dict[str, torch.Tensor]
 

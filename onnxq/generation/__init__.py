@@ -10,13 +10,14 @@ from typing import Any
 import numpy as np
 from tokenizers import Tokenizer
 
-from onnxq import runtime
+from onnxq.data.tokenizer import load_tokenizer
 from onnxq.errors import InputError, warn
 from onnxq.generation.chat import render_chat
 from onnxq.generation.companions import Companions, Source
 from onnxq.generation.sampling import Sampling
 from onnxq.graph.locate import find_model_file
-from onnxq.tokens import Decoder, load_tokenizer
+from onnxq.running import runtime
+from onnxq.running.decoder import Decoder
 
 _PREFILL_CHUNK = 1024  # a graph gives logits for every token it is fed, which takes memory
 

@@ -5,8 +5,8 @@ from typing import Any
 
 from tokenizers import Tokenizer
 
+from onnxq.data.tokenizer import companion_file, companion_json
 from onnxq.errors import warn
-from onnxq.tokens import companion_file, companion_json
 
 Source = str | os.PathLike[str]
 

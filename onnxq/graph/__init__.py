@@ -4,9 +4,9 @@ from onnxq.graph.export import node_to_proto, to_proto
 from onnxq.graph.ir import Constant, Graph, Node, Tensor, Variable
 from onnxq.graph.load import ModelSource, load
 from onnxq.graph.locate import find_model_file
+from onnxq.graph.matrices import Lookup, Product, Use, Weight, find_weights
 from onnxq.graph.model import Model
 from onnxq.graph.shapes import infer_types
-from onnxq.graph.weights import Lookup, Product, Use, Weight, find_weights
 
 __all__ = [
     "Constant",

@@ -10,9 +10,9 @@ import onnx.inliner
 from onnxq.errors import InputError
 from onnxq.graph import storage
 from onnxq.graph.limits import MAX_INLINED_NODES, MAX_NESTING
+from onnxq.graph.matrices import MIN_ELEMENTS, WEIGHT_OPS
 from onnxq.graph.model import FunctionKey
 from onnxq.graph.products import DOMAIN
-from onnxq.graph.weights import MIN_ELEMENTS, WEIGHT_OPS
 
 
 @dataclass

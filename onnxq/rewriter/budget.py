@@ -6,17 +6,17 @@ from functools import cache
 
 import numpy as np
 
-from onnxq.calibration import candidate_formats, choose_formats, measure_losses
 from onnxq.errors import InputError
 from onnxq.graph import Model
 from onnxq.graph.save import Store
-from onnxq.passes.pipeline import apply_plan
-from onnxq.plan import Plan, WeightJob, make_plan
-from onnxq.plan.weights import job_bytes
 from onnxq.quant import WeightFormat, scale_type
 from onnxq.rewriter import quantizing
-from onnxq.samples import Sample
-from onnxq.settings import Rule, Settings
+from onnxq.rewriter.calibration import candidate_formats, choose_formats, measure_losses
+from onnxq.rewriter.passes.pipeline import apply_plan
+from onnxq.rewriter.plan import Plan, WeightJob, make_plan
+from onnxq.rewriter.plan.formats import job_bytes
+from onnxq.rewriter.settings import Rule, Settings
+from onnxq.running.interface import Sample
 
 Choice = Mapping[WeightJob, WeightFormat]
 

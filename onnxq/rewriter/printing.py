@@ -6,7 +6,7 @@ from collections import defaultdict
 from collections.abc import Callable, Hashable
 from typing import Any
 
-from onnxq.graph.weights import MIN_ELEMENTS
+from onnxq.graph.matrices import MIN_ELEMENTS
 from onnxq.terminal import print_table, say, size_text
 
 Entry = dict[str, Any]

@@ -7,11 +7,11 @@ import numpy as np
 
 from onnxq.errors import InputError
 from onnxq.graph import Tensor
-from onnxq.passes.activations import Ranges
-from onnxq.passes.storing import Quantized
-from onnxq.plan import Plan, WeightJob
 from onnxq.quant import QuantizedWeight, quantize_rows
 from onnxq.quant.weight import row_chunks
+from onnxq.rewriter.passes.activations import Ranges
+from onnxq.rewriter.passes.storing import Quantized
+from onnxq.rewriter.plan import Plan, WeightJob
 from onnxq.terminal import progress
 
 Statistics = dict[WeightJob, dict[str, Any]]
@@ -25,7 +25,7 @@ def load_calibration(plan: Plan) -> Any:
     if not (any(map(_is_calibrated, plan.jobs)) or _static(plan) or "max_size" in settings.options):
         plan.warnings.append("--calibration had no effect: no weight uses the gptq method")
         return None
-    from onnxq.calibration import load_samples
+    from onnxq.rewriter.calibration import load_samples
 
     _check_finite(plan.jobs)  # else it would surface much later, as NaN in some activation
     tokenizer, seed = settings.options.get("tokenizer"), settings.options.get("seed", 0)
@@ -56,7 +56,7 @@ def static_ranges(plan: Plan, samples: Any) -> Ranges:
     tensors = _static(plan)
     if not tensors or samples is None:
         return dict.fromkeys(tensors, (-1.0, 1.0))
-    from onnxq.calibration import activation_ranges
+    from onnxq.rewriter.calibration import activation_ranges
 
     return activation_ranges(plan.model, tensors, samples)
 
@@ -81,7 +81,7 @@ def _results(plan: Plan, samples: Any) -> Iterator[Quantized]:
             advance(weight.n * weight.k)
     calibrated = [job for job in plan.jobs if _is_calibrated(job)]
     if calibrated:
-        from onnxq.calibration import calibrated_weights
+        from onnxq.rewriter.calibration import calibrated_weights
 
         yield from calibrated_weights(plan.model, calibrated, samples)
 

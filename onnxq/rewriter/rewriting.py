@@ -11,13 +11,13 @@ import onnx
 from onnxq.errors import InputError, warn
 from onnxq.graph import Model, ModelSource, load
 from onnxq.graph.save import Store, check_output, commit, data_path, writing
-from onnxq.passes.pipeline import apply_plan
-from onnxq.plan import Plan, ReadyWeight, make_plan
-from onnxq.recipes import make_settings, recipe_text
 from onnxq.rewriter import quantizing, summary
 from onnxq.rewriter.companions import copy_companions, find_companions, write_whole
+from onnxq.rewriter.passes.pipeline import apply_plan
+from onnxq.rewriter.plan import Plan, ReadyWeight, make_plan
+from onnxq.rewriter.recipes import make_settings, recipe_text
+from onnxq.rewriter.settings import Settings
 from onnxq.rewriter.summary import Summary
-from onnxq.settings import Settings
 
 PathLike = str | os.PathLike[str]
 

@@ -10,10 +10,10 @@ import onnx
 
 from onnxq.graph import Model, Tensor, storage
 from onnxq.graph.constants import stored_proto
+from onnxq.graph.matrices import ALREADY_QUANTIZED, MIN_ELEMENTS
 from onnxq.graph.products import MICROSOFT, is_quantized_op
-from onnxq.graph.weights import ALREADY_QUANTIZED, MIN_ELEMENTS
-from onnxq.plan import Plan
-from onnxq.plan.weights import TOO_SMALL, job_bytes
+from onnxq.rewriter.plan import Plan
+from onnxq.rewriter.plan.formats import TOO_SMALL, job_bytes
 from onnxq.rewriter.quantizing import Statistics
 
 _FLOAT_TYPES = (

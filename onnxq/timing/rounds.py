@@ -18,10 +18,10 @@ from typing import Any
 import numpy as np
 import onnx
 
+from onnxq.data.arrays import Arrays
 from onnxq.errors import CheckFailed, InputError, check_choice, require, warn
 from onnxq.graph import ModelSource
 from onnxq.graph.locate import find_model_file
-from onnxq.samples.arrays import Arrays
 from onnxq.terminal import progress
 
 Figures = dict[str, Any]

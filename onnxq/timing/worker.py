@@ -13,11 +13,12 @@ from typing import Any
 
 import numpy as np
 
-from onnxq import runtime
+from onnxq.data.arrays import array_samples, random_samples
 from onnxq.errors import InputError, OnnxqWarning, require
 from onnxq.graph import load
-from onnxq.samples import IDS, Interface, array_samples, random_samples
-from onnxq.tokens import Decoder
+from onnxq.running import runtime
+from onnxq.running.decoder import Decoder
+from onnxq.running.interface import IDS, Interface
 
 _SECONDS = 0.5  # spent repeating each measurement, after one run to warm up
 _LEAST_REPEATS = 2

@@ -1,4 +1,4 @@
-"""The kernels in another process, as the `Library` and the `Memory` of onnxq.kernels.harness."""
+"""The kernels in another process, as the `Library` and the `Memory` of onnxq.diagnosis.harness."""
 
 import os
 import struct
@@ -6,7 +6,7 @@ import subprocess
 
 import numpy as np
 
-from onnxq.kernels import binding
+from onnxq.running import binding
 
 UPLOAD, DOWNLOAD, FREE = range(3)
 RUN = {binding.MatMul: 3, binding.Gather: 4, binding.Round: 5}

@@ -4,7 +4,7 @@ import itertools
 from dataclasses import dataclass, field
 from random import Random
 
-from onnxq.kernels.cases import BLOCK_SIZES, DTYPES, Case
+from onnxq.diagnosis.cases import BLOCK_SIZES, DTYPES, Case
 
 
 @dataclass(frozen=True)

@@ -7,9 +7,9 @@ from functools import cache
 import numpy as np
 import pytest
 
-from onnxq.kernels.cases import all_cases
-from onnxq.kernels.checking import torch_outputs
-from onnxq.kernels.harness import check_case, run_case
+from onnxq.diagnosis.cases import all_cases
+from onnxq.diagnosis.checking import torch_outputs
+from onnxq.diagnosis.harness import check_case, run_case
 from tests.cpu import builds, shapes
 from tests.cpu.remote import Remote
 

@@ -3,7 +3,7 @@ import subprocess
 
 import pytest
 
-from onnxq.kernels.binding import Library
+from onnxq.running.binding import Library
 from tests.cuda import builds, tools
 
 

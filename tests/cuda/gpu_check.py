@@ -53,11 +53,11 @@ def compute_sanitizer():
 def session_tests():
     if missing := [name for name in ("pytest", "onnx", "onnxruntime") if not find_spec(name)]:
         raise Skipped(f"needs {', '.join(missing)}")
-    from onnxq.runtime import cuda_obstacles
+    from onnxq.running.runtime import cuda_obstacles
 
     if obstacles := cuda_obstacles():
         raise Skipped(obstacles[0])
-    return [sys.executable, "-m", "pytest", "-q", "tests/kernels/test_cuda_session.py"]
+    return [sys.executable, "-m", "pytest", "-q", "tests/diagnosis/test_cuda_session.py"]
 
 
 def commands(step, library, multiprocessors, emulate):

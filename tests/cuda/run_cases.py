@@ -7,12 +7,12 @@ import argparse
 import sys
 from importlib.util import find_spec
 
+from onnxq.diagnosis import checking, oracle
+from onnxq.diagnosis.cases import all_cases
+from onnxq.diagnosis.harness import Host, check_case
 from onnxq.errors import CheckFailed
-from onnxq.kernels import checking, oracle
-from onnxq.kernels.binding import Library
-from onnxq.kernels.cases import all_cases
-from onnxq.kernels.driver import Gpu
-from onnxq.kernels.harness import Host, check_case
+from onnxq.running.binding import Library
+from onnxq.running.driver import Gpu
 from tests.cuda.shapes import card_cases, split_cases
 
 

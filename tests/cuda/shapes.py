@@ -2,7 +2,7 @@
 
 import itertools
 
-from onnxq.kernels.cases import Case
+from onnxq.diagnosis.cases import Case
 
 _EPILOGUES = ("", "residual", "silu", "split", "gelu")
 

@@ -7,7 +7,7 @@ from collections import Counter
 import pytest
 
 import onnxq
-from onnxq.kernels.binding import Library
+from onnxq.running.binding import Library
 from tests.cuda import builds, tools
 
 

@@ -6,9 +6,9 @@ import re
 import numpy as np
 import pytest
 
-from onnxq.kernels.cases import all_cases
-from onnxq.kernels.checking import torch_outputs
-from onnxq.kernels.harness import Host, check_case, run_case
+from onnxq.diagnosis.cases import all_cases
+from onnxq.diagnosis.checking import torch_outputs
+from onnxq.diagnosis.harness import Host, check_case, run_case
 from tests.cuda import builds, tools
 from tests.cuda.shapes import card_cases, product, split_cases
 from tests.cuda.turbomind import TURBOMIND_SHAPES, check_turbomind

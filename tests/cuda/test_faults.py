@@ -6,8 +6,8 @@ import sys
 
 import pytest
 
+from onnxq.diagnosis.harness import Host, check_case
 from onnxq.errors import CheckFailed
-from onnxq.kernels.harness import Host, check_case
 from tests.cuda import builds
 from tests.cuda.shapes import product, rounding
 

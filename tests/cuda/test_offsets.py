@@ -5,8 +5,8 @@ import mmap
 import numpy as np
 import pytest
 
-from onnxq.kernels.binding import Context, Gather, KernelError, MatMul, Round, Weight
-from onnxq.kernels.elements import ONNX_TYPES
+from onnxq.diagnosis.elements import ONNX_TYPES
+from onnxq.running.binding import Context, Gather, KernelError, MatMul, Round, Weight
 
 CUDA, FLOAT16, MAP_NORESERVE = Context(device=1), ONNX_TYPES["float16"], 0x4000
 

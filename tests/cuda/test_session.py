@@ -9,9 +9,9 @@ from onnxruntime.transformers.float16 import convert_float_to_float16
 import onnxq
 from models.export import export
 from models.llama import Config, Llama
-from onnxq.kernels.cases import all_cases
-from onnxq.kernels.checking import torch_outputs, verify
-from onnxq.kernels.nodes import case_model
+from onnxq.diagnosis.cases import all_cases
+from onnxq.diagnosis.checking import torch_outputs, verify
+from onnxq.diagnosis.nodes import case_model
 
 
 @pytest.fixture(autouse=True)

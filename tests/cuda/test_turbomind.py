@@ -5,8 +5,8 @@ from ctypes import c_int32, c_int64, c_void_p
 import numpy as np
 import pytest
 
-from onnxq.kernels.binding import KernelError
-from onnxq.kernels.harness import Host
+from onnxq.diagnosis.harness import Host
+from onnxq.running.binding import KernelError
 from tests.cuda.turbomind import TURBOMIND_SHAPES, check_turbomind
 
 OUTPUT, INPUT = np.zeros(4096, np.uint32), np.zeros(4096, np.uint32)

@@ -6,8 +6,8 @@ import ml_dtypes
 import numpy as np
 
 from onnxq import layouts
+from onnxq.diagnosis.elements import ONNX_TYPES
 from onnxq.errors import CheckFailed
-from onnxq.kernels.elements import ONNX_TYPES
 
 _GUARD_BYTES = 64
 

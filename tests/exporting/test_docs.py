@@ -7,7 +7,7 @@ from pathlib import Path
 import pytest
 
 from onnxq.cli import main
-from tests.checkpoints.build import save_checkpoint
+from tests.exporting.checkpoints.build import save_checkpoint
 from tests.hub_models import TEXT, save_tiny_model
 
 DOCS = Path(__file__).parents[2] / "docs"

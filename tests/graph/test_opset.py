@@ -5,8 +5,8 @@ import onnx
 import pytest
 from onnx import helper
 
-from tests.rewrite import graphs
-from tests.rewrite.graphs import LOSSLESS, node, normal, ternary
+from tests import graphs
+from tests.graphs import LOSSLESS, node, normal, ternary
 
 FEEDS = {"x": normal(2, 4, 3, 64)}
 SOFTMAX = node("Softmax", ["h"], ["y"], axis=1)

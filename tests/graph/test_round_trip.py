@@ -11,8 +11,8 @@ from onnx.backend.test.case import node as node_cases
 
 from onnxq import InputError
 from onnxq.graph import load, storage, to_proto
-from tests.rewrite import graphs
-from tests.rewrite.graphs import TARGETS, node, normal
+from tests import graphs
+from tests.graphs import TARGETS, node, normal
 
 
 def test_onnxs_own_test_cases():

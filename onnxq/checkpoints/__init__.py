@@ -1,6 +1,0 @@
-"""Reading AWQ, GPTQ and compressed-tensors checkpoints, one weight at a time."""
-
-from onnxq.checkpoints.formats import Format, recognise
-from onnxq.checkpoints.reader import Checkpoint, StoredWeight
-
-__all__ = ["Checkpoint", "Format", "StoredWeight", "recognise"]

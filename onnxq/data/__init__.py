@@ -1,0 +1,1 @@
+"""What models are fed: text, arrays, the tokenizer, and the files beside a model."""

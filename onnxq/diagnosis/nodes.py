@@ -1,0 +1,52 @@
+"""A kernel case as an ONNX model."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+import onnx
+from onnx import TensorProto, helper, numpy_helper
+
+from onnxq.diagnosis.cases import TYPED_INPUTS, Case, Inputs
+from onnxq.diagnosis.elements import ONNX_TYPES, encode
+
+_FED = ("A", "X", "indices", "residual")  # the other inputs are initializers
+
+
+def node_model(
+    op: str, dtype: str, inputs: Inputs, attributes: dict[str, Any], outputs: Sequence[str]
+) -> tuple[onnx.ModelProto, dict[str, np.ndarray]]:
+    """One node, and its feeds. Casts make the model's edges float32, as numpy has no bfloat16."""
+    element = ONNX_TYPES[dtype]
+    before, initializers, ports, feeds = [], [], [], {}
+    for name, values in inputs.items():
+        if values is None:
+            continue
+        typed = name in TYPED_INPUTS and values.dtype == np.float32
+        if name in _FED:
+            fed = f"{name}.fed" if typed else name
+            feeds[fed] = values
+            kind = helper.np_dtype_to_tensor_dtype(values.dtype)
+            ports.append(helper.make_tensor_value_info(fed, kind, None))
+            if typed:
+                before.append(helper.make_node("Cast", [fed], [name], to=element))
+        else:
+            initializers.append(
+                numpy_helper.from_array(encode(values, dtype) if typed else values, name)
+            )
+            if typed:
+                initializers[-1].data_type = element
+    names = ["" if values is None else name for name, values in inputs.items()]
+    node = helper.make_node(op, names, outputs, domain="ai.onnxq", **attributes)
+    after = [
+        helper.make_node("Cast", [y], [f"{y}.out"], to=TensorProto.FLOAT) for y in outputs if y
+    ]
+    results = [helper.make_tensor_value_info(n.output[0], TensorProto.FLOAT, None) for n in after]
+    graph = helper.make_graph([*before, node, *after], "case", ports, results, initializers)
+    opsets = [helper.make_opsetid("", 19), helper.make_opsetid("ai.onnxq", 1)]
+    return helper.make_model(graph, opset_imports=opsets, ir_version=9), feeds
+
+
+def case_model(case: Case) -> tuple[onnx.ModelProto, dict[str, np.ndarray]]:
+    outputs = [f"y{i}" for i in range(len(case.output_shapes()))]
+    return node_model(case.op, case.dtype, case.inputs(), case.attributes, outputs)

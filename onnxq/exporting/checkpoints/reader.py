@@ -1,0 +1,139 @@
+"""From a checkpoint's packed tensors to quantized weights. No code, scale or zero is changed."""
+
+from dataclasses import dataclass
+
+import numpy as np
+import torch
+
+from onnxq import layouts
+from onnxq.errors import InputError, warn
+from onnxq.exporting.checkpoints.formats import AWQ, COMPRESSED_TENSORS, GPTQ, Format
+from onnxq.exporting.checkpoints.shards import map_tensors
+from onnxq.quant import QuantizedWeight
+
+_SYMMETRIC_ZERO = 8
+_ONE_IN_EACH_NIBBLE = np.uint32(0x11111111)
+
+# The tensors of one linear layer: codes, scales, zeros, each column's group, and its shape.
+_PARTS = ("qweight", "scales", "qzeros", "g_idx", "shape")
+_COMPRESSED_PARTS = tuple(
+    f"weight_{part}" for part in ("packed", "scale", "zero_point", "g_idx", "shape")
+)
+
+
+@dataclass(frozen=True, eq=False)
+class StoredWeight:
+    """Column j of `weight` is input feature `order[j]`; None means that they are in sequence."""
+
+    weight: QuantizedWeight
+    order: np.ndarray | None
+
+
+class Checkpoint:
+    """Holds only memory maps. `layers` are the quantized modules, `floats` every other tensor."""
+
+    def __init__(self, source: str, format: Format) -> None:
+        self.format = format
+        self.floats = map_tensors(source)
+        self._warned = False
+        names = _COMPRESSED_PARTS if format.name == COMPRESSED_TENSORS else _PARTS
+        suffix = f".{names[0]}"
+        self.layers = [name.removesuffix(suffix) for name in self.floats if name.endswith(suffix)]
+        if not self.layers:
+            raise InputError(f"{source} says it is {format.name}, but has no {names[0]} tensors")
+        self._parts = {
+            layer: [self.floats.pop(f"{layer}.{name}", None) for name in names]
+            for layer in self.layers
+        }
+
+    def read(self, layer: str, n: int, k: int) -> StoredWeight:
+        """The weight of a layer with `n` outputs and `k` inputs."""
+        codes, scales, zeros, groups, _ = (_array(part) for part in self._parts[layer])
+        try:
+            assert codes is not None
+            if scales is None:
+                raise InputError("it has no scales")
+            _check_width(codes, n, k)
+            unpacked = self._unpack(codes, scales, zeros, n, k)
+            if unpacked.codes.shape != (n, k):
+                raise InputError(f"it is {list(unpacked.codes.shape)}; the model needs {[n, k]}")
+            if unpacked.scales.dtype.kind != "f" or not np.isfinite(unpacked.scales).all():
+                raise InputError("its scales are not all finite numbers")
+            return _in_blocks(unpacked, groups, self.format.group_sizes)
+        except InputError as error:
+            raise InputError(
+                f"cannot read the {self.format.name} weight {layer}: {error}"
+            ) from None
+
+    def _unpack(
+        self, codes: np.ndarray, scales: np.ndarray, zeros: np.ndarray | None, n: int, k: int
+    ) -> layouts.Unpacked:
+        if self.format.name == AWQ:
+            return layouts.unpack_awq(codes, scales, zeros)
+        if self.format.name == COMPRESSED_TENSORS:
+            return _unpack_compressed(codes, scales, zeros, n, k)
+        if zeros is None:
+            raise InputError("it has no qzeros")
+        if self.format.name != GPTQ:
+            return layouts.unpack_gptq(codes, scales, zeros, version=2)
+        if not self._warned and (layouts.unpack_nibbles(zeros) == 15).any():
+            self._warned = True
+            way = "GPTQModel writes it" if self.format.borrows else "a zero of 0"
+            warn(
+                "this asymmetric GPTQ v1 file stores a zero point as 15, on which writers "
+                f"disagree. It is read as {way}; the gptq_v2 format has no such doubt"
+            )
+        if self.format.borrows:
+            restored = zeros.view(np.uint32) + _ONE_IN_EACH_NIBBLE
+            return layouts.unpack_gptq(codes, scales, restored, version=2)
+        return layouts.unpack_gptq(codes, scales, zeros, version=1)
+
+
+def _array(tensor: torch.Tensor | None) -> np.ndarray | None:
+    if tensor is None:
+        return None
+    if tensor.is_floating_point() and tensor.dtype not in (torch.float16, torch.float32):
+        tensor = tensor.float()  # exact for bfloat16, in which the kernels take no scales
+    return tensor.numpy()
+
+
+def _check_width(codes: np.ndarray, n: int, k: int) -> None:
+    """A config can give single layers another width; their size gives them away."""
+    bits, rest = divmod(8 * codes.nbytes, n * k)
+    if rest == 0 and bits in (2, 3, 5, 6, 8):
+        raise InputError(f"its size is that of {bits}-bit codes, and only 4 bits are supported")
+
+
+def _unpack_compressed(
+    codes: np.ndarray, scales: np.ndarray, zeros: np.ndarray | None, n: int, k: int
+) -> layouts.Unpacked:
+    if scales.size == 1:  # one for the whole tensor
+        scales = np.full((n, 1), scales.item(), scales.dtype)
+    if zeros is not None and zeros.dtype == np.int8:  # per tensor, or from an early writer
+        shifted = zeros.astype(int) + _SYMMETRIC_ZERO
+        shifted = np.full(scales.shape, shifted.item()) if zeros.size == 1 else shifted
+        zeros = layouts.pack_nibbles(shifted, axis=0)
+    return layouts.unpack_compressed_tensors(codes, scales, zeros, (n, k))
+
+
+def _in_blocks(
+    unpacked: layouts.Unpacked, groups: np.ndarray | None, named_sizes: tuple[int, ...]
+) -> StoredWeight:
+    """Activation order scatters each group along K; sorting the columns gathers it again."""
+    codes, scales, zeros = unpacked
+    k, count = codes.shape[1], scales.shape[1]
+    sizes = [size for size in (*named_sizes, k // max(count, 1)) if size and -(-k // size) == count]
+    order = None
+    if groups is not None and (groups >= 0).any():  # compressed-tensors leaves an unused one at -1
+        in_order = np.sort(groups.ravel())
+        sizes = [size for size in sizes if np.array_equal(in_order, np.arange(k) // size)]
+        if groups.ndim != 1 or not sizes:
+            raise InputError(f"its g_idx does not cut {k} inputs into {count} equal groups")
+        if not np.array_equal(groups, in_order):
+            order = np.argsort(groups, kind="stable")
+            codes = np.take(codes, order, axis=1)
+    if not sizes:
+        raise InputError(f"{count} scales a row do not fit its {k} inputs and the group size")
+    symmetric = (zeros == _SYMMETRIC_ZERO).all()
+    weight = QuantizedWeight(codes, scales, None if symmetric else zeros, 4, min(sizes[0], k), k)
+    return StoredWeight(weight, order)

@@ -1,6 +1,0 @@
-"""Decide what happens to each site. The plan is plain data, and making it changes nothing."""
-
-from onnxq.plan.data import Member, Plan, ReadyWeight, RoundedEdge, WeightGroup, WeightJob
-from onnxq.plan.planner import make_plan
-
-__all__ = ["Member", "Plan", "ReadyWeight", "RoundedEdge", "WeightGroup", "WeightJob", "make_plan"]

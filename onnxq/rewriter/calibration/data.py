@@ -1,0 +1,97 @@
+"""From `--calibration` to samples."""
+
+import os
+from collections.abc import Callable
+from itertools import islice
+from pathlib import Path
+
+import numpy as np
+from tokenizers import Tokenizer
+
+from onnxq.data.arrays import array_samples
+from onnxq.data.text import read_documents
+from onnxq.data.tokenizer import find_tokenizer, load_tokenizer
+from onnxq.data.windows import added_tokens, is_causal, longest_window, token_samples, token_windows
+from onnxq.errors import InputError
+from onnxq.graph import Model, find_weights
+from onnxq.rewriter.calibration.fitting import ROWS_PER_CHANNEL
+from onnxq.rewriter.calibration.sampling import sample_tokens
+from onnxq.rewriter.calibration.stages import find_stages
+from onnxq.running.interface import Interface, Sample
+from onnxq.running.probing.pieces import Values, cut_graph, run_through
+
+FilePath = str | os.PathLike[str]
+
+_TOKENS = 16384
+_SAMPLED_TOKENS = 12288
+_WINDOWS_CONSIDERED = 8192  # a larger file is not read to its end
+_STAGES_A_PIECE = 8
+
+
+def load_samples(
+    model: Model, source: FilePath, *, tokenizer: FilePath | None = None, seed: int = 0
+) -> list[Sample]:
+    """Samples from a text, JSONL or .npz file, or from the model itself if `source` is "self"."""
+    interface = Interface(model.proto.graph)
+    if Path(source).suffix.lower() == ".npz":
+        return array_samples(source, interface)
+    is_self = source == "self"
+    if not is_self and not os.path.isfile(source):
+        raise InputError(f"{source}: no such calibration file (the other choice is 'self')")
+    interface.text_inputs()
+    encoder = _tokenizer(model, tokenizer, required=not is_self)
+    run, widest = _runner(model, interface)
+    if is_self and not is_causal(interface, run):
+        raise InputError(
+            "only a causal language model can sample its own text; "
+            "give --calibration a text, .jsonl or .npz file"
+        )
+    length = longest_window(interface, run)
+    wanted = max(_SAMPLED_TOKENS if is_self else _TOKENS, ROWS_PER_CHANNEL * widest)
+    seed %= 1 << 64
+    if is_self:
+        prefix = added_tokens(encoder)[0] if encoder else []
+        tokens = sample_tokens(model, run, prefix, wanted, length, seed)
+        # Joining the texts shows calibration the later positions too.
+        windows = np.split(tokens, range(length, len(tokens), length))
+    else:
+        assert encoder is not None
+        windows = _chosen_windows(source, encoder, length, wanted, seed)
+    return list(token_samples(windows, interface))
+
+
+def _tokenizer(model: Model, named: FilePath | None, *, required: bool) -> Tokenizer | None:
+    if place := named or model.path:
+        return (load_tokenizer if required or named else find_tokenizer)(place)
+    if required:
+        raise InputError("calibrating a model in memory on text needs --tokenizer")
+    return None
+
+
+def _runner(model: Model, interface: Interface) -> tuple[Callable[[Sample], Values], int]:
+    """A way to run the model without loading all of it, and the width of its widest input."""
+    weights = [w for w in find_weights(model) if not w.reason]
+    stages = find_stages(model, (use for weight in weights for use in weight.uses))
+    stops = [[stage.input] for stage in stages[::_STAGES_A_PIECE]]
+    results = [tensor for tensor in model.graph.outputs if tensor.name in interface.results]
+    pieces = cut_graph(model, [*stops, results])
+
+    def run(sample: Sample) -> Values:
+        outputs = run_through(pieces, interface.feeds(sample), close=True)
+        return {name: value for name, value in outputs.items() if isinstance(value, np.ndarray)}
+
+    return run, max((weight.k for weight in weights), default=0)
+
+
+def _chosen_windows(
+    path: FilePath, tokenizer: Tokenizer, length: int, wanted: int, seed: int
+) -> list[np.ndarray]:
+    """Windows from all over the file, since its first pages have one subject."""
+    documents = read_documents(path, blank_lines=False)
+    cut = token_windows(documents, tokenizer, length, special_tokens=True)
+    windows = list(islice(cut, _WINDOWS_CONSIDERED))
+    if not windows:
+        raise InputError(f"{path} holds no text to calibrate on")
+    order = np.random.default_rng(seed).permutation(len(windows))
+    totals = np.cumsum([len(windows[index]) for index in order])
+    return [windows[index] for index in order[: np.searchsorted(totals, wanted) + 1]]

@@ -1,0 +1,43 @@
+"""The range that activations take on the calibration data, for static scales."""
+
+from collections.abc import Iterable, Sequence
+
+import numpy as np
+
+from onnxq.errors import InputError
+from onnxq.graph import Model, Tensor
+from onnxq.graph.ir import producer
+from onnxq.running.interface import Interface, Sample, real_rows
+from onnxq.running.probing.pieces import Values, cut_graph
+from onnxq.terminal import progress
+from onnxq.threads import in_parallel
+
+
+def activation_ranges(
+    model: Model, tensors: Iterable[Tensor], samples: Sequence[Sample]
+) -> dict[Tensor, tuple[float, float]]:
+    """The lowest and highest value of each tensor in the float model, widened to hold 0."""
+    position = {t: index for index, node in enumerate(model.graph.nodes) for t in node.outputs}
+    ordered = sorted(dict.fromkeys(tensors), key=lambda tensor: position.get(tensor, -1))
+    for tensor in ordered:
+        is_outer_input = producer(tensor) is None and (
+            tensor in model.graph.inputs or tensor in model.graph.initializers
+        )
+        if tensor not in position and not is_outer_input:
+            raise InputError(f"'{tensor.name}' is inside a subgraph, so it has no static scale")
+
+    interface = Interface(model.proto.graph)
+    states: list[Values] = [interface.feeds(sample) for sample in samples]
+    pieces = cut_graph(model, [[tensor] for tensor in ordered])
+    ranges = {}
+    with progress("Measuring activations", len(pieces)) as advance:
+        for tensor, piece in zip(ordered, pieces, strict=True):
+            states = in_parallel(piece.run, states)
+            piece.close()
+            parts = [real_rows(s[tensor.name], x) for s, x in zip(states, samples, strict=True)]
+            ends = np.array([(part.min(initial=0), part.max(initial=0)) for part in parts], float)
+            if not np.isfinite(ends).all():
+                raise InputError(f"'{tensor.name}' holds NaN or infinity on the calibration data")
+            ranges[tensor] = (float(ends.min()), float(ends.max()))
+            advance(1)
+    return ranges

@@ -1,0 +1,61 @@
+"""Write quantized weights out as they arrive, so that only a few are in memory at once."""
+
+from collections.abc import Iterable
+from dataclasses import dataclass
+
+import numpy as np
+
+from onnxq.graph import Product, Tensor
+from onnxq.graph.edit import Builder
+from onnxq.graph.save import Store
+from onnxq.quant import QuantizedWeight
+from onnxq.quant.weight import stack_rows
+from onnxq.rewriter.plan import Plan, WeightGroup, WeightJob
+from onnxq.rewriter.targets import TARGETS, StoredWeight
+
+# A job's result, and the factor that its input must be multiplied by, if any.
+Quantized = tuple[WeightJob, QuantizedWeight, np.ndarray | None]
+
+
+@dataclass
+class StoredGroup:
+    weight: StoredWeight
+    input_scale: Tensor | None
+    input_order: Tensor | None
+
+
+def store_weights(
+    plan: Plan, results: Iterable[Quantized], data: Store
+) -> dict[WeightGroup, StoredGroup]:
+    """Adds constants to the graph, and leaves the rest of it as it is."""
+    target = TARGETS[plan.settings.target]
+    group_of = {job: group for group in plan.groups for job in group.jobs}
+    waiting: dict[WeightJob, QuantizedWeight] = {}
+    vectors: dict[tuple[str, bytes], Tensor] = {}
+    stored = {}
+    for job, weight, input_scale in results:
+        group, waiting[job] = group_of[job], weight
+        if not all(part in waiting for part in group.jobs):
+            continue
+        first = group.jobs[0]
+        builder = Builder(plan.model, plan.model.graph, first.weight.name)
+        joined = stack_rows([waiting.pop(part) for part in group.jobs], interleave=bool(group.gate))
+        use = next((use for use in first.uses if isinstance(use, Product)), first.uses[0])
+        order = first.ready.order if first.ready else None
+        stored[group] = StoredGroup(
+            target.store(builder, data, joined, use),
+            _shared_constant(builder, input_scale, vectors),
+            _shared_constant(builder, None if order is None else order.astype(np.int32), vectors),
+        )
+    return stored
+
+
+def _shared_constant(
+    builder: Builder, values: np.ndarray | None, known: dict[tuple[str, bytes], Tensor]
+) -> Tensor | None:
+    if values is None:
+        return None
+    key = (values.dtype.name, values.tobytes())
+    if key not in known:
+        known[key] = builder.constant(values)
+    return known[key]

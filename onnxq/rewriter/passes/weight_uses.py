@@ -1,0 +1,199 @@
+"""Make each use of a weight read its quantized form.
+
+A product or a lookup becomes the target's own node where there is one. Any other use, such as an
+Einsum that is no plain matrix product, keeps its node and reads the dequantized matrix.
+"""
+
+from collections.abc import Mapping
+
+import numpy as np
+
+from onnxq.graph import Graph, Lookup, Node, Product, Tensor, Use
+from onnxq.graph.edit import Builder, remove_unused, take_over
+from onnxq.graph.ir import producer
+from onnxq.rewriter.passes.storing import StoredGroup
+from onnxq.rewriter.plan import Plan, WeightGroup, WeightJob
+from onnxq.rewriter.plan.fusion import constant_bias
+from onnxq.rewriter.targets import (
+    MATMUL_TARGETS,
+    TARGETS,
+    Epilogue,
+    MatMulTarget,
+    StoredWeight,
+    Target,
+)
+
+
+def replace_weights(plan: Plan, stored: Mapping[WeightGroup, StoredGroup]) -> None:
+    model, name = plan.model, plan.settings.target
+    target = MATMUL_TARGETS.get(name)
+    old_constants: list[Tensor] = []
+    prepared: dict[tuple[object, ...], Tensor] = {}
+    for group in plan.groups:
+        weight, job = stored[group].weight, group.jobs[0]
+        nodes = [use.node for part in group.jobs for use in part.uses]
+        nodes += [*(member.last for member in group.members), *group.tail]
+        old_constants += [t for node in nodes for t in node.inputs if model.constants.is_fixed(t)]
+        matrices: dict[tuple[Graph, np.dtype], Tensor] = {}
+        for use in job.uses:
+            builder = Builder(model, use.node.graph, use.node.name or use.output.name)
+            _prepare_input(builder, use, stored[group], prepared)
+            if target and group.members:
+                _fused_product(builder, target, group, weight)
+            elif target and isinstance(use, Product) and _has_own_node(use):
+                lower = _merged_product if use.spelling.row_axes else _product
+                lower(builder, target, job, use, weight)
+            elif target and isinstance(use, Lookup) and use.rows_are_outputs and not use.crosswise:
+                _replace([use.node], [target.lookup(builder, use.input, weight, _type(use))])
+            else:
+                _read_dequantized(builder, TARGETS[name], use, weight, matrices)
+    remove_unused(model, old_constants)
+
+
+def _type(use: Use) -> np.dtype:
+    assert use.dtype is not None
+    return use.dtype
+
+
+def _prepare_input(
+    b: Builder, use: Use, stored: StoredGroup, prepared: dict[tuple[object, ...], Tensor]
+) -> None:
+    """Scale or reorder the activation, if the weight was quantized with that in mind."""
+    scale, order = stored.input_scale, stored.input_order
+    if scale is None and order is None:
+        return
+    x = use.input
+    key = (b.graph, x, scale, order)
+    if key not in prepared:
+        x = b.op("Mul", x, b.cast(scale, scale.dtype, _type(use))) if scale else x
+        prepared[key] = b.op("Gather", x, order, axis=-1) if order else x
+    use.node.inputs[use.input_slot] = prepared[key]
+
+
+def _replace(nodes: list[Node], results: list[Tensor], outputs: list[Tensor] | None = None) -> None:
+    """Remove nodes, and give their outputs (by default the last node's) to new results."""
+    outputs = outputs or [nodes[-1].outputs[0]]
+    for node in dict.fromkeys(nodes):
+        node.detach()
+    for result, output in zip(results, outputs, strict=True):
+        if result.declare:
+            output.dtype, output.declare = result.dtype, True
+        take_over(result, output)
+    new = producer(outputs[0])
+    assert new is not None
+    first = nodes[0]
+    new.name, new.doc_string = first.name or new.name, first.doc_string
+    new.metadata = first.metadata if len(outputs) == 1 else {}
+
+
+def _has_own_node(use: Product) -> bool:
+    spelling = use.spelling
+    swaps_axes = spelling.transpose_input or spelling.transpose_output
+    is_opaque = spelling.opaque and not spelling.plain_when_merged
+    return not (is_opaque or use.crosswise or (swaps_axes and _input_rank(use) is None))
+
+
+def _input_rank(use: Product) -> int | None:
+    if use.node.op == "Gemm":
+        return 2
+    return None if use.input.shape is None else len(use.input.shape)
+
+
+def _swap_last_axes(b: Builder, x: Tensor, rank: int) -> Tensor:
+    return b.op("Transpose", x, perm=[*range(rank - 2), rank - 1, rank - 2]) if rank > 1 else x
+
+
+def _product(
+    b: Builder, target: MatMulTarget, job: WeightJob, use: Product, weight: StoredWeight
+) -> None:
+    spelling, dtype, rank = use.spelling, _type(use), _input_rank(use) or 0
+    x = _swap_last_axes(b, use.input, rank) if spelling.transpose_input else use.input
+    addend = use.node.inputs[2] if spelling.has_addend and spelling.beta else None
+    is_plain = spelling.alpha == spelling.beta == 1 and not spelling.transpose_output
+    bias = None
+    if addend and is_plain and constant_bias(b.model, addend, use.n, 2):
+        bias, addend = _bias_vector(b, [addend], [use.n], dtype), None
+    (y,) = target.matmul(b, x, weight, dtype, job.compute, Epilogue(bias))
+    if len(use.shape) > 2 and rank < len(use.shape):
+        # A weight of [1, K, N] adds leading axes. A product with one column shows how many.
+        column = np.zeros((*use.shape[:-2], use.k, 1), dtype)
+        y = b.op("Expand", y, b.op("Shape", b.op("MatMul", x, column)))
+        rank = max(rank, len(use.shape)) if rank > 1 else rank
+    if spelling.transpose_output:
+        y = _swap_last_axes(b, y, rank)
+    if spelling.alpha != 1:
+        y = b.op("Mul", y, np.array(spelling.alpha, dtype))
+    if addend:
+        scaled = (
+            addend if spelling.beta == 1 else b.op("Mul", addend, np.array(spelling.beta, dtype))
+        )
+        y = b.op("Add", y, scaled)
+    _replace([use.node], [y])
+
+
+def _merged_product(
+    b: Builder, target: MatMulTarget, job: WeightJob, use: Product, weight: StoredWeight
+) -> None:
+    """An Einsum whose weight has several input or output axes, such as heads."""
+    rows, columns = use.shape[: use.spelling.row_axes], use.shape[use.spelling.row_axes :]
+    kept, summed = (rows, columns) if use.rows_are_outputs else (columns, rows)
+    leading = b.slice(b.op("Shape", use.input), 0, 0, -len(summed))
+    x = b.op("Reshape", use.input, b.op("Concat", leading, [use.k], axis=0))
+    (y,) = target.matmul(b, x, weight, _type(use), job.compute, Epilogue())
+    _replace([use.node], [b.op("Reshape", y, b.op("Concat", leading, list(kept), axis=0))])
+
+
+def _fused_product(
+    b: Builder, target: MatMulTarget, group: WeightGroup, weight: StoredWeight
+) -> None:
+    members, job = group.members, group.jobs[0]
+    use, widths = job.uses[0], [member.job.weight.n for member in members]
+    outputs = [member.last.outputs[0] for member in members]
+    bias = _bias_vector(b, [m.bias for m in members], widths, _type(use), bool(group.gate))
+    if group.gate:
+        epilogue = Epilogue(bias, gate=group.gate)
+    elif group.tail:
+        add = group.tail[0]
+        epilogue = Epilogue(bias, residual=add.inputs[add.inputs[0] is outputs[0]])
+    else:
+        epilogue = Epilogue(bias, split=tuple(widths) if len(widths) > 1 else ())
+    results = target.matmul(b, use.input, weight, _type(use), job.compute, epilogue)
+    nodes = [node for member in members for node in (member.job.uses[0].node, member.last)]
+    _replace([*nodes, *group.tail], results, None if group.tail else outputs)
+
+
+def _bias_vector(
+    b: Builder,
+    biases: list[Tensor | None],
+    widths: list[int],
+    dtype: np.dtype,
+    interleave: bool = False,
+) -> Tensor | None:
+    if not any(biases):
+        return None
+    parts = [
+        b.model.constants.value(bias) if bias else np.zeros(width, dtype)
+        for bias, width in zip(biases, widths, strict=True)
+    ]
+    if len(parts) == 1 and parts[0].ndim == 1:
+        return biases[0]
+    flat = [part.reshape(-1) for part in parts]
+    return b.constant(np.stack(flat, axis=1).reshape(-1) if interleave else np.concatenate(flat))
+
+
+def _read_dequantized(
+    b: Builder,
+    target: Target,
+    use: Use,
+    weight: StoredWeight,
+    matrices: dict[tuple[Graph, np.dtype], Tensor],
+) -> None:
+    key = (b.graph, _type(use))
+    if key not in matrices:
+        matrices[key] = target.dequantize(b, weight, _type(use))
+    operand = matrices[key]
+    if use.swapped != weight.transposed:
+        operand = b.op("Transpose", operand, perm=[1, 0])
+    if len(use.shape) > 2:
+        operand = b.op("Reshape", operand, list(use.shape))
+    use.node.inputs[use.slot] = operand

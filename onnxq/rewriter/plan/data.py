@@ -1,0 +1,92 @@
+"""What a plan holds."""
+
+from collections.abc import Callable
+from dataclasses import dataclass, field
+
+import numpy as np
+
+from onnxq.graph import Model, Node, Product, Tensor, Use, Weight
+from onnxq.quant import QuantizedWeight, WeightFormat
+from onnxq.rewriter.settings import Settings
+from onnxq.rewriter.targets.interface import Rounding
+from onnxq.tagging import Site
+
+Reader = tuple[Node, int] | None  # a node and one of its inputs, or None for the graph's output
+
+
+@dataclass(frozen=True, eq=False)
+class ReadyWeight:
+    """A weight that comes quantized, as from a 4-bit checkpoint. The model's own is never read."""
+
+    bits: int
+    block_size: int
+    symmetric: bool
+    load: Callable[[], QuantizedWeight]
+    order: np.ndarray | None = None  # column j of the loaded weight is input feature order[j]
+
+
+@dataclass(eq=False)
+class WeightJob:
+    """One weight to quantize, and the uses that will read the result."""
+
+    weight: Weight
+    uses: list[Use]
+    sites: list[Site]  # one for each use
+    format: WeightFormat
+    compute: str
+    ready: ReadyWeight | None = None
+    pinned: bool = False  # a rule gave it its bits or block size, which a budget then leaves alone
+
+    @property
+    def direct(self) -> bool:
+        """Whether every use is a plain x·W, so that x can be scaled or reordered to suit W."""
+        return all(
+            isinstance(use, Product)
+            and not (use.crosswise or use.spelling.opaque or use.spelling.transpose_input)
+            for use in self.uses
+        )
+
+
+@dataclass
+class Member:
+    """A product that becomes all or part of one node, with the bias that it takes along."""
+
+    job: WeightJob
+    bias: Tensor | None
+    last: Node  # the product, or the Add of its bias
+
+
+@dataclass(eq=False)
+class WeightGroup:
+    """Jobs that are stored as one weight. With `members`, one node also replaces several."""
+
+    jobs: list[WeightJob]
+    members: list[Member] = field(default_factory=list)
+    gate: str | None = None
+    # The nodes after the members' that are absorbed too. The last one makes the result: it is the
+    # gating Mul or, if there is no gate, the residual Add.
+    tail: list[Node] = field(default_factory=list)
+
+
+@dataclass
+class RoundedEdge:
+    """A tensor, and the roundings that each of its readers sees applied to it, in order."""
+
+    tensor: Tensor
+    dtype: np.dtype
+    chains: dict[Reader, list[Rounding]] = field(default_factory=dict)
+
+
+@dataclass
+class Plan:
+    model: Model
+    settings: Settings
+    sites: list[Site]  # all that the model has
+    jobs: list[WeightJob]
+    groups: list[WeightGroup]
+    skipped: dict[Weight, str]  # the reason that each stays as it is
+    edges: list[RoundedEdge]
+    rounded_sites: dict[Site, Rounding]
+    hidden_sites: list[Site]  # selected, but inside a fused op
+    opset: int  # what the emitted nodes need
+    warnings: list[str]

@@ -1,0 +1,108 @@
+"""Plan the weights: a format for each, or the reason that it stays as it is."""
+
+from collections.abc import Mapping, Sequence
+
+import numpy as np
+
+from onnxq.errors import InputError
+from onnxq.graph import Lookup, Model, Node, Use, Weight
+from onnxq.graph.matrices import MIN_ELEMENTS
+from onnxq.quant import WeightFormat
+from onnxq.rewriter.plan.data import ReadyWeight, WeightJob
+from onnxq.rewriter.plan.outliers import has_outlier_gains
+from onnxq.rewriter.plan.selection import Picked, is_weight_site
+from onnxq.rewriter.settings import Settings
+from onnxq.rewriter.targets.blocks import kernel_block
+from onnxq.tagging import Site
+
+TOO_SMALL = f"under {MIN_ELEMENTS:,} elements"
+_TABLE_SITES = ("lm_head", "embed")
+
+
+def plan_weights(
+    model: Model,
+    weights: Sequence[Weight],
+    sites: Sequence[Site],
+    picked: Picked,
+    excluded: set[Site],
+    settings: Settings,
+    ready: Mapping[str, ReadyWeight],
+) -> tuple[list[WeightJob], dict[Weight, str], list[str]]:
+    """The jobs, the skipped weights with their reasons, and warnings."""
+    site_of = {site.node: site for site in sites if is_weight_site(site) and site.node}
+    jobs, skipped, warnings = [], {}, []
+    for weight in weights:
+        given = ready.get(weight.name)
+        uses = [
+            u for u in weight.uses if u.node in site_of and (given or site_of[u.node] in picked)
+        ]
+        reason = weight.reason or (None if given else _why_not(weight, uses, site_of, excluded))
+        if reason:
+            skipped[weight] = reason
+            continue
+        own_sites = [site_of[use.node] for use in uses]
+        options = [picked.get(site, {}) for site in own_sites]
+        formats = [
+            settings.weight_format(own, table=site.name in _TABLE_SITES)
+            for site, own in zip(own_sites, options, strict=True)
+        ]
+        # The weight is stored once, so sites that a rule names decide for all that share it.
+        ruled = [format for format, own in zip(formats, options, strict=True) if own] or formats
+        format = max(ruled, key=lambda f: (f.bits, -f.block_length(weight.n, weight.k)))
+        if len(set(ruled)) > 1:
+            labels = ", ".join(dict.fromkeys(site.label for site in own_sites))
+            warnings.append(f"{labels} share the weight '{weight.name}', so all get {format}")
+        computes = {own["compute"] for own in options if "compute" in own}
+        heads = (use for use, site in zip(uses, own_sites, strict=True) if site.name == "lm_head")
+        suitable = "float" if any(has_outlier_gains(model, head) for head in heads) else "int8"
+        compute = min(computes, default=settings.options.get("compute", suitable))  # float wins
+        pinned = any(own.keys() & {"bits", "block_size"} for own in options)
+        job = WeightJob(weight, uses, own_sites, format, compute, given, pinned)
+        if given:
+            _take_ready_format(job, given)
+        elif job_bytes(job, format, settings.target, np.dtype(np.float16)) >= weight.stored_bytes:
+            skipped[weight] = "would not get smaller"
+            continue
+        jobs.append(job)
+    missed = set(ready).difference(job.weight.name for job in jobs)
+    if missed:
+        raise InputError(f"the graph has no product that can take the weight '{min(missed)}'")
+    return jobs, skipped, warnings
+
+
+def _why_not(
+    weight: Weight, uses: list[Use], site_of: dict[Node, Site], excluded: set[Site]
+) -> str | None:
+    sites = [site_of[use.node] for use in weight.uses if use.node in site_of]
+    if weight.n * weight.k < MIN_ELEMENTS:
+        return TOO_SMALL
+    if not sites:
+        return "a table that is not an embedding"
+    if not uses:
+        return "excluded" if excluded.intersection(sites) else "not selected"
+    if len(uses) < len(weight.uses) and all(isinstance(use, Lookup) for use in uses):
+        return "tied to a site that stays float, so a quantized copy would only add bytes"
+    return None
+
+
+def _take_ready_format(job: WeightJob, given: ReadyWeight) -> None:
+    k = job.weight.k
+    block = "channel" if given.block_size >= k else kernel_block(given.block_size, k)
+    job.format = WeightFormat(given.bits, block, given.symmetric)
+    if given.order is not None and not job.direct:
+        raise InputError(f"the inputs of '{job.weight.name}' cannot be put in activation order")
+
+
+def job_bytes(job: WeightJob, format: WeightFormat, target: str, scale_type: np.dtype) -> int:
+    """The size of a weight's codes, scales and zeros in the file."""
+    n, k = job.weight.n, job.weight.k
+    length = format.block_length(n, k)
+    size = kernel_block(length, k)
+    if target == "qdq":  # its scales have the model's type, and it has no longest block
+        size = min(length, k)
+        scale_type = scale_type if job.uses[0].dtype == scale_type else np.dtype(np.float32)
+    codes = -(-k // size) * size * format.bits // 8
+    blocks = -(-k // length)
+    zeros = 0 if format.symmetric else -(-blocks * format.bits // 8)
+    grid_rows = 1 if format.block_size == "tensor" else n
+    return n * codes + grid_rows * (blocks * scale_type.itemsize + zeros)

@@ -1,0 +1,68 @@
+"""Apply the selectors and rules: which sites are picked, and each one's own options."""
+
+from collections.abc import Sequence
+from typing import Any
+
+from onnxq.errors import InputError
+from onnxq.graph import Model
+from onnxq.rewriter.settings import (
+    ACTIVATION_OPTIONS,
+    WEIGHT_OPTIONS,
+    Options,
+    Rule,
+    Settings,
+    merge_options,
+)
+from onnxq.tagging import Site, select
+
+Picked = dict[Site, dict[str, Any]]
+
+
+def is_weight_site(site: Site) -> bool:
+    return site.kind in ("linear", "embedding")
+
+
+def pick_sites(model: Model, sites: Sequence[Site], settings: Settings) -> tuple[Picked, set[Site]]:
+    """The picked sites with the options that rules give them, and the sites that were excluded."""
+    options = settings.options
+    picked: Picked = {site: {} for site in select(model, sites, options.get("sites", "weights"))}
+    excluded: set[Site] = set()
+    for rule in settings.rules:
+        try:
+            _apply(rule, _rule_sites(model, sites, rule.options), picked, excluded)
+        except InputError as error:
+            raise InputError(f"{rule.origin}: {error}") from None
+    was_any = bool(picked)
+    if "exclude" in options:
+        excluded.update(select(model, sites, options["exclude"]))
+    picked = {site: own for site, own in picked.items() if site not in excluded}
+    if was_any and not picked:
+        raise InputError("the selection matches nothing: every selected site is excluded")
+    return picked, excluded
+
+
+def _rule_sites(model: Model, sites: Sequence[Site], options: Options) -> list[Site]:
+    """A rule with only weight options leaves activation sites alone, and the other way round."""
+    found = select(model, sites, options["sites"])
+    left_out = set(select(model, sites, options["exclude"])) if "exclude" in options else set()
+    found = [site for site in found if site not in left_out]
+    wanted = set()
+    for of_weights, names in ((True, WEIGHT_OPTIONS), (False, ACTIVATION_OPTIONS)):
+        given = [name for name in options if name in names]
+        if given and not any(is_weight_site(site) == of_weights for site in found):
+            kind = "weight" if of_weights else "activation"
+            hint = " For activations it is 'act_bits'." * (given[0] == "bits")
+            raise InputError(f"'{given[0]}' is for {kind} sites, and the rule selects none.{hint}")
+        if given:
+            wanted.add(of_weights)
+    return [site for site in found if not wanted or is_weight_site(site) in wanted]
+
+
+def _apply(rule: Rule, sites: list[Site], picked: Picked, excluded: set[Site]) -> None:
+    own = {k: v for k, v in rule.options.items() if k not in ("sites", "exclude", "skip")}
+    if rule.options.get("skip"):
+        excluded.update(sites)
+        return
+    excluded.difference_update(sites)
+    for site in sites:
+        picked[site] = merge_options(picked.get(site, {}), own)

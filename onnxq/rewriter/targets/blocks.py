@@ -1,0 +1,54 @@
+"""The block layout of MatMulNBits, which the `ai.onnxq` ops share."""
+
+import numpy as np
+
+from onnxq.errors import InputError
+from onnxq.graph import Tensor, Use
+from onnxq.graph.edit import Builder
+from onnxq.graph.save import Store
+from onnxq.quant import QuantizedWeight, pack_nibbles
+from onnxq.quant.format import BLOCK_SIZES
+from onnxq.rewriter.targets.interface import StoredWeight, add_initializer
+
+_TOLERATED_PADDING = 1.05
+
+
+def kernel_block(block_size: int, k: int) -> int:
+    """The block size that kernels are given. A longer block becomes several that repeat a scale."""
+    if block_size in BLOCK_SIZES:
+        return block_size
+    for size in reversed(BLOCK_SIZES):
+        is_snug = -(-k // size) * size <= _TOLERATED_PADDING * k or size == BLOCK_SIZES[0]
+        if is_snug if block_size >= k else block_size % size == 0:
+            return size
+    raise InputError(f"a block size of {block_size} is not a multiple of {BLOCK_SIZES[0]}")
+
+
+def store(b: Builder, data: Store, weight: QuantizedWeight, use: Use) -> StoredWeight:
+    weight = weight.pack()
+    n, k, bits = weight.n, weight.k, weight.bits
+    size = kernel_block(weight.block_size, k)
+    blocks = -(-k // size)
+    codes, padding = weight.codes, blocks * size * bits // 8 - weight.codes.shape[1]
+    if padding:
+        codes = np.pad(codes, ((0, 0), (0, padding)))
+
+    def add_grid(word: str, grid: np.ndarray, packed: bool) -> Tensor:
+        width = -(-blocks // 2) if packed else blocks
+        if grid.shape[1] == 1 and (len(grid), 1) != (n, width):
+            # One value a row stays that small in the file; runtimes expand it as they load.
+            single = grid | grid << 4 if packed else grid
+            return b.op("Expand", add_initializer(b, data, word, single), [n, width])
+        grid = np.repeat(grid, -(-weight.block_size // size), axis=1)[:, :blocks]
+        return add_initializer(b, data, word, pack_nibbles(grid) if packed else grid)
+
+    return StoredWeight(
+        codes=add_initializer(b, data, "codes", codes.reshape(n, blocks, -1)),
+        scales=add_grid("scales", weight.scales, False),
+        zeros=None if weight.zeros is None else add_grid("zeros", weight.zeros, bits == 4),
+        n=n,
+        k=k,
+        bits=bits,
+        block_size=size,
+        scale_type=weight.scales.dtype,
+    )

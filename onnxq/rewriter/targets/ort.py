@@ -1,0 +1,134 @@
+"""The `ort` target: ONNX Runtime's own ops. They are also the `ai.onnxq` function bodies."""
+
+import math
+from dataclasses import replace
+
+import numpy as np
+
+from onnxq.errors import InputError
+from onnxq.graph import Tensor
+from onnxq.graph.edit import Builder
+from onnxq.graph.products import MICROSOFT
+from onnxq.quant.activation import ActivationFormat
+from onnxq.rewriter.targets import blocks
+from onnxq.rewriter.targets.interface import Epilogue, Rounding, StoredWeight
+from onnxq.rewriter.targets.rounding import needed_opset, round_with_standard_ops
+
+IR_VERSION = 4
+WEIGHT_OPSET = 9
+_INT8_ACCURACY_LEVEL = 4
+
+store = blocks.store
+
+
+def rounding_opset(format: ActivationFormat) -> int:
+    if format.stochastic:
+        raise InputError(
+            "only --target onnxq can round stochastically. "
+            "For this target, drop --act-stochastic to round to nearest"
+        )
+    return needed_opset(format)
+
+
+def round(b: Builder, x: Tensor, dtype: np.dtype, rounding: Rounding) -> Tensor:
+    return round_with_standard_ops(b, x, dtype, rounding.format)
+
+
+def _working_type(weight: StoredWeight, dtype: np.dtype) -> np.dtype:
+    # These ops take their scales in the activations' type, and have no bfloat16 kernels on the CPU.
+    return dtype if dtype == weight.scale_type else np.dtype(np.float32)
+
+
+def matmul(
+    b: Builder, x: Tensor, weight: StoredWeight, dtype: np.dtype, compute: str, epilogue: Epilogue
+) -> list[Tensor]:
+    working = _working_type(weight, dtype)
+    x = b.cast(x, dtype, working)
+    bias = epilogue.bias and b.cast(epilogue.bias, dtype, working)
+    if epilogue.gate:
+        gate, up = (
+            _product(b, x, *_alternate_rows(b, weight, bias, first), working, compute)
+            for first in (0, 1)
+        )
+        y = b.op("Mul", _activation(b, gate, epilogue.gate, working), up)
+    else:
+        y = _product(b, x, weight, bias, working, compute)
+    if epilogue.residual:
+        y = b.op("Add", y, b.cast(epilogue.residual, dtype, working))
+    y = b.cast(y, working, dtype)
+    if not epilogue.split:
+        return [y]
+    widths = list(epilogue.split)
+    if b.opset < 13:
+        return list(b.node("Split", [y], len(widths), axis=-1, split=widths).outputs)
+    return list(b.node("Split", [y, widths], len(widths), axis=-1).outputs)
+
+
+def _product(
+    b: Builder, x: Tensor, weight: StoredWeight, bias: Tensor | None, dtype: np.dtype, compute: str
+) -> Tensor:
+    y = b.op(
+        "MatMulNBits",
+        x,
+        weight.codes,
+        b.cast(weight.scales, weight.scale_type, dtype),
+        weight.zeros,
+        domain=MICROSOFT,
+        K=weight.k,
+        N=weight.n,
+        bits=weight.bits,
+        block_size=weight.block_size,
+        accuracy_level=_INT8_ACCURACY_LEVEL if compute == "int8" else 0,
+    )
+    # Not every provider takes MatMulNBits' bias input; those that do fuse this Add themselves.
+    return b.op("Add", y, bias) if bias else y
+
+
+def _alternate_rows(
+    b: Builder, weight: StoredWeight, bias: Tensor | None, first: int
+) -> tuple[StoredWeight, Tensor | None]:
+    """Every second row of a gated weight, which the runtime slices out once, as it loads."""
+    codes, scales, zeros, bias = (
+        tensor and b.slice(tensor, 0, first, weight.n, 2)
+        for tensor in (weight.codes, weight.scales, weight.zeros, bias)
+    )
+    assert codes and scales
+    return replace(weight, codes=codes, scales=scales, zeros=zeros, n=weight.n // 2), bias
+
+
+def _activation(b: Builder, x: Tensor, name: str, dtype: np.dtype) -> Tensor:
+    def number(value: float) -> np.ndarray:
+        return np.array(value, dtype)
+
+    if name == "silu":
+        return b.op("Mul", x, b.op("Sigmoid", x))
+    if name == "gelu":
+        curve = b.op("Erf", b.op("Div", x, number(math.sqrt(2))))
+    else:
+        cubic = b.op("Add", x, b.op("Mul", b.op("Pow", x, number(3)), number(0.044715)))
+        curve = b.op("Tanh", b.op("Mul", cubic, number(math.sqrt(2 / math.pi))))
+    return b.op("Mul", b.op("Mul", x, number(0.5)), b.op("Add", curve, number(1)))
+
+
+def lookup(b: Builder, indices: Tensor, weight: StoredWeight, dtype: np.dtype) -> Tensor:
+    working = _working_type(weight, dtype)
+    rows: Tensor = b.op(
+        "GatherBlockQuantized",
+        b.op("Reshape", weight.codes, [weight.n, -1]),
+        indices,
+        b.cast(weight.scales, weight.scale_type, working),
+        weight.zeros,
+        domain=MICROSOFT,
+        bits=weight.bits,
+        block_size=weight.block_size,
+        gather_axis=0,
+        quantize_axis=1,
+    )
+    if weight.k % weight.block_size:
+        rows = b.slice(rows, -1, 0, weight.k)
+    return b.cast(rows, working, dtype)
+
+
+def dequantize(b: Builder, weight: StoredWeight, dtype: np.dtype) -> Tensor:
+    rows = b.op("Range", 0, weight.n, 1) if b.opset >= 11 else b.constant(np.arange(weight.n))
+    return lookup(b, rows, weight, dtype)

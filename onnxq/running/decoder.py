@@ -1,0 +1,113 @@
+"""Running a causal model a few tokens at a time."""
+
+from typing import Any
+
+import numpy as np
+from numpy.typing import ArrayLike
+from onnx import helper
+
+from onnxq.errors import InputError, require
+from onnxq.running.inputs import token_inputs
+
+
+class Decoder:
+    """Feed a prompt, then further tokens; each `step` gives the logits of the tokens it was fed.
+
+    The cache stays on the session's device, through I/O binding where that is not the CPU. A graph
+    without a cache rereads the whole text each step.
+    """
+
+    def __init__(self, session: Any) -> None:
+        inputs = token_inputs(session)
+        if inputs is None:
+            names = ", ".join(value.name for value in session.get_inputs())
+            raise InputError(f"the model does not read token ids; its inputs are {names}")
+        if inputs.others:
+            names = ", ".join(port.name for port in inputs.others)
+            raise InputError(f"the model has inputs that text cannot supply: {names}")
+        self.inputs = inputs
+        self._session = session
+        self._device = _device(session)
+        # On the CPU a plain run copies nothing either, and saves some Python calls for each tensor.
+        ports = (inputs.logits, *inputs.cache.values())
+        self._binds = self._device[0] != "cpu" or not all(_is_native(p.dtype) for p in ports)
+        self.reset()
+
+    def reset(self) -> None:
+        """Forget the text so far."""
+        self._ids = self._mask = np.zeros((0, 0), np.int64)
+        self._cache: dict[str, Any] = {}
+
+    @property
+    def length(self) -> int:
+        """Tokens a row so far, padding included."""
+        return self._mask.shape[1]
+
+    def step(self, ids: ArrayLike, mask: ArrayLike | None = None) -> np.ndarray:
+        """Append `ids` [batch, new], with `mask` 0 at padding. Returns [batch, new, vocabulary]."""
+        new = all_ids = np.atleast_2d(ids)
+        all_mask = np.ones_like(new) if mask is None else np.atleast_2d(mask)
+        if self.length:
+            all_ids, all_mask = np.hstack([self._ids, new]), np.hstack([self._mask, all_mask])
+        if self.inputs.cache:
+            logits = self._run_cached(new, all_mask)
+        else:
+            logits = self._run_whole(all_ids, all_mask)[:, -new.shape[1] :]
+        self._ids, self._mask = all_ids, all_mask
+        return logits
+
+    def _run_whole(self, ids: np.ndarray, mask: np.ndarray) -> np.ndarray:
+        length = ids.shape[1]
+        room = (self.inputs.fixed_length or length) - length
+        if room < 0:
+            raise InputError(f"the model takes {self.inputs.fixed_length} tokens; got {length}")
+        # Causal attention never looks to the right, so padding there changes nothing.
+        feeds = self.inputs.feeds(*(np.pad(array, ((0, 0), (0, room))) for array in (ids, mask)))
+        (logits,) = self._session.run([self.inputs.logits.name], feeds)
+        return logits[:, :length]
+
+    def _run_cached(self, ids: np.ndarray, mask: np.ndarray) -> np.ndarray:
+        feeds = self.inputs.step_feeds(ids, mask)
+        if not self._cache:
+            feeds |= self.inputs.empty_cache(len(ids))
+        if self._binds:
+            logits, *presents = self._run_bound(feeds)
+        else:
+            outputs = [self.inputs.logits.name, *self.inputs.cache]
+            logits, *presents = self._session.run(outputs, feeds | self._cache)
+        pasts = (port.name for port in self.inputs.cache.values())
+        self._cache = dict(zip(pasts, presents, strict=True))
+        return logits
+
+    def _run_bound(self, feeds: dict[str, np.ndarray]) -> list[Any]:
+        values = {name: _ort_value(array) for name, array in feeds.items()} | self._cache
+        binding = self._session.io_binding()
+        for name, value in values.items():
+            binding.bind_ortvalue_input(name, value)
+        binding.bind_output(self.inputs.logits.name, "cpu")
+        for name in self.inputs.cache:
+            binding.bind_output(name, *self._device)
+        self._session.run_with_iobinding(binding)
+        logits, *presents = binding.get_outputs()
+        return [logits.numpy(), *presents]
+
+
+def _device(session: Any) -> tuple[str, int]:
+    if "CUDAExecutionProvider" not in session.get_providers():
+        return "cpu", 0
+    return "cuda", int(session.get_provider_options()["CUDAExecutionProvider"].get("device_id", 0))
+
+
+def _is_native(dtype: np.dtype) -> bool:
+    """ONNX Runtime does not recognise bfloat16 and the like in an array."""
+    return dtype.isbuiltin == 1
+
+
+def _ort_value(array: np.ndarray) -> Any:
+    value = require("onnxruntime", "cpu").OrtValue
+    if _is_native(array.dtype):
+        return value.ortvalue_from_numpy(array)
+    raw = array.view(f"u{array.itemsize}")
+    return value.ortvalue_from_numpy_with_onnx_type(
+        raw, helper.np_dtype_to_tensor_dtype(array.dtype)
+    )

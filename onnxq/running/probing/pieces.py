@@ -1,0 +1,194 @@
+"""Run a graph a piece at a time, so that only one piece's weights are ever loaded."""
+
+import threading
+from collections import ChainMap
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
+from itertools import zip_longest
+from typing import Any
+
+import numpy as np
+import onnx
+from onnx import helper
+
+from onnxq.errors import InputError, require
+from onnxq.graph import Constant, Model, Node, Tensor, node_to_proto, storage
+from onnxq.graph.export import value_info
+from onnxq.graph.ir import producer
+from onnxq.running import runtime
+
+Values = Mapping[str, Any]  # the tensors of one sample that are still needed, by name
+
+_LARGEST_INLINE = 1 << 26  # bytes; larger initializers are fed, as a proto holds 2 GB at most
+
+
+class Piece:
+    """The nodes between tensors that are known and tensors that are wanted.
+
+    `swappable` names constants, such as weights, for which `run` accepts other values.
+    """
+
+    def __init__(
+        self,
+        model: Model,
+        wanted: Iterable[Tensor],
+        is_known: Callable[[Tensor], bool],
+        swappable: Collection[Tensor] = (),
+        provider: str = "cpu",
+    ) -> None:
+        self._model, self._provider = model, provider
+        self.wanted = list(wanted)
+        self.nodes: list[Node] = []
+        self.inputs: list[Tensor] = []
+        self.swappable: list[Tensor] = []
+        self.initializers: list[Constant] = []
+        self._collect(is_known, swappable)
+        self.outputs = [tensor for tensor in self.wanted if tensor not in self.inputs]
+        self.carried: list[str] = [tensor.name for tensor in self.wanted]  # what `run` returns
+        self._lock = threading.Lock()
+        self.close()
+
+    def _collect(self, is_known: Callable[[Tensor], bool], swappable: Collection[Tensor]) -> None:
+        seen: set[Tensor | Node] = set()
+        pending = list(self.wanted)
+        while pending:
+            tensor = pending.pop()
+            if tensor in seen or not tensor.name:
+                continue
+            seen.add(tensor)
+            node = producer(tensor)
+            if tensor in swappable:
+                self.swappable.append(tensor)
+            elif isinstance(tensor, Constant):
+                if tensor in self._model.graph.initializers:
+                    self.initializers.append(tensor)
+            elif node is None or is_known(tensor):
+                if node is not None or tensor in self._model.graph.inputs:
+                    self.inputs.append(tensor)
+            elif node.graph is self._model.graph and node not in seen:
+                seen.add(node)
+                self.nodes.append(node)
+                pending.extend(node.reads())
+
+    def close(self) -> None:
+        """Let go of the session and the weights. The next run loads them again."""
+        self._session: Any = None
+        self._constants: dict[str, np.ndarray] = {}
+
+    def run(self, values: Values, swapped: Values | None = None) -> Values:
+        """The carried tensors after this piece, given those before it."""
+        if self.outputs:
+            feeds = {tensor.name: values[tensor.name] for tensor in self.inputs}
+            names = [tensor.name for tensor in self.outputs]
+            try:
+                with self._lock:
+                    self._session = self._session or self._open(feeds)
+                for name, value in self._constants.items():
+                    feeds[name] = swapped.get(name, value) if swapped else value
+                results = self._session.run(names, feeds)
+            except (InputError, MemoryError):
+                raise
+            except Exception as error:  # ONNX Runtime's errors share no narrower base
+                raise InputError(
+                    f"ONNX Runtime cannot run the model: {runtime.error_text(error)}"
+                ) from error
+            values = {**values, **dict(zip(names, results, strict=True))}
+        return {name: values[name] for name in self.carried}
+
+    def _open(self, feeds: Values) -> Any:
+        model = self._model
+        members = set(self.nodes)
+        large = [c for c in self.initializers if storage.byte_size(c.proto) > _LARGEST_INLINE]
+        self._constants = {
+            tensor.name: np.ascontiguousarray(model.constants.value(tensor))
+            for tensor in (*self.swappable, *large)
+        }
+        graph = helper.make_graph(
+            [node_to_proto(node) for node in model.graph.nodes if node in members],
+            "piece",
+            [_declaration(name, value) for name, value in {**feeds, **self._constants}.items()],
+            [_output(tensor) for tensor in self.outputs],
+            [constant.proto for constant in self.initializers if constant not in large],
+            value_info=[value_info(tensor) for tensor in self._custom_outputs()],
+        )
+        graph.sparse_initializer.extend(model.proto.graph.sparse_initializer)
+        proto = helper.make_model(
+            graph,
+            ir_version=max(model.ir_version, 4),
+            opset_imports=model.proto.opset_import,
+            functions=model.proto.functions,
+        )
+        for tensor, _ in storage.stored_tensors(proto):
+            if storage.is_external(tensor):
+                storage.hold_inline(tensor)
+        # Many pieces may be open at once, so none keeps threads or a pool of memory of its own.
+        options = require("onnxruntime", "cpu").SessionOptions()
+        options.intra_op_num_threads = 1
+        options.enable_cpu_mem_arena = False
+        options.log_severity_level = 4
+        return runtime.session(proto, providers=self._provider, options=options)
+
+    def _custom_outputs(self) -> list[Tensor]:
+        """ONNX Runtime cannot infer the types of what a custom op returns."""
+        tensors = (tensor for node in self.nodes if node.domain for tensor in node.outputs)
+        return [t for t in tensors if t.dtype is not None and t not in self.outputs]
+
+
+def _output(tensor: Tensor) -> onnx.ValueInfoProto:
+    if tensor.dtype is None:
+        return onnx.ValueInfoProto(name=tensor.name)
+    element = helper.np_dtype_to_tensor_dtype(tensor.dtype)
+    return helper.make_tensor_value_info(tensor.name, element, None)
+
+
+def _declaration(name: str, value: Any) -> onnx.ValueInfoProto:
+    """With no shape, because some shape inference takes an unknown dimension for 0."""
+    if isinstance(value, list):
+        element = helper.np_dtype_to_tensor_dtype(value[0].dtype)
+        return helper.make_tensor_sequence_value_info(name, element, None)
+    element = helper.np_dtype_to_tensor_dtype(value.dtype)
+    return helper.make_tensor_value_info(name, element, None)
+
+
+def cut_graph(
+    model: Model,
+    stops: Sequence[Sequence[Tensor]],
+    swappable: Collection[Tensor] = (),
+    provider: str = "cpu",
+    supplied: Sequence[Sequence[Tensor]] = (),
+) -> list[Piece]:
+    """One piece for each stop, to be run in order, starting from the model's inputs.
+
+    Each returns its stop's tensors and whatever later pieces read. No node runs twice, except
+    those that compute constants. After each piece, the caller adds its entry of `supplied`.
+    """
+    makers: dict[Tensor, Piece] = {}
+    pieces = []
+    given: dict[Tensor, Piece] = {}
+    known = ChainMap(makers, given).__contains__
+    for stop, extra in zip_longest(stops, supplied, fillvalue=()):
+        piece = Piece(model, dict.fromkeys(stop), known, swappable, provider)
+        for node in piece.nodes:
+            makers.update((t, piece) for t in node.outputs if not model.constants.is_constant(t))
+        given.update(dict.fromkeys(extra, piece))
+        pieces.append(piece)
+
+    needed: dict[Tensor, None] = {}  # an ordered set
+    for piece in reversed(pieces):
+        needed = {tensor: None for tensor in needed if given.get(tensor) is not piece}
+        passed_on = [tensor for tensor in needed if makers.get(tensor) is piece]
+        piece.carried = [tensor.name for tensor in {**needed, **dict.fromkeys(piece.wanted)}]
+        piece.outputs = list(dict.fromkeys([*piece.outputs, *passed_on]))
+        for tensor in passed_on:
+            del needed[tensor]
+        needed.update(dict.fromkeys(piece.inputs))
+    return pieces
+
+
+def run_through(
+    pieces: Iterable[Piece], values: Values, swapped: Values | None = None, *, close: bool = False
+) -> Values:
+    for piece in pieces:
+        values = piece.run(values, swapped)
+        if close:
+            piece.close()
+    return values

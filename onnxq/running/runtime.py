@@ -1,0 +1,146 @@
+"""Find the op library, and open ONNX Runtime sessions that have it."""
+
+from __future__ import annotations
+
+import os
+import re
+import sys
+from collections.abc import Mapping, Sequence
+from contextlib import redirect_stdout
+from importlib import metadata
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+import onnxq
+from onnxq.errors import InputError, require, suggestion
+
+if TYPE_CHECKING:
+    import onnx
+    import onnxruntime
+
+CPU, CUDA = "CPUExecutionProvider", "CUDAExecutionProvider"
+_SHORT_NAMES = {"cpu": CPU, "cuda": CUDA}
+_LIBRARY = "libonnxq.dylib" if sys.platform == "darwin" else "libonnxq.so"
+
+Provider = str | tuple[str, Mapping[str, Any]]
+
+
+def library_path() -> str:
+    """The path to give `SessionOptions.register_custom_ops_library`; ONNXQ_LIBRARY overrides it."""
+    if chosen := os.environ.get("ONNXQ_LIBRARY"):
+        if not os.path.isfile(chosen):
+            raise InputError(f"ONNXQ_LIBRARY names {chosen}, which is not a file")
+        return os.path.abspath(chosen)
+    # An editable install, or a checkout that hides the installed package, has it in site-packages.
+    for package in (*onnxq.__path__, *(os.path.join(folder, "onnxq") for folder in sys.path)):
+        if os.path.isfile(path := Path(package, "lib", _LIBRARY)):
+            return os.path.abspath(path)
+    raise InputError('the op library is not built. In the checkout, run: pip install ".[cpu]"')
+
+
+def session(
+    model: str | os.PathLike[str] | onnx.ModelProto | bytes,
+    providers: Provider | Sequence[Provider] | None = None,
+    *,
+    threads: int | None = None,
+    options: onnxruntime.SessionOptions | None = None,
+) -> onnxruntime.InferenceSession:
+    """An ONNX Runtime session with the op library registered.
+
+    `providers` takes ONNX Runtime's names, or "cpu" (the default) and "cuda", each alone or paired
+    with its options. A provider that cannot be had is an error, never a silent run on the CPU.
+    """
+    wanted = _provider_options(providers)
+    ort = require("onnxruntime", "gpu" if CUDA in wanted else "cpu")
+    if CUDA in wanted:
+        _prepare_cuda(ort, int(wanted[CUDA].get("device_id", 0)))
+    for name in wanted:
+        if name not in (available := ort.get_available_providers()):
+            hint = suggestion(name, [*_SHORT_NAMES, *available])
+            raise InputError(f"this ONNX Runtime has no provider '{name}'.{hint}")
+    options = options or ort.SessionOptions()
+    if threads is not None:
+        if not 0 <= threads <= 4096:
+            raise InputError(f"threads must be from 1 to 4096, or 0 for every core; got {threads}")
+        options.intra_op_num_threads = threads
+    source, library = _source(model), library_path()
+    try:
+        options.register_custom_ops_library(library)
+        opened = ort.InferenceSession(source, options, list(wanted.items()), enable_fallback=False)
+    except Exception as error:  # ONNX Runtime's errors share no narrower base
+        name = source if isinstance(source, str) else "the model"
+        raise InputError(f"ONNX Runtime cannot load {name}: {error_text(error)}") from error
+    opened.disable_fallback()
+    if lost := [name for name in wanted if name not in opened.get_providers()]:
+        raise InputError(f"{lost[0]} did not start; ONNX Runtime's log, above, has the cause")
+    return opened
+
+
+def error_text(error: Exception) -> str:
+    """An error of ONNX Runtime on one line, without its codes and C++ source locations."""
+    text = re.sub(
+        r"\[ONNXRuntimeError\] : \d+ : \w+ : |Load model from .*? failed:", "", str(error)
+    )
+    return " ".join(
+        re.sub(r"/\S+\.(?:cc|h):\d+ .*?\)(?: const)?(?: \[with .*?\])? ", "", text).split()
+    )
+
+
+def installed_versions(*packages: str) -> dict[str, str]:
+    """The versions of those packages that are installed, without importing any."""
+    return {name: wheel.version for name in packages for wheel in metadata.distributions(name=name)}
+
+
+def cuda_obstacles(device: int = 0) -> list[str]:
+    """Each reason why a session could not run our ops on CUDA here."""
+    from onnxq.running.binding import Library
+    from onnxq.running.driver import Gpu
+
+    obstacles = []
+    try:
+        Gpu(device)
+    except InputError as error:
+        obstacles.append(str(error))
+    if len(installed_versions("onnxruntime", "onnxruntime-gpu")) > 1:
+        obstacles.append(
+            "both onnxruntime and onnxruntime-gpu are installed, and they overwrite each other "
+            "(uninstall both, then install onnxq's 'gpu' extra)"
+        )
+    elif CUDA not in require("onnxruntime", "gpu").get_available_providers():
+        obstacles.append(
+            "onnxruntime is the CPU wheel (uninstall it, then install onnxq's 'gpu' extra)"
+        )
+    if not Library(library_path()).cuda_architectures():
+        obstacles.append(
+            "the op library was built without CUDA (reinstall onnxq with ONNXQ_CUDA=ON)"
+        )
+    return obstacles
+
+
+def _prepare_cuda(ort: Any, device: int) -> None:
+    if obstacles := cuda_obstacles(device):
+        raise InputError(f"CUDA cannot be used: {'; '.join(obstacles)}")
+    if hasattr(ort, "preload_dlls"):  # pip puts cuBLAS and cuDNN where the loader does not look
+        with redirect_stdout(sys.stderr):
+            ort.preload_dlls()
+
+
+def _provider_options(providers: Any) -> dict[str, dict[str, Any]]:
+    one_pair = (
+        isinstance(providers, tuple) and len(providers) == 2 and isinstance(providers[1], Mapping)
+    )
+    listed = [providers] if isinstance(providers, str) or one_pair else providers or [CPU]
+    pairs: Any = ((entry, {}) if isinstance(entry, str) else entry for entry in listed)
+    return {_SHORT_NAMES.get(name.lower(), name): dict(options) for name, options in pairs}
+
+
+def _source(model: Any) -> str | bytes:
+    if isinstance(model, bytes):
+        return model
+    if not isinstance(model, str | os.PathLike):
+        return model.SerializeToString()
+    if os.path.isfile(model):
+        return os.fspath(model)
+    from onnxq.graph.locate import find_model_file
+
+    return str(find_model_file(model))

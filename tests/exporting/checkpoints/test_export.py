@@ -1,0 +1,85 @@
+import weakref
+
+import numpy as np
+import onnx
+import onnxruntime
+import pytest
+import torch
+
+import onnxq
+from onnxq import InputError, layouts
+from onnxq.quant import QuantizedWeight
+from tests.exporting.checkpoints.build import save_checkpoint
+from tests.exporting.helpers import assert_same_logits
+
+PRODUCTS = {"onnxq": "Int4MatMul", "ort": "MatMulNBits", "qdq": "DequantizeLinear"}
+
+
+@pytest.mark.filterwarnings("ignore:TensorRT refuses")
+@pytest.mark.parametrize(
+    ("format", "family", "layout", "options"),
+    [
+        ("awq", "qwen2", {"shards": 3}, {"compute": "int8"}),
+        ("gptq", "llama", {"act_order": True}, {"target": "ort"}),
+        ("gptq_v2", "gpt2", {"act_order": True}, {"target": "qdq", "cache": False}),
+        ("compressed-tensors", "llama", {"symmetric": True, "group": 128}, {"dtype": "float16"}),
+    ],
+)
+def test_logits_match_the_dequantized_model(tmp_path, format, family, layout, options):
+    model, weights = save_checkpoint(tmp_path / "in", format, family, **layout)
+    result = onnxq.export(tmp_path / "in", tmp_path / "out", **options)
+
+    target = options.get("target", "onnxq")
+    compute = options.get("compute", "float")
+    facts = {"format": format, "weights": len(weights), "target": target, "compute": compute}
+    assert result["checkpoint"] == facts
+    assert set(result["files"]) == {path.name for path in (tmp_path / "out").iterdir()}
+    nodes = onnx.load(result["output"]).graph.node
+    assert PRODUCTS[target] in {node.op_type for node in nodes}
+    exact = onnxruntime.SessionOptions()  # by default it runs qdq models with int8 activations
+    exact.add_session_config_entry("session.qdq_matmulnbits_accuracy_level", "0")
+    session = onnxq.session(result["output"], options=exact)
+    dtype = options.get("dtype", "float32")
+    assert_same_logits(session, model, dtype, tolerance=0.1 if compute == "int8" else None)
+
+
+def test_codes_arrive_bit_for_bit_and_one_layer_at_most_is_float(tmp_path, monkeypatch):
+    _, weights = save_checkpoint(tmp_path / "in", "awq")
+    original, made, most_alive = QuantizedWeight.dequantize, [], [0]
+
+    def watched(weight):
+        made.append(weakref.ref(values := original(weight)))
+        most_alive[0] = max(most_alive[0], sum(ref() is not None for ref in made))
+        return values
+
+    monkeypatch.setattr(QuantizedWeight, "dequantize", watched)
+    result = onnxq.export(tmp_path / "in", tmp_path / "out", target="ort")
+    assert most_alive == [1]
+
+    graph = onnx.load(result["output"]).graph
+    arrays = {tensor.name: onnx.numpy_helper.to_array(tensor) for tensor in graph.initializer}
+    casts = {node.output[0]: node.input[0] for node in graph.node if node.op_type == "Cast"}
+    products = [node for node in graph.node if node.op_type == "MatMulNBits"]
+    assert len(products) == len(weights)
+    stored = {
+        b"".join(part.tobytes() for part in layouts.unpack_matmul_nbits(*parts))
+        for parts in ([arrays[casts.get(x, x)] for x in node.input[1:4]] for node in products)
+    }
+    assert stored == {
+        codes.tobytes() + scales.tobytes() + zeros.astype(np.uint8).tobytes()
+        for codes, scales, zeros in weights.values()
+    }
+
+
+@pytest.mark.parametrize(
+    ("extra", "message"),
+    [
+        ({"model.layers.0.mlp.act_fn.scales": torch.ones(128)}, "no place for .*act_fn.scales"),
+        ({"model.embed_tokens.qweight": torch.zeros(8, 8).int()}, "not a linear layer"),
+    ],
+)
+def test_tensors_that_would_be_lost_are_refused(tmp_path, extra, message):
+    save_checkpoint(tmp_path / "in", "awq", extra=extra)
+    with pytest.raises(InputError, match=message):
+        onnxq.export(tmp_path / "in", tmp_path / "out")
+    assert not (tmp_path / "out").exists()

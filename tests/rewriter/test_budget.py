@@ -1,0 +1,48 @@
+import re
+
+import numpy as np
+import pytest
+
+from onnxq import InputError
+from tests import graphs
+
+
+@pytest.fixture
+def data(tmp_path):
+    np.savez(tmp_path / "data.npz", input_ids=np.random.default_rng(0).integers(0, 256, (12, 64)))
+    return tmp_path / "data.npz"
+
+
+def written(path):
+    return path.read_bytes() + path.with_name(path.name + ".data").read_bytes()
+
+
+@pytest.mark.parametrize("target", graphs.TARGETS)
+def test_a_budget_is_met_and_its_recipe_makes_the_same_file(tied_llama, tmp_path, data, target):
+    options = {"calibration": data, "target": target}
+    budget = graphs.rewrite(tied_llama, dry_run=True, **options)["output_bytes"] + 15_000
+    first, second = tmp_path / "a" / "m.onnx", tmp_path / "b" / "m.onnx"
+    summary = graphs.rewrite(tied_llama, first, max_size=budget, **options)
+    assert budget - 12_000 < len(written(first)) == summary["output_bytes"] <= budget
+    assert {e["bits"] for e in summary["weights"] if "embed" not in e["sites"]} == {4, 8}
+    graphs.rewrite(tied_llama, second, recipe=summary["recipe"], target=target)
+    assert written(first) == written(second)
+
+
+def test_the_smallest_size_that_a_refusal_names_can_be_had(tied_llama, tmp_path, data):
+    output = tmp_path / "out" / "m.onnx"
+    with pytest.raises(InputError, match="smallest size possible") as refusal:
+        graphs.rewrite(tied_llama, output, calibration=data, max_size="10kB")
+    assert not output.parent.exists()
+    smallest = re.search(r"[\d.]+ MB", str(refusal.value))[0]
+    graphs.rewrite(tied_llama, output, calibration=data, max_size=smallest)
+    assert len(written(output)) <= float(smallest.split()[0]) * 1e6
+
+
+def test_a_budget_leaves_a_rules_format_alone(tied_llama, tmp_path, data):
+    recipe = tmp_path / "recipe.toml"
+    recipe.write_text('[[rule]]\nsites = "attn_v@0"\nblock_size = 128')
+    summary = graphs.rewrite(
+        tied_llama, calibration=data, max_size="1MB", recipe=recipe, dry_run=True
+    )
+    assert [e["sites"] for e in summary["weights"] if e["bits"] == 4] == [["attn_v@0"]]
