@@ -1,0 +1,101 @@
+/* Plain descriptions of the ai.onnxq ops, shared by the kernels, the ONNX Runtime glue and C
+   callers. docs/ops.md gives the meaning of each field. */
+#ifndef ONNXQ_H_
+#define ONNXQ_H_
+
+#include <stddef.h>
+#include <stdint.h>
+
+/* The values are those of ONNX's TensorProto.DataType. */
+typedef enum { ONNXQ_FLOAT32 = 1, ONNXQ_FLOAT16 = 10, ONNXQ_BFLOAT16 = 16 } OnnxqType;
+typedef enum { ONNXQ_COMPUTE_INT8, ONNXQ_COMPUTE_FLOAT } OnnxqCompute;
+typedef enum { ONNXQ_GATE_NONE, ONNXQ_GATE_SILU, ONNXQ_GATE_GELU, ONNXQ_GATE_GELU_TANH } OnnxqGate;
+typedef enum { ONNXQ_FORMAT_INT, ONNXQ_FORMAT_E4M3, ONNXQ_FORMAT_E5M2 } OnnxqFormat;
+typedef enum { ONNXQ_GRID_STANDARD, ONNXQ_GRID_DEEPSPEED } OnnxqGrid;
+
+enum { ONNXQ_MAX_OUTPUTS = 3 };
+
+typedef struct {
+  const uint8_t* codes;
+  const void* scales;
+  const uint8_t* zeros; /* null means 2^(bits - 1) */
+  int64_t n, k;
+  int32_t bits, block_size;
+  OnnxqType scale_type; /* float16 or float32 */
+} OnnxqWeight;
+
+typedef struct {
+  OnnxqWeight weight;
+  const void* a;        /* [m, k] */
+  const void* bias;     /* [n], or null */
+  const void* residual; /* [m, n], or null */
+  /* Output i is [m, widths[i]], and unused widths are 0. They sum to n, or to n / 2 with a gate. */
+  void* outputs[ONNXQ_MAX_OUTPUTS];
+  int64_t widths[ONNXQ_MAX_OUTPUTS];
+  int64_t m;
+  OnnxqType type;
+  OnnxqCompute compute;
+  OnnxqGate gate;
+} OnnxqMatMul;
+
+/* QuantGather; or Dequantize, when indices is null and count is weight.n. */
+typedef struct {
+  OnnxqWeight weight;
+  const void* indices;
+  void* output; /* [count, k] */
+  int64_t count;
+  int32_t index_bytes; /* 4 or 8 */
+  OnnxqType type;
+} OnnxqGather;
+
+/* QuantizeDequantize. A token scope has group_size == columns; a tensor scope also has one row. */
+typedef struct {
+  const void* input; /* [rows, columns] */
+  void* output;
+  int64_t rows, columns, group_size;
+  uint64_t seed;
+  uint32_t site;
+  int32_t bits, asymmetric, stochastic;
+  OnnxqType type;
+  OnnxqFormat format;
+  OnnxqGrid grid;
+} OnnxqRound;
+
+typedef enum { ONNXQ_DEVICE_CPU, ONNXQ_DEVICE_CUDA } OnnxqDevice;
+
+/* Where a call runs. All zeros means the calling thread of the CPU. */
+typedef struct {
+  OnnxqDevice device;
+  int32_t threads; /* CPU: how many to start for the call; 0 means 1 */
+  void* stream;    /* CUDA: a cudaStream_t. The call only queues work on it. */
+  void* workspace; /* CUDA: device memory, aligned to 16 bytes, in use until that work is done */
+  size_t workspace_bytes;
+} OnnxqContext;
+
+#ifdef __cplusplus
+extern "C" {
+#endif
+#pragma GCC visibility push(default)
+
+/* The kernels without ONNX Runtime. Each function returns null, or the text of an error, which is
+   valid until the thread's next call. On CUDA, an op's pointers are device memory, each aligned to
+   its element. */
+const char* onnxq_matmul(const OnnxqMatMul* op, const OnnxqContext* context);
+const char* onnxq_gather(const OnnxqGather* op, const OnnxqContext* context);
+const char* onnxq_round(const OnnxqRound* op, const OnnxqContext* context);
+
+/* How much workspace that op needs on CUDA. */
+const char* onnxq_matmul_workspace(const OnnxqMatMul* op, size_t* bytes);
+const char* onnxq_round_workspace(const OnnxqRound* op, size_t* bytes);
+
+/* The CPU kernels' instruction set. */
+const char* onnxq_instruction_set(const char** name);
+/* What the CUDA kernels were compiled for, as CMake spells it; empty in a build without them. */
+const char* onnxq_cuda_architectures(const char** names);
+
+#pragma GCC visibility pop
+#ifdef __cplusplus
+}
+#endif
+
+#endif /* ONNXQ_H_ */
