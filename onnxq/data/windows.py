@@ -88,17 +88,4 @@ def longest_window(interface: Interface, run: Callable[[Sample], object]) -> int
 
 
 def is_causal(interface: Interface, run: Callable[[Sample], Mapping[str, np.ndarray]]) -> bool:
-    """Whether the model predicts tokens, and does so without looking ahead."""
-    if not interface.tokens or interface.tokens.others:
-        return False
-    firsts = []
-    for ids in ([1, 0], [1, 2]):
-        outputs = run(next(token_samples([np.array(ids)], interface)))
-        name = interface.logits_name(outputs)
-        if name is None or outputs[name].ndim != 3:
-            return False
-        # A table may be padded a little beyond the head; a head for labels is far smaller.
-        if outputs[name].shape[2] < (interface.vocabulary or 0) // 2:
-            return False
-        firsts.append(outputs[name][0, 0].astype(np.float32))
-    return bool(np.allclose(firsts[0], firsts[1], rtol=1e-3, atol=1e-3))
+    return interface.is_causal(run)

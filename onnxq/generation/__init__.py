@@ -107,14 +107,9 @@ def _prompt_ids(
 
 
 def _check_causal(decoder: Decoder, files: Companions) -> None:
-    logits, architecture = decoder.inputs.logits, files.architecture()
+    architecture = files.architecture()
     if architecture.endswith(("ForMaskedLM", "ForPreTraining", "Classification")):
         raise InputError(f"the model is not a causal language model, but a {architecture}")
-    if len(logits.shape) not in (0, 3) or "hidden_state" in logits.name:
-        raise InputError(
-            f"the model is not a causal language model: its output '{logits.name}' "
-            "is not logits of shape [batch, sequence, vocabulary]"
-        )
     if not decoder.inputs.cache:
         warn("the model has no KV cache, so each token rereads the whole text")
 

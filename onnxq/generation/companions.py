@@ -5,7 +5,7 @@ from typing import Any
 
 from tokenizers import Tokenizer
 
-from onnxq.data.tokenizer import companion_file, companion_json
+from onnxq.data.companions import companion_file, companion_json
 from onnxq.errors import warn
 
 Source = str | os.PathLike[str]

@@ -7,7 +7,10 @@ from numpy.typing import ArrayLike
 from onnx import helper
 
 from onnxq.errors import InputError, require
-from onnxq.running.inputs import token_inputs
+from onnxq.graph import load
+from onnxq.running import runtime
+from onnxq.running.inputs import TokenInputs
+from onnxq.running.interface import Interface
 
 
 class Decoder:
@@ -17,19 +20,14 @@ class Decoder:
     without a cache rereads the whole text each step.
     """
 
-    def __init__(self, session: Any) -> None:
-        inputs = token_inputs(session)
-        if inputs is None:
-            names = ", ".join(value.name for value in session.get_inputs())
-            raise InputError(f"the model does not read token ids; its inputs are {names}")
-        if inputs.others:
-            names = ", ".join(port.name for port in inputs.others)
-            raise InputError(f"the model has inputs that text cannot supply: {names}")
-        self.inputs = inputs
+    def __init__(self, session: Any, interface: Interface | None = None) -> None:
+        interface = interface or describe(session)
+        self.inputs, self._logits = decoding_ports(interface)
+        self._presents = [state.present for state in self.inputs.state]
         self._session = session
         self._device = _device(session)
         # On the CPU a plain run copies nothing either, and saves some Python calls for each tensor.
-        ports = (inputs.logits, *inputs.cache.values())
+        ports = (interface.outputs[self._logits], *(state.past for state in self.inputs.state))
         self._binds = self._device[0] != "cpu" or not all(_is_native(p.dtype) for p in ports)
         self.reset()
 
@@ -49,7 +47,7 @@ class Decoder:
         all_mask = np.ones_like(new) if mask is None else np.atleast_2d(mask)
         if self.length:
             all_ids, all_mask = np.hstack([self._ids, new]), np.hstack([self._mask, all_mask])
-        if self.inputs.cache:
+        if self.inputs.state:
             logits = self._run_cached(new, all_mask)
         else:
             logits = self._run_whole(all_ids, all_mask)[:, -new.shape[1] :]
@@ -63,19 +61,19 @@ class Decoder:
             raise InputError(f"the model takes {self.inputs.fixed_length} tokens; got {length}")
         # Causal attention never looks to the right, so padding there changes nothing.
         feeds = self.inputs.feeds(*(np.pad(array, ((0, 0), (0, room))) for array in (ids, mask)))
-        (logits,) = self._session.run([self.inputs.logits.name], feeds)
+        (logits,) = self._session.run([self._logits], feeds)
         return logits[:, :length]
 
     def _run_cached(self, ids: np.ndarray, mask: np.ndarray) -> np.ndarray:
         feeds = self.inputs.step_feeds(ids, mask)
         if not self._cache:
-            feeds |= self.inputs.empty_cache(len(ids))
+            feeds |= self.inputs.initial_state(len(ids))
         if self._binds:
             logits, *presents = self._run_bound(feeds)
         else:
-            outputs = [self.inputs.logits.name, *self.inputs.cache]
+            outputs = [self._logits, *self._presents]
             logits, *presents = self._session.run(outputs, feeds | self._cache)
-        pasts = (port.name for port in self.inputs.cache.values())
+        pasts = (state.past.name for state in self.inputs.state)
         self._cache = dict(zip(pasts, presents, strict=True))
         return logits
 
@@ -84,12 +82,35 @@ class Decoder:
         binding = self._session.io_binding()
         for name, value in values.items():
             binding.bind_ortvalue_input(name, value)
-        binding.bind_output(self.inputs.logits.name, "cpu")
-        for name in self.inputs.cache:
+        binding.bind_output(self._logits, "cpu")
+        for name in self._presents:
             binding.bind_output(name, *self._device)
         self._session.run_with_iobinding(binding)
         logits, *presents = binding.get_outputs()
         return [logits.numpy(), *presents]
+
+
+def describe(session: Any, head_size: int | None = None) -> Interface:
+    """From the session's graph if its file is known, since that tells more."""
+    file = runtime.file_of(session)
+    return Interface(load(file).proto.graph if file else session, head_size=head_size)
+
+
+def decoding_ports(interface: Interface) -> tuple[TokenInputs, str]:
+    """The token inputs and the name of the logits. Refuses a model that text alone cannot run."""
+    if interface.tokens is None:
+        names = ", ".join(interface.ports)
+        raise InputError(f"the model does not read token ids; its inputs are {names}")
+    if interface.tokens.others:
+        names = ", ".join(port.name for port in interface.tokens.others)
+        raise InputError(f"the model has inputs that text cannot supply: {names}")
+    logits = interface.logits_name()
+    if logits is None or len(interface.outputs[logits].shape) not in (0, 3):
+        raise InputError(
+            "the model is not a causal language model: none of its outputs "
+            f"({', '.join(interface.results)}) is logits of shape [batch, sequence, vocabulary]"
+        )
+    return interface.tokens, logits
 
 
 def _device(session: Any) -> tuple[str, int]:

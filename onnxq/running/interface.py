@@ -1,14 +1,16 @@
-"""What a graph must be fed, and how a sample is made up to that."""
+"""The one description of what a model's inputs, outputs and state mean."""
 
 from collections import defaultdict
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
+from typing import Any
 
 import numpy as np
 import onnx
 
 from onnxq.errors import InputError
-from onnxq.running.inputs import TokenInputs, token_inputs
-from onnxq.running.inputs import _graph_port as graph_port
+from onnxq.running.inputs import TokenInputs, find_token_inputs
+from onnxq.running.ports import ports_of
+from onnxq.running.state import find_state
 
 # The arrays of one run, by input name. Token ids and their mask go by the names below, whatever a
 # graph calls them, so that one sample serves graphs from different exporters.
@@ -20,21 +22,22 @@ _KEEPS_INDICES = {"Cast", "Flatten", "Identity", "Reshape", "Slice", "Squeeze", 
 
 
 class Interface:
-    """The required inputs of a graph, and their roles if it reads tokens."""
+    """Describes a GraphProto, or a session, of which only the inputs and outputs can be seen."""
 
-    def __init__(self, graph: onnx.GraphProto) -> None:
-        weights = {tensor.name for tensor in graph.initializer}
-        self.ports = {v.name: graph_port(v) for v in graph.input if v.name not in weights}
-        tokens = token_inputs(graph)
-        self.tokens = tokens if tokens and len(tokens.ids.shape) == 2 else None
+    def __init__(self, model: Any, *, head_size: int | None = None) -> None:
+        graph = model if isinstance(model, onnx.GraphProto) else None
+        self.ports, self.outputs = ports_of(model)
+        state = find_state(self.ports, self.outputs, graph, head_size)
+        self.tokens = find_token_inputs(self.ports, state)
+        self.state = self.tokens.state if self.tokens else ()
+        presents = {carried.present for carried in self.state}
+        self.results = [name for name in self.outputs if name not in presents]
         # By sample key, the length of the shortest table that an integer input indexes.
         self.limits = {
             self.sample_key(name): rows
             for name, port in self.ports.items()
-            if port.dtype.kind in "iu" and (rows := _table_rows(graph, name))
+            if graph and port.dtype.kind in "iu" and (rows := _table_rows(graph, name))
         }
-        cache = self.tokens.cache if self.tokens else {}
-        self.results = [value.name for value in graph.output if value.name not in cache]
 
     @property
     def vocabulary(self) -> int | None:
@@ -69,12 +72,52 @@ class Interface:
             raise InputError(f"there is no data for the model's input {', '.join(missing)}")
         return feeds
 
-    def logits_name(self, outputs: Mapping[str, np.ndarray]) -> str | None:
-        """The output that is called `logits`, or else has a score for each token."""
-        if "logits" in outputs and outputs["logits"].shape[-1:] > (1,):
-            return "logits"
-        scores = (n for n, array in outputs.items() if array.shape[2:] == (self.vocabulary,))
-        return next(scores, None)
+    def logits_name(self, outputs: Mapping[str, np.ndarray] | None = None) -> str | None:
+        """The result that is called `logits`, or else has a score for each token.
+
+        Without the `outputs` of a run it goes by the declared shapes, and where those leave it
+        open takes the first that may be.
+        """
+        shapes = {name: self.outputs[name].shape for name in self.results}
+        if outputs is not None:
+            shapes = {name: array.shape for name, array in outputs.items()}
+        if "logits" in shapes and shapes["logits"][-1:] != (1,):
+            return "logits" if shapes["logits"] or outputs is None else None
+        for name, shape in shapes.items():
+            if "hidden_state" in name or len(shape) not in (0, 3):
+                continue
+            if shape and isinstance(shape[2], int) and self.vocabulary:
+                # Either the head or the table may be padded a little.
+                if abs(shape[2] - self.vocabulary) <= self.vocabulary // 10:
+                    return name
+            elif outputs is None:
+                return name
+        return None
+
+    def is_causal(self, run: Callable[[Sample], Mapping[str, np.ndarray]]) -> bool:
+        """Whether the model scores the next token from text alone, without looking ahead.
+
+        One that carries state cannot look ahead. Any other is tried, through `run`.
+        """
+        name = self.logits_name()
+        if not name or not self.tokens or self.tokens.others:
+            return False
+        if self.state:
+            declared = self.outputs[name]
+            return len(declared.shape) in (0, 3) and self._is_head(declared.size(-1))
+        ids = np.zeros((self.tokens.fixed_batch or 1, self.tokens.fixed_length or 2), np.int64)
+        ids[:, 0] = 1
+        changed = np.where(np.arange(ids.shape[1]) == 1, 2, ids)
+        first, second = (run({IDS: text}).get(name) for text in (ids, changed))
+        if first is None or second is None or first.shape[:-1] != ids.shape:
+            return False
+        scores = [logits[0, 0].astype(np.float32) for logits in (first, second)]
+        unmoved = np.allclose(scores[0], scores[1], rtol=1e-3, atol=1e-3)
+        return self._is_head(first.shape[-1]) and bool(unmoved)
+
+    def _is_head(self, width: int | None) -> bool:
+        """A head that scores labels is far narrower than the vocabulary."""
+        return width is None or width >= (self.vocabulary or 0) // 2
 
 
 def _table_rows(graph: onnx.GraphProto, name: str) -> int | None:

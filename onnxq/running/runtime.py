@@ -5,14 +5,15 @@ from __future__ import annotations
 import os
 import re
 import sys
-from collections.abc import Mapping, Sequence
-from contextlib import redirect_stdout
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager, redirect_stdout
 from importlib import metadata
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
+from weakref import WeakKeyDictionary
 
 import onnxq
-from onnxq.errors import InputError, require, suggestion
+from onnxq.errors import CheckFailed, InputError, require, suggestion
 
 if TYPE_CHECKING:
     import onnx
@@ -21,6 +22,8 @@ if TYPE_CHECKING:
 CPU, CUDA = "CPUExecutionProvider", "CUDAExecutionProvider"
 _SHORT_NAMES = {"cpu": CPU, "cuda": CUDA}
 _LIBRARY = "libonnxq.dylib" if sys.platform == "darwin" else "libonnxq.so"
+_NO_MEMORY = re.compile(r"bad_alloc|Failed to allocate memory|out of memory")
+_files: WeakKeyDictionary[Any, str] = WeakKeyDictionary()
 
 Provider = str | tuple[str, Mapping[str, Any]]
 
@@ -64,16 +67,40 @@ def session(
             raise InputError(f"threads must be from 1 to 4096, or 0 for every core; got {threads}")
         options.intra_op_num_threads = threads
     source, library = _source(model), library_path()
-    try:
+    name = source if isinstance(source, str) else "the model"
+    with ort_errors(f"ONNX Runtime cannot load {name}"):
         options.register_custom_ops_library(library)
         opened = ort.InferenceSession(source, options, list(wanted.items()), enable_fallback=False)
-    except Exception as error:  # ONNX Runtime's errors share no narrower base
-        name = source if isinstance(source, str) else "the model"
-        raise InputError(f"ONNX Runtime cannot load {name}: {error_text(error)}") from error
     opened.disable_fallback()
     if lost := [name for name in wanted if name not in opened.get_providers()]:
         raise InputError(f"{lost[0]} did not start; ONNX Runtime's log, above, has the cause")
+    if isinstance(source, str):
+        _files[opened] = os.path.abspath(source)
     return opened
+
+
+def file_of(opened: onnxruntime.InferenceSession) -> str | None:
+    """The file that `session` opened it from. A session itself has no public way back to that."""
+    return _files.get(opened)
+
+
+@contextmanager
+def ort_errors(what: str) -> Iterator[None]:
+    """Turn an error of ONNX Runtime into an InputError that reads "`what`: the cause"."""
+    try:
+        yield
+    except (InputError, CheckFailed, MemoryError):
+        raise
+    except Exception as error:  # ONNX Runtime's errors share no narrower base
+        message = f"{what}: {error_text(error)}"
+        raise (MemoryError if _NO_MEMORY.search(message) else InputError)(message) from error
+
+
+def quiet_run_options() -> onnxruntime.RunOptions:
+    """A run's failure is then reported once, as an exception, and not in the log as well."""
+    options = require("onnxruntime", "cpu").RunOptions()
+    options.log_severity_level = 4
+    return options
 
 
 def error_text(error: Exception) -> str:

@@ -8,6 +8,7 @@ import sys
 import time
 import warnings
 from collections.abc import Callable
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -18,7 +19,7 @@ from onnxq.errors import InputError, OnnxqWarning, require
 from onnxq.graph import load
 from onnxq.running import runtime
 from onnxq.running.decoder import Decoder
-from onnxq.running.interface import IDS, Interface
+from onnxq.running.interface import IDS, Interface, Sample
 
 _SECONDS = 0.5  # spent repeating each measurement, after one run to warm up
 _LEAST_REPEATS = 2
@@ -79,8 +80,8 @@ def _speeds(session: Any, interface: Interface, job: dict[str, Any]) -> dict[str
         sample = next(random_samples(interface, 1, job["prompt_tokens"], seed=0))
     feeds = interface.feeds(sample)
     try:
-        if not job["inputs"] and _predicts_tokens(session, interface, sample):
-            return _token_speeds(Decoder(session), sample[IDS], job["new_tokens"])
+        if not job["inputs"] and interface.is_causal(partial(_run, session, interface)):
+            return _token_speeds(Decoder(session, interface), sample[IDS], job["new_tokens"])
         return {"latency_ms": 1000 * _typical_seconds(lambda: seconds_of(session.run, None, feeds))}
     except Exception as error:  # ONNX Runtime's errors share no narrower base
         hint = "" if job["inputs"] else " Try --inputs, or fewer --prompt-tokens."
@@ -88,19 +89,9 @@ def _speeds(session: Any, interface: Interface, job: dict[str, Any]) -> dict[str
         raise InputError(f"{job['model']} did not run: {cause}.{hint}") from error
 
 
-def _predicts_tokens(session: Any, interface: Interface, sample: dict[str, np.ndarray]) -> bool:
-    """Whether the model scores its vocabulary at each position."""
-    tokens = interface.tokens
-    if not tokens or tokens.others:
-        return False
-    if tokens.cache:
-        return True
-    [scores] = session.run([tokens.logits.name], tokens.feeds(sample[IDS]))
-    if scores.shape[:-1] != sample[IDS].shape or tokens.token_types:  # BERT fills masks instead
-        return False
-    if interface.vocabulary:
-        return scores.shape[-1] == interface.vocabulary
-    return tokens.logits.name == "logits"
+def _run(session: Any, interface: Interface, sample: Sample) -> dict[str, np.ndarray]:
+    results = session.run(interface.results, interface.feeds(sample))
+    return dict(zip(interface.results, results, strict=True))
 
 
 def _token_speeds(decoder: Decoder, prompt: np.ndarray, new_tokens: int) -> dict[str, float]:

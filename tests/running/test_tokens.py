@@ -11,7 +11,7 @@ from onnx import parser
 from onnxq import InputError
 from onnxq.data.tokenizer import find_tokenizer, load_tokenizer
 from onnxq.running.decoder import Decoder
-from onnxq.running.inputs import token_inputs
+from onnxq.running.interface import Interface
 
 HEADER = '<ir_version: 10, opset_import: ["": 21, "com.microsoft": 1]>'
 
@@ -65,13 +65,13 @@ def session_of(text):
 
 
 def described(inputs, outputs="float[b, s, 9] logits"):
-    return token_inputs(parser.parse_graph(f"g ({inputs}) => ({outputs}) {{}}"))
+    return Interface(parser.parse_graph(f"g ({inputs}) => ({outputs}) {{}}"))
 
 
 @pytest.mark.parametrize("bound", [False, True])
 def test_steps_on_a_genai_graph_equal_one_run(bound):
     session, ids = session_of(GENAI), np.array([[1, 2, 3, 4, 5], [9, 8, 7, 6, 5]])
-    decoder = Decoder(session)
+    decoder = Decoder(session, Interface(session, head_size=8))
     decoder._binds = bound  # the path that a GPU takes
     (expected,) = session.run(["logits"], decoder.inputs.feeds(ids))
     for _ in range(2):
@@ -97,7 +97,7 @@ def test_a_graph_of_fixed_length_without_a_cache_decodes():
 
 
 def test_feeds_follow_the_types_and_padding():
-    inputs = described(
+    interface = described(
         "int32[b, s] input_ids, float[b, t] attention_mask, int64[b, s] position_ids, "
         "int64[b, s] token_type_ids, bool[1] use_cache_branch, bfloat16[2, b, 3, p, 4] past_0, "
         "float[b, 7] image",
@@ -111,18 +111,19 @@ def test_feeds_follow_the_types_and_padding():
         "use_cache_branch": np.array([False]),
         "past_0": np.zeros((2, 2, 3, 0, 4), ml_dtypes.bfloat16),
     }
-    feeds = inputs.feeds([[5, 6, 7], [0, 8, 9]], [[1, 1, 1], [0, 1, 1]])
+    feeds = interface.tokens.feeds([[5, 6, 7], [0, 8, 9]], [[1, 1, 1], [0, 1, 1]])
     assert feeds.keys() == expected.keys()
     for name, value in expected.items():
         np.testing.assert_array_equal(feeds[name], value, strict=True)
-    assert ([port.name for port in inputs.others], inputs.logits.name) == (["image"], "scores")
+    assert [port.name for port in interface.tokens.others] == ["image"]
+    assert interface.logits_name() == "scores"
 
 
 def test_what_cannot_be_fed():
-    assert described("float[b, 3, 8, 8] pixel_values") is None
+    assert described("float[b, 3, 8, 8] pixel_values").tokens is None
     inputs = described("int64[b, s] ids, float[b, h, p, d] past_0", "float[b, h, t, d] present_0")
     with pytest.raises(InputError, match="empty cache"):
-        inputs.feeds([[1]])
+        inputs.tokens.feeds([[1]])
 
 
 def test_a_tokenizer_is_found_and_never_truncates(tmp_path):
