@@ -6,9 +6,11 @@
 namespace onnxq::cpu {
 
 struct KernelSet {
-  void (*matmul)(const OnnxqMatMul& op, const ThreadPool& pool);
+  void (*matmul)(const OnnxqQuantMatMul& op, const ThreadPool& pool);
   void (*gather)(const OnnxqGather& op, const ThreadPool& pool);
   void (*quantize_dequantize)(const OnnxqRound& op, const ThreadPool& pool);
+  void (*attention)(const OnnxqAttention& op, const ThreadPool& pool);
+  void (*greedy)(const OnnxqGreedy& op, const ThreadPool& pool);
 };
 
 extern const KernelSet kPortableKernels, kAvx2Kernels, kAvx512VnniKernels, kNeonKernels;

@@ -93,7 +93,7 @@ Scratch::~Scratch() { delete[] allocation_; }
 
 const char* instruction_set() { return chosen_set().name; }
 
-void matmul(const OnnxqMatMul& op, const ThreadPool& pool) {
+void matmul(const OnnxqQuantMatMul& op, const ThreadPool& pool) {
   chosen_set().kernels->matmul(op, pool);
 }
 
@@ -103,6 +103,14 @@ void gather(const OnnxqGather& op, const ThreadPool& pool) {
 
 void quantize_dequantize(const OnnxqRound& op, const ThreadPool& pool) {
   chosen_set().kernels->quantize_dequantize(op, pool);
+}
+
+void attention(const OnnxqAttention& op, const ThreadPool& pool) {
+  chosen_set().kernels->attention(op, pool);
+}
+
+void greedy(const OnnxqGreedy& op, const ThreadPool& pool) {
+  chosen_set().kernels->greedy(op, pool);
 }
 
 }  // namespace onnxq::cpu

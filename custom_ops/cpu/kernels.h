@@ -1,4 +1,4 @@
-// The CPU kernels. Callers have checked the arguments, gather indices included.
+// The CPU kernels. Callers have checked the arguments, indices and positions included.
 #pragma once
 
 #include <cstddef>
@@ -17,8 +17,10 @@ struct ThreadPool {
 // This and the kernels throw std::runtime_error if ONNXQ_ISA names one that cannot be used.
 const char* instruction_set();
 
-void matmul(const OnnxqMatMul& op, const ThreadPool& pool);
+void matmul(const OnnxqQuantMatMul& op, const ThreadPool& pool);
 void gather(const OnnxqGather& op, const ThreadPool& pool);
 void quantize_dequantize(const OnnxqRound& op, const ThreadPool& pool);
+void attention(const OnnxqAttention& op, const ThreadPool& pool);
+void greedy(const OnnxqGreedy& op, const ThreadPool& pool);
 
 }  // namespace onnxq::cpu

@@ -1,5 +1,6 @@
 #include "checks.h"
 
+#include <cmath>
 #include <cstdint>
 #include <string>
 
@@ -8,9 +9,25 @@
 namespace onnxq {
 namespace {
 
-// Far above real use, and low enough that no byte offset can overflow.
-constexpr int64_t kLargestSide = INT32_MAX;
-constexpr int64_t kMostElements = int64_t{1} << 56;
+void check_data(const OnnxqWeight& weight, OnnxqDevice device) {
+  require(is_one_of(weight.scale_type, {ONNXQ_FLOAT16, ONNXQ_FLOAT32}),
+          "scales must be float16 or float32");
+  check_pointer("codes", weight.codes, 1, device);
+  check_pointer("scales", weight.scales, type_bytes(weight.scale_type), device);
+}
+
+template <typename Index>
+void check_indices(const OnnxqGather& op) {
+  for (int64_t i = 0; i < op.count; ++i) {
+    const Index index = element_at<Index>(op.indices, i);
+    if (index < -op.weight.n || index >= op.weight.n) {
+      throw std::invalid_argument("index " + std::to_string(index) + " is out of range for " +
+                                  std::to_string(op.weight.n) + " rows");
+    }
+  }
+}
+
+}  // namespace
 
 void check_type(const OnnxqType& type) {
   require(is_one_of(type, {ONNXQ_FLOAT32, ONNXQ_FLOAT16, ONNXQ_BFLOAT16}),
@@ -29,26 +46,9 @@ void check_pointer(const char* name, const void* pointer, int element_bytes, Onn
   }
 }
 
-void check_data(const OnnxqWeight& weight, OnnxqDevice device) {
-  require(is_one_of(weight.scale_type, {ONNXQ_FLOAT16, ONNXQ_FLOAT32}),
-          "scales must be float16 or float32");
-  check_pointer("codes", weight.codes, 1, device);
-  check_pointer("scales", weight.scales, type_bytes(weight.scale_type), device);
+void check_epsilon(float epsilon) {
+  require(std::isfinite(epsilon) && epsilon >= 0, "epsilon must be finite, and not negative");
 }
-
-template <typename Index>
-void check_indices(const OnnxqGather& op) {
-  for (int64_t i = 0; i < op.count; ++i) {
-    Index index;
-    std::memcpy(&index, static_cast<const char*>(op.indices) + i * sizeof index, sizeof index);
-    if (index < -op.weight.n || index >= op.weight.n) {
-      throw std::invalid_argument("index " + std::to_string(index) + " is out of range for " +
-                                  std::to_string(op.weight.n) + " rows");
-    }
-  }
-}
-
-}  // namespace
 
 void check_settings(const OnnxqWeight& weight) {
   require(weight.n >= 1 && weight.n <= kLargestSide, "N must be from 1 to 2^31 - 1");
@@ -58,7 +58,13 @@ void check_settings(const OnnxqWeight& weight) {
   require(is_one_of(weight.block_size, {16, 32, 64, 128}), "block_size must be 16, 32, 64 or 128");
 }
 
-void check_settings(const OnnxqMatMul& op) {
+void check_settings(const OnnxqQuantMatMul& whole) {
+  check_struct_size(whole);
+  require(is_one_of(whole.norm, {ONNXQ_NORM_NONE, ONNXQ_NORM_RMS, ONNXQ_NORM_LAYER}),
+          "norm is unknown");
+  check_epsilon(whole.epsilon);
+  require(is_one_of(whole.constant_weight, {0, 1}), "constant_weight must be 0 or 1");
+  const OnnxqMatMul& op = whole.product;
   check_settings(op.weight);
   check_type(op.type);
   require(is_one_of(op.compute, {ONNXQ_COMPUTE_INT8, ONNXQ_COMPUTE_FLOAT}), "compute is unknown");
@@ -93,14 +99,17 @@ void check_settings(const OnnxqRound& op) {
   }
 }
 
-bool check(const OnnxqMatMul& op, OnnxqDevice device) {
-  check_settings(op);
+bool check(const OnnxqQuantMatMul& whole, OnnxqDevice device) {
+  check_settings(whole);
+  const OnnxqMatMul& op = whole.product;
   check_size(op.m, op.weight.k);
   check_size(op.m, op.weight.n);
   check_data(op.weight, device);
   if (op.m == 0) return false;
   const int bytes = type_bytes(op.type);
   check_pointer("A", op.a, bytes, device);
+  if (whole.gain) check_pointer("gain", whole.gain, sizeof(float), device);
+  if (whole.shift) check_pointer("shift", whole.shift, sizeof(float), device);
   if (op.bias) check_pointer("bias", op.bias, bytes, device);
   if (op.residual) check_pointer("residual", op.residual, bytes, device);
   for (int i = 0; i < ONNXQ_MAX_OUTPUTS && op.widths[i] != 0; ++i) {
@@ -136,6 +145,18 @@ bool check(const OnnxqRound& op, OnnxqDevice device) {
           "group_size must be from 1 to the number of columns");
   check_pointer("the input", op.input, type_bytes(op.type), device);
   check_pointer("the output", op.output, type_bytes(op.type), device);
+  return true;
+}
+
+bool check(const OnnxqGreedy& op, OnnxqDevice device) {
+  check_struct_size(op);
+  check_type(op.type);
+  check_size(op.rows, op.columns);
+  if (op.rows == 0) return false;
+  require(op.columns >= 1 && op.columns <= kLargestSide,
+          "a row of logits must have from 1 to 2^31 - 1 values");
+  check_pointer("logits", op.logits, type_bytes(op.type), device);
+  check_pointer("the output", op.output, sizeof *op.output, device);
   return true;
 }
 

@@ -1,6 +1,7 @@
 // What must hold before a kernel runs. Each check throws std::invalid_argument with the cause.
 #pragma once
 
+#include <cstdint>
 #include <cstring>
 #include <initializer_list>
 #include <stdexcept>
@@ -8,6 +9,10 @@
 #include "onnxq.h"
 
 namespace onnxq {
+
+// Far above real use, and low enough that no byte offset can overflow.
+constexpr int64_t kLargestSide = INT32_MAX;
+constexpr int64_t kMostElements = int64_t{1} << 56;
 
 inline void require(bool condition, const char* message) {
   if (!condition) throw std::invalid_argument(message);
@@ -22,13 +27,36 @@ bool is_one_of(const Enum& field, std::initializer_list<Enum> values) {
   return false;
 }
 
+// A tensor in a mapped file may be at any alignment.
+template <typename Element>
+Element element_at(const void* tensor, int64_t index) {
+  Element value;
+  std::memcpy(&value, static_cast<const char*>(tensor) + index * sizeof value, sizeof value);
+  return value;
+}
+
+// Comes before any other field is read.
+template <typename Op>
+void check_struct_size(const Op& op) {
+  require(op.size == sizeof op, "size must be the sizeof of the struct, as this library has it");
+}
+
+void check_type(const OnnxqType& type);
+void check_size(int64_t rows, int64_t columns);
+void check_pointer(const char* name, const void* pointer, int element_bytes, OnnxqDevice device);
+void check_epsilon(float epsilon);
+void check_lengths(const OnnxqAttention& op);
+
 // The parts that a node's attributes settle, so that a bad node fails when its model loads.
 void check_settings(const OnnxqWeight& weight);
-void check_settings(const OnnxqMatMul& op);
+void check_settings(const OnnxqQuantMatMul& op);
+void check_settings(const OnnxqAttention& op);
 void check_settings(const OnnxqRound& op);
 
 // Everything. False means that the op is empty, and no kernel should run.
-bool check(const OnnxqMatMul& op, OnnxqDevice device);
+bool check(const OnnxqQuantMatMul& op, OnnxqDevice device);
+bool check(const OnnxqAttention& op, OnnxqDevice device);
+bool check(const OnnxqGreedy& op, OnnxqDevice device);
 bool check(const OnnxqGather& op, OnnxqDevice device);
 bool check(const OnnxqRound& op, OnnxqDevice device);
 

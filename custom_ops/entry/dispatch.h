@@ -1,4 +1,4 @@
-// One name for the three kernels of each device, for callers that are generic over the op.
+// One name for the kernels of each device, for callers that are generic over the op.
 #pragma once
 
 #include "../cpu/kernels.h"
@@ -6,22 +6,42 @@
 
 namespace onnxq {
 
-inline void run_kernel(const OnnxqMatMul& op, const cpu::ThreadPool& on) { cpu::matmul(op, on); }
+// Inside the library every product is a QuantMatMul.
+inline OnnxqQuantMatMul without_prologue(const OnnxqMatMul& product) {
+  OnnxqQuantMatMul op{};
+  op.size = sizeof op;
+  op.product = product;
+  return op;
+}
+
+inline void run_kernel(const OnnxqQuantMatMul& op, const cpu::ThreadPool& on) {
+  cpu::matmul(op, on);
+}
 inline void run_kernel(const OnnxqGather& op, const cpu::ThreadPool& on) { cpu::gather(op, on); }
 inline void run_kernel(const OnnxqRound& op, const cpu::ThreadPool& on) {
   cpu::quantize_dequantize(op, on);
 }
+inline void run_kernel(const OnnxqAttention& op, const cpu::ThreadPool& on) {
+  cpu::attention(op, on);
+}
+inline void run_kernel(const OnnxqGreedy& op, const cpu::ThreadPool& on) { cpu::greedy(op, on); }
 
 #ifdef ONNXQ_WITH_CUDA
-inline void run_kernel(const OnnxqMatMul& op, const cuda::Launch& on) { cuda::matmul(op, on); }
+inline void run_kernel(const OnnxqQuantMatMul& op, const cuda::Launch& on) { cuda::matmul(op, on); }
 inline void run_kernel(const OnnxqGather& op, const cuda::Launch& on) { cuda::gather(op, on); }
 inline void run_kernel(const OnnxqRound& op, const cuda::Launch& on) {
   cuda::quantize_dequantize(op, on);
 }
+inline void run_kernel(const OnnxqAttention& op, const cuda::Launch& on) {
+  cuda::attention(op, on);
+}
+inline void run_kernel(const OnnxqGreedy& op, const cuda::Launch& on) { cuda::greedy(op, on); }
 
-inline size_t workspace_for(const OnnxqMatMul& op) { return cuda::workspace_bytes(op); }
+inline size_t workspace_for(const OnnxqQuantMatMul& op) { return cuda::workspace_bytes(op); }
 inline size_t workspace_for(const OnnxqGather&) { return 0; }
 inline size_t workspace_for(const OnnxqRound& op) { return cuda::workspace_bytes(op); }
+inline size_t workspace_for(const OnnxqAttention& op) { return cuda::workspace_bytes(op); }
+inline size_t workspace_for(const OnnxqGreedy&) { return 0; }
 #endif
 
 }  // namespace onnxq

@@ -25,6 +25,13 @@ void run_on_new_threads(void* threads, size_t count, void (*task)(void*, size_t)
 }
 
 template <typename Op>
+const Op& as_kernels_take(const Op& op) {
+  return op;
+}
+
+OnnxqQuantMatMul as_kernels_take(const OnnxqMatMul& op) { return without_prologue(op); }
+
+template <typename Op>
 size_t cuda_workspace([[maybe_unused]] const Op& op) {
 #ifdef ONNXQ_WITH_CUDA
   return check(op, ONNXQ_DEVICE_CUDA) ? workspace_for(op) : 0;
@@ -46,15 +53,15 @@ void run_on_cuda(const Op& op, const OnnxqContext& context) {
 }
 
 template <typename Op>
-const char* run(const Op* op, const OnnxqContext* context) {
+const char* run(const Op* given, const OnnxqContext* context) {
   return guarded([&] {
-    require(op && context, "the op or the context is null");
+    require(given && context, "the op or the context is null");
+    const auto& op = as_kernels_take(*given);
     require(is_one_of(context->device, {ONNXQ_DEVICE_CPU, ONNXQ_DEVICE_CUDA}), "device is unknown");
-    if (context->device == ONNXQ_DEVICE_CUDA) return run_on_cuda(*op, *context);
+    if (context->device == ONNXQ_DEVICE_CUDA) return run_on_cuda(op, *context);
     require(context->threads >= 0, "threads is negative");
     size_t threads = context->threads;
-    if (check(*op, ONNXQ_DEVICE_CPU))
-      run_kernel(*op, cpu::ThreadPool{run_on_new_threads, &threads});
+    if (check(op, ONNXQ_DEVICE_CPU)) run_kernel(op, cpu::ThreadPool{run_on_new_threads, &threads});
   });
 }
 
@@ -70,7 +77,7 @@ template <typename Op>
 const char* answer_workspace(const Op* op, size_t* bytes) {
   return answer(bytes, [&] {
     require(op, "the op is null");
-    return cuda_workspace(*op);
+    return cuda_workspace(as_kernels_take(*op));
   });
 }
 
@@ -89,11 +96,31 @@ const char* onnxq_round(const OnnxqRound* op, const OnnxqContext* context) {
   return onnxq::run(op, context);
 }
 
+const char* onnxq_quant_matmul(const OnnxqQuantMatMul* op, const OnnxqContext* context) {
+  return onnxq::run(op, context);
+}
+
+const char* onnxq_attention(const OnnxqAttention* op, const OnnxqContext* context) {
+  return onnxq::run(op, context);
+}
+
+const char* onnxq_greedy(const OnnxqGreedy* op, const OnnxqContext* context) {
+  return onnxq::run(op, context);
+}
+
 const char* onnxq_matmul_workspace(const OnnxqMatMul* op, size_t* bytes) {
   return onnxq::answer_workspace(op, bytes);
 }
 
 const char* onnxq_round_workspace(const OnnxqRound* op, size_t* bytes) {
+  return onnxq::answer_workspace(op, bytes);
+}
+
+const char* onnxq_quant_matmul_workspace(const OnnxqQuantMatMul* op, size_t* bytes) {
+  return onnxq::answer_workspace(op, bytes);
+}
+
+const char* onnxq_attention_workspace(const OnnxqAttention* op, size_t* bytes) {
   return onnxq::answer_workspace(op, bytes);
 }
 

@@ -28,9 +28,9 @@ constexpr uint32_t kApiVersion = 18;
 // The official enumerations, as the integers that they are passed as.
 using Enum = uint32_t;
 constexpr Enum kFail = 1, kInvalidArgument = 2;
-constexpr Enum kAnyType = 0, kUint8 = 2, kInt32 = 6, kInt64 = 7;
+constexpr Enum kAnyType = 0, kUint8 = 2, kInt8 = 3, kInt32 = 6, kInt64 = 7, kBool = 9;
 constexpr Enum kRequired = 0, kOptional = 1;
-constexpr int32_t kDeviceMemory = 0;
+constexpr int32_t kDeviceMemory = 0, kHostMemory = -2;
 
 // clang-format off
 #define ONNXQ_ORT_FUNCTIONS(X) \

@@ -3,6 +3,8 @@
 #include <algorithm>
 #include <stdexcept>
 
+#include "onnxq.h"
+
 namespace onnxq::ort {
 namespace {
 
@@ -77,6 +79,13 @@ int32_t Attributes::small_integer(const char* name, std::optional<int32_t> fallb
   return value;
 }
 
+float Attributes::real(const char* name, float fallback) const {
+  float value;
+  if (succeeded(api_.KernelInfoGetAttribute_float(info_, name, &value))) return value;
+  require_absent(name, "a float");
+  return fallback;
+}
+
 std::vector<int64_t> Attributes::integers(const char* name) const {
   size_t size = 0;
   if (!succeeded(api_.KernelInfoGetAttributeArray_int64(info_, name, nullptr, &size)) ||
@@ -117,6 +126,12 @@ void Tensor::require_shape(const int64_t* expected, size_t rank) const {
                    shape_text(expected, rank));
 }
 
+const float* Tensor::floats(int64_t size) const {
+  if (present && type != ONNXQ_FLOAT32) refuse(name, "must be float32");
+  require_shape({size});
+  return static_cast<const float*>(data);
+}
+
 Constants read_constants(const Api& api, const OrtKernelInfo* info, size_t input_count) {
   Constants constants(input_count);
   for (size_t i = 0; i < input_count; ++i) {
@@ -132,13 +147,16 @@ Constants read_constants(const Api& api, const OrtKernelInfo* info, size_t input
 
 Tensor Run::optional_input(size_t index, const char* name) const {
   const OrtValue* value = nullptr;
-  throw_if_failed(api, api.KernelContext_GetInput(context, index, &value));
+  if (index < constants_.size()) {
+    throw_if_failed(api, api.KernelContext_GetInput(context, index, &value));
+  }
   if (!value) return {name, false, kAnyType, {}, nullptr};
   Tensor tensor = constants_[index] ? *constants_[index] : type_and_shape(api, value);
   void* data;
   throw_if_failed(api, api.GetTensorMutableData(const_cast<OrtValue*>(value), &data));
   tensor.name = name;
   tensor.data = data;
+  tensor.varies = !constants_[index];
   return tensor;
 }
 

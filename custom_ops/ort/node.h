@@ -28,6 +28,7 @@ class Attributes {
   // Without a fallback, the attribute is required.
   int64_t integer(const char* name, std::optional<int64_t> fallback = {}) const;
   int32_t small_integer(const char* name, std::optional<int32_t> fallback = {}) const;
+  float real(const char* name, float fallback) const;
   std::vector<int64_t> integers(const char* name) const;
   // The position of the attribute's value among `values`; 0 if it is absent.
   int choice(const char* name, std::initializer_list<const char*> values) const;
@@ -47,12 +48,15 @@ struct Tensor {
   Enum type = kAnyType;
   Shape shape;
   const void* data = nullptr;
+  bool varies = false;  // it is present, and not a constant of the graph
 
   // An absent tensor passes.
   void require_shape(const int64_t* expected, size_t rank) const;
   void require_shape(std::initializer_list<int64_t> expected) const {
     require_shape(expected.begin(), expected.size());
   }
+  // The data, which must be float32 [size]; null if absent.
+  const float* floats(int64_t size) const;
 };
 
 // The type and shape of each of a node's inputs that is constant. Asking ONNX Runtime for them

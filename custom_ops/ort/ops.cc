@@ -4,6 +4,7 @@
 
 #include "../common/layout.h"
 #include "../entry/checks.h"
+#include "../entry/dispatch.h"
 
 namespace onnxq::ort {
 namespace {
@@ -18,8 +19,8 @@ OnnxqWeight read_weight(const Attributes& attributes, int32_t bits) {
   return weight;
 }
 
-// Codes, scales and zeros are the three inputs from `first`.
-void bind_weight(OnnxqWeight& weight, const Run& run, size_t first) {
+// Codes, scales and zeros are the three inputs from `first`. Returns whether any of them varies.
+bool bind_weight(OnnxqWeight& weight, const Run& run, size_t first) {
   const Tensor codes = run.input(first, "codes");
   const Tensor scales = run.input(first + 1, "scales");
   const Tensor zeros = run.optional_input(first + 2, "zeros");
@@ -32,18 +33,25 @@ void bind_weight(OnnxqWeight& weight, const Run& run, size_t first) {
   weight.scales = scales.data;
   weight.scale_type = static_cast<OnnxqType>(scales.type);
   weight.zeros = static_cast<const uint8_t*>(zeros.data);
+  return codes.varies || scales.varies || zeros.varies;
 }
 
-OnnxqMatMul bind_matmul(OnnxqMatMul op, Run& run) {
+OnnxqQuantMatMul bind_matmul(OnnxqQuantMatMul whole, Run& run) {
+  OnnxqMatMul& op = whole.product;
   Tensor a = run.input(0, "A");
   require(!a.shape.empty() && a.shape.back() == op.weight.k, "the last axis of A must have size K");
-  bind_weight(op.weight, run, 1);
+  const bool weight_varies = bind_weight(op.weight, run, 1);
   op.a = a.data;
   op.m = element_count(a.shape) / op.weight.k;
 
   const Tensor bias = run.optional_input(4, "bias");
   bias.require_shape({op.weight.n});
   op.bias = bias.data;
+
+  const Tensor gain = run.optional_input(6, "gain"), shift = run.optional_input(7, "shift");
+  whole.gain = gain.floats(op.weight.k);
+  whole.shift = shift.floats(op.weight.k);
+  whole.constant_weight = !(weight_varies || bias.varies || gain.varies || shift.varies);
 
   Shape& shape = a.shape;
   shape.back() = op.widths[0];
@@ -57,11 +65,10 @@ OnnxqMatMul bind_matmul(OnnxqMatMul op, Run& run) {
     shape.back() = op.widths[i];
     op.outputs[i] = run.output(i, shape);
   }
-  return op;
+  return whole;
 }
 
-template <int32_t bits>
-Describe read_matmul(const Attributes& attributes, OnnxqType type) {
+OnnxqMatMul read_product(const Attributes& attributes, OnnxqType type, int32_t bits) {
   OnnxqMatMul op{};
   op.type = type;
   op.weight = read_weight(attributes, bits);
@@ -75,11 +82,29 @@ Describe read_matmul(const Attributes& attributes, OnnxqType type) {
   require(attributes.output_count() == widths.size(),
           "the node must have one output, or one for each width of split");
   std::copy(widths.begin(), widths.end(), op.widths);
+  return op;
+}
+
+Describe describe_matmul(const OnnxqQuantMatMul& op) {
   check_settings(op);
   return [op](Run& run) { return bind_matmul(op, run); };
 }
 
+template <int32_t bits>
+Describe read_matmul(const Attributes& attributes, OnnxqType type) {
+  return describe_matmul(without_prologue(read_product(attributes, type, bits)));
+}
+
+Describe read_quant_matmul(const Attributes& attributes, OnnxqType type) {
+  OnnxqQuantMatMul op =
+      without_prologue(read_product(attributes, type, attributes.small_integer("bits")));
+  op.norm = static_cast<OnnxqNorm>(attributes.choice("norm", {"", "rms", "layer"}));
+  op.epsilon = attributes.real("epsilon", 1e-5f);
+  return describe_matmul(op);
+}
+
 // Input 0 of these two ops, `like`, has done its job once ONNX Runtime has chosen the kernel.
+// It stays in device memory, where it is already, be it an initializer or an activation.
 OnnxqGather read_table(const Attributes& attributes, OnnxqType type) {
   OnnxqGather op{};
   op.type = type;
@@ -144,18 +169,42 @@ Describe read_round(const Attributes& attributes, OnnxqType type) {
   return [op, scope](Run& run) { return bind_round(op, scope, run); };
 }
 
+Describe read_greedy(const Attributes&, OnnxqType type) {
+  return [type](Run& run) {
+    Tensor logits = run.input(0, "logits");
+    require(!logits.shape.empty(), "logits must have an axis");
+    OnnxqGreedy op{};
+    op.size = sizeof op;
+    op.type = type;
+    op.logits = logits.data;
+    op.columns = logits.shape.back();
+    logits.shape.pop_back();
+    op.rows = element_count(logits.shape);
+    op.output = static_cast<int64_t*>(run.output(0, logits.shape));
+    return op;
+  };
+}
+
 }  // namespace
 
 const std::vector<OpSchema>& op_schemas() {
   constexpr Input values{Element::kT, kRequired}, addend{Element::kT, kOptional};
   constexpr Input codes{Element::kBytes, kRequired}, zeros{Element::kBytes, kOptional};
   constexpr Input scales{Element::kChecked, kRequired}, indices{Element::kChecked, kRequired};
+  constexpr Input channels{Element::kChecked, kOptional};
+  constexpr Element t = Element::kT;
   static const std::vector<OpSchema> schemas = {
-      {"Int4MatMul", {values, codes, scales, zeros, addend, addend}, 3, read_matmul<4>},
-      {"Int8MatMul", {values, codes, scales, zeros, addend, addend}, 3, read_matmul<8>},
-      {"QuantGather", {values, indices, codes, scales, zeros}, 1, read_gather},
-      {"Dequantize", {values, codes, scales, zeros}, 1, read_dequantize},
-      {"QuantizeDequantize", {values}, 1, read_round},
+      {"Int4MatMul", {values, codes, scales, zeros, addend, addend}, {t, t, t}, read_matmul<4>},
+      {"Int8MatMul", {values, codes, scales, zeros, addend, addend}, {t, t, t}, read_matmul<8>},
+      {"QuantMatMul",
+       {values, codes, scales, zeros, addend, addend, channels, channels},
+       {t, t, t},
+       read_quant_matmul},
+      {"QuantGather", {values, indices, codes, scales, zeros}, {t}, read_gather},
+      {"Dequantize", {values, codes, scales, zeros}, {t}, read_dequantize},
+      {"QuantizeDequantize", {values}, {t}, read_round},
+      {"Greedy", {values}, {Element::kIndices}, read_greedy},
+      attention_schema(),
   };
   return schemas;
 }

@@ -1,4 +1,5 @@
-// Registers each op once for each provider and element type.
+// Registers each op once for each provider and element type, and type of cache.
+#include <algorithm>
 #include <map>
 #include <mutex>
 #include <stdexcept>
@@ -17,6 +18,7 @@ struct Op {
   const OpSchema* schema;
   const Provider* provider;
   OnnxqType type;
+  Enum cache_type;
 };
 
 struct Kernel {
@@ -61,10 +63,19 @@ OrtStatus* compute(void* handle, OrtKernelContext* context) {
   });
 }
 
-Enum input_type(const OrtCustomOp* op, size_t index) {
-  const Element element = self(op).schema->inputs[index].element;
-  if (element == Element::kT) return self(op).type;
-  return element == Element::kBytes ? kUint8 : kAnyType;
+Enum element_type(const Op& op, Element element) {
+  switch (element) {
+    case Element::kT:
+      return op.type;
+    case Element::kCache:
+      return op.cache_type;
+    case Element::kBytes:
+      return kUint8;
+    case Element::kIndices:
+      return kInt64;
+    default:
+      return kAnyType;
+  }
 }
 
 CustomOp callbacks() {
@@ -74,14 +85,17 @@ CustomOp callbacks() {
   c.GetName = [](Handle op) { return self(op).schema->name; };
   c.GetExecutionProviderType = [](Handle op) { return self(op).provider->name; };
   c.GetInputTypeCount = [](Handle op) { return self(op).schema->inputs.size(); };
-  c.GetInputType = input_type;
+  c.GetInputType = [](Handle op, size_t i) {
+    return element_type(self(op), self(op).schema->inputs[i].element);
+  };
   c.GetInputCharacteristic = [](Handle op, size_t i) {
     return self(op).schema->inputs[i].presence;
   };
-  // `like` too: whether it is an initializer or an activation, it is on the device already.
-  c.GetInputMemoryType = [](Handle, size_t) { return kDeviceMemory; };
-  c.GetOutputTypeCount = [](Handle op) { return self(op).schema->most_outputs; };
-  c.GetOutputType = [](Handle op, size_t) -> Enum { return self(op).type; };
+  c.GetInputMemoryType = [](Handle op, size_t i) { return self(op).schema->inputs[i].memory; };
+  c.GetOutputTypeCount = [](Handle op) { return self(op).schema->outputs.size(); };
+  c.GetOutputType = [](Handle op, size_t i) {
+    return element_type(self(op), self(op).schema->outputs[i]);
+  };
   c.GetOutputCharacteristic = [](Handle, size_t i) { return i == 0 ? kRequired : kOptional; };
   c.GetStartVersion = [](Handle) { return 1; };
   c.GetEndVersion = [](Handle) { return 1; };
@@ -91,12 +105,22 @@ CustomOp callbacks() {
   return c;
 }
 
+// ONNX Runtime takes the outputs' types from the first kernel whose inputs match, so each type of
+// cache needs a kernel of its own.
+std::vector<Enum> cache_types(const OpSchema& schema, OnnxqType type) {
+  if (std::count(schema.outputs.begin(), schema.outputs.end(), Element::kCache) == 0) return {type};
+  if (type == ONNXQ_FLOAT16) return {type, kInt8};
+  return {type, ONNXQ_FLOAT16, kInt8};
+}
+
 std::vector<Op> list_ops() {
   std::vector<Op> ops;
   for (const OpSchema& schema : op_schemas()) {
     for (const Provider& provider : providers()) {
       for (const OnnxqType type : {ONNXQ_FLOAT32, ONNXQ_FLOAT16, ONNXQ_BFLOAT16}) {
-        ops.push_back({callbacks(), &schema, &provider, type});
+        for (const Enum cache_type : cache_types(schema, type)) {
+          ops.push_back({callbacks(), &schema, &provider, type, cache_type});
+        }
       }
     }
   }

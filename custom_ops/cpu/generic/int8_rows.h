@@ -166,8 +166,7 @@ struct RowKernels {
       if (has_zeros) prefetch(address_of(zeros) + run * zero_gap + kLead / 8);
       ONNXQ_UNROLL
       for (int row = 0; row < kHeight; ++row) {
-        sums[(row + run) * kSpan + first] =
-            reduce_lanes<Floats4>(totals[run][row], [](Floats4 x, Floats4 y) { return x + y; });
+        sums[(row + run) * kSpan + first] = sum_of_lanes(totals[run][row]);
       }
     }
   }

@@ -4,6 +4,7 @@
 #include "elements.h"
 #include "float_product.h"
 #include "int8_product.h"
+#include "norm.h"
 
 namespace onnxq::cpu {
 namespace {
@@ -20,10 +21,12 @@ Product choose_product(const OnnxqMatMul& op) {
 }
 
 struct Operands {
-  Operands(const OnnxqMatMul& given, const ThreadPool& pool) : op(given) {
+  Operands(const OnnxqQuantMatMul& given, const ThreadPool& pool) : op(given.product) {
     const int64_t rows = round_up(ceil_div(kPackTaskSize, op.weight.k), product.tile_rows);
-    parallel_for(pool, ceil_div(op.m, rows), [this, rows](int64_t task) {
-      for (int64_t row = task * rows; row < smaller(op.m, (task + 1) * rows); ++row) pack_row(row);
+    parallel_for(pool, ceil_div(op.m, rows), [&](int64_t task) {
+      for (int64_t row = task * rows; row < smaller(op.m, (task + 1) * rows); ++row) {
+        pack_row(given, row);
+      }
     });
   }
 
@@ -41,17 +44,20 @@ struct Operands {
     return smaller<int64_t>(chunk_blocks, blocks - first_block);
   }
 
-  void pack_row(int64_t row) const {
+  void pack_row(const OnnxqQuantMatMul& given, int64_t row) const {
     const int64_t k = op.weight.k, row_in_tile = row % product.tile_rows;
+    const bool has_prologue = given.norm != ONNXQ_NORM_NONE || given.gain || given.shift;
+    const Standardizer norm = measure_row(given.norm, given.epsilon, op.a, op.type, row * k, k);
     float buffer[kChunk];
     for (int64_t block = 0; block < blocks; block += chunk_blocks) {
       const int64_t first = block * block_size, padded = blocks_in_chunk(block) * block_size;
       const int64_t count = smaller(padded, k - first);
       const float* values = buffer;
-      if (count == padded) {
+      if (count == padded && !has_prologue) {
         values = view_floats(op.a, op.type, row * k + first, count, buffer);
       } else {
         read_floats(op.a, op.type, row * k + first, count, buffer);
+        if (has_prologue) normalize(buffer, count, norm, given.gain, given.shift, first);
         memset(buffer + count, 0, (padded - count) * sizeof(float));
       }
       product.pack(values, blocks_in_chunk(block), block_size, row_in_tile,

@@ -14,7 +14,7 @@ constexpr int64_t kStreamedTaskSize = 256 << 10;
 
 class StreamedMatMul : Operands {
  public:
-  StreamedMatMul(const OnnxqMatMul& given, const ThreadPool& pool) : Operands(given, pool) {
+  StreamedMatMul(const OnnxqQuantMatMul& given, const ThreadPool& pool) : Operands(given, pool) {
     if (shortcut_.blocks > 0) {
       shortcut_.regroup(packed.data, op.m, shortcut_.cover, stretches());
     }

@@ -33,6 +33,7 @@ typedef float Floats4 __attribute__((vector_size(16)));
 
 // The layer. It also defines these constants:
 //   kTileRows, kTileVectors  the shape of the int8 sums that fit in registers
+//   kRegisters               how many vectors the registers hold
 //   kNarrowSums              `dot` sums in int16, so it takes at most 8 steps of 4-bit codes
 //   kSignedCodes             `dot` reads codes as signed bytes
 
@@ -54,6 +55,8 @@ ONNXQ_INLINE Longs multiply_low_halves(Longs lanes, uint32_t factor);
 ONNXQ_INLINE Words byte_of_lanes(Words words, int index);
 // Sixteen values that fit in int8, in order.
 ONNXQ_INLINE Bytes16 narrow_to_bytes(const Ints (&values)[16 / kLanes]);
+// kLanes signed bytes, from any address.
+ONNXQ_INLINE Ints load_widened(const uint8_t* bytes);
 ONNXQ_INLINE Floats floats_from_halves(Halves halves);
 ONNXQ_INLINE Halves halves_from_floats(Floats values);
 
@@ -98,9 +101,9 @@ ONNXQ_INLINE Floats splat(float value) { return value - Floats{}; }
 ONNXQ_INLINE Floats to_floats(Ints values) { return __builtin_convertvector(values, Floats); }
 ONNXQ_INLINE Floats to_floats(Words small) { return to_floats(reinterpret<Ints>(small)); }
 
-// Combines all lanes. `combine` takes and returns Quarter, a vector of four lanes.
+// `combine` takes and returns Quarter, a vector of four lanes.
 template <class Quarter, class Vector, class Combine>
-ONNXQ_INLINE auto reduce_lanes(Vector lanes, Combine combine) {
+ONNXQ_INLINE Quarter reduce_quarters(Vector lanes, Combine combine) {
   struct Quarters {
     Quarter part[kLanes / 4];
   };
@@ -108,8 +111,22 @@ ONNXQ_INLINE auto reduce_lanes(Vector lanes, Combine combine) {
   Quarter all = quarters.part[0];
   ONNXQ_UNROLL
   for (int i = 1; i < kLanes / 4; ++i) all = combine(all, quarters.part[i]);
+  return all;
+}
+
+template <class Quarter, class Vector, class Combine>
+ONNXQ_INLINE auto reduce_lanes(Vector lanes, Combine combine) {
+  Quarter all = reduce_quarters<Quarter>(lanes, combine);
   all = combine(all, Quarter{all[2], all[3], all[0], all[1]});
   return combine(all, Quarter{all[1], all[0], all[3], all[2]})[0];
+}
+
+ONNXQ_INLINE float sum_of_lanes(Floats lanes) {
+  return reduce_lanes<Floats4>(lanes, [](Floats4 a, Floats4 b) { return a + b; });
+}
+
+ONNXQ_INLINE float largest_lane(Floats lanes) {
+  return reduce_lanes<Floats4>(lanes, [](Floats4 a, Floats4 b) { return larger(a, b); });
 }
 
 ONNXQ_INLINE uintptr_t address_of(const void* pointer) {

@@ -7,7 +7,7 @@
 namespace onnxq::cpu {
 namespace {
 
-constexpr int kTileRows = 6, kTileVectors = 2;
+constexpr int kTileRows = 6, kTileVectors = 2, kRegisters = 16;
 constexpr bool kNarrowSums = true, kSignedCodes = false;
 
 Words load_quarters(const uint8_t* first, int64_t stride) {
@@ -58,6 +58,10 @@ Bytes16 narrow_to_bytes(const Ints (&values)[2]) {
   const __m128i bytes =
       _mm_packs_epi16(_mm256_castsi256_si128(shorts), _mm256_extracti128_si256(shorts, 1));
   return Bytes16(_mm_shuffle_epi32(bytes, _MM_SHUFFLE(3, 1, 2, 0)));
+}
+
+Ints load_widened(const uint8_t* bytes) {
+  return Ints(_mm256_cvtepi8_epi32(_mm_cvtsi64_si128(load<int64_t>(bytes))));
 }
 
 Floats floats_from_halves(Halves halves) { return _mm256_cvtph_ps(__m128i(halves)); }

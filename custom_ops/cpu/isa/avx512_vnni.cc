@@ -15,7 +15,7 @@
 namespace onnxq::cpu {
 namespace {
 
-constexpr int kTileRows = 6, kTileVectors = 2;
+constexpr int kTileRows = 6, kTileVectors = 2, kRegisters = 32;
 constexpr bool kNarrowSums = false, kSignedCodes = false;
 
 Words load_quarters(const uint8_t* first, int64_t stride) {
@@ -57,6 +57,8 @@ Words byte_of_lanes(Words words, int index) { return (words >> (8 * index)) & 0x
 Bytes16 narrow_to_bytes(const Ints (&values)[1]) {
   return __builtin_convertvector(values[0], Bytes16);
 }
+
+Ints load_widened(const uint8_t* bytes) { return Ints(_mm512_cvtepi8_epi32(load<__m128i>(bytes))); }
 
 Floats floats_from_halves(Halves halves) { return _mm512_cvtph_ps(__m256i(halves)); }
 

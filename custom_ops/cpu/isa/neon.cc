@@ -7,7 +7,7 @@
 namespace onnxq::cpu {
 namespace {
 
-constexpr int kTileRows = 6, kTileVectors = 4;
+constexpr int kTileRows = 6, kTileVectors = 4, kRegisters = 32;
 constexpr bool kNarrowSums = false, kSignedCodes = true;
 
 Words load_quarters(const uint8_t* first, int64_t) { return load<Words>(first); }
@@ -48,6 +48,11 @@ Bytes16 narrow_to_bytes(const Ints (&values)[4]) {
   const int16x8_t first = vuzp1q_s16(int16x8_t(values[0]), int16x8_t(values[1]));
   const int16x8_t second = vuzp1q_s16(int16x8_t(values[2]), int16x8_t(values[3]));
   return Bytes16(vuzp1q_s8(int8x16_t(first), int8x16_t(second)));
+}
+
+Ints load_widened(const uint8_t* bytes) {
+  const int8x8_t four = vcreate_s8(load<uint32_t>(bytes));
+  return Ints(vmovl_s16(vget_low_s16(vmovl_s8(four))));
 }
 
 Floats floats_from_halves(Halves halves) { return vcvt_f32_f16(reinterpret<float16x4_t>(halves)); }

@@ -11,7 +11,7 @@ static_assert(__BYTE_ORDER__ == __ORDER_LITTLE_ENDIAN__);
 typedef int16_t Shorts __attribute__((vector_size(16)));
 typedef uint16_t UnsignedShorts __attribute__((vector_size(16)));
 
-constexpr int kTileRows = 4, kTileVectors = 2;
+constexpr int kTileRows = 4, kTileVectors = 2, kRegisters = 16;
 constexpr bool kNarrowSums = true, kSignedCodes = false;
 
 Words load_quarters(const uint8_t* first, int64_t) { return load<Words>(first); }
@@ -50,6 +50,11 @@ Bytes16 narrow_to_bytes(const Ints (&values)[4]) {
   ONNXQ_UNROLL
   for (int i = 0; i < 16; ++i) bytes[i] = static_cast<int8_t>(values[i / 4][i % 4]);
   return bytes;
+}
+
+Ints load_widened(const uint8_t* bytes) {
+  const Words all = Words{} + load<uint32_t>(bytes);
+  return Ints(all * Words{1 << 24, 1 << 16, 1 << 8, 1}) >> 24;
 }
 
 // Shifted left by 13, a float16's fields line up with a float32's; the exponent biases differ.

@@ -1,0 +1,102 @@
+// One task's share of attention: some queries of one KV head, against some of its slots.
+//
+// A KV head's queries are numbered token by token, and within a token head by head, so that the
+// heads of a group are neighbours and read each key together.
+#pragma once
+
+#include "cache.h"
+#include "softmax.h"
+
+namespace onnxq::cpu {
+namespace {
+
+// The most slots that are scored before the softmax is brought up to date.
+constexpr int kSlotTile = 64;
+
+// A query's result over some slots is head_size weighted sums, and then these.
+struct PartialTail {
+  float largest, total;
+};
+
+ONNXQ_INLINE int64_t partial_floats(const OnnxqAttention& op) {
+  return op.head_size + sizeof(PartialTail) / sizeof(float);
+}
+
+struct Share {
+  const OnnxqAttention& op;
+  const Cache& cache;
+  int64_t batch, kv_head, first_query;
+  int queries;
+  Slots slots = {};
+  float* partials = nullptr;  // where the results go if other tasks have the remaining slots
+
+  int group() const { return op.heads / op.kv_heads; }
+  int64_t token(int query) const { return (first_query + query) / group(); }
+  int64_t head(int query) const { return kv_head * group() + (first_query + query) % group(); }
+
+  // What the row's length, causality and the window leave. Neither end falls from query to query.
+  Slots visible(int query) const {
+    const Slots fresh = new_slots(op, batch);
+    if (!op.causal) return {0, fresh.end};
+    const int64_t after = fresh.first + token(query) + 1, end = smaller(after, fresh.end);
+    return {op.window > 0 ? smaller(larger<int64_t>(after - op.window, 0), end) : 0, end};
+  }
+
+  // The next consecutive slots from `first` on that the mask shows; empty if there are none.
+  Slots next_tile(int64_t first) const {
+    if (!op.mask) return {first, smaller(first + kSlotTile, slots.end)};
+    if (op.mask_bytes == 8) return next_shown<int64_t>(first);
+    return op.mask_bytes == 4 ? next_shown<int32_t>(first) : next_shown<uint8_t>(first);
+  }
+
+  template <class Flag>
+  Slots next_shown(int64_t first) const {
+    const auto* flags = static_cast<const uint8_t*>(op.mask) + batch * op.total * sizeof(Flag);
+    const auto shown = [flags](int64_t slot) { return load<Flag>(flags + slot * sizeof(Flag)); };
+    while (first < slots.end && !shown(first)) ++first;
+    const int64_t limit = smaller(first + kSlotTile, slots.end);
+    int64_t end = first;
+    while (end < limit && shown(end)) ++end;
+    return {first, end};
+  }
+
+  // Calls use(query, values) for each query, times the scale.
+  template <class Use>
+  ONNXQ_INLINE void read_queries(Use use) const {
+    float values[kLargestHead];
+    const int size = op.head_size;
+    const float scale = op.scale;
+    for (int query = 0; query < queries;) {
+      const TokenReader reader(op, batch, token(query));
+      const int64_t end = (kv_head + 1) * group();
+      for (int64_t h = head(query); h < end && query < queries; ++h, ++query) {
+        reader.query(h, values);
+        for (int i = 0; i < size; ++i) values[i] *= scale;
+        use(query, values);
+      }
+    }
+  }
+
+  const float* bias(int query, Slots tile, float (&buffer)[kSlotTile]) const {
+    const int64_t row = batch * op.bias_strides[0] + head(query) * op.bias_strides[1] +
+                        token(query) * op.bias_strides[2];
+    return view_floats(op.bias, op.type, row + tile.first, tile.end - tile.first, buffer);
+  }
+
+  // Overwrites `sums`.
+  void deliver(int query, float* sums, PartialTail tail) const {
+    const int size = op.head_size;
+    if (partials) {
+      float* partial = partials + query * partial_floats(op);
+      memcpy(partial, sums, size * sizeof(float));
+      return store(partial + size, tail);
+    }
+    const float factor = 1 / tail.total;
+    for (int i = 0; i < size; ++i) sums[i] = tail.total == 0 ? 0.0f : sums[i] * factor;
+    const int64_t token_index = batch * op.tokens + token(query);
+    write_floats(sums, size, op.output, op.type, (token_index * op.heads + head(query)) * size);
+  }
+};
+
+}  // namespace
+}  // namespace onnxq::cpu
