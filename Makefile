@@ -6,18 +6,37 @@ TESTS ?=
 
 BIN := $(abspath $(VENV))/bin
 PIP := $(BIN)/python -m pip
+PYTEST := OMP_NUM_THREADS=1 $(BIN)/python -m pytest -q -n auto --dist loadfile
 NATIVE := $(shell find custom_ops -type f -not -name '*.pyc')
 FORMATTED = $(shell git ls-files '*.c' '*.cc' '*.h' '*.cu' '*.cuh')
+# These compile an emulator or another processor's kernels, or need the wheel's CUDA kernels.
+SLOW_TESTS := tests/cuda tests/cpu/test_instruction_sets.py
+CHECKS := $(wildcard .ci/native-*.sh)
+
+# nvcc takes minutes, so the environment's library has no CUDA kernels unless they are asked for.
+INSTALL := ONNXQ_CUDA=$(or $(ONNXQ_CUDA),OFF) $(PIP) install -q -e
 
 export PATH := $(BIN):$(PATH)
+export ONNXQ_BUILD ?= $(CURDIR)/build
 
-.PHONY: demo test lint gpu-check clean
+.PHONY: demo test test-all wheel lint gpu-check clean $(CHECKS)
 
 demo: $(VENV)/demo.stamp
 	$(BIN)/python -m demo $(MODEL)
 
 test: $(VENV)/test.stamp
-	OMP_NUM_THREADS=1 $(BIN)/python -m pytest -q -n auto --dist loadfile $(TESTS)
+	$(PYTEST) $(or $(TESTS),$(addprefix --ignore=,$(SLOW_TESTS)))
+
+# Each check leaves a core idle for much of its time, so they run in two lanes.
+test-all: test wheel
+	ONNXQ_LIBRARY=$(ONNXQ_BUILD)/wheel/staged/lib/libonnxq.so $(PYTEST) $(SLOW_TESTS)
+	$(MAKE) --no-print-directory --jobs=2 --output-sync --keep-going $(CHECKS)
+
+$(CHECKS): $(VENV)/test.stamp
+	@unset MAKEFLAGS; start=$$(date +%s); bash $@ && echo "== $@: $$(($$(date +%s) - start)) s"
+
+wheel:
+	PYTHON=$(PYTHON) bash .ci/wheel.sh
 
 lint: $(VENV)/test.stamp
 	$(BIN)/ruff check .
@@ -31,7 +50,7 @@ gpu-check:
 	$(PYTHON) -m tests.cuda.gpu_check
 
 clean:
-	rm -rf $(VENV) build out
+	rm -rf $(VENV) build dist out
 
 # The CPU build of torch is a small part of the default one's size. It is taken from wheels that
 # pip already knows of, else from PyTorch's own index; the default build is the last resort.
@@ -45,13 +64,12 @@ $(VENV)/torch.stamp:
 	  || $(PIP) install -q torch
 	touch $@
 
-# The demo runs on the CPU, so it does not wait for nvcc.
 $(VENV)/demo.stamp: $(VENV)/torch.stamp pyproject.toml $(NATIVE)
-	ONNXQ_CUDA=OFF $(PIP) install -q -e '.[cpu,export]'
+	$(INSTALL) '.[cpu,export]'
 	rm -f $(VENV)/test.stamp
 	touch $@
 
 $(VENV)/test.stamp: $(VENV)/torch.stamp pyproject.toml $(NATIVE)
-	$(PIP) install -q -e '.[dev]' -Ccmake.define.ONNXQ_WERROR=ON
+	$(INSTALL) '.[dev]' -Ccmake.define.ONNXQ_WERROR=ON
 	$(PIP) install -q --no-deps -r tests/exporting/checkpoints/writers.txt
 	touch $@ $(VENV)/demo.stamp

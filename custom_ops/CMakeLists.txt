@@ -1,6 +1,6 @@
 # The op library, libonnxq. docs/library.md lists these options.
 cmake_minimum_required(VERSION 3.24)
-project(onnxq LANGUAGES CXX)
+project(onnxq VERSION 0.2.0 LANGUAGES CXX)
 
 set(cuda_default AUTO)
 if(NOT "$ENV{ONNXQ_CUDA}" STREQUAL "")
@@ -29,6 +29,11 @@ if(ONNXQ_SANITIZE)
   set(sanitizers -fsanitize=address,undefined -fno-sanitize-recover=all -fno-omit-frame-pointer)
   add_compile_options("$<$<COMPILE_LANGUAGE:CXX>:${sanitizers}>")
   add_link_options(${sanitizers})
+endif()
+
+if(MINGW AND CMAKE_CXX_COMPILER_ID STREQUAL GNU AND CMAKE_SYSTEM_PROCESSOR MATCHES "AMD64|x86_64")
+  # GCC spills AVX registers with aligned moves, to a stack that Windows aligns only to 16 bytes.
+  add_compile_options(-Wa,-muse-unaligned-vector-move)
 endif()
 
 add_subdirectory(cpu)
@@ -71,10 +76,22 @@ endif()
 target_compile_definitions(onnxq PRIVATE ONNXQ_CUDA_ARCHITECTURES="${architectures}")
 message(STATUS "onnxq: CUDA architectures: [${architectures}]")
 
+set(exports "LINKER:--version-script=${CMAKE_CURRENT_SOURCE_DIR}/exports.map")
 if(CMAKE_SYSTEM_NAME STREQUAL Linux)
-  target_link_options(onnxq PRIVATE
-    "LINKER:--version-script=${CMAKE_CURRENT_SOURCE_DIR}/exports.map" "LINKER:-z,nodelete")
+  target_link_options(onnxq PRIVATE ${exports} "LINKER:-z,nodelete")
+elseif(MINGW)  # one file, onnxq.dll, which needs none of MinGW's own
+  target_link_options(onnxq PRIVATE ${exports} -static)
+  set_target_properties(onnxq PROPERTIES PREFIX "")
 endif()
 
-install(TARGETS onnxq LIBRARY DESTINATION onnxq/lib)
-install(FILES include/onnxq.h DESTINATION onnxq/include)
+# lib/ and include/, which a wheel holds inside the package.
+include(CMakePackageConfigHelpers)
+install(TARGETS onnxq EXPORT onnxq INCLUDES DESTINATION include
+  LIBRARY DESTINATION lib RUNTIME DESTINATION lib ARCHIVE DESTINATION lib)
+install(DIRECTORY include/ DESTINATION include)
+if(with_cuda)
+  install(FILES cuda/onnxq_turbomind.h DESTINATION include)
+endif()
+install(EXPORT onnxq NAMESPACE onnxq:: FILE onnxqConfig.cmake DESTINATION lib/cmake/onnxq)
+write_basic_package_version_file(onnxqConfigVersion.cmake COMPATIBILITY AnyNewerVersion)
+install(FILES ${CMAKE_CURRENT_BINARY_DIR}/onnxqConfigVersion.cmake DESTINATION lib/cmake/onnxq)
