@@ -3,7 +3,7 @@
 import difflib
 import importlib
 import warnings
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from types import ModuleType
 
 
@@ -38,6 +38,12 @@ def suggestion(word: str, known: Iterable[str]) -> str:
     """A sentence that names the nearest known word, with a leading space; empty if none is near."""
     nearest = difflib.get_close_matches(word, list(known), n=1, cutoff=0.5)
     return f" Did you mean '{nearest[0]}'?" if nearest else ""
+
+
+def some(names: Sequence[str], most: int = 6) -> str:
+    """The first few names, and a count of the rest."""
+    more = f" and {len(names) - most} more" if len(names) > most else ""
+    return ", ".join(names[:most]) + more
 
 
 def check_choice(what: str, value: object, choices: Iterable[object]) -> None:

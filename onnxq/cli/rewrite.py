@@ -1,91 +1,62 @@
-"""`onnxq rewrite`."""
+"""`onnxq rewrite`. Most of its flags are made from `rewriter/options.py`."""
 
+import inspect
 from typing import Annotated, Any
 
 import typer
 
 from onnxq.cli.options import Json
-
-
-def _option(metavar: str, help: str, *names: str) -> Any:
-    return typer.Option(*names, metavar=metavar, help=help, show_default=False)
-
-
-def _flag(names: str, help: str) -> Any:
-    return typer.Option(names, help=help, show_default=False)
+from onnxq.rewriter.options import MODEL_OPTIONS, SELECTOR_OPTIONS, Option, flag
+from onnxq.terminal import print_json
 
 
 def command(
     model: Annotated[str, typer.Argument(metavar="MODEL", help="An ONNX file, or its folder.")],
     output: Annotated[
-        str | None, _option("OUT", "Default: <stem>.int4.onnx beside MODEL.", "--output", "-o")
+        str | None,
+        typer.Option(
+            "--output", "-o", metavar="OUT", help="Default: <stem>.int4.onnx beside MODEL."
+        ),
     ] = None,
-    sites: Annotated[
-        list[str] | None, _option("SELECTORS", "Such as linear,te_like. Default: weights.")
+    *,
+    recipe: Annotated[
+        str | None, typer.Option(metavar="FILE.toml", help="Settings for each selector.")
     ] = None,
-    exclude: Annotated[list[str] | None, _option("SELECTORS", "Such as mlp_down@0.")] = None,
-    target: Annotated[
-        str | None, _option("onnxq|ort|qdq", "Our ops (default), ONNX Runtime's, or standard ONNX.")
-    ] = None,
-    method: Annotated[
-        str | None, _option("search|rtn|gptq", "Default: search, or gptq when calibrating.")
-    ] = None,
-    bits: Annotated[int | None, _option("4|8", "For the linears. Default: 4.")] = None,
-    block_size: Annotated[
-        str | None, _option("SIZE", "32 (default), 16, 64, 128, auto, channel or tensor.")
-    ] = None,
-    symmetric: Annotated[
-        bool | None,
-        _flag("--symmetric/--asymmetric", "Default: asymmetric at 4 bits, except for qdq."),
-    ] = None,
-    clip_percentile: Annotated[
-        float | None, _option("P", "Take each block's range from its central P%.")
-    ] = None,
-    compute: Annotated[
-        str | None, _option("int8|float", "How the CPU kernel multiplies. Default: int8.")
-    ] = None,
-    fuse: Annotated[
-        bool | None, _flag("--fuse/--no-fuse", "Fuse q/k/v, gate/up, bias and residual (default).")
-    ] = None,
-    calibration: Annotated[
-        str | None, _option("FILE|self", "Text, .jsonl or .npz; or text that the model writes.")
-    ] = None,
-    tokenizer: Annotated[
-        str | None, _option("SOURCE", "For calibration text. Default: the one beside MODEL.")
-    ] = None,
-    max_size: Annotated[
-        str | None, _option("SIZE", "Spend a budget, such as 106MB, where it helps most.")
-    ] = None,
-    act_format: Annotated[str | None, _option("int|e4m3|e5m2", "Default: int.")] = None,
-    act_bits: Annotated[int | None, _option("2..16", "Default: 8.")] = None,
-    act_group: Annotated[
-        str | None, _option("token|tensor|N", "The values that share a scale. Default: token.")
-    ] = None,
-    act_asymmetric: Annotated[
-        bool | None, _flag("--act-asymmetric/--act-symmetric", "Default: symmetric.")
-    ] = None,
-    act_stochastic: Annotated[
-        bool | None, _flag("--act-stochastic/--act-nearest", "Default: nearest.")
-    ] = None,
-    act_grid: Annotated[str | None, _option("standard|deepspeed", "Default: standard.")] = None,
-    act_static: Annotated[
-        bool | None,
-        _flag("--act-static/--act-dynamic", "Default: static for qdq when calibrating."),
-    ] = None,
-    seed: Annotated[
-        int | None, _option("N", "For stochastic rounding and calibration. Default: 0.")
-    ] = None,
-    recipe: Annotated[str | None, _option("FILE.toml", "Settings for each selector.")] = None,
-    dry_run: Annotated[bool, _flag("--dry-run", "Print the plan and write nothing.")] = False,
+    dry_run: Annotated[
+        bool, typer.Option("--dry-run", help="Print the plan and write nothing.")
+    ] = False,
     json: Json = False,
+    **options: Any,
 ) -> None:
     """Quantize a model's weights to INT4, and round the activation sites that you pick."""
-    options = {name: value for name, value in locals().items() if name != "json"}
-    for name in ("sites", "exclude"):
-        options[name] = ",".join(options[name]) if options[name] else None
-
     from onnxq.rewriter import rewrite
     from onnxq.rewriter.printing import print_summary
-    from onnxq.terminal import print_json
 
-    (print_json if json else print_summary)(rewrite(**options))
+    for name in SELECTOR_OPTIONS:
+        options[name] = ",".join(options[name]) if options[name] else None
+    summary = rewrite(model, output, recipe=recipe, dry_run=dry_run, **options)
+    (print_json if json else print_summary)(summary)
+
+
+def _parameter(name: str, option: Option) -> inspect.Parameter:
+    kind: Any = str if str in option.types else option.types[0]
+    spelling = flag(name)
+    if name in SELECTOR_OPTIONS:
+        kind = list[str]  # the flag may be repeated
+    elif kind is bool:
+        spelling += f"/{flag(option.opposite or f'no_{name}')}"
+    values = option.values or "|".join(option.choices) or None
+    declared = typer.Option(spelling, metavar=values, help=option.help, show_default=False)
+    annotation = Annotated[kind | None, declared]  # type: ignore[valid-type]
+    return inspect.Parameter(
+        name, inspect.Parameter.KEYWORD_ONLY, default=None, annotation=annotation
+    )
+
+
+def _with_options(signature: inspect.Signature) -> inspect.Signature:
+    model, output, *general, _ = signature.parameters.values()
+    flags = [_parameter(name, option) for name, option in MODEL_OPTIONS.items()]
+    return signature.replace(parameters=[model, output, *flags, *general])
+
+
+command.__signature__ = _with_options(inspect.signature(command))  # type: ignore[attr-defined]

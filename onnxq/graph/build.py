@@ -66,7 +66,7 @@ def _build(proto: onnx.GraphProto, parent: Graph | None, outer: Scope, overridin
     graph.outputs = [find(info.name) for info in proto.output]
     for tensor in graph.outputs:
         tensor.is_output = True
-    graph.sort()
+    graph.toposort(recurse_subgraphs=False)
     return graph
 
 

@@ -1,7 +1,7 @@
 """Which tensors are constant, and their values, computed on demand."""
 
 import math
-from collections.abc import Iterator
+from collections.abc import Container, Iterator
 from typing import Any
 
 import numpy as np
@@ -14,8 +14,16 @@ from onnxq.graph.ir import Constant, Graph, Node, Tensor, producer
 from onnxq.graph.limits import MAX_FOLDED_ELEMENTS
 
 _RANDOM_OPS = frozenset(
-    ("Bernoulli", "Dropout", "Multinomial", "RandomNormal", "RandomNormalLike")
-) | {"RandomUniform", "RandomUniformLike"}
+    (
+        "Bernoulli",
+        "Dropout",
+        "Multinomial",
+        "RandomNormal",
+        "RandomNormalLike",
+        "RandomUniform",
+        "RandomUniformLike",
+    )
+)
 _DEQUANTIZERS = frozenset(("DequantizeLinear", "Dequantize", "GatherBlockQuantized", "QuantGather"))
 _KEPT_ELEMENTS = 1024  # smaller values are remembered
 
@@ -57,14 +65,14 @@ class Constants:
 
     def sources(self, tensor: Tensor) -> list[Tensor]:
         """The initializers and Constant nodes' outputs that a constant is computed from."""
-        return [t for t in _ancestors(tensor, {}) if stored_proto(t) is not None]
+        return [t for t in ancestors(tensor) if stored_proto(t) is not None]
 
     def value(self, tensor: Tensor) -> np.ndarray:
         """A constant's value, read-only. Raises CannotFold."""
         if tensor in self._small_values:
             return self._small_values[tensor]
         values: dict[Tensor, np.ndarray] = {}
-        for needed in _ancestors(tensor, self._small_values):
+        for needed in ancestors(tensor, self._small_values):
             if needed not in values:
                 values.update(self._compute(needed, values))
             if values[needed].size <= _KEPT_ELEMENTS:
@@ -112,7 +120,7 @@ def _value_inputs(node: Node) -> list[Tensor]:
     return [tensor for tensor in node.inputs[: 1 if typed_only else None] if tensor.name]
 
 
-def _ancestors(tensor: Tensor, known: dict[Tensor, np.ndarray]) -> Iterator[Tensor]:
+def ancestors(tensor: Tensor, known: Container[Tensor] = ()) -> Iterator[Tensor]:
     """A tensor and all that it is computed from, inputs first, stopping at known ones."""
     seen, stack = set(), [(tensor, False)]
     while stack:

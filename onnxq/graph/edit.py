@@ -1,6 +1,5 @@
-"""Add nodes to a graph, and clear away what an edit has left unused."""
+"""Add nodes to a graph, and hand tensors from one node to another."""
 
-from collections import Counter
 from collections.abc import Iterable, Sequence
 from typing import Any
 
@@ -8,7 +7,8 @@ import numpy as np
 from numpy.typing import DTypeLike
 from onnx import helper, numpy_helper
 
-from onnxq.graph.ir import Constant, Graph, Node, Tensor, Variable, producer
+from onnxq.graph.constants import ancestors
+from onnxq.graph.ir import Graph, Node, Tensor, Variable, as_array, producer
 from onnxq.graph.model import Model
 
 # Python numbers and lists stand for float32 or int64 constants, and None for an absent input.
@@ -32,21 +32,17 @@ class Builder:
         while tensors and not tensors[-1].name:
             tensors.pop()
         results = [Variable(self.fresh_name(op)) for _ in range(outputs)]
-        name = results[0].name
-        node = Node(self.graph, op, tensors, results, name=name, domain=domain, attrs=attrs)
-        self.graph.nodes.append(node)
+        self.graph.layer(tensors, results, op=op, name=results[0].name, domain=domain, attrs=attrs)
         if domain:
             self.model.opsets.setdefault(domain, 1)
-        return node
+        return self.graph.nodes[-1]
 
     def op(self, op: str, *inputs: Operand, **attrs: Any) -> Variable:
         """Add a node that has one output, and return that."""
         return self.node(op, inputs, **attrs).outputs[0]
 
     def constant(self, values: np.ndarray) -> Tensor:
-        constant = Constant(numpy_helper.from_array(values, self.fresh_name("constant")))
-        self.graph.initializers[constant] = None
-        return constant
+        return self.graph.add_constant(numpy_helper.from_array(values, self.fresh_name("constant")))
 
     def cast(self, tensor: Tensor, old: DTypeLike, new: DTypeLike) -> Tensor:
         if np.dtype(old) == np.dtype(new):
@@ -67,11 +63,7 @@ class Builder:
     def _tensor(self, operand: Operand) -> Tensor:
         if operand is None:
             return Variable("")
-        if isinstance(operand, Tensor):
-            return operand
-        if isinstance(operand, np.ndarray):
-            return self.constant(operand)
-        return self.constant(np.array(operand, np.float32 if type(operand) is float else np.int64))
+        return operand if isinstance(operand, Tensor) else self.constant(as_array(operand))
 
 
 def take_over(new: Tensor, old: Tensor) -> None:
@@ -81,46 +73,19 @@ def take_over(new: Tensor, old: Tensor) -> None:
     node.outputs[node.outputs.index(new)] = old
 
 
-def remove_unused(model: Model, tensors: Iterable[Tensor]) -> None:
-    """Remove these constants if nothing reads them, then whatever only they were made from."""
-    owners = {c: graph for graph in model.graph.graphs() for c in graph.initializers}
-    pending = list(tensors)
-    while pending:
-        tensor = pending.pop()
-        if not model.constants.is_fixed(tensor):
-            continue
-        _fold_shape_readers(model, tensor)
-        node = producer(tensor)
-        if any(t.outputs or t.is_output for t in (node.outputs if node else [tensor])):
-            continue
-        if node:
-            pending.extend(node.inputs)
-            node.detach()
-        elif tensor in owners:
-            del owners.pop(tensor).initializers[tensor]
-
-
-def _fold_shape_readers(model: Model, tensor: Tensor) -> None:
-    """A weight that is only asked for its shape need not stay."""
-    if not tensor.outputs or not all(node.is_op("Shape", "Size") for node in tensor.outputs):
-        return
-    for node in list(tensor.outputs):
-        output = node.outputs[0]
-        value = numpy_helper.from_array(model.constants.value(output))
+def fold_shape_readers(model: Model, weights: Iterable[Tensor]) -> None:
+    """Answer what nodes ask of these constants' shapes, so that no float weight stays for that."""
+    tensors = dict.fromkeys(tensor for weight in weights for tensor in ancestors(weight))
+    readers = [node for tensor in tensors for node in tensor.outputs if node.is_op("Shape", "Size")]
+    values = {node: model.constants.value(node.outputs[0]) for node in readers}
+    for node, value in values.items():
+        outputs, attrs = list(node.outputs), {"value": numpy_helper.from_array(value)}
         node.detach()
-        attrs = {"value": value}
-        node.graph.nodes.append(Node(node.graph, "Constant", [], [output], attrs=attrs))
+        node.graph.layer([], outputs, op="Constant", name=node.name, attrs=attrs)
 
 
-def rename_duplicate_nodes(model: Model) -> int:
-    """ONNX Runtime refuses a graph in which two nodes have one name. Returns how many changed."""
-    renamed = 0
-    for graph in model.graph.graphs():
-        seen: Counter[str] = Counter()
-        for node in graph.nodes:
-            if node.op and node.name:
-                seen[node.name] += 1
-                if seen[node.name] > 1:
-                    node.name = model.fresh_name(node.name)
-                    renamed += 1
-    return renamed
+def duplicate_nodes(model: Model) -> list[Node]:
+    """Those with the name of an earlier node of their graph, which ONNX Runtime refuses."""
+    first: dict[tuple[Graph, str], Node] = {}
+    named = (node for node in model.nodes() if node.name)
+    return [node for node in named if first.setdefault((node.graph, node.name), node) is not node]

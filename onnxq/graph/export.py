@@ -16,8 +16,7 @@ def to_proto(model: Model) -> onnx.ModelProto:
     proto = onnx.ModelProto()
     _copy_fields(model.proto, proto, ("graph", "functions", "metadata_props"))
     proto.ir_version = model.ir_version
-    for graph in list(model.graph.graphs()):
-        graph.sort()
+    model.graph.toposort()
     # From IR version 4 on, an initializer that stayed among the inputs would become overridable.
     _export_graph(model.graph, proto.graph, model.proto.ir_version < 4 <= model.ir_version)
     proto.functions.extend(model.functions.values())

@@ -7,12 +7,14 @@ Nodes and tensors compare by identity, because names may be empty or repeat acro
 from __future__ import annotations
 
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Container, Iterator, Sequence
+from functools import cached_property
 from typing import Any
 
 import numpy as np
 import onnx
 import onnx_graphsurgeon as gs
+from onnx import numpy_helper
 from onnx_graphsurgeon.ir.tensor import LazyValues
 
 from onnxq.errors import InputError
@@ -115,7 +117,7 @@ class Node(_ByIdentity, gs.Node):
                 yield from node.reads()
 
     def detach(self) -> None:
-        """Take the node out of its graph. The next `Graph.sort` drops it from the list."""
+        """Take the node out. The next `toposort` or `cleanup` drops it from the list."""
         self.inputs.clear()
         self.outputs.clear()
         self.op = ""
@@ -125,6 +127,12 @@ class Node(_ByIdentity, gs.Node):
 
 
 class Graph(_ByIdentity, gs.Graph):
+    """graphsurgeon's `layer`, `cleanup` and `toposort` work here, through these overrides.
+
+    Its own find tensors by name, which subgraphs may repeat, take time quadratic in the count of
+    nodes or recurse on their depth, and know nothing of `initializers`.
+    """
+
     nodes: list[Node]
 
     def __init__(self, source: onnx.GraphProto, parent: Graph | None) -> None:
@@ -132,6 +140,7 @@ class Graph(_ByIdentity, gs.Graph):
         self.source = source
         self.parent = parent
         self.initializers: dict[Constant, None] = {}  # an ordered set
+        self._suffixes: dict[str, int] = {}
 
     def walk(self) -> Iterator[Node]:
         """The nodes in order, each followed by those of its subgraphs."""
@@ -147,11 +156,83 @@ class Graph(_ByIdentity, gs.Graph):
         for node in self.walk():
             yield from node.bodies()
 
-    def sort(self) -> None:
-        """Order the nodes topologically, moving as few as possible, and drop detached ones.
+    def fresh_name(self, wanted: str) -> str:
+        """A name that no tensor or node has, in any scope."""
+        if self.parent is not None:
+            return self.parent.fresh_name(wanted)
+        name = wanted
+        while name in self._names:
+            self._suffixes[wanted] = self._suffixes.get(wanted, 1) + 1
+            name = f"{wanted}_{self._suffixes[wanted]}"
+        self._names.add(name)
+        return name
 
-        graphsurgeon's own sort recurses on depth and regroups the nodes by level.
+    @cached_property
+    def _names(self) -> set[str]:
+        names: set[str] = set()
+        for graph in self.graphs():
+            names.update(tensor.name for tensor in (*graph.inputs, *graph.initializers))
+            names.update(sparse.values.name for sparse in graph.source.sparse_initializer)
+            names.update(info.name for info in graph.source.value_info)
+            for node in graph.nodes:
+                names.add(node.name)
+                names.update(tensor.name for tensor in node.outputs)
+        return names
+
+    def add_constant(self, proto: onnx.TensorProto) -> Constant:
+        constant = Constant(proto)
+        self.initializers[constant] = None
+        return constant
+
+    def layer(
+        self, inputs: Sequence[Any] = (), outputs: Sequence[Any] = (), *, op: str, **options: Any
+    ) -> list[Variable]:
+        """Add a node and return its outputs.
+
+        A string stands for a new tensor named after it, and numbers for a new initializer.
         """
+
+        def tensor(given: Any) -> Tensor:
+            if isinstance(given, Tensor):
+                return given
+            if isinstance(given, str):
+                return Variable(self.fresh_name(given))
+            name = self.fresh_name("constant")
+            return self.add_constant(numpy_helper.from_array(as_array(given), name))
+
+        node = Node(self, op, [*map(tensor, inputs)], [*map(tensor, outputs)], **options)
+        self.nodes.append(node)
+        return node.outputs
+
+    def unread(self) -> set[Node | Constant]:
+        """The nodes and initializers that nothing reads, here and in subgraphs."""
+        items = (item for graph in self.graphs() for item in (*graph.nodes, *graph.initializers))
+        return set(filter(_is_unread, items))
+
+    def cleanup(self, keep: Container[Node | Constant] = ()) -> Graph:
+        """Remove the nodes and initializers that nothing reads, but for those in `keep`."""
+        pending = list(self.walk())
+        while pending:
+            node = pending.pop()
+            if node.op and node not in keep and _is_unread(node):
+                inside = [inner for body in node.bodies() for inner in body.walk()]
+                pending.extend(filter(None, map(producer, node.reads())))
+                for unread in (node, *inside):
+                    unread.detach()
+        for graph in self.graphs():
+            graph.nodes = [node for node in graph.nodes if node.op]
+            graph.initializers = {
+                c: None for c in graph.initializers if c in keep or not _is_unread(c)
+            }
+        return self
+
+    def toposort(self, recurse_subgraphs: bool = True) -> Graph:
+        """Order the nodes, moving as few as possible, and drop detached ones."""
+        for graph in list(self.graphs()) if recurse_subgraphs else [self]:
+            graph.nodes = graph._in_order()
+        return self
+
+    def _in_order(self) -> list[Node]:
         ordered: list[Node] = []
         finished: dict[Node, bool] = {}
         for start in self.nodes:
@@ -174,7 +255,21 @@ class Graph(_ByIdentity, gs.Graph):
                     finished[node] = True
                     ordered.append(node)
                     stack.pop()
-        self.nodes = ordered
+        return ordered
+
+
+def _is_unread(item: Node | Constant) -> bool:
+    if isinstance(item, Constant):
+        return not (item.outputs or item.is_output or item.overridable)
+    return not any(tensor.outputs or tensor.is_output for tensor in item.outputs)
+
+
+def as_array(values: np.ndarray | float | Sequence[float]) -> np.ndarray:
+    """Python's numbers are float32 or int64, as in graphsurgeon."""
+    if isinstance(values, np.ndarray):
+        return values
+    is_float = any(isinstance(value, float) for value in np.ravel(values).tolist())
+    return np.array(values, np.float32 if is_float else np.int64)
 
 
 def producer(tensor: Tensor) -> Node | None:

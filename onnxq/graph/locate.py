@@ -38,6 +38,11 @@ def is_lfs_pointer(path: Path) -> bool:
         return file.read(len(_LFS_HEAD)) == _LFS_HEAD
 
 
+def starts_as_model(path: Path) -> bool:
+    with path.open("rb") as file:
+        return file.read(1) == b"\x08"  # the key of ir_version, which every writer puts first
+
+
 def why_not_a_model(path: Path) -> str:
     """The likely reason that a file did not parse as ONNX."""
     with path.open("rb") as file:
@@ -55,6 +60,6 @@ def why_not_a_model(path: Path) -> str:
         return "is a GGUF file, not ONNX"
     if head[4:8] == b"ORTM":
         return "is in ONNX Runtime's .ort format: give the .onnx file that it came from"
-    if head.startswith(b"\x08"):  # ir_version, which every writer puts first
+    if starts_as_model(path):
         return "is truncated or damaged: it starts as an ONNX model but does not parse"
     return "is not an ONNX model"

@@ -29,7 +29,6 @@ class Model:
         }
         self.metadata: dict[str, str] = {}  # entries to add or replace
         self.types_inferred = False
-        self._suffixes: dict[str, int] = {}
 
     @property
     def opset(self) -> int:
@@ -46,21 +45,4 @@ class Model:
 
     def fresh_name(self, wanted: str) -> str:
         """A name that no tensor or node has, in any scope."""
-        name = wanted
-        while name in self._names:
-            self._suffixes[wanted] = self._suffixes.get(wanted, 1) + 1
-            name = f"{wanted}_{self._suffixes[wanted]}"
-        self._names.add(name)
-        return name
-
-    @cached_property
-    def _names(self) -> set[str]:
-        names: set[str] = set()
-        for graph in self.graph.graphs():
-            names.update(tensor.name for tensor in (*graph.inputs, *graph.initializers))
-            names.update(sparse.values.name for sparse in graph.source.sparse_initializer)
-            names.update(info.name for info in graph.source.value_info)
-            for node in graph.nodes:
-                names.add(node.name)
-                names.update(tensor.name for tensor in node.outputs)
-        return names
+        return self.graph.fresh_name(wanted)

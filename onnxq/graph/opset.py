@@ -100,9 +100,10 @@ def _convert(model: Model, node: Node, old: int, new: int) -> None:
         for index, key in enumerate(proto.output):
             if key in outputs:
                 take_over(added.outputs[index], outputs[key])
-            added.outputs[index].name *= bool(key)  # an absent output stays absent
             if key:
                 tensors[key] = added.outputs[index]
+            else:
+                added.outputs[index].name = ""  # an absent output stays absent
     added.name, added.metadata, added.doc_string = name, metadata, doc_string
 
 
@@ -119,8 +120,8 @@ def _old_nearest_mode(model: Model, scales: Tensor, name: str) -> str:
 def _as_model(node: Node, opset: int) -> tuple[onnx.ModelProto, dict[str, Tensor]]:
     """The node alone, under names that let nodes of the same form share one conversion."""
     assert node.source is not None
-    input_names = [f"in{index}" * bool(t.name) for index, t in enumerate(node.inputs)]
-    output_names = [f"out{index}" * bool(t.name) for index, t in enumerate(node.outputs)]
+    input_names = [f"in{index}" if t.name else "" for index, t in enumerate(node.inputs)]
+    output_names = [f"out{index}" if t.name else "" for index, t in enumerate(node.outputs)]
     proto = helper.make_node(node.op, input_names, output_names)
     proto.attribute.extend(sorted(node.source.attribute, key=lambda attribute: attribute.name))
     graph = helper.make_graph(

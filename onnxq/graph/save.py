@@ -1,9 +1,7 @@
-"""Write a model as its tensors are finished, so that no failure leaves a mismatched pair."""
+"""Write a model and its data file, a tensor at a time as they are finished."""
 
-import contextlib
-import os
-import sys
 from collections.abc import Iterable, Iterator, Sequence
+from contextlib import contextmanager
 from pathlib import Path
 from typing import BinaryIO
 
@@ -58,101 +56,17 @@ class Store:
         self.size += padding + length
 
 
-def data_path(path: Path) -> Path:
-    return path.with_name(path.name + ".data")
+@contextmanager
+def store_at(path: Path) -> Iterator[Store]:
+    """A store that fills a new data file. One that stays empty is removed."""
+    with path.open("xb") as file:
+        store = Store(path.name, file)
+        yield store
+    if not store.size:
+        path.unlink()
 
 
-def _partial(path: Path) -> Path:
-    # A fixed name, so that the next run replaces what a killed one left behind.
-    return path.with_name(path.name + ".partial")
-
-
-def check_output(path: Path, inputs: Iterable[Path], extra: Path | None = None) -> None:
-    """Refuse an output that is not a plain file, or that would replace an input by any name."""
-    try:
-        path.name.encode()
-    except UnicodeEncodeError:
-        raise InputError(f"the output's name must be valid UTF-8; got {path.name}") from None
-    protected = {_identity(file): file for file in inputs if file.exists()}
-    for final in filter(None, (path, data_path(path), extra)):
-        for written in (final, _partial(final)):
-            # realpath also sees through a `..` that follows a folder which is yet to be made.
-            real = Path(os.path.realpath(written))
-            if not real.exists():
-                continue
-            if _identity(real) in protected:
-                raise InputError(
-                    f"writing {written} would overwrite the input {protected[_identity(real)]}"
-                )
-            if not real.is_file():
-                raise InputError(f"{written} exists and is not a regular file")
-
-
-def _identity(path: Path) -> tuple[int, int]:
-    status = path.stat()
-    return status.st_dev, status.st_ino
-
-
-@contextlib.contextmanager
-def writing(path: Path) -> Iterator[Store]:
-    """A store for `path`, to be passed to `commit`. Leaving without that removes all it wrote."""
-    new_folders = [folder for folder in path.absolute().parents if not folder.exists()]
-    partial = _partial(data_path(path))
-    try:
-        path.parent.mkdir(parents=True, exist_ok=True)
-        with _open_alone(partial, path) as file:
-            try:
-                yield Store(data_path(path).name, file)
-            finally:
-                if not file.closed:
-                    for leftover in (partial, _partial(path)):
-                        with contextlib.suppress(OSError):
-                            leftover.unlink()
-    except OSError as error:
-        if error.filename is None:  # a failed write, as on a full disk, names no file
-            error.filename = str(path)
-        raise
-    finally:
-        for folder in new_folders:
-            with contextlib.suppress(OSError):  # it stays if it now holds the output
-                folder.rmdir()
-
-
-def _open_alone(partial: Path, path: Path) -> BinaryIO:
-    if partial.is_symlink():
-        partial.unlink()
-    file = partial.open("ab")
-    if sys.platform != "win32":
-        import fcntl
-
-        try:
-            fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
-        except BlockingIOError:
-            file.close()
-            raise InputError(f"another process is writing {path}") from None
-        except OSError:
-            pass  # the file system has no locks
-    file.truncate(0)
-    return file
-
-
-def commit(model: onnx.ModelProto, store: Store, path: Path) -> None:
-    """Put the model and its data file in place."""
-    assert store.file is not None
+def save_proto(model: onnx.ModelProto, path: Path) -> None:
     if model.ByteSize() > _PROTOBUF_LIMIT:
         raise InputError("the graph is over protobuf's limit of 2 GB, even without its weights")
-    _partial(path).unlink(missing_ok=True)
-    with _partial(path).open("xb") as file:
-        file.write(model.SerializeToString(deterministic=True))
-        for finished in (file, store.file):
-            finished.flush()
-            os.fsync(finished.fileno())
-    if sys.platform == "win32":  # cannot rename an open file
-        store.file.close()
-    # The old model goes first and the new one comes last, so neither meets the other's data.
-    path.unlink(missing_ok=True)
-    os.replace(_partial(data_path(path)), data_path(path))
-    if not store.size:
-        data_path(path).unlink()
-    os.replace(_partial(path), path)
-    store.file.close()
+    path.write_bytes(model.SerializeToString(deterministic=True))

@@ -6,11 +6,12 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from onnxq.errors import InputError
-from onnxq.quant import weight as quant
+from onnxq.quant.packing import Packing
 
 # The element that each nibble of a word holds, from the lowest four bits up.
 IN_SEQUENCE = (0, 1, 2, 3, 4, 5, 6, 7)
 AWQ_ORDER = (0, 2, 4, 6, 1, 3, 5, 7)
+NIBBLES = Packing(4)
 
 
 def pack_nibbles(
@@ -40,11 +41,11 @@ def unpack_nibbles(
 
 def pack_bytes(codes: np.ndarray) -> np.ndarray:
     """Two codes a byte along the last axis, the even one low."""
-    return np.ascontiguousarray(quant.pack_nibbles(codes))
+    return np.ascontiguousarray(NIBBLES.pack(codes))
 
 
 def unpack_bytes(packed: np.ndarray) -> np.ndarray:
-    return quant.unpack_nibbles(packed, 2 * packed.shape[-1])
+    return NIBBLES.unpack(packed)
 
 
 def pad_last_axis(array: np.ndarray, multiple: int) -> np.ndarray:
@@ -56,7 +57,7 @@ def as_codes(values: ArrayLike, what: str = "codes") -> np.ndarray:
     values = np.asarray(values)
     if values.dtype.kind not in "iu" or values.ndim == 0:
         raise InputError(f"{what} must be an array of integers; got {values.dtype}")
-    if values.size and (values.min() < 0 or values.max() > 15):
+    if values.size and (values.min() < 0 or values.max() > NIBBLES.top):
         raise InputError(f"{what} must lie in 0..15; got {values.min()}..{values.max()}")
     return values.astype(np.uint8, copy=False)
 

@@ -12,6 +12,7 @@ from numpy.typing import ArrayLike
 from onnxq.errors import InputError, check_choice
 from onnxq.layouts.nibbles import (
     AWQ_ORDER,
+    NIBBLES,
     as_codes,
     as_matrix,
     check_multiple,
@@ -24,8 +25,6 @@ from onnxq.layouts.nibbles import (
 )
 
 Tensors = dict[str, np.ndarray]
-
-_SYMMETRIC_ZERO = 8
 
 
 class Unpacked(NamedTuple):
@@ -40,7 +39,7 @@ def _checked(codes: ArrayLike, scales: ArrayLike, zeros: ArrayLike | None) -> Un
     codes, scales = as_codes(as_matrix(codes, "codes")), as_matrix(scales, "scales")
     if len(scales) != len(codes):
         raise InputError(f"there are codes for {len(codes)} outputs, but scales for {len(scales)}")
-    zeros = as_codes(np.full(scales.shape, _SYMMETRIC_ZERO) if zeros is None else zeros, "zeros")
+    zeros = as_codes(np.full(scales.shape, NIBBLES.middle) if zeros is None else zeros, "zeros")
     if zeros.shape != scales.shape:
         raise InputError(
             f"scales and zeros must pair up; got [N, G] = {list(scales.shape)} "

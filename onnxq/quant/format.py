@@ -4,6 +4,7 @@ from dataclasses import dataclass
 from numbers import Real
 
 from onnxq.errors import InputError, check_choice
+from onnxq.quant.packing import KERNEL_BITS, Packing
 
 BLOCK_SIZES = (16, 32, 64, 128)
 METHODS = ("search", "rtn", "gptq")
@@ -22,13 +23,22 @@ class WeightFormat:
     def __post_init__(self) -> None:
         if isinstance(self.block_size, str) and self.block_size.isdecimal():
             object.__setattr__(self, "block_size", int(self.block_size))
-        check_choice("bits", self.bits, (4, 8))
+        check_choice("bits", self.bits, KERNEL_BITS)
         check_choice("the block size", self.block_size, (*BLOCK_SIZES, "auto", "channel", "tensor"))
         check_choice("symmetric", self.symmetric, (True, False))
         check_choice("the method", self.method, METHODS)
         clip = self.clip_percentile
         if clip is not None and not (isinstance(clip, Real) and 0 < clip <= 100):
             raise InputError(f"the clip percentile must be above 0 and at most 100; got {clip!r}")
+
+    @property
+    def packing(self) -> Packing:
+        return Packing(self.bits)
+
+    @property
+    def needs_data(self) -> bool:
+        """Whether the method chooses codes by calibration."""
+        return self.method == "gptq"
 
     def block_length(self, n: int, k: int) -> int:
         """How many values along K share a scale, in a weight of n by k."""

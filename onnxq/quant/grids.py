@@ -34,8 +34,8 @@ def block_range(blocks: np.ndarray, clip: float | None) -> tuple[np.ndarray, np.
 def nearest_scale(low: np.ndarray, high: np.ndarray, format: WeightFormat) -> np.ndarray:
     """The scale of round-to-nearest; 0 for a block of zeros."""
     if format.symmetric:
-        return np.maximum(-low, high) / (2 ** (format.bits - 1) - 1)
-    return (high - low) / (2**format.bits - 1)
+        return np.maximum(-low, high) / (format.packing.middle - 1)
+    return (high - low) / format.packing.top
 
 
 def fits_float16(scales: np.ndarray, bits: int) -> bool:
@@ -56,7 +56,7 @@ def choose_grid(
     if len(candidates) == 1:
         return unit * (scale > 0), candidates[0][1]
 
-    top = 2**format.bits - 1
+    top = format.packing.top
 
     def sums_of(piece: np.ndarray) -> np.ndarray:
         sums = np.empty((2, len(candidates), len(unit)))
@@ -93,8 +93,8 @@ def _candidates(
     length: int, low: np.ndarray, high: np.ndarray, format: WeightFormat
 ) -> Iterator[tuple[float, np.ndarray]]:
     """Each grid to try, as the factor from round-to-nearest's steps to its own, and its zeros."""
-    top = 2**format.bits - 1
-    middle = np.full(len(low), (top + 1) // 2, np.float32)
+    top = format.packing.top
+    middle = np.full(len(low), format.packing.middle, np.float32)
     yield 1.0, middle if format.symmetric else np.clip(np.rint(-low), 0, top).astype(np.float32)
     if format.method == "rtn":
         return

@@ -10,7 +10,7 @@ from numpy.typing import ArrayLike
 from onnxq.errors import InputError, check_choice
 from onnxq.quant import grids
 from onnxq.quant.format import WeightFormat
-from onnxq.quant.weight import QuantizedWeight, pack_nibbles, row_chunks
+from onnxq.quant.weight import QuantizedWeight, row_chunks
 from onnxq.threads import in_parallel
 
 # Large enough that threads seldom wait for the interpreter lock, and small enough to stay in cache.
@@ -48,7 +48,7 @@ def quantize_rows(
     rows: np.ndarray, format: WeightFormat, *, packed: bool = True, name: str = "the weight"
 ) -> QuantizedWeight:
     """Quantize an [N, K] matrix of any float type. `gptq`, which needs data, acts as `search`."""
-    packed = packed and format.bits == 4
+    packed = packed and format.packing.shares_bytes
     try:
         return _quantize(rows, format, packed, name, np.dtype(np.float16))
     except _NeedsFloat32:
@@ -69,7 +69,7 @@ def _quantize(
     shared = (
         _tensor_grid(rows, chunks, format, name, dtype) if format.block_size == "tensor" else None
     )
-    codes = np.empty((n, -(-k // 2) if packed else k), np.uint8)
+    codes = np.empty((n, format.packing.byte_count(k) if packed else k), np.uint8)
     scales = np.empty((n, -(-k // length)), dtype)
     zeros = np.empty(scales.shape, np.uint8)
 
@@ -91,7 +91,7 @@ def _quantize(
             run = slice(columns.start // length, -(-columns.stop // length))
             scales[chunk, run] = scale.reshape(-1, count).T
             zeros[chunk, run] = zero.reshape(-1, count).T
-        codes[chunk] = pack_nibbles(chunk_codes) if packed else chunk_codes
+        codes[chunk] = format.packing.pack(chunk_codes) if packed else chunk_codes
         return sums
 
     error, norm = np.sum(in_parallel(quantize_chunk, chunks), axis=0)

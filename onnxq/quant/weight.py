@@ -9,24 +9,9 @@ from typing import Any
 import numpy as np
 
 from onnxq.errors import InputError
+from onnxq.quant.packing import Packing
 
 _CHUNK_ELEMENTS = 1 << 20
-
-
-def pack_nibbles(codes: np.ndarray) -> np.ndarray:
-    """Two codes of 0..15 a byte along the last axis, the even one low."""
-    packed = codes[..., 0::2].astype(np.uint8)
-    odd = codes[..., 1::2].astype(np.uint8)
-    packed[..., : odd.shape[-1]] |= odd << 4
-    return packed
-
-
-def unpack_nibbles(packed: np.ndarray, count: int) -> np.ndarray:
-    """The first `count` codes along the last axis."""
-    codes = np.empty((*packed.shape[:-1], 2 * packed.shape[-1]), np.uint8)
-    codes[..., 0::2] = packed & 15
-    codes[..., 1::2] = packed >> 4
-    return codes[..., :count]
 
 
 def row_chunks(n: int, k: int, elements: int = _CHUNK_ELEMENTS) -> Iterator[slice]:
@@ -56,7 +41,9 @@ class QuantizedWeight:
     squared_norm: float | None = None
 
     def __post_init__(self) -> None:
-        width = -(-self.k // 2) if self.packed else self.k
+        width = self.packing.byte_count(self.k) if self.packed else self.k
+        if not self.packing.shares_bytes and self.packed:
+            raise InputError(f"codes of {self.bits} bits cannot be packed two to a byte")
         if self.codes.ndim != 2 or self.codes.shape[1] != width or self.codes.dtype != np.uint8:
             storage = "packed" if self.packed else "unpacked"
             raise InputError(f"{storage} codes must be uint8 [N, {width}]; got {self.codes.shape}")
@@ -70,22 +57,29 @@ class QuantizedWeight:
         return len(self.codes)
 
     @property
+    def packing(self) -> Packing:
+        return Packing(self.bits)
+
+    @property
     def symmetric(self) -> bool:
         return self.zeros is None
 
     @property
     def nbytes(self) -> int:
         zeros = 0 if self.zeros is None else self.zeros.size
-        return self.codes.nbytes + self.scales.nbytes + (-(-zeros // 2) if self.packed else zeros)
+        zero_bytes = self.packing.byte_count(zeros) if self.packed else zeros
+        return self.codes.nbytes + self.scales.nbytes + zero_bytes
 
     def unpacked_codes(self, rows: slice = slice(None)) -> np.ndarray:
-        return unpack_nibbles(self.codes[rows], self.k) if self.packed else self.codes[rows]
+        return self.packing.unpack(self.codes[rows], self.k) if self.packed else self.codes[rows]
 
     def pack(self) -> QuantizedWeight:
-        """The same weight with two codes a byte. 8-bit codes stay as they are."""
-        if self.packed or self.bits == 8:
+        """The same weight with two codes a byte. Codes of over 4 bits stay one a byte."""
+        if self.packed or not self.packing.shares_bytes:
             return self
-        return replace(self, codes=pack_nibbles(self.codes), packed=True)
+        if (largest := self.codes.max(initial=0)) > self.packing.top:
+            raise InputError(f"the code {largest} does not fit in {self.bits} bits")
+        return replace(self, codes=self.packing.pack(self.codes), packed=True)
 
     def unpack(self) -> QuantizedWeight:
         return replace(self, codes=self.unpacked_codes(), packed=False)
@@ -93,7 +87,7 @@ class QuantizedWeight:
     def row_grids(self, rows: slice = slice(None)) -> tuple[np.ndarray, np.ndarray]:
         """Scales and zeros as [rows, G], also where they are shared or implied."""
         full = (self.n, -(-self.k // self.block_size))
-        zeros = np.uint8(1 << (self.bits - 1)) if self.zeros is None else self.zeros
+        zeros = np.uint8(self.packing.middle) if self.zeros is None else self.zeros
         return np.broadcast_to(self.scales, full)[rows], np.broadcast_to(zeros, full)[rows]
 
     def dequantize_rows(self, rows: slice = slice(None)) -> np.ndarray:

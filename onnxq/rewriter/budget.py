@@ -27,8 +27,8 @@ _SLACK_BYTES_A_WEIGHT = 64
 class Budget:
     """Made before the slow work, so that a budget which cannot be met is refused at once."""
 
-    def __init__(self, plan: Plan, data_name: str | None) -> None:
-        self._plan, self._data_name = plan, data_name
+    def __init__(self, model: Model, plan: Plan, data_name: str | None) -> None:
+        self._model, self._plan, self._data_name = model, plan, data_name
         self._limit: int = plan.settings.options["max_size"]
         self._jobs = [job for job in plan.jobs if not job.pinned]
         self._scale_type = cache(lambda job, format: scale_type(job.weight.values(), format))
@@ -43,9 +43,9 @@ class Budget:
                 f"{-(-self._least_size // 1000) / 1000} MB ({self._least_size:,} bytes)"
             )
 
-    def spend(self, samples: list[Sample]) -> Plan:
+    def spend(self, samples: list[Sample]) -> tuple[Model, Plan]:
         """A plan that fits, whose settings have rules in place of the budget."""
-        losses = measure_losses(self._plan.model, self._jobs, samples)
+        losses = measure_losses(self._model, self._jobs, samples)
         least = sum(self._bytes(*item) for item in self._smallest.items())
         spare = self._limit - self._least_size
         # Mixed formats need more nodes and longer rules, so only a trial tells the real size.
@@ -53,16 +53,16 @@ class Budget:
             choice = choose_formats(losses, least + spare, self._bytes)
             excess = self._file_size(choice) - self._limit
             if excess <= 0:
-                return make_plan(self._plan.model, self._settings(choice))
+                return make_plan(self._model, self._settings(choice))
             spare = sum(self._bytes(*item) for item in choice.items()) - least - excess
-        return make_plan(self._plan.model, self._settings(self._smallest))
+        return make_plan(self._model, self._settings(self._smallest))
 
     def _bytes(self, job: WeightJob, format: WeightFormat) -> int:
         return job_bytes(job, format, self._plan.settings.target, self._scale_type(job, format))
 
     def _file_size(self, choice: Choice) -> int:
         """An upper bound, from a rewrite with blank weights that is counted and not written."""
-        trial = make_plan(Model(self._plan.model.proto), self._settings(choice))
+        model, trial = make_plan(Model(self._model.proto), self._settings(choice))
         wide = {
             job.weight.name
             for job in self._plan.jobs
@@ -70,7 +70,9 @@ class Budget:
         }
         data = Store(self._data_name)
         results = quantizing.blank_weights(trial, wide)
-        proto = apply_plan(trial, results, quantizing.static_ranges(trial, None), data)
+        proto = apply_plan(
+            model, trial, results, quantizing.static_ranges(model, trial, None), data
+        )
         return proto.ByteSize() + data.size + _SLACK_BYTES_A_WEIGHT * len(trial.jobs)
 
     def _settings(self, choice: Choice) -> Settings:

@@ -36,7 +36,7 @@ def print_summary(summary: Entry) -> None:
     if summary["weights"]:
         paths = shlex.join([summary["input"], summary["output"]])
         say(f"See what it cost: onnxq compare {paths}")
-        if all(entry["method"] != "gptq" for entry in summary["weights"]):
+        if not any(entry["calibrated"] for entry in summary["weights"]):
             say("To lose less, add --calibration FILE, or --calibration self for a causal model.")
 
 
@@ -85,7 +85,8 @@ def _print_skipped(skipped: list[Entry]) -> None:
     largest_first = sorted(skipped, key=lambda entry: -entry["bytes"])
     for reason, group in _grouped(largest_first, lambda entry: entry["reason"]).items():
         size = size_text(sum(entry["bytes"] for entry in group))
-        say(f"  {reason}: {len(group)} tensor{'s' * (len(group) > 1)}, {size}")
+        noun = "tensors" if len(group) > 1 else "tensor"
+        say(f"  {reason}: {len(group)} {noun}, {size}")
         named = [e for e in group if len(e["shape"]) > 1 or math.prod(e["shape"]) >= MIN_ELEMENTS]
         for entry in named[:_MOST_NAMES]:
             say(f"    {entry['name']} {entry['shape']}, {size_text(entry['bytes'])}")

@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 from onnxq.errors import InputError
-from onnxq.graph import Tensor
+from onnxq.graph import Model, Tensor
 from onnxq.quant import QuantizedWeight, quantize_rows
 from onnxq.quant.weight import row_chunks
 from onnxq.rewriter.passes.activations import Ranges
@@ -17,19 +17,16 @@ from onnxq.terminal import progress
 Statistics = dict[WeightJob, dict[str, Any]]
 
 
-def load_calibration(plan: Plan) -> Any:
+def load_calibration(model: Model, plan: Plan) -> Any:
     """The calibration samples, or None if nothing in the plan needs any."""
     settings = plan.settings
-    if settings.calibration is None:
-        return None
-    if not (any(map(_is_calibrated, plan.jobs)) or _static(plan) or "max_size" in settings.options):
-        plan.warnings.append("--calibration had no effect: no weight uses the gptq method")
+    if settings.calibration is None or not plan.needs_data:
         return None
     from onnxq.rewriter.calibration import load_samples
 
     _check_finite(plan.jobs)  # else it would surface much later, as NaN in some activation
     tokenizer, seed = settings.options.get("tokenizer"), settings.options.get("seed", 0)
-    return load_samples(plan.model, settings.calibration, tokenizer=tokenizer, seed=seed)
+    return load_samples(model, settings.calibration, tokenizer=tokenizer, seed=seed)
 
 
 def _check_finite(jobs: Iterable[WeightJob]) -> None:
@@ -39,37 +36,27 @@ def _check_finite(jobs: Iterable[WeightJob]) -> None:
             raise InputError(f"weight '{weight.name}' holds NaN or infinity")
 
 
-def _is_calibrated(job: WeightJob) -> bool:
-    return job.format.method == "gptq" and not job.ready
-
-
-def _static(plan: Plan) -> list[Tensor]:
-    return [
-        edge.tensor
-        for edge in plan.edges
-        if any(rounding.format.static for chain in edge.chains.values() for rounding in chain)
-    ]
-
-
-def static_ranges(plan: Plan, samples: Any) -> Ranges:
+def static_ranges(model: Model, plan: Plan, samples: Any) -> Ranges:
     """The range of each tensor that gets a static scale; a stand-in if there are no samples."""
-    tensors = _static(plan)
+    tensors = plan.static_tensors
     if not tensors or samples is None:
         return dict.fromkeys(tensors, (-1.0, 1.0))
     from onnxq.rewriter.calibration import activation_ranges
 
-    return activation_ranges(plan.model, tensors, samples)
+    return activation_ranges(model, tensors, samples)
 
 
-def quantized_weights(plan: Plan, samples: Any, statistics: Statistics) -> Iterator[Quantized]:
+def quantized_weights(
+    model: Model, plan: Plan, samples: Any, statistics: Statistics
+) -> Iterator[Quantized]:
     """Each job's result, with its statistics recorded on the way."""
-    for job, weight, input_scale in _results(plan, samples):
+    for job, weight, input_scale in _results(model, plan, samples):
         statistics[job] = weight.statistics() | {"scale_type": weight.scales.dtype}
         yield job, weight, input_scale
 
 
-def _results(plan: Plan, samples: Any) -> Iterator[Quantized]:
-    jobs = [job for group in plan.groups for job in group.jobs if not _is_calibrated(job)]
+def _results(model: Model, plan: Plan, samples: Any) -> Iterator[Quantized]:
+    jobs = [job for group in plan.groups for job in group.jobs if not job.calibrated]
     with progress("Quantizing", sum(job.weight.n * job.weight.k for job in jobs)) as advance:
         for job in jobs:
             weight = job.weight
@@ -79,11 +66,13 @@ def _results(plan: Plan, samples: Any) -> Iterator[Quantized]:
                 name = f"weight '{weight.name}'"
                 yield job, quantize_rows(weight.values(), job.format, name=name), None
             advance(weight.n * weight.k)
-    calibrated = [job for job in plan.jobs if _is_calibrated(job)]
+    calibrated = [job for job in plan.jobs if job.calibrated]
     if calibrated:
         from onnxq.rewriter.calibration import calibrated_weights
 
-        yield from calibrated_weights(plan.model, calibrated, samples)
+        yield from calibrated_weights(
+            model, calibrated, samples, channel_scales=plan.settings.channel_scales
+        )
 
 
 def blank_weights(plan: Plan, wide_scales: Container[str] = ()) -> Iterator[Quantized]:
@@ -95,15 +84,15 @@ def blank_weights(plan: Plan, wide_scales: Container[str] = ()) -> Iterator[Quan
     inputs: dict[Tensor, int] = {}
     for job in (job for group in plan.groups for job in group.jobs):
         format, n, k = job.format, job.weight.n, job.weight.k
-        length, packed = format.block_length(n, k), format.bits == 4
+        length, packing = format.block_length(n, k), format.packing
         grid = (1, 1) if format.block_size == "tensor" else (n, -(-k // length))
-        codes = np.zeros((n, -(-k // 2) if packed else k), np.uint8)
+        codes = np.zeros((n, packing.byte_count(k)), np.uint8)
         scales = np.zeros(grid, np.float32 if job.weight.name in wide_scales else np.float16)
         zeros = None if format.symmetric else np.zeros(grid, np.uint8)
         input_scale = None
-        if _is_calibrated(job) and job.direct and len(job.uses) == 1:
+        if plan.settings.channel_scales and job.calibrated and job.direct and len(job.uses) == 1:
             # Distinct for each input, as equal vectors would be stored once.
             number = inputs.setdefault(job.uses[0].input, len(inputs))
             input_scale = np.full(k, number % 2**16, np.uint16).view(np.float16)
-        weight = QuantizedWeight(codes, scales, zeros, format.bits, length, k, packed)
+        weight = QuantizedWeight(codes, scales, zeros, format.bits, length, k, packing.shares_bytes)
         yield job, weight, input_scale

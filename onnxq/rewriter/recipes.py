@@ -3,6 +3,7 @@
 import os
 import re
 import tomllib
+import zlib
 from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
@@ -10,17 +11,11 @@ from typing import Any
 import tomli_w
 
 from onnxq.errors import InputError
-from onnxq.rewriter.settings import (
-    MODEL_OPTIONS,
-    RULE_OPTIONS,
-    Options,
-    Rule,
-    Settings,
-    checked_option,
-)
+from onnxq.rewriter.options import MODEL_OPTIONS, PATH_OPTIONS, RULE_OPTIONS, Option
+from onnxq.rewriter.settings import Options, Rule, Settings, checked_option, merge_options
 
 FORMAT_VERSION = 1
-_PATH_OPTIONS = ("calibration", "tokenizer")
+_RULES = Option("Not an option, but known, so that a misspelling of it gets a suggestion.")
 
 
 def make_settings(options: Options, recipe: str | os.PathLike[str] | None = None) -> Settings:
@@ -29,7 +24,7 @@ def make_settings(options: Options, recipe: str | os.PathLike[str] | None = None
     given = [checked_option(k, v, MODEL_OPTIONS) for k, v in options.items() if v is not None]
     if len(dict(given)) < len(set(map(repr, given))):
         raise InputError("symmetric and asymmetric contradict each other")
-    return Settings({**base, **dict(given)}, tuple(rules))
+    return Settings(merge_options(base, dict(given)), tuple(rules), frozenset(dict(given)))
 
 
 def read_recipe(path: Path) -> tuple[dict[str, Any], list[Rule]]:
@@ -48,8 +43,8 @@ def read_recipe(path: Path) -> tuple[dict[str, Any], list[Rule]]:
             f"{path}, line {_line_of(lines, 'rule', 0)}: start each rule with [[rule]]"
         )
 
-    options = _checked_table(document, {**MODEL_OPTIONS, "rule": ()}, path, lines, 0)
-    for name in _PATH_OPTIONS:  # relative to the recipe; `self` and hub ids stay as they are
+    options = _checked_table(document, {**MODEL_OPTIONS, "rule": _RULES}, path, lines, 0)
+    for name in PATH_OPTIONS:  # relative to the recipe; `self` and hub ids stay as they are
         if name in options and options[name] != "self" and (path.parent / options[name]).exists():
             options[name] = str(path.parent / options[name])
     rules = []
@@ -75,7 +70,7 @@ def _read_text(path: Path) -> str:
 
 def _checked_table(
     table: dict[str, Any],
-    known: Mapping[str, tuple[type, ...]],
+    known: Mapping[str, Option],
     path: Path,
     lines: list[str],
     start: int,
@@ -114,7 +109,7 @@ def _rule_starts(lines: list[str]) -> Iterator[int]:
 def recipe_text(settings: Settings, *, with_folders: bool = True) -> str:
     """A recipe that gives these settings. Without folders it reveals nothing of this machine."""
     options = {name: settings.options[name] for name in MODEL_OPTIONS if name in settings.options}
-    for name in _PATH_OPTIONS:
+    for name in PATH_OPTIONS:
         if name in options and options[name] != "self" and Path(options[name]).exists():
             path = Path(os.path.abspath(options[name]))
             options[name] = os.fsencode(path if with_folders else path.name).decode(
@@ -123,3 +118,15 @@ def recipe_text(settings: Settings, *, with_folders: bool = True) -> str:
     parts = [tomli_w.dumps({"version": FORMAT_VERSION, **options})]
     parts += [f"[[rule]]\n{tomli_w.dumps(dict(rule.options))}" for rule in settings.rules]
     return "\n".join(parts)
+
+
+def stamped(text: str) -> str:
+    """A recipe under a first line by which `is_untouched` knows it."""
+    checksum = zlib.crc32(text.encode())
+    return f"# onnxq wrote this file, and replaces it unless you edit it ({checksum:08x}).\n{text}"
+
+
+def is_untouched(path: Path) -> bool:
+    """Whether a file is a recipe exactly as onnxq wrote it."""
+    text = path.read_text("utf-8", errors="replace") if path.is_file() else ""
+    return text == stamped(text.partition("\n")[2])

@@ -2,51 +2,36 @@
 
 import os
 import re
-from collections.abc import Mapping
-from dataclasses import dataclass, field
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field, replace
 from decimal import Decimal
 from typing import Any
+
+import numpy as np
 
 from onnxq.errors import InputError, check_choice, suggestion
 from onnxq.quant import WeightFormat
 from onnxq.quant.activation import ActivationFormat
+from onnxq.rewriter.options import (
+    ACTIVATION_OPTIONS,
+    MODEL_OPTIONS,
+    PATH_OPTIONS,
+    SELECTOR_OPTIONS,
+    WEIGHT_OPTIONS,
+    Option,
+)
 from onnxq.tagging import split_selectors
 
 Options = Mapping[str, Any]
 
-_SELECTORS = (str, list, tuple)
-_PATH = (str, os.PathLike)
-# Each option, with the types that its value may have.
-WEIGHT_OPTIONS: dict[str, tuple[type, ...]] = {
-    "bits": (int,),
-    "block_size": (int, str),
-    "symmetric": (bool,),
-    "method": (str,),
-    "clip_percentile": (int, float),
-    "compute": (str,),
+# What each of these must be for a float8 format.
+_FLOAT8_NEEDS = {
+    "act_bits": 8,
+    "act_asymmetric": False,
+    "act_stochastic": False,
+    "act_grid": "standard",
 }
-ACTIVATION_OPTIONS: dict[str, tuple[type, ...]] = {
-    "act_format": (str,),
-    "act_bits": (int,),
-    "act_group": (int, str),
-    "act_asymmetric": (bool,),
-    "act_stochastic": (bool,),
-    "act_grid": (str,),
-    "act_static": (bool,),
-}
-_SITE_OPTIONS = {**WEIGHT_OPTIONS, **ACTIVATION_OPTIONS, "seed": (int,)}
-RULE_OPTIONS = {"sites": _SELECTORS, "exclude": _SELECTORS, "skip": (bool,), **_SITE_OPTIONS}
-MODEL_OPTIONS = {
-    "target": (str,),
-    "sites": _SELECTORS,
-    "exclude": _SELECTORS,
-    "fuse": (bool,),
-    "calibration": _PATH,
-    "tokenizer": _PATH,
-    "max_size": (int, str),
-    **_SITE_OPTIONS,
-}
-TARGETS = ("onnxq", "ort", "qdq")
+_TYPE_NAMES: dict[type, str] = {Sequence: "list", os.PathLike: "Path"}
 _SIZE_UNITS = {"": 1, "k": 10**3, "m": 10**6, "g": 10**9, "ki": 2**10, "mi": 2**20, "gi": 2**30}
 
 
@@ -62,6 +47,7 @@ class Settings:
 
     options: Options
     rules: tuple[Rule, ...] = ()
+    flags: frozenset[str] = field(default=frozenset(), compare=False)  # given outside a recipe
 
     def __post_init__(self) -> None:
         self.weight_format({}, table=False)
@@ -76,27 +62,31 @@ class Settings:
         """The calibration source. A size budget cannot be spent without one."""
         return self.options.get("calibration", "self" if "max_size" in self.options else None)
 
+    @property
+    def channel_scales(self) -> bool:
+        return self.options.get("channel_scales", True)
+
     def with_defaults(self) -> "Settings":
         """The same settings, with the main defaults written out."""
         format = self.weight_format({}, table=False)
         defaults = {"target": self.target, "sites": ["weights"], "method": format.method}
-        return Settings({**defaults, "block_size": format.block_size, **self.options}, self.rules)
+        return replace(self, options={**defaults, "block_size": format.block_size, **self.options})
 
     def weight_format(self, overrides: Options, *, table: bool) -> WeightFormat:
         """The format of a weight site. `table` is true for the head and the embeddings."""
         options = merge_options(self.options, overrides)
         bits = overrides.get("bits", 8) if table else options.get("bits", 4)
-        method = options.get("method", "gptq" if self.calibration else "search")
-        if method == "gptq" and not self.calibration:
-            raise InputError("the gptq method needs --calibration: a file, or 'self'")
-        return WeightFormat(
+        format = WeightFormat(
             bits=bits,
             block_size=options.get("block_size", 32),
             # At 8 bits a zero point buys almost no accuracy, and it costs bytes and time.
             symmetric=options.get("symmetric", self.target == "qdq" or bits == 8),
-            method=method,
+            method=options.get("method", "gptq" if self.calibration else "search"),
             clip_percentile=options.get("clip_percentile"),
         )
+        if format.needs_data and not self.calibration:
+            raise InputError(f"the {format.method} method needs --calibration: a file, or 'self'")
+        return format
 
     def activation_format(self, overrides: Options) -> ActivationFormat:
         options = merge_options(self.options, overrides)
@@ -120,43 +110,59 @@ class Settings:
 
 
 def merge_options(earlier: Options, later: Options) -> dict[str, Any]:
-    """Later options win. Choosing float8 also drops the earlier ones that only suit integers."""
-    to_float8 = later.get("act_format", "int") != "int"
-    dropped = ("act_bits", "act_asymmetric", "act_stochastic", "act_grid") if to_float8 else ()
-    return {**{k: v for k, v in earlier.items() if k not in dropped}, **later}
+    """Later options win, also over earlier ones of another name that they rule out."""
+    ruled_out = set()
+    if later.get("act_format", "int") != "int":
+        ruled_out.update(_FLOAT8_NEEDS)
+    if any(later.get(name, needed) != needed for name, needed in _FLOAT8_NEEDS.items()):
+        ruled_out.add("act_format")
+    if later.get("act_static"):
+        ruled_out.add("act_group")
+    if later.get("act_group", "tensor") != "tensor":
+        ruled_out.add("act_static")
+    return {**{name: earlier[name] for name in earlier if name not in ruled_out}, **later}
 
 
-def checked_option(key: str, value: Any, known: Mapping[str, tuple[type, ...]]) -> tuple[str, Any]:
+def checked_option(key: str, value: Any, known: Mapping[str, Option]) -> tuple[str, Any]:
     """One option under its usual name and in its usual form. Raises InputError if it is bad."""
     name = key.replace("-", "_")
+    if isinstance(value, np.generic):
+        value = value.item()
     if name == "asymmetric":
         name, value = "symmetric", (not value if isinstance(value, bool) else value)
     if name not in known:
-        elsewhere = " It applies to the whole model, not to a rule." * (name in MODEL_OPTIONS)
-        raise InputError(f"unknown key '{key}'.{elsewhere or suggestion(name, known)}")
-    types = known[name]
-    if not isinstance(value, types) or (isinstance(value, bool) and bool not in types):
-        wanted = " or ".join(kind.__name__ for kind in types[:2])
+        if name in MODEL_OPTIONS:
+            raise InputError(f"unknown key '{key}'. It applies to the whole model, not to a rule.")
+        raise InputError(f"unknown key '{key}'.{suggestion(name, known)}")
+    option = known[name]
+    if not _has_type(value, option.types):
+        wanted = " or ".join(_TYPE_NAMES.get(kind, kind.__name__) for kind in option.types)
         raise InputError(f"'{key}' must be of type {wanted}; got {value!r}")
-    return name, _checked_value(name, value)
+    return name, _checked_value(name, value, option)
 
 
-def _checked_value(name: str, value: Any) -> Any:
-    if name in ("sites", "exclude"):
+def _has_type(value: Any, types: tuple[type, ...]) -> bool:
+    if isinstance(value, bool):  # which Python counts as an int
+        return bool in types
+    return isinstance(value, types) or (isinstance(value, int) and float in types)
+
+
+def _checked_value(name: str, value: Any, option: Option) -> Any:
+    if option.choices:
+        check_choice(name.replace("_", " "), value, option.choices)
+    elif name in SELECTOR_OPTIONS:
         if not all(isinstance(entry, str) for entry in value):
             raise InputError(f"'{name}' must hold only strings; got {value!r}")
         return split_selectors(value)
-    if name in ("calibration", "tokenizer"):
+    elif name in PATH_OPTIONS:
+        if not os.fspath(value):
+            raise InputError(f"the path given as '{name}' is empty")
         return os.fspath(value)
-    if name == "max_size":
+    elif name == "max_size":
         return parse_size(value)
-    if name == "target":
-        check_choice("the target", value, TARGETS)
-    elif name == "compute":
-        check_choice("compute", value, ("int8", "float"))
     elif name in WEIGHT_OPTIONS:
         return getattr(WeightFormat(**{name: value}), name)
-    elif name in _SITE_OPTIONS and name != "act_static":
+    elif name in (*ACTIVATION_OPTIONS, "seed") and bool not in option.types:
         short = name.removeprefix("act_")
         return getattr(ActivationFormat(**{short: value}), short)
     return value

@@ -46,13 +46,13 @@ def float_constants(model: Model) -> list[Tensor]:
     return [t for t in tensors if getattr(stored_proto(t), "data_type", None) in _FLOAT_TYPES]
 
 
-def weight_reasons(plan: Plan) -> dict[Tensor, str]:
+def weight_reasons(model: Model, plan: Plan) -> dict[Tensor, str]:
     """For the stored tensors behind each weight, why they would stay. Ask before the passes run."""
     shared = {job.weight: "also read in float by another node" for job in plan.jobs}
     return {
         source: reason
-        for weight, reason in (shared | plan.skipped).items()
-        for source in plan.model.constants.sources(weight.root)
+        for weight, reason in {**shared, **plan.skipped}.items()
+        for source in model.constants.sources(weight.root)
     }
 
 
@@ -105,9 +105,12 @@ def describe_plan(plan: Plan, statistics: Statistics) -> dict[str, Any]:
                 "name": weight.name,
                 "sites": [site.label for site in job.sites],
                 "shape": [weight.k, weight.n],
+                "k": weight.k,
+                "n": weight.n,
                 **asdict(job.format),
                 "format": str(job.format),
                 "compute": job.compute,
+                "calibrated": job.calibrated,
                 "bytes": job_bytes(job, job.format, plan.settings.target, scale_type),
                 "relative_error": measured.get("relative_error"),
             }

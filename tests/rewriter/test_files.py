@@ -12,8 +12,8 @@ import onnx
 import pytest
 
 import onnxq
-from onnxq import cli
-from onnxq.graph import save, storage
+from onnxq import cli, files
+from onnxq.graph import storage
 from tests import graphs
 from tests.graphs import node, normal
 
@@ -284,8 +284,8 @@ def test_at_no_moment_is_a_model_paired_with_the_wrong_data(tmp_path, monkeypatc
 
 def test_two_writers_do_not_share_an_output(tmp_path):
     with (
-        save.writing(tmp_path / "m.onnx"),
         pytest.raises(onnxq.InputError, match="another process"),
+        files.staged(tmp_path / "m.onnx"),
     ):
         onnxq.rewrite(two_layers(), tmp_path / "m.onnx")
 

@@ -50,7 +50,11 @@ class Calibrated(NamedTuple):
 
 
 def calibrated_weights(
-    model: Model, jobs: Sequence[WeightJob], samples: Sequence[Sample]
+    model: Model,
+    jobs: Sequence[WeightJob],
+    samples: Sequence[Sample],
+    *,
+    channel_scales: bool = True,
 ) -> Iterator[Calibrated]:
     """Yield each job once, with its weight. The graph must stay unedited until the last."""
     owners = {use: job for job in _jobs_to_calibrate(jobs) for use in job.uses}
@@ -82,7 +86,8 @@ def calibrated_weights(
             groups += _finished_shared(readers, moments, shared)
             for group, rows, moments in groups:
                 data_seen.append((moments.rows, rows.shape[1]))
-                yield from map(swaps.add, _quantize_group(group, rows, moments, group == readers))
+                may_scale = channel_scales and group == readers
+                yield from map(swaps.add, _quantize_group(group, rows, moments, may_scale))
             advance(1)
     _warn_if_scarce(data_seen)
 

@@ -6,6 +6,7 @@ from dataclasses import replace
 from onnxq.graph import Model, Tensor, Variable
 from onnxq.graph.edit import Builder, take_over
 from onnxq.graph.ir import producer
+from onnxq.graph.names import rounding_scope
 from onnxq.rewriter.plan import Plan, RoundedEdge
 from onnxq.rewriter.targets import TARGETS, Target
 from onnxq.rewriter.targets.interface import Rounding
@@ -13,10 +14,10 @@ from onnxq.rewriter.targets.interface import Rounding
 Ranges = Mapping[Tensor, tuple[float, float]]
 
 
-def round_activations(plan: Plan, ranges: Ranges) -> None:
+def round_activations(model: Model, plan: Plan, ranges: Ranges) -> None:
     """`ranges` has the calibrated range of each tensor that gets a static scale."""
     for edge in plan.edges:
-        _round_edge(plan.model, TARGETS[plan.settings.target], edge, ranges.get(edge.tensor))
+        _round_edge(model, TARGETS[plan.settings.target], edge, ranges.get(edge.tensor))
 
 
 def _round_edge(
@@ -29,7 +30,7 @@ def _round_edge(
     for reader, chain in sorted(edge.chains.items(), key=lambda item: item[0] is None):
         node = reader[0] if reader else maker
         assert node is not None
-        builder = Builder(model, node.graph, f"{edge.tensor.name}/round")
+        builder = Builder(model, node.graph, rounding_scope(edge.tensor.name))
         value = source
         for index, rounding in enumerate(chain):
             key = (node.graph, *chain[: index + 1])

@@ -5,8 +5,8 @@ from collections.abc import Iterable
 import onnx
 
 from onnxq import __version__
-from onnxq.graph import to_proto
-from onnxq.graph.edit import rename_duplicate_nodes
+from onnxq.graph import Model, to_proto
+from onnxq.graph.edit import duplicate_nodes
 from onnxq.graph.save import Store
 from onnxq.rewriter.passes.activations import Ranges, round_activations
 from onnxq.rewriter.passes.storing import Quantized, store_weights
@@ -17,18 +17,18 @@ from onnxq.rewriter.targets import TARGETS
 
 
 def apply_plan(
-    plan: Plan, results: Iterable[Quantized], ranges: Ranges, data: Store
+    model: Model, plan: Plan, results: Iterable[Quantized], ranges: Ranges, data: Store
 ) -> onnx.ModelProto:
-    """Edit `plan.model`, and return it as a proto whose large tensors are all in `data`."""
-    model = plan.model
+    """Edit the model, and return it as a proto whose large tensors are all in `data`."""
+    unread_in_source = model.graph.unread()
     # Calibration produces its results as they are consumed, and reads the float graph meanwhile.
-    stored = store_weights(plan, results, data)
-    round_activations(plan, ranges)
-    replace_weights(plan, stored)
+    stored = store_weights(model, plan, results, data)
+    round_activations(model, plan, ranges)
+    replace_weights(model, plan, stored)
+    model.graph.cleanup(keep=unread_in_source)
     if plan.jobs or plan.edges:
-        renamed = rename_duplicate_nodes(model)
-        if renamed:
-            plan.warnings.append(f"renamed {renamed} nodes that had the name of another")
+        for node in duplicate_nodes(model):
+            node.name = model.fresh_name(node.name)
         model.ir_version = max(model.ir_version, TARGETS[plan.settings.target].IR_VERSION)
         model.metadata["onnxq.version"] = __version__
         model.metadata["onnxq.settings"] = recipe_text(

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from onnxq.graph import Product, Tensor
+from onnxq.graph import Model, Product, Tensor
 from onnxq.graph.edit import Builder
 from onnxq.graph.save import Store
 from onnxq.quant import QuantizedWeight
@@ -25,7 +25,7 @@ class StoredGroup:
 
 
 def store_weights(
-    plan: Plan, results: Iterable[Quantized], data: Store
+    model: Model, plan: Plan, results: Iterable[Quantized], data: Store
 ) -> dict[WeightGroup, StoredGroup]:
     """Adds constants to the graph, and leaves the rest of it as it is."""
     target = TARGETS[plan.settings.target]
@@ -38,7 +38,7 @@ def store_weights(
         if not all(part in waiting for part in group.jobs):
             continue
         first = group.jobs[0]
-        builder = Builder(plan.model, plan.model.graph, first.weight.name)
+        builder = Builder(model, model.graph, first.weight.name)
         joined = stack_rows([waiting.pop(part) for part in group.jobs], interleave=bool(group.gate))
         use = next((use for use in first.uses if isinstance(use, Product)), first.uses[0])
         order = first.ready.order if first.ready else None

@@ -1,15 +1,19 @@
-"""Make each use of a weight read its quantized form.
+"""Make each use of a weight read its quantized form. There are four cases:
 
-A product or a lookup becomes the target's own node where there is one. Any other use, such as an
-Einsum that is no plain matrix product, keeps its node and reads the dequantized matrix.
+- a fused group of products becomes one node of the target's;
+- so does a lone product;
+- so does a lookup of rows;
+- any other use, such as an Einsum that is no plain matrix product, or any use with the `qdq`
+  target, keeps its node and reads the dequantized matrix.
 """
 
 from collections.abc import Mapping
+from typing import TypeGuard
 
 import numpy as np
 
-from onnxq.graph import Graph, Lookup, Node, Product, Tensor, Use
-from onnxq.graph.edit import Builder, remove_unused, take_over
+from onnxq.graph import Graph, Lookup, Model, Node, Product, Tensor, Use
+from onnxq.graph.edit import Builder, fold_shape_readers, take_over
 from onnxq.graph.ir import producer
 from onnxq.rewriter.passes.storing import StoredGroup
 from onnxq.rewriter.plan import Plan, WeightGroup, WeightJob
@@ -24,30 +28,26 @@ from onnxq.rewriter.targets import (
 )
 
 
-def replace_weights(plan: Plan, stored: Mapping[WeightGroup, StoredGroup]) -> None:
-    model, name = plan.model, plan.settings.target
-    target = MATMUL_TARGETS.get(name)
-    old_constants: list[Tensor] = []
+def replace_weights(model: Model, plan: Plan, stored: Mapping[WeightGroup, StoredGroup]) -> None:
+    """Leaves the float weights unread, for `Graph.cleanup` to remove."""
+    target = MATMUL_TARGETS.get(plan.settings.target)
+    operands = [use.node.inputs[use.slot] for job in plan.jobs for use in job.uses]
+    fold_shape_readers(model, operands)
     prepared: dict[tuple[object, ...], Tensor] = {}
     for group in plan.groups:
         weight, job = stored[group].weight, group.jobs[0]
-        nodes = [use.node for part in group.jobs for use in part.uses]
-        nodes += [*(member.last for member in group.members), *group.tail]
-        old_constants += [t for node in nodes for t in node.inputs if model.constants.is_fixed(t)]
         matrices: dict[tuple[Graph, np.dtype], Tensor] = {}
         for use in job.uses:
             builder = Builder(model, use.node.graph, use.node.name or use.output.name)
             _prepare_input(builder, use, stored[group], prepared)
             if target and group.members:
                 _fused_product(builder, target, group, weight)
-            elif target and isinstance(use, Product) and _has_own_node(use):
-                lower = _merged_product if use.spelling.row_axes else _product
-                lower(builder, target, job, use, weight)
-            elif target and isinstance(use, Lookup) and use.rows_are_outputs and not use.crosswise:
-                _replace([use.node], [target.lookup(builder, use.input, weight, _type(use))])
+            elif target and _is_lone_product(use):
+                _lone_product(builder, target, job, use, weight)
+            elif target and _is_row_lookup(use):
+                _row_lookup(builder, target, use, weight)
             else:
-                _read_dequantized(builder, TARGETS[name], use, weight, matrices)
-    remove_unused(model, old_constants)
+                _read_dequantized(builder, TARGETS[plan.settings.target], use, weight, matrices)
 
 
 def _type(use: Use) -> np.dtype:
@@ -86,7 +86,18 @@ def _replace(nodes: list[Node], results: list[Tensor], outputs: list[Tensor] | N
     new.metadata = first.metadata if len(outputs) == 1 else {}
 
 
-def _has_own_node(use: Product) -> bool:
+def _is_row_lookup(use: Use) -> bool:
+    return isinstance(use, Lookup) and use.rows_are_outputs and not use.crosswise
+
+
+def _row_lookup(b: Builder, target: MatMulTarget, use: Use, weight: StoredWeight) -> None:
+    _replace([use.node], [target.lookup(b, use.input, weight, _type(use))])
+
+
+def _is_lone_product(use: Use) -> TypeGuard[Product]:
+    """Whether the target's product, with a few standard nodes around it, can stand for a use."""
+    if not isinstance(use, Product):
+        return False
     spelling = use.spelling
     swaps_axes = spelling.transpose_input or spelling.transpose_output
     is_opaque = spelling.opaque and not spelling.plain_when_merged
@@ -103,7 +114,14 @@ def _swap_last_axes(b: Builder, x: Tensor, rank: int) -> Tensor:
     return b.op("Transpose", x, perm=[*range(rank - 2), rank - 1, rank - 2]) if rank > 1 else x
 
 
-def _product(
+def _lone_product(
+    b: Builder, target: MatMulTarget, job: WeightJob, use: Product, weight: StoredWeight
+) -> None:
+    lower = _merged_product if use.spelling.row_axes else _matrix_product
+    lower(b, target, job, use, weight)
+
+
+def _matrix_product(
     b: Builder, target: MatMulTarget, job: WeightJob, use: Product, weight: StoredWeight
 ) -> None:
     spelling, dtype, rank = use.spelling, _type(use), _input_rank(use) or 0

@@ -6,7 +6,7 @@ from dataclasses import replace
 
 import numpy as np
 
-from onnxq.errors import InputError
+from onnxq.errors import InputError, some
 from onnxq.graph import Tensor
 from onnxq.graph.ir import producer
 from onnxq.graph.matrices import FLOAT_TYPES
@@ -44,11 +44,6 @@ def plan_activations(
                     chain.append(rounding)
     warnings = [f"rounded already, and left as they are: {some(already)}"] if already else []
     return list(edges.values()), roundings, warnings
-
-
-def some(labels: list[str], most: int = 6) -> str:
-    more = f" and {len(labels) - most} more" if len(labels) > most else ""
-    return ", ".join(labels[:most]) + more
 
 
 def _rounding_of(site: Site, picked: Picked, settings: Settings) -> Rounding:

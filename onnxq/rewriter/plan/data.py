@@ -1,11 +1,11 @@
 """What a plan holds."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 
 import numpy as np
 
-from onnxq.graph import Model, Node, Product, Tensor, Use, Weight
+from onnxq.graph import Node, Product, Tensor, Use, Weight
 from onnxq.quant import QuantizedWeight, WeightFormat
 from onnxq.rewriter.settings import Settings
 from onnxq.rewriter.targets.interface import Rounding
@@ -36,6 +36,11 @@ class WeightJob:
     compute: str
     ready: ReadyWeight | None = None
     pinned: bool = False  # a rule gave it its bits or block size, which a budget then leaves alone
+
+    @property
+    def calibrated(self) -> bool:
+        """Whether its codes are chosen with data."""
+        return self.format.needs_data and not self.ready
 
     @property
     def direct(self) -> bool:
@@ -77,16 +82,31 @@ class RoundedEdge:
     chains: dict[Reader, list[Rounding]] = field(default_factory=dict)
 
 
-@dataclass
+@dataclass(frozen=True)
 class Plan:
-    model: Model
+    """What will be done to the model that it was made for. Nothing changes it once it is made."""
+
     settings: Settings
-    sites: list[Site]  # all that the model has
-    jobs: list[WeightJob]
-    groups: list[WeightGroup]
-    skipped: dict[Weight, str]  # the reason that each stays as it is
-    edges: list[RoundedEdge]
-    rounded_sites: dict[Site, Rounding]
-    hidden_sites: list[Site]  # selected, but inside a fused op
+    sites: Sequence[Site]  # all that the model has
+    jobs: Sequence[WeightJob]
+    groups: Sequence[WeightGroup]
+    skipped: Mapping[Weight, str]  # the reason that each stays as it is
+    edges: Sequence[RoundedEdge]
+    rounded_sites: Mapping[Site, Rounding]
+    hidden_sites: Sequence[Site]  # selected, but inside a fused op
     opset: int  # what the emitted nodes need
-    warnings: list[str]
+    notes: tuple[str, ...] = ()  # what the user should be warned of
+
+    @property
+    def static_tensors(self) -> list[Tensor]:
+        """Those that are rounded with a scale which calibration fixes."""
+        return [
+            edge.tensor
+            for edge in self.edges
+            if any(rounding.format.static for chain in edge.chains.values() for rounding in chain)
+        ]
+
+    @property
+    def needs_data(self) -> bool:
+        has_budget = "max_size" in self.settings.options
+        return has_budget or any(job.calibrated for job in self.jobs) or bool(self.static_tensors)

@@ -101,8 +101,8 @@ def job_bytes(job: WeightJob, format: WeightFormat, target: str, scale_type: np.
     if target == "qdq":  # its scales have the model's type, and it has no longest block
         size = min(length, k)
         scale_type = scale_type if job.uses[0].dtype == scale_type else np.dtype(np.float32)
-    codes = -(-k // size) * size * format.bits // 8
+    codes = format.packing.byte_count(-(-k // size) * size)
     blocks = -(-k // length)
-    zeros = 0 if format.symmetric else -(-blocks * format.bits // 8)
+    zeros = 0 if format.symmetric else format.packing.byte_count(blocks)
     grid_rows = 1 if format.block_size == "tensor" else n
     return n * codes + grid_rows * (blocks * scale_type.itemsize + zeros)

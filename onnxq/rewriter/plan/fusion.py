@@ -104,7 +104,7 @@ def _sibling_key(member: Member, edges: Edges) -> Hashable:
     )
     place = (use.node.graph, site.layer, _SIBLINGS[site.name])
     # Calibration may scale the input of the weights that it handles.
-    return (place, use.input, roundings, layout, ready, format.method == "gptq")
+    return (place, use.input, roundings, layout, ready, job.calibrated)
 
 
 def _fuse(model: Model, members: list[Member], edges: Edges, taken: set[Node]) -> WeightGroup:

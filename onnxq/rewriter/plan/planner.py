@@ -1,29 +1,31 @@
 """From a model and settings to a plan. Whatever must be refused is refused here."""
 
 from collections.abc import Mapping
+from dataclasses import replace
 
 from onnxq.errors import InputError
 from onnxq.graph import Model, find_weights, infer_types
 from onnxq.graph.opset import raise_opset
-from onnxq.graph.products import is_quantized_op
-from onnxq.rewriter.plan.activations import plan_activations, some
+from onnxq.rewriter.plan.activations import plan_activations
 from onnxq.rewriter.plan.data import Plan, ReadyWeight, WeightGroup
 from onnxq.rewriter.plan.formats import plan_weights
 from onnxq.rewriter.plan.fusion import plan_fusions
+from onnxq.rewriter.plan.notes import notes_on
 from onnxq.rewriter.plan.selection import is_weight_site, pick_sites
-from onnxq.rewriter.settings import ACTIVATION_OPTIONS, Settings
+from onnxq.rewriter.settings import Settings
 from onnxq.rewriter.targets import TARGETS
 from onnxq.tagging import tag
 
 
 def make_plan(
     model: Model, settings: Settings, ready: Mapping[str, ReadyWeight] | None = None
-) -> Plan:
-    """If the opset must rise, the plan is for a converted model: use `plan.model`."""
+) -> tuple[Model, Plan]:
+    """The model that the plan is for, which is a converted one if the opset must rise."""
     plan = _plan_as_is(model, settings, ready or {})
     if plan.opset > model.opset:
-        plan = _plan_as_is(raise_opset(model, plan.opset), settings, ready or {})
-    return plan
+        model = raise_opset(model, plan.opset)
+        plan = _plan_as_is(model, settings, ready or {})
+    return model, plan
 
 
 def _plan_as_is(model: Model, settings: Settings, ready: Mapping[str, ReadyWeight]) -> Plan:
@@ -33,10 +35,10 @@ def _plan_as_is(model: Model, settings: Settings, ready: Mapping[str, ReadyWeigh
     weights = find_weights(model)
     sites = tag(model, weights)
     picked, excluded = pick_sites(model, sites, settings)
-    jobs, skipped, weight_warnings = plan_weights(
+    jobs, skipped, weight_notes = plan_weights(
         model, weights, sites, picked, excluded, settings, ready
     )
-    edges, roundings, rounding_warnings = plan_activations(picked, settings)
+    edges, roundings, rounding_notes = plan_activations(picked, settings)
 
     hidden = [site for site in picked if site.hidden and not is_weight_site(site)]
     if hidden and len(hidden) == len(picked):
@@ -47,48 +49,15 @@ def _plan_as_is(model: Model, settings: Settings, ready: Mapping[str, ReadyWeigh
         groups = plan_fusions(model, jobs, edges)
     else:
         groups = [WeightGroup([job]) for job in jobs]
-    warnings = weight_warnings + rounding_warnings
     plan = Plan(
-        model,
-        settings,
-        sites,
-        jobs,
-        groups,
-        skipped,
-        edges,
-        roundings,
-        hidden,
-        max(opsets),
-        warnings,
+        settings=settings,
+        sites=sites,
+        jobs=jobs,
+        groups=groups,
+        skipped=skipped,
+        edges=edges,
+        rounded_sites=roundings,
+        hidden_sites=hidden,
+        opset=max(opsets),
     )
-    warnings += _warnings(plan)
-    return plan
-
-
-def _warnings(plan: Plan) -> list[str]:
-    options, target = plan.settings.options, plan.settings.target
-    formats = {job.format for job in plan.jobs}
-    unused = [f"--{name.replace('_', '-')}" for name in options if name in ACTIVATION_OPTIONS]
-    hidden = some([f"{site.label} (in {site.hidden})" for site in plan.hidden_sites], most=3)
-    is_idle = not (plan.jobs or plan.edges)
-    was_quantized = is_idle and any(map(is_quantized_op, plan.model.nodes()))
-    cause = " that is not already quantized" if was_quantized else ""
-    messages = {
-        f"there is nothing to quantize{cause}: the model is copied as it is": is_idle,
-        f"{some(unused)} had no effect: no activation site is selected. "
-        "Try --sites weights,linear_in": unused and not plan.edges,
-        f"not rounded, because they are inside fused ops: {hidden}": plan.hidden_sites,
-        "TensorRT refuses asymmetric weights; OpenVINO and ONNX Runtime accept them": (
-            target == "qdq" and not all(format.symmetric for format in formats)
-        ),
-        "TensorRT refuses asymmetric activations; OpenVINO and ONNX Runtime accept them": (
-            target == "qdq" and any(r.format.asymmetric for r in plan.rounded_sites.values())
-        ),
-        "--compute has no effect with --target qdq: the runtime decides how to multiply": (
-            target == "qdq" and "compute" in options
-        ),
-        "stochastic rounding has no function body: the model needs onnxq's op library": any(
-            rounding.format.stochastic for rounding in plan.rounded_sites.values()
-        ),
-    }
-    return [message for message, applies in messages.items() if applies]
+    return replace(plan, notes=(*weight_notes, *rounding_notes, *notes_on(model, plan, picked)))

@@ -5,14 +5,8 @@ from typing import Any
 
 from onnxq.errors import InputError
 from onnxq.graph import Model
-from onnxq.rewriter.settings import (
-    ACTIVATION_OPTIONS,
-    WEIGHT_OPTIONS,
-    Options,
-    Rule,
-    Settings,
-    merge_options,
-)
+from onnxq.rewriter.options import ACTIVATION_OPTIONS, WEIGHT_OPTIONS
+from onnxq.rewriter.settings import Options, Rule, Settings, merge_options
 from onnxq.tagging import Site, select
 
 Picked = dict[Site, dict[str, Any]]
@@ -51,7 +45,7 @@ def _rule_sites(model: Model, sites: Sequence[Site], options: Options) -> list[S
         given = [name for name in options if name in names]
         if given and not any(is_weight_site(site) == of_weights for site in found):
             kind = "weight" if of_weights else "activation"
-            hint = " For activations it is 'act_bits'." * (given[0] == "bits")
+            hint = " For activations it is 'act_bits'." if given[0] == "bits" else ""
             raise InputError(f"'{given[0]}' is for {kind} sites, and the rule selects none.{hint}")
         if given:
             wanted.add(of_weights)

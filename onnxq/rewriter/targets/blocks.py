@@ -6,7 +6,7 @@ from onnxq.errors import InputError
 from onnxq.graph import Tensor, Use
 from onnxq.graph.edit import Builder
 from onnxq.graph.save import Store
-from onnxq.quant import QuantizedWeight, pack_nibbles
+from onnxq.quant import QuantizedWeight
 from onnxq.quant.format import BLOCK_SIZES
 from onnxq.rewriter.targets.interface import StoredWeight, add_initializer
 
@@ -26,29 +26,29 @@ def kernel_block(block_size: int, k: int) -> int:
 
 def store(b: Builder, data: Store, weight: QuantizedWeight, use: Use) -> StoredWeight:
     weight = weight.pack()
-    n, k, bits = weight.n, weight.k, weight.bits
+    n, k, packing = weight.n, weight.k, weight.packing
     size = kernel_block(weight.block_size, k)
     blocks = -(-k // size)
-    codes, padding = weight.codes, blocks * size * bits // 8 - weight.codes.shape[1]
+    codes, padding = weight.codes, packing.byte_count(blocks * size) - weight.codes.shape[1]
     if padding:
         codes = np.pad(codes, ((0, 0), (0, padding)))
 
     def add_grid(word: str, grid: np.ndarray, packed: bool) -> Tensor:
-        width = -(-blocks // 2) if packed else blocks
+        width = packing.byte_count(blocks) if packed else blocks
         if grid.shape[1] == 1 and (len(grid), 1) != (n, width):
             # One value a row stays that small in the file; runtimes expand it as they load.
-            single = grid | grid << 4 if packed else grid
+            single = packing.pack(np.repeat(grid, 8, axis=1))[:, :1] if packed else grid
             return b.op("Expand", add_initializer(b, data, word, single), [n, width])
         grid = np.repeat(grid, -(-weight.block_size // size), axis=1)[:, :blocks]
-        return add_initializer(b, data, word, pack_nibbles(grid) if packed else grid)
+        return add_initializer(b, data, word, packing.pack(grid) if packed else grid)
 
     return StoredWeight(
         codes=add_initializer(b, data, "codes", codes.reshape(n, blocks, -1)),
-        scales=add_grid("scales", weight.scales, False),
-        zeros=None if weight.zeros is None else add_grid("zeros", weight.zeros, bits == 4),
+        scales=add_grid("scales", weight.scales, packed=False),
+        zeros=None if weight.zeros is None else add_grid("zeros", weight.zeros, packed=True),
         n=n,
         k=k,
-        bits=bits,
+        bits=weight.bits,
         block_size=size,
         scale_type=weight.scales.dtype,
     )

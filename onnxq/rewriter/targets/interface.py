@@ -6,7 +6,7 @@ from typing import Protocol
 import numpy as np
 from onnx import helper
 
-from onnxq.graph import Constant, Tensor, Use
+from onnxq.graph import Tensor, Use
 from onnxq.graph.edit import Builder
 from onnxq.graph.save import Store
 from onnxq.quant import QuantizedWeight
@@ -90,6 +90,4 @@ def add_initializer(
     proto = data.tensor(
         b.fresh_name(word), data_type, values.shape if dims is None else dims, values
     )
-    constant = Constant(proto)
-    b.graph.initializers[constant] = None
-    return constant
+    return b.graph.add_constant(proto)

@@ -7,7 +7,7 @@ from onnxq.errors import InputError
 from onnxq.graph import Tensor, Use
 from onnxq.graph.edit import Builder
 from onnxq.graph.save import Store
-from onnxq.quant import QuantizedWeight, pack_nibbles
+from onnxq.quant import QuantizedWeight
 from onnxq.quant.activation import ActivationFormat
 from onnxq.rewriter.targets import ort
 from onnxq.rewriter.targets.interface import Rounding, StoredWeight, add_initializer
@@ -15,6 +15,8 @@ from onnxq.rewriter.targets.rounding import FLOAT8_TYPES, level_range, round_wit
 
 IR_VERSION = 10
 WEIGHT_OPSET = 21  # for INT4 and blocks
+
+BLOCKED_BITS = (4,)  # the widths for which TensorRT has blocks
 
 # By bits, then by whether the grid is symmetric.
 _CODE_TYPES = {
@@ -28,13 +30,13 @@ def store(b: Builder, data: Store, weight: QuantizedWeight, use: Use) -> StoredW
     bits, size = weight.bits, min(weight.block_size, weight.k)
     codes, scales, zeros = weight.unpacked_codes(), weight.scales, weight.zeros
     if zeros is None:
-        codes = codes ^ np.uint8(1 << (bits - 1))  # from offset binary to two's complement
+        codes = codes ^ np.uint8(weight.packing.middle)  # from offset binary to two's complement
     # TensorRT and OpenVINO take whole blocks only; `dequantize` slices the padding off.
     if weight.k % size:
         codes = np.pad(codes, ((0, 0), (0, -weight.k % size)))
     is_blocked = scales.shape[1] > 1
-    # TensorRT has blocks for INT4 but not for INT8, so an 8-bit block becomes a channel of its own.
-    blocks_as_channels = is_blocked and bits == 8
+    # At any other width, each block becomes a channel of its own.
+    blocks_as_channels = is_blocked and bits not in BLOCKED_BITS
     transposed = use.swapped and not blocks_as_channels
 
     def arrange(grid: np.ndarray) -> np.ndarray:
@@ -43,7 +45,7 @@ def store(b: Builder, data: Store, weight: QuantizedWeight, use: Use) -> StoredW
         return grid.reshape(() if grid.size == 1 else -1)
 
     def add_codes(word: str, values: np.ndarray) -> Tensor:
-        raw = pack_nibbles(values.reshape(-1)) if bits == 4 else values
+        raw = weight.packing.pack(values.reshape(-1))
         return add_initializer(b, data, word, raw, _CODE_TYPES[bits][zeros is None], values.shape)
 
     # The scales' type is the output's. Scales that float16 cannot hold go through float32.
@@ -68,7 +70,7 @@ def dequantize(b: Builder, weight: StoredWeight, dtype: np.dtype) -> Tensor:
     rank = len(weight.scales.shape)
     attrs = [{}, {"axis": 1 - k_axis}, {"axis": k_axis, "block_size": weight.block_size}][rank]
     matrix: Tensor = b.op("DequantizeLinear", weight.codes, weight.scales, weight.zeros, **attrs)
-    if weight.bits == 8 and weight.block_size < weight.k:
+    if weight.bits not in BLOCKED_BITS and weight.block_size < weight.k:
         matrix = b.op("Reshape", matrix, [weight.n, -1])
     if weight.k % weight.block_size:
         matrix = b.slice(matrix, k_axis, 0, weight.k)

@@ -1,0 +1,129 @@
+"""Each option of a rewrite, declared once.
+
+A line here is a flag of `onnxq rewrite`, a keyword of `onnxq.rewrite` and a key of a recipe. This
+file imports nothing heavy, because `onnxq --help` reads it.
+"""
+
+import os
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from types import NoneType
+from typing import Annotated, TypedDict, get_args, get_origin, get_type_hints
+
+Selectors = str | Sequence[str]
+FilePath = str | os.PathLike[str]
+
+
+@dataclass(frozen=True)
+class Option:
+    help: str
+    values: str = ""  # as the help shows them; a switch has none
+    choices: tuple[str, ...] = ()  # if no format class checks the value
+    opposite: str = ""  # a switch's other flag, if that is not --no-NAME
+    types: tuple[type, ...] = ()  # filled in from the annotation
+
+
+class _Selection(TypedDict, total=False):
+    sites: Annotated[
+        Selectors | None, Option("Such as linear,linear_in. Default: weights.", "SELECTORS")
+    ]
+    exclude: Annotated[Selectors | None, Option("Such as mlp_down@0.", "SELECTORS")]
+
+
+class _Graph(TypedDict, total=False):
+    target: Annotated[
+        str | None,
+        Option(
+            "Our ops (default), ONNX Runtime's, or standard ONNX.", choices=("onnxq", "ort", "qdq")
+        ),
+    ]
+    fuse: Annotated[bool | None, Option("Fuse q/k/v, gate/up, bias and residual (default).")]
+
+
+class _Weights(TypedDict, total=False):
+    method: Annotated[
+        str | None, Option("Default: search, or gptq when calibrating.", "search|rtn|gptq")
+    ]
+    bits: Annotated[int | None, Option("For the linears. Default: 4.", "4|8")]
+    block_size: Annotated[
+        int | str | None, Option("32 (default), 16, 64, 128, auto, channel or tensor.", "SIZE")
+    ]
+    symmetric: Annotated[
+        bool | None,
+        Option("Default: asymmetric at 4 bits, except for qdq.", opposite="asymmetric"),
+    ]
+    clip_percentile: Annotated[
+        float | None, Option("Take each block's range from its central P%, such as 99.9.", "P")
+    ]
+    compute: Annotated[
+        str | None,
+        Option("How the CPU kernel multiplies. Default: int8.", choices=("int8", "float")),
+    ]
+
+
+class _Calibration(TypedDict, total=False):
+    calibration: Annotated[
+        FilePath | None, Option("Text, .jsonl or .npz; or text that the model writes.", "FILE|self")
+    ]
+    tokenizer: Annotated[
+        FilePath | None, Option("For calibration text. Default: the one beside MODEL.", "SOURCE")
+    ]
+    channel_scales: Annotated[
+        bool | None, Option("Let calibration scale a product's input channels (default).")
+    ]
+    max_size: Annotated[
+        int | str | None, Option("Spend a budget, such as 106MB, where it helps most.", "SIZE")
+    ]
+
+
+class _Activations(TypedDict, total=False):
+    act_format: Annotated[str | None, Option("Default: int.", "int|e4m3|e5m2")]
+    act_bits: Annotated[int | None, Option("Default: 8.", "2..16")]
+    act_group: Annotated[
+        int | str | None, Option("The values that share a scale. Default: token.", "token|tensor|N")
+    ]
+    act_asymmetric: Annotated[bool | None, Option("Default: symmetric.", opposite="act-symmetric")]
+    act_stochastic: Annotated[bool | None, Option("Default: nearest.", opposite="act-nearest")]
+    act_grid: Annotated[str | None, Option("Default: standard.", "standard|deepspeed")]
+    act_static: Annotated[
+        bool | None, Option("Default: static for qdq when calibrating.", opposite="act-dynamic")
+    ]
+
+
+class _Seed(TypedDict, total=False):
+    seed: Annotated[int | None, Option("For stochastic rounding and calibration. Default: 0.", "N")]
+
+
+class _Flags(_Selection, _Graph, _Weights, _Calibration, _Activations, _Seed):
+    pass
+
+
+class _RuleKeys(_Selection, _Weights, _Activations, _Seed, total=False):
+    skip: Annotated[bool | None, Option("Leave the sites as they are.")]
+
+
+class Keywords(_Flags, total=False):
+    """None means the recipe's value, or else the default."""
+
+    asymmetric: bool | None  # the opposite of `symmetric`
+
+
+def _declared(group: type) -> dict[str, Option]:
+    options = {}
+    for name, hint in get_type_hints(group, include_extras=True).items():
+        union, option = get_args(hint)
+        types = (get_origin(kind) or kind for kind in get_args(union) if kind is not NoneType)
+        options[name] = replace(option, types=tuple(types))
+    return options
+
+
+MODEL_OPTIONS = _declared(_Flags)
+RULE_OPTIONS = _declared(_RuleKeys)
+WEIGHT_OPTIONS = _declared(_Weights)
+ACTIVATION_OPTIONS = _declared(_Activations)
+SELECTOR_OPTIONS = _declared(_Selection)
+PATH_OPTIONS = [name for name, option in MODEL_OPTIONS.items() if os.PathLike in option.types]
+
+
+def flag(name: str) -> str:
+    return f"--{name.replace('_', '-')}"

@@ -1,0 +1,59 @@
+"""What a user should know of a plan: options that do nothing, and limits of the result."""
+
+from collections.abc import Iterator
+
+from onnxq.errors import some
+from onnxq.graph import Model
+from onnxq.graph.edit import duplicate_nodes
+from onnxq.graph.products import is_quantized_op
+from onnxq.rewriter.options import ACTIVATION_OPTIONS, WEIGHT_OPTIONS, flag
+from onnxq.rewriter.plan.data import Plan
+from onnxq.rewriter.plan.selection import Picked
+
+
+def notes_on(model: Model, plan: Plan, picked: Picked) -> Iterator[str]:
+    if not (plan.jobs or plan.edges):
+        cause = " that is not already quantized" if any(map(is_quantized_op, model.nodes())) else ""
+        yield f"there is nothing to quantize{cause}: the model is copied as it is"
+    elif duplicates := duplicate_nodes(model):
+        yield f"renamed {len(duplicates)} nodes that had the name of another"
+    yield from _idle_options(plan)
+    yield from _overruled_flags(plan, picked)
+    if plan.hidden_sites:
+        hidden = some([f"{site.label} (in {site.hidden})" for site in plan.hidden_sites], most=3)
+        yield f"not rounded, because they are inside fused ops: {hidden}"
+    if any(rounding.format.stochastic for rounding in plan.rounded_sites.values()):
+        yield "stochastic rounding has no function body: the model needs onnxq's op library"
+    if plan.settings.target == "qdq":
+        if not all(job.format.symmetric for job in plan.jobs):
+            yield "TensorRT refuses asymmetric weights; OpenVINO and ONNX Runtime accept them"
+        if any(rounding.format.asymmetric for rounding in plan.rounded_sites.values()):
+            yield "TensorRT refuses asymmetric activations; OpenVINO and ONNX Runtime accept them"
+
+
+def _idle_options(plan: Plan) -> Iterator[str]:
+    settings = plan.settings
+    for_activations = [flag(name) for name in settings.options if name in ACTIVATION_OPTIONS]
+    if for_activations and not plan.edges:
+        yield (
+            f"{some(for_activations)} had no effect: no activation site is selected. "
+            "Try --sites weights,linear_in"
+        )
+    for_weights = [flag(name) for name in WEIGHT_OPTIONS if name in settings.flags]
+    if for_weights and plan.edges and not plan.jobs:
+        yield f"{some(for_weights)} had no effect: no weight is quantized"
+    if settings.calibration and not plan.needs_data:
+        yield "--calibration had no effect: no weight uses the gptq method"
+    if "tokenizer" in settings.flags and not settings.calibration:
+        yield "--tokenizer had no effect: it is for the text of --calibration"
+    if settings.target == "qdq" and "compute" in settings.options and plan.jobs:
+        yield "--compute has no effect with --target qdq: the runtime decides how to multiply"
+
+
+def _overruled_flags(plan: Plan, picked: Picked) -> Iterator[str]:
+    weight_sites = [site for job in plan.jobs for site in job.sites]
+    for names, sites in ((WEIGHT_OPTIONS, weight_sites), (ACTIVATION_OPTIONS, plan.rounded_sites)):
+        for name in sorted(plan.settings.flags.intersection(names)):
+            given = plan.settings.options[name]
+            if sites and all(picked.get(site, {}).get(name, given) != given for site in sites):
+                yield f"{flag(name)} had no effect: the recipe's rules set {name} for every site"
