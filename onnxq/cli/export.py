@@ -29,6 +29,9 @@ def command(
             help="How the CPU multiplies a 4-bit checkpoint; int8 is faster.  [default: float]",
         ),
     ] = None,
+    revision: Annotated[
+        str | None, typer.Option(metavar="NAME", help="A branch, tag or commit of the hub id.")
+    ] = None,
     trust_remote_code: Annotated[
         bool, typer.Option("--trust-remote-code", help="Run the Python code that SOURCE brings.")
     ] = False,
@@ -44,6 +47,7 @@ def command(
         cache=cache,
         target=target,
         compute=compute,
+        revision=revision,
         trust_remote_code=trust_remote_code,
     )
     if json:

@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from onnxq.data.tokenizer import is_hub_id
+from onnxq.data.hub import is_hub_id
 from onnxq.errors import InputError, require
 from onnxq.graph import Model, ModelSource
 from onnxq.running import runtime

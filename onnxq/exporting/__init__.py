@@ -6,7 +6,8 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-from onnxq.data.tokenizer import companion_json
+from onnxq.data.companions import companion_json
+from onnxq.data.hub import is_hub_id
 from onnxq.errors import InputError, check_choice, require
 
 
@@ -20,13 +21,15 @@ def export(
     dynamic_axes: Mapping[str, Mapping[int, str]] | None = None,
     target: str | None = None,
     compute: str | None = None,
+    revision: str | None = None,
     trust_remote_code: bool = False,
 ) -> dict[str, Any]:
     """Write `output`/model.onnx, check it against torch, and return what was written.
 
     `source` is a Hugging Face id, folder or loaded model, or any torch module with
     `example_inputs` (a tensor, a tuple or a dict). `target` and `compute` apply to 4-bit
-    checkpoints. If the check fails, `CheckFailed` is raised and nothing is written.
+    checkpoints, and `revision` to a hub id. If the check fails, `CheckFailed` is raised and nothing
+    is written.
     """
     started = time.perf_counter()
     check_choice("dtype", dtype, ("float32", "float16"))
@@ -38,6 +41,10 @@ def export(
         raise InputError(f"output must be the path of a folder; got {type(output).__name__}")
     if dynamic_axes is not None and example_inputs is None:
         raise InputError("dynamic_axes goes with example_inputs")
+    if not isinstance(dynamic_axes, Mapping | None):
+        raise InputError(f"dynamic_axes must be a dict; got {type(dynamic_axes).__name__}")
+    if revision is not None:
+        source = _at_revision(source, revision)
     if isinstance(source, str | os.PathLike):
         if example_inputs is not None:
             raise InputError("example_inputs goes with a torch module, not with a folder or id")
@@ -55,6 +62,14 @@ def export(
         source, Path(output), example_inputs, dtype, cache, axes, target, compute, trust_remote_code
     )
     return run(request) | {"seconds": time.perf_counter() - started}
+
+
+def _at_revision(source: Any, revision: str) -> str:
+    if not is_hub_id(source) or "@" in source:
+        raise InputError("--revision goes with a plain hub id, not with a folder or a module")
+    if not isinstance(revision, str) or not is_hub_id(f"{source}@{revision}"):
+        raise InputError(f"--revision must name a branch, tag or commit; got {revision!r}")
+    return f"{source}@{revision}"
 
 
 def _check_source(source: str) -> None:

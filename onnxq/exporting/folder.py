@@ -2,21 +2,22 @@
 
 import os
 import shutil
-import tempfile
-from collections.abc import Iterator
-from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
+import onnx
 import onnx_ir as ir
 import transformers
 
-from onnxq.data.tokenizer import companion_file
-from onnxq.errors import InputError, warn
+from onnxq.data import hub
+from onnxq.data.companions import companion_file
+from onnxq.errors import warn
 from onnxq.exporting.quiet import first_line
+from onnxq.graph import storage
+from onnxq.graph.output import usual_data_path
+from onnxq.graph.save import save_proto
 
 MODEL = "model.onnx"
-DATA = f"{MODEL}.data"
 
 _EXTERNAL_FROM = 64_000_000  # bytes of weights; a smaller model is one file
 _COPIED = ("config.json", "generation_config.json", "preprocessor_config.json")
@@ -24,36 +25,23 @@ _VOCABULARIES = ("tokenizer.json", "vocab.txt", "vocab.json", "tokenizer.model",
 _READ_BY_GENERATE = ("tokenizer.json", "chat_template.jinja", "generation_config.json")
 
 
-@contextmanager
-def staged(folder: Path) -> Iterator[Path]:
-    """Yields a scratch folder, whose files reach `folder` only if all goes well."""
-    anchor = next(path for path in (folder, *folder.absolute().parents) if path.exists())
-    if not anchor.is_dir():
-        raise InputError(f"the output must be a folder, but {anchor} is a file")
-    with tempfile.TemporaryDirectory(prefix=".onnxq-", dir=anchor) as scratch:
-        yield Path(scratch)
-        _publish(Path(scratch), folder)
-
-
-def _publish(scratch: Path, folder: Path) -> None:
-    names = sorted((path.name for path in scratch.iterdir()), key=lambda name: name == MODEL)
-    if taken := [name for name in names if (folder / name).is_dir() and (scratch / name).is_file()]:
-        raise InputError(f"{folder / taken[0]} is a folder")
-    folder.mkdir(parents=True, exist_ok=True)
-    # The old graph goes first and the new one comes last, so none meets the other's weights.
-    for name in (MODEL, DATA):
-        (folder / name).unlink(missing_ok=True)
-    for name in names:
-        if (scratch / name).is_dir():
-            shutil.copytree(scratch / name, folder / name, dirs_exist_ok=True)
-        else:
-            os.replace(scratch / name, folder / name)
+def rename_data(model: Path, name: str) -> None:
+    """Give a staged model's data file, if it has one, this name."""
+    data = usual_data_path(model)
+    if data.name == name or not data.exists():
+        return
+    proto = onnx.load(model, load_external_data=False)
+    for tensor, _ in storage.stored_tensors(proto):
+        if storage.is_external(tensor):
+            storage.point_at(tensor, storage.extent(tensor)._replace(location=name))
+    save_proto(proto, model)
+    data.rename(data.with_name(name))
 
 
 def save_model(model: ir.Model, path: Path) -> None:
     weights = (value.const_value for value in model.graph.initializers.values())
     large = sum(tensor.nbytes for tensor in weights if tensor is not None) >= _EXTERNAL_FROM
-    ir.save(model, path, external_data=f"{path.name}.data" if large else None)
+    ir.save(model, path, external_data=usual_data_path(path).name if large else None)
 
 
 def save_companions(source: Any, scratch: Path, folder: Path, trust_remote_code: bool) -> None:
@@ -72,7 +60,7 @@ def save_companions(source: Any, scratch: Path, folder: Path, trust_remote_code:
 
     if folder.exists() and os.path.exists(source) and folder.samefile(source):
         for path in scratch.iterdir():  # the source's own files stay as they are
-            if path.name not in (MODEL, DATA) and (folder / path.name).is_file():
+            if (folder / path.name).is_file():
                 path.unlink()
         return
     for name in _READ_BY_GENERATE:
@@ -82,9 +70,10 @@ def save_companions(source: Any, scratch: Path, folder: Path, trust_remote_code:
 
 def _save_tokenizer(source: str, scratch: Path, trust_remote_code: bool) -> None:
     """Through transformers, which turns older vocabulary files into a tokenizer.json."""
+    place, options = hub.locate(source)
     try:
         tokenizer = transformers.AutoTokenizer.from_pretrained(
-            source, trust_remote_code=trust_remote_code
+            place, trust_remote_code=trust_remote_code, **options
         )
         tokenizer.save_pretrained(scratch)
     except Exception as error:  # each tokenizer class fails in its own way

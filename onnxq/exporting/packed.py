@@ -10,6 +10,7 @@ from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from functools import partial
+from itertools import chain
 from pathlib import Path
 from typing import Any
 from unittest.mock import patch
@@ -18,11 +19,13 @@ import onnx
 import onnx_ir as ir
 import torch
 from torch.nn import functional
+from transformers.conversion_mapping import get_model_conversion_mapping
+from transformers.core_model_loading import WeightRenaming, rename_source_key
 from transformers.pytorch_utils import Conv1D
 
 from onnxq.errors import InputError
 from onnxq.exporting import source as sources
-from onnxq.exporting.checkpoints import Checkpoint, StoredWeight
+from onnxq.exporting.checkpoints import SETTINGS_KEYS, Checkpoint, OrderedWeight
 from onnxq.rewriter import rewrite_ready
 from onnxq.rewriter.plan import ReadyWeight
 
@@ -40,14 +43,17 @@ class PackedModel:
 def load_packed(
     cls: Any, source: str, config: Any, dtype: torch.dtype, checkpoint: Checkpoint
 ) -> PackedModel:
-    for key in ("quantization_config", "compression_config"):
-        vars(config).pop(key, None)  # or transformers asks for the writer's package
+    for key in SETTINGS_KEYS:  # or transformers asks for the writer's package
+        vars(config).pop(key, None)
+        vars(config.get_text_config()).pop(key, None)
     with torch.device("meta"):
         skeleton = cls._from_config(config)
 
     tensors, weights, biases = dict(checkpoint.floats), {}, {}
+    transforms = get_model_conversion_mapping(skeleton)
+    renamings = [each for each in transforms if isinstance(each, WeightRenaming)]
     for layer in checkpoint.layers:
-        name, module = _find_linear(skeleton, layer)
+        name, module = _find_linear(skeleton, layer, renamings)
         rows, columns = module.weight.shape
         n, k = (columns, rows) if isinstance(module, Conv1D) else (rows, columns)
         weights[f"{name}.weight"] = _ready(partial(checkpoint.read, layer, n, k))
@@ -55,6 +61,7 @@ def load_packed(
         # AutoGPTQ stores a bias even where the architecture has none.
         if module.bias is None and (bias := tensors.pop(f"{layer}.bias", None)) is not None:
             biases[name] = bias
+    checkpoint.warn_if_off_centre()
 
     model, unused = sources.load_model(cls, source, config, dtype, tensors)
     for name, bias in biases.items():
@@ -64,9 +71,14 @@ def load_packed(
     return PackedModel(model, checkpoint.format.name, weights)
 
 
-def _find_linear(skeleton: Any, layer: str) -> tuple[str, torch.nn.Linear | Conv1D]:
+def _find_linear(
+    skeleton: Any, layer: str, renamings: list[WeightRenaming]
+) -> tuple[str, torch.nn.Linear | Conv1D]:
+    """The module into which transformers loads the checkpoint's `layer`, and its name."""
+    renamed = rename_source_key(f"{layer}.weight", renamings, [])[0].removesuffix(".weight")
     prefix = f"{skeleton.base_model_prefix}."
-    for name in (layer, prefix + layer, layer.removeprefix(prefix)):
+    forms = ((name, prefix + name, name.removeprefix(prefix)) for name in (renamed, layer))
+    for name in chain.from_iterable(forms):
         try:
             module = skeleton.get_submodule(name)
         except AttributeError:
@@ -79,7 +91,7 @@ def _find_linear(skeleton: Any, layer: str) -> tuple[str, torch.nn.Linear | Conv
     )
 
 
-def _ready(read: partial[StoredWeight]) -> ReadyWeight:
+def _ready(read: partial[OrderedWeight]) -> ReadyWeight:
     stored = read()  # read once now, so that a broken weight is refused before the long trace
     weight = stored.weight
     return ReadyWeight(4, weight.block_size, weight.symmetric, lambda: read().weight, stored.order)

@@ -11,7 +11,7 @@ import onnxruntime
 import torch
 import transformers
 
-from onnxq.data.tokenizer import companion_json
+from onnxq.data.companions import companion_json
 from onnxq.errors import InputError, warn
 from onnxq.exporting import checking, folder, modules, pretrained, source
 from onnxq.exporting.checkpoints import Checkpoint, recognise
@@ -26,6 +26,8 @@ from onnxq.exporting.quiet import no_library_warnings
 from onnxq.exporting.subject import Subject
 from onnxq.exporting.substitutes import FUSED_OPSET, substituted
 from onnxq.exporting.tracing import PLAIN_OPSET, trace
+from onnxq.files import staged
+from onnxq.graph.output import choose_data_path, outdated_data
 from onnxq.terminal import progress
 
 _FUSED_RUNTIME = (1, 24)
@@ -47,7 +49,8 @@ class Request:
 
 
 def run(request: Request) -> dict[str, Any]:
-    with folder.staged(request.output) as scratch, no_library_warnings(), torch.no_grad():
+    output = request.output / folder.MODEL
+    with staged(output, outdated_data(output)) as scratch, no_library_warnings(), torch.no_grad():
         model, checkpoint = _load(request)
         if not checkpoint and (request.target or request.compute):
             raise InputError(
@@ -59,11 +62,13 @@ def run(request: Request) -> dict[str, Any]:
             subject, graph = _trace(model, request, checkpoint.weights if checkpoint else ())
             advance(1)
             result = _write_and_check(graph, scratch / folder.MODEL, subject, checkpoint, request)
+        data = choose_data_path(output).name
+        folder.rename_data(scratch / folder.MODEL, data)
         files = {path.name: path.stat().st_size for path in sorted(scratch.iterdir())}
     return {
-        "output": str(request.output / folder.MODEL),
+        "output": str(output),
         "files": list(files),
-        "bytes": files[folder.MODEL] + files.get(folder.DATA, 0),
+        "bytes": files[folder.MODEL] + files.get(data, 0),
         "architecture": type(model).__name__,
         "dtype": request.dtype,
         "opset": graph.opset_imports[""],

@@ -6,6 +6,7 @@ import torch
 import transformers
 from transformers.models.auto import modeling_auto
 
+from onnxq.data import hub
 from onnxq.errors import InputError, warn
 from onnxq.exporting.quiet import first_line
 
@@ -24,9 +25,10 @@ def load_config(source: str, raw: dict[str, Any], trust_remote_code: bool) -> An
                 f"{source} needs to run Python code of its own. "
                 "Read that code, then pass --trust-remote-code"
             )
+    place, options = hub.locate(source)
     try:
         config = transformers.AutoConfig.from_pretrained(
-            source, trust_remote_code=trust_remote_code
+            place, trust_remote_code=trust_remote_code, **options
         )
     except Exception as error:  # each config class validates in its own way
         raise InputError(f"cannot load the config of {source}: {first_line(error)}") from error
@@ -56,7 +58,8 @@ def model_class(source: str, config: Any, trust_remote_code: bool) -> Any:
         from transformers.dynamic_module_utils import get_class_from_dynamic_module
 
         paths = [path for path in remote.values() if path.endswith(f".{name}")]
-        return get_class_from_dynamic_module((paths or list(remote.values()))[0], source)
+        place, options = hub.locate(source)
+        return get_class_from_dynamic_module((paths or [*remote.values()])[0], place, **options)
     if name and hasattr(transformers, name):
         return getattr(transformers, name)
     if name:
@@ -77,14 +80,16 @@ def load_model(
 ) -> tuple[torch.nn.Module, list[str]]:
     """The model, from `source` or else from `tensors`, and the stored tensors it has no use for."""
     check_supported(config, cls)
+    place, options = hub.locate(source) if tensors is None else (None, {})
     try:
         model, info = cls.from_pretrained(
-            source if tensors is None else None,
+            place,
             config=config,
             state_dict=tensors,
             dtype=dtype,
             output_loading_info=True,
             ignore_mismatched_sizes=True,  # reported below, by name
+            **options,
         )
     except Exception as error:  # from the hub client, safetensors, pickle or the model's code
         raise InputError(f"cannot load the weights of {source}: {first_line(error)}") from error

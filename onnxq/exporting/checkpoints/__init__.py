@@ -1,6 +1,6 @@
 """Reading AWQ, GPTQ and compressed-tensors checkpoints, one weight at a time."""
 
-from onnxq.exporting.checkpoints.formats import Format, recognise
-from onnxq.exporting.checkpoints.reader import Checkpoint, StoredWeight
+from onnxq.exporting.checkpoints.formats import SETTINGS_KEYS, Format, recognise
+from onnxq.exporting.checkpoints.reader import Checkpoint, OrderedWeight
 
-__all__ = ["Checkpoint", "Format", "StoredWeight", "recognise"]
+__all__ = ["SETTINGS_KEYS", "Checkpoint", "Format", "OrderedWeight", "recognise"]

@@ -3,13 +3,28 @@
 from dataclasses import dataclass
 from typing import Any, NoReturn
 
-from onnxq.data.tokenizer import companion_json
+from onnxq.data.companions import companion_json
 from onnxq.errors import InputError, warn
 
 AWQ, GPTQ, GPTQ_V2, COMPRESSED_TENSORS = "awq", "gptq", "gptq_v2", "compressed-tensors"
 
 # Early writers left config.json alone and put their settings in a file of their own.
 _SIDE_FILES = {"quantize_config.json": GPTQ, "quant_config.json": AWQ}
+# Each of AutoRound's names for a packing that is another format's.
+_AUTO_ROUND_PACKINGS = {
+    "auto": GPTQ,
+    "auto_round:auto_gptq": GPTQ,
+    "auto_round:gptq": GPTQ,
+    "auto_round:gptq:exllamav2": GPTQ,
+    "auto_round": GPTQ_V2,
+    "auto_round:gptqmodel": GPTQ_V2,
+    "auto_round:auto_awq": AWQ,
+    "auto_round:awq": AWQ,
+}
+_ACTIVATIONS_STAY_FLOAT = (
+    "the checkpoint also quantizes activations or the cache; the export keeps them float"
+)
+SETTINGS_KEYS = ("quantization_config", "compression_config")
 
 Settings = dict[str, Any]
 
@@ -19,17 +34,25 @@ class Format:
     name: str
     group_sizes: tuple[int, ...]  # those that the config names; a weight's shapes choose one
     borrows: bool = False  # whether GPTQ v1's "less one" was taken from whole words
+    symmetric: bool = False  # whether the config calls any GPTQ layer symmetric
 
 
 def recognise(source: str, config: Settings) -> Format | None:
     """The format of the checkpoint with this config.json, or None for a float model."""
-    settings = config.get("quantization_config") or config.get("compression_config")
+    places = [place for place in (config, config.get("text_config")) if isinstance(place, dict)]
+    settings = next((place[key] for place in places for key in SETTINGS_KEYS if place.get(key)), {})
     for name, method in _SIDE_FILES.items():
         if not settings and (side := companion_json(source, name)):
             settings = {"quant_method": method} | side
     if not settings:
         return None
-    readers = {AWQ: _awq, GPTQ: _gptq, COMPRESSED_TENSORS: _compressed_tensors}
+    readers = {
+        AWQ: _awq,
+        GPTQ: _gptq,
+        COMPRESSED_TENSORS: _compressed_tensors,
+        "auto-round": _auto_round,
+        "intel/auto-round": _auto_round,
+    }
     try:
         method = str(settings.get("quant_method") or settings.get("method") or "unnamed").lower()
         if method not in readers:
@@ -60,13 +83,21 @@ def _named_packing(settings: Settings, keys: tuple[str, ...], known: tuple[str, 
 def _check_plain_words(settings: Settings, method: str) -> None:
     if (word := settings.get("pack_dtype") or "int32") not in ("int32", "torch.int32"):
         _refuse(f"{method} packed into {word}")
-    for feature in ("adapter", "rotation"):
+    for feature in ("adapter", "rotation", "rotation_config", "spinquant_config"):
         if settings.get(feature):
             _refuse(f"{method} with the '{feature}' setting")
 
 
-def _group_sizes(*sizes: Any) -> tuple[int, ...]:
-    return tuple(size for size in sizes if isinstance(size, int) and size > 0)
+def _with_overrides(settings: Settings) -> list[Settings]:
+    """The settings of the whole model, and those that GPTQModel and AutoRound give some layers."""
+    overrides = [*(settings.get("dynamic") or {}).values()]
+    overrides += (settings.get("extra_config") or {}).values()
+    return [settings, *(override for override in overrides if isinstance(override, dict))]
+
+
+def _group_sizes(groups: list[Settings]) -> tuple[int, ...]:
+    sizes = (group.get(key) for group in groups for key in ("group_size", "q_group_size"))
+    return tuple(dict.fromkeys(size for size in sizes if isinstance(size, int) and size > 0))
 
 
 def _awq(settings: Settings) -> Format:
@@ -77,7 +108,7 @@ def _awq(settings: Settings) -> Format:
     if packing not in (None, "gemm"):
         _refuse(f"AWQ's '{packing}' packing")
     _check_plain_words(settings, "AWQ")
-    return Format(AWQ, _group_sizes(settings.get("group_size"), settings.get("q_group_size")))
+    return Format(AWQ, _group_sizes(_with_overrides(settings)))
 
 
 def _gptq(settings: Settings) -> Format:
@@ -89,7 +120,22 @@ def _gptq(settings: Settings) -> Format:
         _refuse(f"GPTQ's '{packing}' packing")
     _check_plain_words(settings, "GPTQ")
     writers = str((settings.get("meta") or {}).get("quantizer", ""))
-    return Format(packing, _group_sizes(settings.get("group_size")), "gptqmodel" in writers)
+    groups = _with_overrides(settings)
+    symmetric = settings.get("sym", True) or any(group.get("sym") for group in groups)
+    return Format(packing, _group_sizes(groups), "gptqmodel" in writers, bool(symmetric))
+
+
+def _auto_round(settings: Settings) -> Format:
+    packing = settings.get("packing_format") or settings.get("backend") or "auto"
+    if not str(settings.get("data_type", "int")).startswith("int"):
+        _refuse(f"AutoRound's '{settings['data_type']}' type")
+    if packing not in _AUTO_ROUND_PACKINGS:
+        _refuse(f"AutoRound's '{packing}' packing")
+    if (settings.get("act_bits") or 16) < 16:
+        warn(_ACTIVATIONS_STAY_FLOAT)
+    if _AUTO_ROUND_PACKINGS[packing] == AWQ:
+        return _awq(settings)
+    return _gptq(settings | {"checkpoint_format": _AUTO_ROUND_PACKINGS[packing]})
 
 
 def _compressed_tensors(settings: Settings) -> Format:
@@ -114,5 +160,5 @@ def _compressed_tensors(settings: Settings) -> Format:
 
     rounded = (group.get(f"{side}_activations") for group in groups for side in ("input", "output"))
     if any(rounded) or settings.get("kv_cache_scheme"):
-        warn("the checkpoint also quantizes activations or the cache; the export keeps them float")
-    return Format(COMPRESSED_TENSORS, _group_sizes(*(w.get("group_size") for w in weights)))
+        warn(_ACTIVATIONS_STAY_FLOAT)
+    return Format(COMPRESSED_TENSORS, _group_sizes(weights))

@@ -1,5 +1,6 @@
 """From a checkpoint's packed tensors to quantized weights. No code, scale or zero is changed."""
 
+from collections.abc import Iterable
 from dataclasses import dataclass
 
 import numpy as np
@@ -7,12 +8,13 @@ import torch
 
 from onnxq import layouts
 from onnxq.errors import InputError, warn
-from onnxq.exporting.checkpoints.formats import AWQ, COMPRESSED_TENSORS, GPTQ, Format
+from onnxq.exporting.checkpoints.formats import AWQ, COMPRESSED_TENSORS, GPTQ, GPTQ_V2, Format
 from onnxq.exporting.checkpoints.shards import map_tensors
 from onnxq.quant import QuantizedWeight
 
 _SYMMETRIC_ZERO = 8
 _ONE_IN_EACH_NIBBLE = np.uint32(0x11111111)
+_SUSPECT_MEAN = 0.85  # steps; a trained weight's mean is near 0, and a misread zero moves it by 1
 
 # The tensors of one linear layer: codes, scales, zeros, each column's group, and its shape.
 _PARTS = ("qweight", "scales", "qzeros", "g_idx", "shape")
@@ -22,7 +24,7 @@ _COMPRESSED_PARTS = tuple(
 
 
 @dataclass(frozen=True, eq=False)
-class StoredWeight:
+class OrderedWeight:
     """Column j of `weight` is input feature `order[j]`; None means that they are in sequence."""
 
     weight: QuantizedWeight
@@ -36,6 +38,7 @@ class Checkpoint:
         self.format = format
         self.floats = map_tensors(source)
         self._warned = False
+        self._means: dict[str, float] = {}  # of each layer read so far, in steps of its grids
         names = _COMPRESSED_PARTS if format.name == COMPRESSED_TENSORS else _PARTS
         suffix = f".{names[0]}"
         self.layers = [name.removesuffix(suffix) for name in self.floats if name.endswith(suffix)]
@@ -46,7 +49,7 @@ class Checkpoint:
             for layer in self.layers
         }
 
-    def read(self, layer: str, n: int, k: int) -> StoredWeight:
+    def read(self, layer: str, n: int, k: int) -> OrderedWeight:
         """The weight of a layer with `n` outputs and `k` inputs."""
         codes, scales, zeros, groups, _ = (_array(part) for part in self._parts[layer])
         try:
@@ -59,11 +62,24 @@ class Checkpoint:
                 raise InputError(f"it is {list(unpacked.codes.shape)}; the model needs {[n, k]}")
             if unpacked.scales.dtype.kind != "f" or not np.isfinite(unpacked.scales).all():
                 raise InputError("its scales are not all finite numbers")
+            if layer not in self._means:
+                self._means[layer] = float(unpacked.codes.mean() - unpacked.zeros.mean())
+            unpacked = unpacked._replace(scales=_narrowed(unpacked.scales))
             return _in_blocks(unpacked, groups, self.format.group_sizes)
         except InputError as error:
             raise InputError(
                 f"cannot read the {self.format.name} weight {layer}: {error}"
             ) from None
+
+    def warn_if_off_centre(self) -> None:
+        """The export's check compares with this same reading, so it cannot see a wrong one."""
+        mean = float(np.mean(list(self._means.values())))
+        if self.format.name in (GPTQ, GPTQ_V2) and abs(mean) > _SUSPECT_MEAN:
+            other = GPTQ_V2 if self.format.name == GPTQ else GPTQ
+            warn(
+                f"read as {self.format.name}, the weights average {mean:+.1f} steps and not 0. If "
+                f"the model talks nonsense, the config's checkpoint_format should be '{other}'"
+            )
 
     def _unpack(
         self, codes: np.ndarray, scales: np.ndarray, zeros: np.ndarray | None, n: int, k: int
@@ -74,9 +90,14 @@ class Checkpoint:
             return _unpack_compressed(codes, scales, zeros, n, k)
         if zeros is None:
             raise InputError("it has no qzeros")
-        if self.format.name != GPTQ:
+        stored = layouts.unpack_nibbles(zeros)
+        # Published symmetric files hold 7 or 8, whichever version they claim. Both mean 8.
+        if self.format.symmetric and (stored == _SYMMETRIC_ZERO - 1).all():
+            return layouts.unpack_gptq(codes, scales, zeros, version=1)
+        is_eight = self.format.symmetric and (stored == _SYMMETRIC_ZERO).all()
+        if is_eight or self.format.name != GPTQ:
             return layouts.unpack_gptq(codes, scales, zeros, version=2)
-        if not self._warned and (layouts.unpack_nibbles(zeros) == 15).any():
+        if not self._warned and (stored == 15).any():
             self._warned = True
             way = "GPTQModel writes it" if self.format.borrows else "a zero of 0"
             warn(
@@ -95,6 +116,13 @@ def _array(tensor: torch.Tensor | None) -> np.ndarray | None:
     if tensor.is_floating_point() and tensor.dtype not in (torch.float16, torch.float32):
         tensor = tensor.float()  # exact for bfloat16, in which the kernels take no scales
     return tensor.numpy()
+
+
+def _narrowed(scales: np.ndarray) -> np.ndarray:
+    """Scales in float16 if that is exact, since float32 ones make the products run in float32."""
+    with np.errstate(over="ignore"):
+        narrow = scales.astype(np.float16)
+    return narrow if np.array_equal(narrow, scales) else scales
 
 
 def _check_width(codes: np.ndarray, n: int, k: int) -> None:
@@ -118,22 +146,35 @@ def _unpack_compressed(
 
 def _in_blocks(
     unpacked: layouts.Unpacked, groups: np.ndarray | None, named_sizes: tuple[int, ...]
-) -> StoredWeight:
+) -> OrderedWeight:
     """Activation order scatters each group along K; sorting the columns gathers it again."""
     codes, scales, zeros = unpacked
     k, count = codes.shape[1], scales.shape[1]
-    sizes = [size for size in (*named_sizes, k // max(count, 1)) if size and -(-k // size) == count]
     order = None
     if groups is not None and (groups >= 0).any():  # compressed-tensors leaves an unused one at -1
         in_order = np.sort(groups.ravel())
-        sizes = [size for size in sizes if np.array_equal(in_order, np.arange(k) // size)]
-        if groups.ndim != 1 or not sizes:
+        size = max(int((groups == 0).sum()), 1)
+        is_even = np.array_equal(in_order, np.arange(k) // size) and -(-k // size) == count
+        if groups.ndim != 1 or not is_even:
             raise InputError(f"its g_idx does not cut {k} inputs into {count} equal groups")
         if not np.array_equal(groups, in_order):
             order = np.argsort(groups, kind="stable")
             codes = np.take(codes, order, axis=1)
-    if not sizes:
-        raise InputError(f"{count} scales a row do not fit its {k} inputs and the group size")
+    else:
+        size = _group_size(k, count, named_sizes)
     symmetric = (zeros == _SYMMETRIC_ZERO).all()
-    weight = QuantizedWeight(codes, scales, None if symmetric else zeros, 4, min(sizes[0], k), k)
-    return StoredWeight(weight, order)
+    weight = QuantizedWeight(codes, scales, None if symmetric else zeros, 4, size, k)
+    return OrderedWeight(weight, order)
+
+
+def _group_size(k: int, count: int, named_sizes: tuple[int, ...]) -> int:
+    """The size that cuts `k` inputs into `count` groups, of which the last may be short."""
+
+    def fitting(sizes: Iterable[int]) -> set[int]:
+        return {min(size, k) for size in sizes if size and -(-k // size) == count}
+
+    usual_sizes = [k // max(count, 1), *(2**power for power in range(k.bit_length()))]
+    sizes = fitting(named_sizes) or fitting(usual_sizes)
+    if len(sizes) != 1:
+        raise InputError(f"the config gives no one group size for {count} scales over {k} inputs")
+    return sizes.pop()

@@ -1,12 +1,14 @@
 """A checkpoint's tensors by name, memory-mapped from one file or several."""
 
 import os
+from collections.abc import Iterator
 from pathlib import Path
 
 import safetensors.torch
 import torch
 
-from onnxq.data.tokenizer import companion_file, companion_json
+from onnxq.data import hub
+from onnxq.data.companions import companion_file, companion_json
 from onnxq.errors import InputError
 
 
@@ -21,19 +23,26 @@ def map_tensors(source: str) -> dict[str, torch.Tensor]:
 
 
 def _shard_names(source: str) -> list[str]:
-    for single in ("model.safetensors", "pytorch_model.bin"):
+    for single in _likely_names(source):
         if index := companion_json(source, f"{single}.index.json"):
             return _indexed_names(source, index.get("weight_map"))
         if companion_file(source, single):
             return [single]
-    # AutoGPTQ names the file after its settings.
-    stem = companion_json(source, "quantize_config.json").get("model_file_base_name")
-    if isinstance(stem, str) and companion_file(source, f"{Path(stem).name}.safetensors"):
-        return [f"{Path(stem).name}.safetensors"]
-    names = [path.name for path in Path(source).glob("*.safetensors")]
+    listed = hub.list_files(source) if hub.is_hub_id(source) else os.listdir(source)
+    names = [name for name in listed if name.endswith(".safetensors") and "/" not in name]
     if len(names) != 1:
         raise InputError(f"{source} has no model.safetensors, and no index of shards")
     return names
+
+
+def _likely_names(source: str) -> Iterator[str]:
+    yield from ("model.safetensors", "pytorch_model.bin")
+    # AutoGPTQ names the file after its settings, unless it was told a name.
+    settings = companion_json(source, "config.json").get("quantization_config") or {}
+    settings = settings | companion_json(source, "quantize_config.json")
+    default = f"gptq_model-4bit-{settings.get('group_size', -1)}g"
+    for stem in filter(None, (settings.get("model_file_base_name"), default)):
+        yield from (Path(f"{stem}.{suffix}").name for suffix in ("safetensors", "bin"))
 
 
 def _indexed_names(source: str, weight_map: object) -> list[str]:
