@@ -5,150 +5,35 @@ so that a few hundred cases meet in many combinations.
 """
 
 import itertools
-import zlib
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import replace
 from functools import cache
 from random import Random
 from typing import Any
 
-import numpy as np
+from onnxq.diagnosis.attention.cases import attention_cases
+from onnxq.diagnosis.case import Case, some
+from onnxq.diagnosis.elements import DTYPES
 
-from onnxq.diagnosis.elements import ONNX_TYPES, representable
-
-DTYPES = tuple(ONNX_TYPES)
 BLOCK_SIZES = (16, 32, 64, 128)
-# These hold T, and travel as float32. The others keep their own type.
-TYPED_INPUTS = ("A", "X", "like", "bias", "residual")
-
-Inputs = dict[str, np.ndarray | None]
-
-
-@dataclass(frozen=True)
-class Case:
-    op: str
-    dtype: str
-    shape: tuple[int, ...]  # of X or the indices; of A without its last axis
-    attributes: dict[str, Any]
-    traits: tuple[str, ...] = ()  # optional inputs, and what is special about the data
-
-    @property
-    def name(self) -> str:
-        values = (f"{key}={_text(value)}" for key, value in self.attributes.items())
-        return "-".join([self.op, self.dtype, _text(self.shape) or "scalar", *values, *self.traits])
-
-    @property
-    def bits(self) -> int:
-        return self.attributes.get("bits", 4 if self.op == "Int4MatMul" else 8)
-
-    def inputs(self) -> Inputs:
-        """The node's inputs in order, None where absent."""
-        rng = np.random.default_rng(zlib.crc32(self.name.encode()))
-        inputs: Inputs
-        if self.op == "QuantizeDequantize":
-            inputs = {"X": _activations(rng, self.shape, self.traits)}
-        elif self.op.endswith("MatMul"):
-            n, k = self.attributes["N"], self.attributes["K"]
-            inputs = {
-                "A": _activations(rng, (*self.shape, k), self.traits),
-                **_weight(rng, self),
-                "bias": rng.normal(size=n) if "bias" in self.traits else None,
-                "residual": rng.normal(size=(*self.shape, n))
-                if "residual" in self.traits
-                else None,
-            }
-        else:
-            lookup = {"indices": _indices(rng, self)} if self.op == "QuantGather" else {}
-            inputs = {"like": np.zeros(1), **lookup, **_weight(rng, self)}
-        for name in TYPED_INPUTS:
-            if (values := inputs.get(name)) is not None:
-                inputs[name] = representable(values, self.dtype)
-        return inputs
-
-    def output_shapes(self) -> list[tuple[int, ...]]:
-        if self.op == "QuantizeDequantize":
-            return [self.shape]
-        n, k = self.attributes["N"], self.attributes["K"]
-        if self.op.endswith("MatMul"):
-            widths = self.attributes.get("split", [n // 2 if "gate" in self.attributes else n])
-            return [(*self.shape, width) for width in widths]
-        return [(*self.shape, k) if self.op == "QuantGather" else (n, k)]
 
 
 @cache
 def all_cases() -> tuple[Case, ...]:
     draw = Random(0)
-    cases = itertools.chain(_matmul_cases(draw), _lookup_cases(draw), _rounding_cases(draw))
-    return tuple({case.name: case for case in cases}.values())
-
-
-def _text(value: Any) -> str:
-    return "x".join(map(str, value)) if isinstance(value, tuple | list) else str(value)
-
-
-def _weight(rng: np.random.Generator, case: Case) -> Inputs:
-    """Every byte is random, so the padding past K and past the last zero point holds junk."""
-    n, k, block_size = (case.attributes[name] for name in ("N", "K", "block_size"))
-    blocks = -(-k // block_size)
-    codes = rng.integers(0, 256, (n, blocks, block_size * case.bits // 8), np.uint8)
-    zeros = rng.integers(0, 256, (n, -(-blocks * case.bits // 8)), np.uint8)
-    scales = rng.uniform(0.5, 2, (n, blocks)) / (2 ** (case.bits - 1) * k**0.5)
-    if "saturated" in case.traits:  # the largest sums that an integer accumulator can meet
-        codes[0::2], zeros[0::2], codes[1::2], zeros[1::2] = 255, 0, 0, 255
-    else:
-        scales *= rng.choice([1, -1, 0], scales.shape, p=[0.6, 0.38, 0.02])
-    return {
-        "codes": codes,
-        "scales": scales.astype(np.float32 if "scales32" in case.traits else np.float16),
-        "zeros": zeros if "zeros" in case.traits else None,
-    }
-
-
-def _indices(rng: np.random.Generator, case: Case) -> np.ndarray:
-    n = case.attributes["N"]
-    indices = np.asarray(rng.integers(-n, n, case.shape))
-    edges = [n - 1, -n, 0, -1]
-    if "bad_index" in case.traits:
-        edges = [n, -n - 1, 2**31 - 1 if "int32" in case.traits else 2**32, 0]
-    indices.flat[: len(edges)] = edges[: indices.size]
-    return indices.astype(np.int32 if "int32" in case.traits else np.int64)
-
-
-def _activations(
-    rng: np.random.Generator, shape: tuple[int, ...], traits: tuple[str, ...]
-) -> np.ndarray:
-    x = np.asarray(rng.normal(size=shape))
-    if x.size < 2:
-        return x
-    rows = x.reshape(-1, shape[-1])
-    if "outliers" in traits:
-        x.flat[rng.integers(0, x.size, 1 + x.size // 200)] *= 100
-        rows[0, -1], rows[-1, 0] = 300, -300
-    if "saturated" in traits:
-        rows[0::2], rows[1::2] = 1, -1
-    if "flat" in traits:  # groups with no range at all
-        rows[0], rows[1:2], rows[2:, : shape[-1] // 2] = 0, 0.75, 0
-    if "far" in traits:  # wholly beyond ±10000, where a careless min or max would start
-        rows[:] = np.abs(rows) * 4000 + 12000
-        rows[1::2] *= -1
-    if "tiny" in traits:  # subnormal in float16, and below the deepspeed grid's epsilon
-        rows *= 1e-6
-    if "ties" in traits:  # the step is 1 at 4 symmetric bits, and values fall between its levels
-        rows[:] = rng.integers(-14, 15, rows.shape) / 2
-        rows[:, 0] = 7
-    if "nan" in traits:
-        rows[0, shape[-1] // 2] = np.nan
-    if "infinity" in traits:
-        rows[-1, -1] = np.inf
-    return x
-
-
-def _some(draw: Random, *traits: str) -> list[str]:
-    return [trait for trait in traits if draw.random() < 0.5]
+    families = (
+        _matmul_cases,
+        _lookup_cases,
+        _rounding_cases,
+        _prologue_cases,
+        attention_cases,
+        _greedy_cases,
+    )
+    return tuple({case.name: case for family in families for case in family(draw)}.values())
 
 
 def _weight_traits(draw: Random) -> list[str]:
-    return _some(draw, "zeros") + [trait for trait in ("scales32",) if draw.random() < 0.3]
+    return some(draw, "zeros") + [trait for trait in ("scales32",) if draw.random() < 0.3]
 
 
 def _matmul(
@@ -164,7 +49,7 @@ def _matmul(
     }
     options = {name: draw.choice(values) for name, values in drawn.items()} | fixed
     attributes = {"K": k, "N": n, **{name: options[name] for name in ("block_size", "compute")}}
-    extras = [*_weight_traits(draw), *_some(draw, "bias"), *traits]
+    extras = [*_weight_traits(draw), *some(draw, "bias"), *traits]
     if options["epilogue"] == "residual":
         extras.append("residual")
     elif options["epilogue"] == "split" and n > 2:
@@ -184,12 +69,12 @@ def _matmul_cases(draw: Random) -> Iterator[Case]:
             k, n = draw.choice((128, 256, 384, 640)), draw.choice((64, 96, 128))
             for compute in ("int8", "float"):
                 fixed = {"bits": bits, "block_size": block_size, "dtype": dtype}
-                yield _matmul(draw, (m,), k, n, *_some(draw, "outliers"), compute=compute, **fixed)
+                yield _matmul(draw, (m,), k, n, *some(draw, "outliers"), compute=compute, **fixed)
     for _ in range(120):
         m = draw.choice((1, 1, 2, 3, 4, 6, 7, 8, 13, 16, 31, 65))
         k = draw.choice((1, 7, 16, 17, 31, 33, 48, 72, 96, 127, 129, 200, 257, 576))
         n = draw.choice((1, 2, 3, 7, 15, 17, 24, 33, 63, 100, 191))
-        yield _matmul(draw, (m,), k, n, *_some(draw, "outliers", "misaligned"))
+        yield _matmul(draw, (m,), k, n, *some(draw, "outliers", "misaligned"))
     for m, epilogue in itertools.product(
         (1, 4, 19), ("", "residual", "split", "silu", "gelu", "gelu_tanh")
     ):
@@ -212,17 +97,53 @@ def _matmul_cases(draw: Random) -> Iterator[Case]:
         yield Case("Int4MatMul", dtype, (1000,), attributes, ("zeros",))
 
 
+def _prologue_cases(draw: Random) -> Iterator[Case]:
+    def case(norm: str, m: int, k: int, n: int, *traits: str, **fixed: Any) -> Case:
+        channels = ("gain",) * (draw.random() < 0.8) + ("shift",) * (draw.random() < 0.3)
+        plain = _matmul(draw, (m,), k, n, *channels, *some(draw, "constant"), *traits, **fixed)
+        prologue = {"norm": norm, "epsilon": draw.choice((1e-6, 1e-5, 0.25))} if norm else {}
+        attributes = plain.attributes | {"bits": plain.bits} | prologue
+        return replace(plain, op="QuantMatMul", attributes=attributes)
+
+    norms = ("", "rms", "layer")
+    for norm, dtype, m in itertools.product(norms, DTYPES, (1, 3, 8, 16, 40)):
+        k, n = draw.choice((128, 256, 576)), draw.choice((64, 96, 128))
+        yield case(norm, m, k, n, *some(draw, "outliers"), dtype=dtype)
+    for _ in range(24):
+        m = draw.choice((1, 2, 4, 7, 13, 33))
+        k, n = draw.choice((2, 17, 48, 72, 129, 200)), draw.choice((1, 7, 24, 63))
+        yield case(draw.choice(norms), m, k, n, *some(draw, "outliers", "misaligned"))
+    for norm, (m, k, n) in itertools.product(
+        norms[1:], ((1, 576, 960), (1, 4224, 48), (5, 2211, 32), (130, 320, 136), (0, 64, 8))
+    ):
+        yield case(norm, m, k, n)
+    for m, dtype in itertools.product((1, 20), DTYPES):
+        yield case("layer", m, 384, 32, "offset", dtype=dtype, compute="float")
+        yield case("rms", m, 384, 32, "outliers", "loud", dtype=dtype)
+    for m, norm, trait in itertools.product((2, 20), norms[1:], ("nan", "infinity", "flat")):
+        yield case(norm, m, 128, 32, trait)
+
+
+def _greedy_cases(draw: Random) -> Iterator[Case]:
+    dtypes = itertools.cycle(DTYPES)
+    for traits in ((), ("ties",), ("edges",), ("infinity",), ("nan",)):
+        for shape in ((1, 1, 49152), (4, 1031), (2, 3, 7), (2, 20001)):
+            yield Case("Greedy", next(dtypes), shape, {}, (*traits, *some(draw, "misaligned")))
+    for shape in ((1,), (300, 1), (0, 5), (1, 151936)):
+        yield Case("Greedy", next(dtypes), shape, {})
+
+
 def _lookup_cases(draw: Random) -> Iterator[Case]:
     def case(op: str, shape: tuple[int, ...], bits: int, block_size: int, *traits: str) -> Case:
         k, n = draw.choice((1, 33, 128, 200, 256, 576)), draw.choice((1, 9, 50, 191))
         attributes = {"K": k, "N": n, "block_size": block_size, "bits": bits}
-        extras = (*_weight_traits(draw), *_some(draw, "misaligned"), *traits)
+        extras = (*_weight_traits(draw), *some(draw, "misaligned"), *traits)
         return Case(op, next(dtypes), shape, attributes, extras)
 
     dtypes = itertools.cycle(DTYPES)
     for bits, block_size in itertools.product((4, 8), BLOCK_SIZES):
         for shape in ((1,), (2, 7), (70,)):
-            yield case("QuantGather", shape, bits, block_size, *_some(draw, "int32"))
+            yield case("QuantGather", shape, bits, block_size, *some(draw, "int32"))
         for _ in DTYPES:
             yield case("Dequantize", (), bits, block_size)
     yield case("QuantGather", (), 4, 32)
@@ -254,7 +175,7 @@ def _rounding_cases(draw: Random) -> Iterator[Case]:
         for scope in ("token", "group", "tensor"):
             # Widths that divide by neither 4 nor 8 leave some threads of a block with no work.
             for shape in ((4, 128), (2, 3, 37), (5, 1031)):
-                yield case(options, shape, *_some(draw, "outliers", "misaligned"), scope=scope)
+                yield case(options, shape, *some(draw, "outliers", "misaligned"), scope=scope)
         for trait in ("flat", "far", "tiny", "nan"):
             yield case(options, (5, 70), trait, scope="token")
             yield case(options, (3, 64), trait)

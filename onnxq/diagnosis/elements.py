@@ -3,7 +3,9 @@
 import numpy as np
 
 ONNX_TYPES = {"float32": 1, "float16": 10, "bfloat16": 16}
+DTYPES = tuple(ONNX_TYPES)
 STORAGE = {"float32": np.float32, "float16": np.float16, "bfloat16": np.uint16}
+STORAGE |= {"int8": np.int8, "int64": np.int64}  # of the outputs that are not T
 ROUNDOFF = {"float32": 2.0**-24, "float16": 2.0**-11, "bfloat16": 2.0**-8}
 
 

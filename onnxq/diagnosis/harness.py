@@ -7,16 +7,20 @@ from typing import Any, Protocol
 import numpy as np
 
 from onnxq.diagnosis import oracle
-from onnxq.diagnosis.cases import TYPED_INPUTS, Case
+from onnxq.diagnosis.case import Case, is_typed
 from onnxq.diagnosis.checking import Judge, verify
-from onnxq.diagnosis.elements import ONNX_TYPES, STORAGE, decode, encode
+from onnxq.diagnosis.elements import STORAGE, decode, encode
+from onnxq.diagnosis.structs import describe
 from onnxq.errors import CheckFailed
 from onnxq.running import binding
 from onnxq.running.binding import Context, KernelError, Library
 
 _GUARD_BYTES = 256
 _JUNK = 0xFF  # a NaN in every element type, so a value that is never written cannot pass
-_READ_FROM_FILES = ("codes", "scales", "zeros", "bias")  # the CPU maps these at any byte
+# The CPU maps these at any byte.
+_READ_FROM_FILES = {"codes", "scales", "zeros", "bias", "gain", "shift"}
+_READ_FROM_FILES |= {"cos", "sin", "query_gain", "key_gain"}
+_PRESENTS = {"past_key": "output 1", "past_value": "output 2"}
 
 
 class Memory(Protocol):
@@ -61,7 +65,7 @@ def check_case(
         raise CheckFailed(f"{case.name}: {error}") from error
     if must_refuse:
         raise CheckFailed(f"{case.name}: an index out of range was accepted")
-    verify(case, outputs, device=memory.device, judge=judge)
+    verify(case, outputs, device=memory.device, judge=judge, in_place="in_place" in case.traits)
 
 
 def run_case(
@@ -87,23 +91,27 @@ class Buffers(ExitStack):
         misaligned = "misaligned" in case.traits
         inputs: dict[str, Any] = case.inputs()
         addresses: dict[str, int] = {}
+        outputs: dict[str, int] = {}
         for name, values in inputs.items():
-            if values is not None:
-                stored = encode(values, case.dtype) if name in TYPED_INPUTS else values
-                any_byte = memory.device == "cpu" and name in _READ_FROM_FILES
-                shift = misaligned * (1 if any_byte else stored.itemsize)
+            if values is None:
+                continue
+            stored = encode(values, case.dtype) if is_typed(name, values) else values
+            any_byte = memory.device == "cpu" and name in _READ_FROM_FILES
+            shift = misaligned * (1 if any_byte else stored.itemsize)
+            if "in_place" in case.traits and name in _PRESENTS:
+                present = _PRESENTS[name]
+                addresses[name] = outputs[present] = self._holding(present, stored, shift)
+            else:
                 addresses[name] = self._readable(name, stored, shift)
-        element = np.dtype(STORAGE[case.dtype]).itemsize
-        outputs = [
-            self.writable(f"output {i}", math.prod(shape) * element, misaligned * element)
-            for i, shape in enumerate(case.output_shapes())
-        ]
-        self.op = _describe(case, inputs, addresses, outputs)
+        for name, shape, storage in self._outputs():
+            if name not in outputs:
+                element = storage.itemsize
+                size = math.prod(shape) * element
+                outputs[name] = self.writable(name, size, misaligned * element)
+        self.op = describe(case, inputs, addresses, [outputs[name] for name in sorted(outputs)])
 
     def writable(self, name: str, size: int, shift: int = 0) -> int:
-        start = _GUARD_BYTES + shift
-        data = np.full(start + size + _GUARD_BYTES, _JUNK, np.uint8)
-        return self._place(name, data, slice(start, start + size)) + start
+        return self._holding(name, np.full(size, _JUNK, np.uint8), shift)
 
     def outputs(self) -> list[np.ndarray]:
         written = {}
@@ -116,9 +124,21 @@ class Buffers(ExitStack):
                 raise CheckFailed(f"{self._case.name}: the kernel wrote {place} {name}")
             written[name] = after[writable]
         return [
-            decode(written[f"output {i}"].view(STORAGE[self._case.dtype])).reshape(shape)
-            for i, shape in enumerate(self._case.output_shapes())
+            decode(written[name].view(storage)).reshape(shape)
+            for name, shape, storage in self._outputs()
         ]
+
+    def _outputs(self) -> list[tuple[str, tuple[int, ...], np.dtype]]:
+        kinds = zip(self._case.output_shapes(), self._case.output_types(), strict=True)
+        return [
+            (f"output {i}", shape, np.dtype(STORAGE[kind])) for i, (shape, kind) in enumerate(kinds)
+        ]
+
+    def _holding(self, name: str, values: np.ndarray, shift: int) -> int:
+        """Writable memory that starts with these values."""
+        start = _GUARD_BYTES + shift
+        data = np.pad(values.ravel().view(np.uint8), (start, _GUARD_BYTES), constant_values=_JUNK)
+        return self._place(name, data, slice(start, start + values.nbytes)) + start
 
     def _readable(self, name: str, values: np.ndarray, shift: int) -> int:
         """An input ends where its allocation does, so that a sanitizer sees any read past it."""
@@ -131,51 +151,3 @@ class Buffers(ExitStack):
         self.callback(self._memory.free, address)
         self._placed[name] = (address, data, writable)
         return address
-
-
-def _describe(
-    case: Case, inputs: dict[str, Any], addresses: dict[str, int], outputs: list[int]
-) -> binding.Op:
-    attributes, element = case.attributes, ONNX_TYPES[case.dtype]
-    if case.op == "QuantizeDequantize":
-        return _describe_rounding(case, addresses["X"], outputs[0])
-    weight = binding.Weight(
-        *map(addresses.get, ("codes", "scales", "zeros")),
-        n=attributes["N"],
-        k=attributes["K"],
-        bits=case.bits,
-        block_size=attributes["block_size"],
-        scale_type=ONNX_TYPES[inputs["scales"].dtype.name],
-    )
-    if case.op == "Dequantize":
-        return binding.Gather(weight, output=outputs[0], count=weight.n, type=element)
-    if case.op == "QuantGather":
-        count, width = inputs["indices"].size, inputs["indices"].itemsize
-        return binding.Gather(weight, addresses["indices"], outputs[0], count, width, element)
-    return binding.MatMul(
-        weight,
-        *map(addresses.get, ("A", "bias", "residual")),
-        outputs=tuple(outputs),
-        widths=tuple(shape[-1] for shape in case.output_shapes()),
-        m=math.prod(case.shape),
-        type=element,
-        compute=binding.COMPUTES.index(attributes["compute"]),
-        gate=binding.GATES.index(attributes.get("gate", "")),
-    )
-
-
-def _describe_rounding(case: Case, source: int, output: int) -> binding.Round:
-    attributes, count = case.attributes, math.prod(case.shape)
-    columns = count if attributes["scope"] == "tensor" or not case.shape else case.shape[-1]
-    return binding.Round(
-        source,
-        output,
-        rows=count // max(columns, 1),
-        columns=columns,
-        group_size=min(attributes.get("group_size", columns), columns),
-        bits=case.bits,
-        type=ONNX_TYPES[case.dtype],
-        format=binding.FORMATS.index(attributes.get("format", "int")),
-        grid=binding.GRIDS.index(attributes.get("grid", "standard")),
-        **{name: attributes.get(name, 0) for name in ("seed", "site", "asymmetric", "stochastic")},
-    )

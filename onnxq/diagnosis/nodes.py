@@ -7,10 +7,12 @@ import numpy as np
 import onnx
 from onnx import TensorProto, helper, numpy_helper
 
-from onnxq.diagnosis.cases import TYPED_INPUTS, Case, Inputs
+from onnxq.diagnosis.case import Case, Inputs, is_typed
 from onnxq.diagnosis.elements import ONNX_TYPES, encode
 
-_FED = ("A", "X", "indices", "residual")  # the other inputs are initializers
+# The other inputs are initializers.
+_FED = {"A", "X", "indices", "residual", "logits", "query", "key", "value"}
+_FED |= {"past_key", "past_value", "mask", "positions", "last", "total"}
 
 
 def node_model(
@@ -22,7 +24,7 @@ def node_model(
     for name, values in inputs.items():
         if values is None:
             continue
-        typed = name in TYPED_INPUTS and values.dtype == np.float32
+        typed = is_typed(name, values)
         if name in _FED:
             fed = f"{name}.fed" if typed else name
             feeds[fed] = values

@@ -8,7 +8,9 @@ from typing import Any
 
 import numpy as np
 
-from onnxq.diagnosis.cases import Case
+from onnxq.diagnosis.attention import oracle as attention
+from onnxq.diagnosis.attention.case import AttentionCase
+from onnxq.diagnosis.case import Case
 from onnxq.diagnosis.elements import representable
 
 _FLOAT8 = {"e4m3": (448, 3, -6), "e5m2": (57344, 2, -14)}  # largest, mantissa bits, least exponent
@@ -16,6 +18,11 @@ _FLOAT8 = {"e4m3": (448, 3, -6), "e5m2": (57344, 2, -14)}  # largest, mantissa b
 
 def outputs(case: Case, inputs: dict[str, Any]) -> list[np.ndarray]:
     with np.errstate(invalid="ignore", over="ignore"):
+        if isinstance(case, AttentionCase):
+            return attention.outputs(case, inputs)
+        if case.op == "Greedy":
+            logits = inputs["logits"]
+            return [np.where(np.isnan(logits).any(-1), -1, logits.argmax(-1)).astype(np.float32)]
         if case.op == "QuantizeDequantize":
             result = _rounded(inputs["X"], case.attributes)
         elif case.op.endswith("MatMul"):
@@ -32,9 +39,25 @@ def split_outputs(case: Case, whole: np.ndarray) -> list[np.ndarray]:
     return np.split(whole, np.cumsum(widths)[:-1], axis=-1) if widths else [whole]
 
 
+def prologue(case: Case, inputs: dict[str, Any]) -> tuple[np.ndarray, np.ndarray]:
+    """What a product multiplies, and how far float32 arithmetic may stray from each value."""
+    a = inputs["A"].astype(np.float64)
+    if case.op != "QuantMatMul":
+        return inputs["A"], np.zeros_like(a)
+    norm = case.attributes.get("norm")
+    mean = a.mean(-1, keepdims=True) if norm == "layer" else 0
+    factor = 1 if inputs["gain"] is None else inputs["gain"]
+    if norm:
+        variance = np.mean((a - mean) ** 2, -1, keepdims=True)
+        factor = factor / np.sqrt(variance + case.attributes.get("epsilon", 1e-5))
+    shift = 0 if inputs["shift"] is None else inputs["shift"]
+    doubt = 5e-7 * ((np.abs(a) + np.abs(mean)) * np.abs(factor) + np.abs(shift))
+    return ((a - mean) * factor + shift).astype(np.float32), doubt
+
+
 def linear(case: Case, inputs: dict[str, Any]) -> np.ndarray:
     """A product before its gate, in float64."""
-    a = inputs["A"]
+    a, _ = prologue(case, inputs)
     if case.attributes["compute"] == "int8":
         a = _rounded(a, {"scope": "group", "group_size": case.attributes["block_size"]})
     addends = [inputs[name] for name in ("bias", "residual") if inputs[name] is not None]

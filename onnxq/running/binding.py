@@ -2,7 +2,17 @@
 
 import ctypes
 import os
-from ctypes import byref, c_char_p, c_int32, c_int64, c_size_t, c_uint32, c_uint64, c_void_p
+from ctypes import (
+    byref,
+    c_char_p,
+    c_float,
+    c_int32,
+    c_int64,
+    c_size_t,
+    c_uint32,
+    c_uint64,
+    c_void_p,
+)
 from typing import Any
 
 from onnxq.errors import CheckFailed, InputError
@@ -13,6 +23,8 @@ COMPUTES = ("int8", "float")
 GATES = ("", "silu", "gelu", "gelu_tanh")
 FORMATS = ("int", "e4m3", "e5m2")
 GRIDS = ("standard", "deepspeed")
+NORMS = ("", "rms", "layer")
+CACHES = ("", "float16", "int8")
 
 
 def _fields(*groups: tuple[Any, str]) -> list[tuple[str, Any]]:
@@ -55,13 +67,63 @@ class Round(ctypes.Structure):
     )
 
 
+class _Sized(ctypes.Structure):
+    """A struct that starts with its own size."""
+
+    _fields_ = _fields((c_size_t, "size"))
+
+    def __init__(self, *values: Any, **named: Any) -> None:
+        super().__init__(ctypes.sizeof(self), *values, **named)
+
+
+class QuantMatMul(_Sized):
+    _fields_ = _fields(
+        (MatMul, "product"),
+        (c_void_p, "gain shift"),
+        (c_int32, "norm"),
+        (c_float, "epsilon"),
+        (c_int32, "constant_weight"),
+    )
+
+
+class Attention(_Sized):
+    _fields_ = _fields(
+        (c_void_p, "query key value"),
+        (c_int64, "query_stride key_stride value_stride"),
+        (c_void_p, "output past_key past_value present_key present_value"),
+        (c_int64, "past_slots present_slots"),
+        (c_void_p, "last mask bias"),
+        (c_int64 * 3, "bias_strides"),
+        (c_void_p, "cos sin positions"),
+        (c_int64, "rope_rows rope_batch_stride"),
+        (c_void_p, "query_gain key_gain"),
+        (c_int64, "batch tokens total window"),
+        (c_int32, "heads kv_heads head_size rotary_size mask_bytes"),
+        (c_int32, "causal interleaved rope_per_token"),
+        (c_float, "scale softcap epsilon"),
+        (c_int32, "type cache"),
+    )
+
+
+class Greedy(_Sized):
+    _fields_ = _fields((c_void_p, "logits output"), (c_int64, "rows columns"), (c_int32, "type"))
+
+
 class Context(ctypes.Structure):
     _fields_ = _fields(
         (c_int32, "device threads"), (c_void_p, "stream workspace"), (c_size_t, "workspace_bytes")
     )
 
 
-Op = MatMul | Gather | Round
+Op = MatMul | Gather | Round | QuantMatMul | Attention | Greedy
+_FUNCTIONS = {
+    MatMul: "onnxq_matmul",
+    Gather: "onnxq_gather",
+    Round: "onnxq_round",
+    QuantMatMul: "onnxq_quant_matmul",
+    Attention: "onnxq_attention",
+    Greedy: "onnxq_greedy",
+}
 
 
 class KernelError(CheckFailed):
@@ -87,13 +149,13 @@ class Library:
             raise KernelError(error.decode(errors="replace"))
 
     def run(self, op: Op, context: Context) -> None:
-        self.call(f"onnxq_{type(op).__name__.lower()}", byref(op), byref(context))
+        self.call(_FUNCTIONS[type(op)], byref(op), byref(context))
 
     def workspace_bytes(self, op: Op) -> int:
         """What the op needs on CUDA."""
         size = c_size_t()
-        if not isinstance(op, Gather):
-            self.call(f"onnxq_{type(op).__name__.lower()}_workspace", byref(op), byref(size))
+        if not isinstance(op, Gather | Greedy):
+            self.call(f"{_FUNCTIONS[type(op)]}_workspace", byref(op), byref(size))
         return size.value
 
     def instruction_set(self) -> str:

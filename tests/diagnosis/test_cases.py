@@ -29,12 +29,14 @@ def test_entry_point(library, case):
 @each_case
 def test_session_gives_the_same_bits_on_other_threads(library, case, tmp_path):
     if "bad_index" in case.traits:
-        with pytest.raises(Exception, match=r"QuantGather: index -?\d+ is out of range"):
+        with pytest.raises(Exception, match=rf"{case.op}: (index|position) -?\d+ is out of range"):
             run_in_session(case, tmp_path)
         return
     outputs = run_in_session(case, tmp_path)
     verify(case, outputs, judge=torch_outputs)
-    for got, alone in zip(outputs, run_case(library, case, Host()), strict=True):
+    # In place, the present's unused slots keep what they held.
+    comparable = outputs[:1] if "in_place" in case.traits else outputs
+    for got, alone in zip(comparable, run_case(library, case, Host()), strict=False):
         np.testing.assert_array_equal(got, alone)
 
 
