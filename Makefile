@@ -9,17 +9,19 @@ PIP := $(BIN)/python -m pip
 PYTEST := OMP_NUM_THREADS=1 $(BIN)/python -m pytest -q -n auto --dist loadfile
 NATIVE := $(shell find custom_ops -type f -not -name '*.pyc')
 FORMATTED = $(shell git ls-files '*.c' '*.cc' '*.h' '*.cu' '*.cuh')
-# These compile an emulator or another processor's kernels, or need the wheel's CUDA kernels.
-SLOW_TESTS := tests/cuda tests/cpu/test_instruction_sets.py
-CHECKS := $(wildcard .ci/native-*.sh)
+# These compile an emulator or another processor's kernels, need the wheel, or repeat the commands.
+SLOW_TESTS := tests/cuda tests/cpu/test_instruction_sets.py tests/manual/test_commands.py
+CHECKS := $(wildcard .ci/checks/*.sh)
 
 # nvcc takes minutes, so the environment's library has no CUDA kernels unless they are asked for.
-INSTALL := ONNXQ_CUDA=$(or $(ONNXQ_CUDA),OFF) $(PIP) install -q -e
+INSTALL = $(PIP) install -q -Cbuild-dir="$(ONNXQ_BUILD)/editable" \
+  -Ccmake.define.ONNXQ_CUDA=$(or $(ONNXQ_CUDA),OFF) -e
 
 export PATH := $(BIN):$(PATH)
 export ONNXQ_BUILD ?= $(CURDIR)/build
+wheel gpu-check: export PATH := $(subst $(BIN):,,$(PATH))
 
-.PHONY: demo test test-all wheel lint gpu-check clean $(CHECKS)
+.PHONY: demo test test-all slow-tests wheel lint gpu-check clean $(CHECKS)
 
 demo: $(VENV)/demo.stamp
 	$(BIN)/python -m demo $(MODEL)
@@ -29,14 +31,17 @@ test: $(VENV)/test.stamp
 
 # Each check leaves a core idle for much of its time, so they run in two lanes.
 test-all: test wheel
-	ONNXQ_LIBRARY=$(ONNXQ_BUILD)/wheel/staged/lib/libonnxq.so $(PYTEST) $(SLOW_TESTS)
-	$(MAKE) --no-print-directory --jobs=2 --output-sync --keep-going $(CHECKS)
+	@$(MAKE) --no-print-directory --jobs=2 --output-sync --keep-going slow-tests $(CHECKS)
+
+slow-tests: $(VENV)/test.stamp
+	unset MAKEFLAGS; ONNXQ_LIBRARY="$(ONNXQ_BUILD)/wheel/staged/lib/libonnxq.so" \
+	  $(PYTEST) $(SLOW_TESTS) tests/released
 
 $(CHECKS): $(VENV)/test.stamp
-	@unset MAKEFLAGS; start=$$(date +%s); bash $@ && echo "== $@: $$(($$(date +%s) - start)) s"
+	@start=$$(date +%s); bash $@ && echo "== $@: $$(($$(date +%s) - start)) s"
 
 wheel:
-	PYTHON=$(PYTHON) bash .ci/wheel.sh
+	PYTHON="$(PYTHON)" bash .ci/wheel.sh
 
 lint: $(VENV)/test.stamp
 	$(BIN)/ruff check .
@@ -45,7 +50,6 @@ lint: $(VENV)/test.stamp
 	$(BIN)/clang-format --dry-run --Werror $(FORMATTED)
 
 # Runs offline in the Python that is at hand, which needs numpy and a CUDA build of torch.
-gpu-check: export PATH := $(subst $(BIN):,,$(PATH))
 gpu-check:
 	$(PYTHON) -m tests.cuda.gpu_check
 
@@ -70,6 +74,6 @@ $(VENV)/demo.stamp: $(VENV)/torch.stamp pyproject.toml $(NATIVE)
 	touch $@
 
 $(VENV)/test.stamp: $(VENV)/torch.stamp pyproject.toml $(NATIVE)
-	$(INSTALL) '.[dev]' -Ccmake.define.ONNXQ_WERROR=ON
+	$(INSTALL) '.[dev]'
 	$(PIP) install -q --no-deps -r tests/exporting/checkpoints/writers.txt
 	touch $@ $(VENV)/demo.stamp

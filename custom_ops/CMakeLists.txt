@@ -1,4 +1,4 @@
-# The op library, libonnxq. docs/library.md lists these options.
+# The op library, libonnxq. docs/install.md lists these options.
 cmake_minimum_required(VERSION 3.24)
 project(onnxq VERSION 0.2.0 LANGUAGES CXX)
 
@@ -37,8 +37,8 @@ if(MINGW AND CMAKE_CXX_COMPILER_ID STREQUAL GNU AND CMAKE_SYSTEM_PROCESSOR MATCH
 endif()
 
 add_subdirectory(cpu)
-if(ONNXQ_SANITIZE)
-  target_compile_options(onnxq_cpu PRIVATE -O1)  # instrumented, the unrolled kernels build slowly
+if(ONNXQ_SANITIZE OR ONNXQ_CUDA_SOURCE_DIR)
+  target_compile_options(onnxq_cpu PRIVATE -O1)  # for tests only; unrolled, they build slowly
 endif()
 
 string(TOUPPER "${ONNXQ_CUDA}" with_cuda)

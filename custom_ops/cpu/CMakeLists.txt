@@ -8,7 +8,9 @@ set_target_properties(onnxq_cpu PROPERTIES POSITION_INDEPENDENT_CODE ON CXX_VISI
 target_compile_options(onnxq_cpu PRIVATE
   -O3 -Wall -Wextra -ffp-contract=off -fno-math-errno -fno-trapping-math)
 
-if(CMAKE_SYSTEM_PROCESSOR MATCHES "^(x86_64|AMD64|amd64)$")
+if(ONNXQ_CUDA_SOURCE_DIR)
+  # The emulator's tests are not about these kernels, and are spared the other sets' compile time.
+elseif(CMAKE_SYSTEM_PROCESSOR MATCHES "^(x86_64|AMD64|amd64)$")
   target_sources(onnxq_cpu PRIVATE isa/avx2.cc isa/avx512_vnni.cc)
   target_compile_definitions(onnxq_cpu PRIVATE ONNXQ_X86_KERNELS)
   set(avx2_flags -mavx2 -mfma -mf16c)

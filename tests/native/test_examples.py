@@ -1,10 +1,12 @@
 """The examples of docs/library.md, and our ABI header against ONNX Runtime's own.
 
-The C++ tests need ONNXRUNTIME_ROOT, a prefix with its headers and library: see .ci/native-cpp.sh.
+The C++ tests need ONNXRUNTIME_ROOT, a prefix with its headers and library, and the JavaScript one
+needs NODE_PATH to hold onnxruntime-node. .ci/checks/languages.sh sets both.
 """
 
 import os
 import re
+import shutil
 import subprocess
 import sys
 from pathlib import Path
@@ -39,8 +41,8 @@ def output_of(*command, **options):
 
 
 @pytest.fixture(scope="module")
-def model(tmp_path_factory):
-    """A model in which NEXT_TOKEN follows 3. It has no function bodies to fall back on."""
+def whole_model(tmp_path_factory):
+    """A model in which NEXT_TOKEN follows 3."""
     table = np.random.default_rng(0).normal(size=(100, 64)).astype(np.float32)
     head = np.roll(table, NEXT_TOKEN - 3, axis=0).T
     weights = {"table": table, "mix": np.eye(64, dtype=np.float32), "head": head}
@@ -48,7 +50,14 @@ def model(tmp_path_factory):
     source.graph.initializer.extend(numpy_helper.from_array(w, name) for name, w in weights.items())
     path = tmp_path_factory.mktemp("example") / "model.int4.onnx"
     onnxq.rewrite(source, path)
-    rewritten = onnx.load(path, load_external_data=False)
+    return path
+
+
+@pytest.fixture(scope="module")
+def model(whole_model, tmp_path_factory):
+    """The same, with no function bodies to fall back on."""
+    path = tmp_path_factory.mktemp("example") / whole_model.name
+    rewritten = onnx.load(whole_model)
     assert "Int4MatMul" in {node.op_type for node in rewritten.graph.node}
     del rewritten.functions[:]
     path.write_bytes(rewritten.SerializeToString())
@@ -69,13 +78,31 @@ def test_python(index, model):
     assert output_of(sys.executable, "-c", code, cwd=model.parent) == str(NEXT_TOKEN)
 
 
-def test_c(tmp_path):
-    [code] = examples("c")
+def test_c_with_the_cmake_package(tmp_path):
+    prefix = Path(onnxq.library_path()).parents[1]
+    if not (prefix / "include").is_dir() and "ONNXQ_LIBRARY" in os.environ:
+        pytest.skip("ONNXQ_LIBRARY is not part of an installation")
+    if not shutil.which("cmake"):
+        pytest.skip("needs CMake")
+    [code], [project] = examples("c"), examples("cmake")
     (tmp_path / "round.c").write_text(code)
-    library = Path(onnxq.library_path())
-    flags = ["-Wall", "-Wextra", "-Werror", INCLUDE, library, f"-Wl,-rpath,{library.parent}"]
-    output_of("cc", "round.c", *flags, "-o", "round", cwd=tmp_path)
-    assert output_of(tmp_path / "round") == "7 1 -2 4"
+    (tmp_path / "CMakeLists.txt").write_text(project)
+    options = [f"-DCMAKE_PREFIX_PATH={prefix}", "-DCMAKE_C_FLAGS=-Wall -Wextra -Werror"]
+    output_of("cmake", "-B", "build", *options, cwd=tmp_path)
+    output_of("cmake", "--build", "build", cwd=tmp_path)
+    assert output_of(tmp_path / "build" / "round") == "7 1 -2 4"
+
+
+def test_the_library_and_the_package_have_one_version():
+    project = (ROOT / "custom_ops" / "CMakeLists.txt").read_text()
+    assert f"project(onnxq VERSION {onnxq.__version__} " in project
+
+
+def test_javascript(whole_model):
+    if not Path(os.environ.get("NODE_PATH", ""), "onnxruntime-node").is_dir():
+        pytest.skip("NODE_PATH does not hold onnxruntime-node")
+    [code] = examples("js")
+    assert output_of("node", "--eval", code, cwd=whole_model.parent) == str(NEXT_TOKEN)
 
 
 def test_cpp(onnxruntime_flags, model, tmp_path):

@@ -1,13 +1,11 @@
 #!/usr/bin/env bash
 # The CPU library's tests, malformed nodes among them, under AddressSanitizer and UBSan.
-set -euo pipefail
-cd "$(dirname "$0")/.."
-build="${ONNXQ_BUILD:-$PWD/build}/sanitized"
+source "$(dirname "$0")/../common.sh"
+need cmake
+quietly cmake -S custom_ops -B "$ONNXQ_BUILD/sanitized" -DONNXQ_CUDA=OFF -DONNXQ_SANITIZE=ON
+quietly cmake --build "$ONNXQ_BUILD/sanitized" --parallel 2
 
-cmake -S custom_ops -B "$build" -DONNXQ_CUDA=OFF -DONNXQ_SANITIZE=ON > /dev/null
-cmake --build "$build" --parallel 2 > /dev/null
-
-export ONNXQ_LIBRARY="$build/libonnxq.so"
+export ONNXQ_LIBRARY="$ONNXQ_BUILD/sanitized/libonnxq.so"
 export ASAN_OPTIONS=detect_leaks=0 # Python does not free everything at exit
 # Python is not instrumented, so the runtimes go in first; C++'s lets exceptions be intercepted.
 preload="$(c++ -print-file-name=libasan.so) $(c++ -print-file-name=libstdc++.so)"
