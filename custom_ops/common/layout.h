@@ -16,22 +16,48 @@ ONNXQ_SHARED int64_t round_up(int64_t value, int64_t multiple) {
 
 ONNXQ_SHARED int type_bytes(OnnxqType type) { return type == ONNXQ_FLOAT32 ? 4 : 2; }
 
+// The widths of a weight's codes. These two functions list them, and no other code tests a width
+// at run time.
+ONNXQ_SHARED bool is_code_width(int bits) { return bits == 4 || bits == 8; }
+
+template <int kWidth>
+struct CodeWidth {
+  static constexpr int kBits = kWidth;
+};
+
+// Calls use(CodeWidth<bits>).
+template <class Use>
+static inline auto with_code_width(int bits, Use use) {
+  return bits == 4 ? use(CodeWidth<4>{}) : use(CodeWidth<8>{});
+}
+
+// Codes and zeros lie without gaps, from a byte's lowest bits.
+ONNXQ_SHARED int64_t packed_bytes(int64_t count, int bits) { return (count * bits + 7) >> 3; }
+
+// The zero point of a weight that stores none.
+ONNXQ_SHARED int middle_code(int bits) { return 1 << (bits - 1); }
+
+ONNXQ_SHARED int code_bytes_per_block(const OnnxqWeight& weight) {
+  return packed_bytes(weight.block_size, weight.bits);
+}
+
 // Also the number of scales in a row.
 ONNXQ_SHARED int64_t blocks_per_row(const OnnxqWeight& weight) {
   return ceil_div(weight.k, weight.block_size);
 }
 
 ONNXQ_SHARED int64_t code_bytes_per_row(const OnnxqWeight& weight) {
-  return blocks_per_row(weight) * (weight.block_size * weight.bits / 8);
+  return blocks_per_row(weight) * code_bytes_per_block(weight);
 }
 
 ONNXQ_SHARED int64_t zero_bytes_per_row(const OnnxqWeight& weight) {
-  return ceil_div(blocks_per_row(weight) * weight.bits, 8);
+  return packed_bytes(blocks_per_row(weight), weight.bits);
 }
 
 // Element `index` of a row of codes or zeros.
 ONNXQ_SHARED int packed_element(const uint8_t* row, int64_t index, int bits) {
-  return bits == 8 ? row[index] : (row[index >> 1] >> (4 * (index & 1))) & 15;
+  const int64_t first_bit = index * bits;
+  return (row[first_bit >> 3] >> (first_bit & 7)) & ((1 << bits) - 1);
 }
 
 ONNXQ_SHARED int code_at(const OnnxqWeight& weight, int64_t row, int64_t column) {
@@ -39,7 +65,7 @@ ONNXQ_SHARED int code_at(const OnnxqWeight& weight, int64_t row, int64_t column)
 }
 
 ONNXQ_SHARED int zero_at(const OnnxqWeight& weight, int64_t row, int64_t block) {
-  if (!weight.zeros) return 1 << (weight.bits - 1);
+  if (!weight.zeros) return middle_code(weight.bits);
   return packed_element(weight.zeros + row * zero_bytes_per_row(weight), block, weight.bits);
 }
 

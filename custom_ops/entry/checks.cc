@@ -54,7 +54,7 @@ void check_settings(const OnnxqWeight& weight) {
   require(weight.n >= 1 && weight.n <= kLargestSide, "N must be from 1 to 2^31 - 1");
   require(weight.k >= 1 && weight.k <= kLargestSide, "K must be from 1 to 2^31 - 1");
   check_size(weight.n, weight.k);
-  require(is_one_of(weight.bits, {4, 8}), "bits must be 4 or 8");
+  require(is_code_width(weight.bits), "bits must be 4 or 8");
   require(is_one_of(weight.block_size, {16, 32, 64, 128}), "block_size must be 16, 32, 64 or 128");
 }
 

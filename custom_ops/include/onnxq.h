@@ -92,9 +92,9 @@ typedef struct {
   const void *past_key, *past_value;
   void *present_key, *present_value;
   int64_t past_slots, present_slots;
-  const int32_t* last; /* [batch]: each row's last slot in use. Null means total - 1. */
-  const void* mask;    /* [batch, total] integers of mask_bytes, 0 at padding; or null */
-  const void* bias;    /* added to the scores; or null */
+  const int32_t* last;     /* [batch]: each row's last slot in use. Null means total - 1. */
+  const void* mask;        /* [batch, total] integers of mask_bytes, 0 at padding; or null */
+  const void* bias;        /* added to the scores; or null */
   int64_t bias_strides[3]; /* of its batch, head and query axes, in elements; 0 to broadcast */
   /* [rope_rows, rotary_size / 2], or null. A token takes the row that `positions` gives; else
      with rope_per_token the row batch * rope_batch_stride + token; else that of its slot. */

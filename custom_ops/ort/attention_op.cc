@@ -164,7 +164,7 @@ OnnxqAttention bind_attention(OnnxqAttention op, bool cached, Run& run) {
   return op;
 }
 
-Describe read_attention(const Attributes& attributes, OnnxqType type) {
+Compute read_attention(const Attributes& attributes, OnnxqType type) {
   OnnxqAttention op{};
   op.size = sizeof op;
   op.type = type;
@@ -182,7 +182,7 @@ Describe read_attention(const Attributes& attributes, OnnxqType type) {
   const bool cached = attributes.output_count() == 3;
   require(cached || attributes.output_count() == 1, "the node must have one output, or three");
   require(cached || op.cache == ONNXQ_CACHE_SAME, "the cache attribute needs a cache");
-  return [op, cached](Run& run) { return bind_attention(op, cached, run); };
+  return in_one_call([op, cached](Run& run) { return bind_attention(op, cached, run); });
 }
 
 }  // namespace

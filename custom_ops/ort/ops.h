@@ -12,8 +12,16 @@ namespace onnxq::ort {
 
 using Description =
     std::variant<OnnxqQuantMatMul, OnnxqGather, OnnxqRound, OnnxqAttention, OnnxqGreedy>;
-// Checks one run's inputs and makes its outputs. It changes nothing else, so runs may overlap.
-using Describe = std::function<Description(Run&)>;
+using Execute = void (*)(const Description& description, const Run& run);
+// Checks one run's inputs, makes its outputs, and hands the work to a provider. It changes nothing
+// else, so runs may overlap.
+using Compute = std::function<void(Run&, Execute)>;
+
+// For a node whose work is always the one description that describe(run) returns.
+template <typename Describe>
+Compute in_one_call(Describe describe) {
+  return [describe](Run& run, Execute execute) { execute(describe(run), run); };
+}
 
 enum class Element {
   kT,
@@ -33,9 +41,12 @@ struct OpSchema {
   const char* name;
   std::vector<Input> inputs;
   std::vector<Element> outputs;  // all but the first are optional
-  Describe (*read_node)(const Attributes& attributes, OnnxqType type);
+  Compute (*read_node)(const Attributes& attributes, OnnxqType type);
 };
 
+OpSchema int4_matmul_schema();
+OpSchema int8_matmul_schema();
+OpSchema quant_matmul_schema();
 OpSchema attention_schema();
 const std::vector<OpSchema>& op_schemas();
 

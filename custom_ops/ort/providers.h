@@ -9,7 +9,7 @@ namespace onnxq::ort {
 
 struct Provider {
   const char* name;
-  void (*execute)(const Description& description, const Run& run);
+  Execute execute;
 };
 
 const std::vector<Provider>& providers();

@@ -24,7 +24,7 @@ struct Op {
 struct Kernel {
   Api api;
   const Op& op;
-  Describe describe;
+  Compute compute;
   Constants constants;
 };
 
@@ -59,7 +59,7 @@ OrtStatus* compute(void* handle, OrtKernelContext* context) {
   const Kernel& kernel = *static_cast<const Kernel*>(handle);
   return status_of(kernel.api, kernel.op.schema->name, [&] {
     Run run(kernel.api, context, kernel.constants);
-    kernel.op.provider->execute(kernel.describe(run), run);
+    kernel.compute(run, kernel.op.provider->execute);
   });
 }
 

@@ -1,13 +1,16 @@
 """`onnxq doctor`: what is installed, and whether each kernel is right on this hardware."""
 
+import os
 import platform
 from collections import defaultdict
 from collections.abc import Callable, Iterable
 from functools import partial
 from typing import Any
+from unittest import mock
 
 from onnxq import __version__
-from onnxq.diagnosis.cases import Case, all_cases
+from onnxq.diagnosis.case import Case
+from onnxq.diagnosis.cases import all_cases
 from onnxq.diagnosis.checking import verify
 from onnxq.diagnosis.harness import Host, Memory, check_case
 from onnxq.errors import CheckFailed, InputError, require
@@ -16,6 +19,8 @@ from onnxq.running.binding import Library
 from onnxq.running.driver import Gpu
 
 _PACKAGES = ("numpy", "onnx", "onnxruntime", "onnxruntime-gpu", "torch", "transformers")
+# Each route's name, and its value of ONNXQ_CUDA_KERNELS.
+_KERNEL_SETS = {"cpu": {"kernel": ""}, "cuda": {"kernel": "", "basic kernel": "basic"}}
 
 
 def doctor() -> dict[str, Any]:
@@ -45,7 +50,9 @@ def doctor() -> dict[str, Any]:
         return report
     for memory in _devices(report):
         check = partial(check_case, library, memory=memory, threads=2)
-        report["checks"] += _tally(memory.device, "kernel", all_cases(), check)
+        for route, kernel_set in _KERNEL_SETS[memory.device].items():
+            with mock.patch.dict(os.environ, ONNXQ_CUDA_KERNELS=kernel_set):
+                report["checks"] += _tally(memory.device, route, all_cases(), check)
     for device in _session_devices(report):
         # The kernels were checked above. This is about the way to them, so one of each will do.
         cases = {(case.op, case.dtype): case for case in reversed(all_cases())}.values()

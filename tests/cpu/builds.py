@@ -1,23 +1,16 @@
 """Build the driver so that each instruction set runs here: on the hardware, or else emulated."""
 
-import os
 import platform
 import shutil
 import subprocess
 from pathlib import Path
 
-import pytest
+from tests.needs import need
 
 DRIVER = Path(__file__).parent / "driver"
 CROSS_COMPILER = "aarch64-linux-gnu-g++"
 ON_X86 = platform.machine() in ("x86_64", "AMD64")
 AVX512_FLAGS = {"avx512f", "avx512bw", "avx512dq", "avx512vl", "avx512_vnni"}
-
-
-def need(present, what):
-    """Skip the test for want of a tool; but CI must have them all."""
-    if not present:
-        (pytest.fail if os.environ.get("CI") else pytest.skip)(f"needs {what}")
 
 
 def processor_flags():

@@ -3,13 +3,14 @@
 import os
 import struct
 import subprocess
+from typing import get_args
 
 import numpy as np
 
 from onnxq.running import binding
 
 UPLOAD, DOWNLOAD, FREE = range(3)
-RUN = {binding.MatMul: 3, binding.Gather: 4, binding.Round: 5}
+RUN = {op: command for command, op in enumerate(get_args(binding.Op), FREE + 1)}
 
 
 class Remote:

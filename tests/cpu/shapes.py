@@ -4,7 +4,10 @@ import itertools
 from dataclasses import dataclass, field
 from random import Random
 
-from onnxq.diagnosis.cases import BLOCK_SIZES, DTYPES, Case
+from onnxq.diagnosis.attention.cases import CACHES, attention
+from onnxq.diagnosis.case import Case
+from onnxq.diagnosis.cases import BLOCK_SIZES
+from onnxq.diagnosis.elements import DTYPES
 
 
 @dataclass(frozen=True)
@@ -79,3 +82,15 @@ def several_tasks():
     for bits in (4, 8):
         attributes = {"K": 2211, "N": 19, "block_size": 16, "bits": bits}
         yield Case("Dequantize", "float32", (), attributes, ("zeros",))
+    for tokens, context in ((1, 1300), (2, 500), (150, 100)):
+        yield attention((2, tokens), context, (6, 2, 64), "tables", "mask32", causal=1)
+
+
+def query_counts():
+    """Numbers of queries on either side of each kernel limit, and each end of a tile of slots."""
+    caches, contexts = itertools.cycle(CACHES), itertools.cycle(range(58, 71))
+    for group in range(1, 11):
+        for size in (32, 80):
+            yield attention((1, 1), next(contexts), (group, 1, size), "tables", cache=next(caches))
+    for tokens in (4, 5, 8, 9, 12, 13, 16, 17, 24, 25, 32, 33, 48, 49, 96, 97):
+        yield attention((1, tokens), next(contexts), (1, 1, 20), causal=1, cache=next(caches))

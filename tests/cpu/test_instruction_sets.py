@@ -12,6 +12,7 @@ from onnxq.diagnosis.checking import torch_outputs
 from onnxq.diagnosis.harness import check_case, run_case
 from tests.cpu import builds, shapes
 from tests.cpu.remote import Remote
+from tests.needs import need
 
 
 @pytest.fixture(scope="module")
@@ -26,7 +27,7 @@ def kernels(request, driver):
     if name.startswith("avx") and "avx2" not in builds.processor_flags():
         pytest.skip("needs a processor with AVX2")
     if name == "avx512vnni":
-        builds.need(builds.has_avx512() or builds.has_simde(), "AVX-512 or Debian's libsimde-dev")
+        need(builds.has_avx512() or builds.has_simde(), "AVX-512 or Debian's libsimde-dev")
     cross = name == "neon" and builds.ON_X86
     with Remote(driver(builds.build_for_arm if cross else builds.build_native), name) as remote:
         assert remote.greeting == name
@@ -42,12 +43,19 @@ def check_all(kernels, cases):
 
 
 def test_the_shared_cases(kernels):
-    # Indices are checked before a kernel is called.
+    # Indices and positions are checked before a kernel is called.
     check_all(kernels, (case for case in all_cases() if "bad_index" not in case.traits))
 
 
 @pytest.mark.parametrize(
-    "cases", [shapes.row_ends, shapes.paired_runs, shapes.several_chunks, shapes.several_tasks]
+    "cases",
+    [
+        shapes.row_ends,
+        shapes.paired_runs,
+        shapes.several_chunks,
+        shapes.several_tasks,
+        shapes.query_counts,
+    ],
 )
 def test_the_seams(kernels, cases):
     check_all(kernels, cases())
@@ -122,7 +130,7 @@ def test_an_arm_core_gets_the_best_set_that_it_can_run(driver, core, best):
 
 @pytest.mark.skipif(not builds.ON_X86, reason="needs the x86 build")
 def test_an_x86_core_without_avx_meets_no_wide_instruction(driver):
-    builds.need(shutil.which("qemu-x86_64"), "Debian's qemu-user")
+    need(shutil.which("qemu-x86_64"), "Debian's qemu-user")
     with Remote(["qemu-x86_64", "-cpu", "Nehalem", *driver(builds.build_native)], "") as remote:
         assert remote.greeting == "portable"
         check_all(remote, all_cases()[::40])
@@ -133,7 +141,7 @@ def test_a_kernel_set_shares_no_code_and_keeps_no_state(tmp_path):
 
     The linker could then give a narrow set the copy that was compiled for a wide one.
     """
-    builds.need(shutil.which("c++") and shutil.which("nm"), "a C++ compiler and binutils")
+    need(shutil.which("c++") and shutil.which("nm"), "a C++ compiler and binutils")
     source = builds.DRIVER.parents[2] / "custom_ops"
     layer = (
         ["-mavx2", "-mfma", "-mf16c", "cpu/isa/avx2.cc"]

@@ -67,6 +67,20 @@ def test_a_gpu_that_cannot_be_used_is_explained(few_cases, fake_driver, monkeypa
     assert "built without CUDA" in report["notes"][0]
 
 
+def test_a_gpu_is_checked_with_both_kernel_sets(few_cases, fake_driver, monkeypatch):
+    def fail_on_cuda(library, case, memory, threads):
+        if memory.device == "cuda":
+            raise onnxq.CheckFailed(os.environ["ONNXQ_CUDA_KERNELS"])
+
+    monkeypatch.setenv("ONNXQ_CUDA_KERNELS", "basic")
+    monkeypatch.setattr(binding.Library, "cuda_architectures", lambda _: ["90a"])
+    monkeypatch.setattr(diagnosis, "check_case", fail_on_cuda)
+    checks = onnxq.doctor()["checks"]
+    used = {(row["route"], kernel_set) for row in checks for kernel_set in row["failures"]}
+    assert used == {("kernel", ""), ("basic kernel", "basic")}
+    assert os.environ["ONNXQ_CUDA_KERNELS"] == "basic"
+
+
 def test_tensors_travel_through_the_driver(fake_driver):
     gpu = Gpu()
     gpu.device = "cpu"  # the fake card's memory is the host's

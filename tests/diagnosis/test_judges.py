@@ -9,7 +9,9 @@ import torch
 
 from onnxq import CheckFailed, reference
 from onnxq.diagnosis import oracle
-from onnxq.diagnosis.cases import Case, all_cases
+from onnxq.diagnosis.attention.cases import attention
+from onnxq.diagnosis.case import Case
+from onnxq.diagnosis.cases import all_cases
 from onnxq.diagnosis.checking import torch_outputs, verify
 from onnxq.diagnosis.harness import Buffers, Host
 
@@ -109,6 +111,69 @@ def test_the_two_computes_and_the_two_gelus_are_told_apart():
         other = replace(case, attributes=case.attributes | change)
         with pytest.raises(CheckFailed):
             verify(case, oracle.outputs(other, case.inputs()))
+
+
+@pytest.mark.parametrize("device", ["cpu", "cuda"])
+@pytest.mark.parametrize("change", [{"norm": "rms"}, {"epsilon": 0.02}, {"norm": ""}])
+def test_a_wrong_prologue_is_caught(change, device):
+    attributes = PRODUCT | {"bits": 4, "norm": "layer", "epsilon": 1e-5}
+    case = Case("QuantMatMul", "float16", (8,), attributes, ("gain", "shift"))
+    other = replace(case, attributes=attributes | change)
+    with pytest.raises(CheckFailed, match="values are wrong"):
+        verify(case, oracle.outputs(other, case.inputs()), device=device)
+
+
+def test_the_reference_attends_as_torch_does():
+    query, key, value = torch.randn(3, 2, 4, 6, 8, generator=torch.Generator().manual_seed(0))
+    key, value = key[:, :2], value[:, :2]
+    expected = torch.nn.functional.scaled_dot_product_attention(
+        query, key, value, is_causal=True, enable_gqa=True
+    )
+    new = [x[:, :, 4:].transpose(1, 2).flatten(2) for x in (query, key, value, expected)]
+    past = key[:, :, :4], value[:, :, :4]
+    got = reference.attention(*new[:3], *past, heads=4, kv_heads=2, head_size=8, causal=True)
+    torch.testing.assert_close(got, [new[3], key, value])
+
+
+@pytest.mark.parametrize(
+    ("value", "row"),
+    [
+        ([127.0, -63.5], [127, -64, 0, -7, 0, 0]),  # the scale is 128 * 2^-7
+        ([127.25, 1.0], [126, 1, 1, -7, 0, 0]),  # rounded up, to 129 * 2^-7
+        ([253.75, 3.0], [127, 2, 0, -6, 0, 0]),  # and on to the next power of two
+        ([0.0, 0.0], [0, 0, 0, -126, 0, 0]),
+        ([1.0, np.inf], [0, 0, 0, 127, 0, 0]),
+    ],
+)
+def test_an_8_bit_row_on_worked_values(value, row):
+    x, past = torch.tensor([[value]]), torch.zeros((1, 1, 0, 6), dtype=torch.int8)
+    outputs = reference.attention(
+        x, x, x, past, past, heads=1, kv_heads=1, head_size=2, cache="int8"
+    )
+    assert outputs[2].flatten().tolist() == row
+
+
+@pytest.mark.parametrize("dtype", ["float32", "float16", "bfloat16"])
+@pytest.mark.parametrize("device", ["cpu", "cuda"])
+@pytest.mark.parametrize("cache", ["", "float16", "int8"])
+@pytest.mark.parametrize("change", [{"window": 198}, {"softcap": 9.0}, {"scale": 0.135}])
+def test_a_small_fault_in_attention_is_caught(change, cache, device, dtype):
+    options = {"dtype": dtype, "cache": cache, "causal": 1}
+    case = attention((2, 16), 184, (4, 2, 64), "tables", **options)
+    other = replace(case, attributes=case.attributes | change)
+    with pytest.raises(CheckFailed, match=r"\d values are wrong"):
+        verify(case, oracle.outputs(other, case.inputs()), device=device)
+
+
+@pytest.mark.parametrize("cache", ["", "float16", "int8"])
+@pytest.mark.parametrize("slot", [0, 4, 9], ids=["old", "new", "unused"])
+@pytest.mark.parametrize("half", [1, 2])
+def test_one_wrong_value_in_a_cache_is_caught(half, slot, cache):
+    case = attention((1, 1), 4, (2, 1, 16), "tables", "spare", cache=cache)
+    outputs = oracle.outputs(case, case.inputs())
+    outputs[half][0, 0, slot, 3] += 1 if cache == "int8" else 0.004
+    with pytest.raises(CheckFailed, match=r"1 of \d+ present"):
+        verify(case, outputs, device="cuda")
 
 
 def test_rounding_is_judged_to_the_last_bit():

@@ -8,7 +8,8 @@ import pytest
 from onnxruntime.capi import onnxruntime_pybind11_state as ort_errors
 
 import onnxq
-from onnxq.diagnosis.cases import Case
+from onnxq.diagnosis.attention.cases import attention
+from onnxq.diagnosis.case import Case
 from onnxq.diagnosis.harness import Buffers, Host
 from onnxq.diagnosis.nodes import node_model
 from onnxq.running.binding import Context, KernelError, Library
@@ -19,6 +20,11 @@ BYTE_MATMUL = Case("Int8MatMul", "float16", (3,), MATMUL.attributes, ("zeros", "
 GATHER = Case("QuantGather", "float32", (4,), WEIGHT | {"bits": 4}, ("zeros",))
 DEQUANTIZE = Case("Dequantize", "bfloat16", (), WEIGHT | {"bits": 8})
 ROUND = Case("QuantizeDequantize", "float32", (3, 10), {"scope": "group", "group_size": 4})
+NORMED = Case("QuantMatMul", "float16", (3,), MATMUL.attributes | {"bits": 4}, ("gain", "shift"))
+ATTENTION = attention((2, 3), 5, (4, 2, 8), "mask64", "bias", "positions", "key_norm", causal=1)
+STEP = attention((2, 1), 5, (4, 2, 8), "packed", "tables", "last", "in_place", cache="int8")
+ENCODER = attention((2, 3), None, (2, 2, 8), "angles", dtype="float16")
+GREEDY = Case("Greedy", "float32", (2, 9), {})
 REFUSALS = (onnxq.InputError, ort_errors.InvalidArgument, ort_errors.Fail)
 
 
@@ -31,7 +37,7 @@ def run_changed(case, changes):
     inputs, attributes = case.inputs(), dict(case.attributes)
     for name, value in changes.items():
         (inputs if name in inputs else attributes)[name] = value
-    outputs = attributes.pop("outputs", ["y0"])
+    outputs = attributes.pop("outputs", [f"y{i}" for i in range(len(case.output_shapes()))])
     model, feeds = node_model(case.op, case.dtype, inputs, attributes, outputs)
     return onnxq.session(model, threads=1).run(None, feeds)
 
@@ -75,7 +81,9 @@ NODES = [
     (MATMUL, {"zeros": zeros(6, 0, dtype=np.uint8)}, "zeros has the shape"),
     (MATMUL, {"bias": zeros(5)}, "bias has the shape"),
     (MATMUL, {"bias": zeros(6, dtype=np.float16)}, "(?i)type"),
-    (MATMUL, {"residual": zeros(1, 6)}, r"residual has the shape \[1, 6\], not \[3, 6\]"),
+    (MATMUL, {"residual": zeros(2, 6)}, r"residual has the shape \[2, 6\], not \[3, 6\]"),
+    (MATMUL, {"residual": zeros(3, 1)}, "residual has the shape"),
+    (MATMUL, {"residual": zeros()}, "residual has the shape"),
     (BYTE_MATMUL, {"codes": zeros(6, 2, 16, dtype=np.uint8)}, "codes has the shape"),
     (BYTE_MATMUL, {"zeros": zeros(6, 1, dtype=np.uint8)}, "zeros has the shape"),
     (GATHER, {"bits": None}, "bits is a required attribute"),
@@ -97,6 +105,53 @@ NODES = [
     (ROUND, {"format": "e4m3", "stochastic": 1}, "for the int format"),
     (ROUND, {"asymmetric": 2}, "must be 0 or 1"),
     (ROUND, {"site": -1}, "site must be from 0"),
+    (NORMED, {"bits": None}, "bits is a required attribute"),
+    (NORMED, {"norm": "batch"}, "norm must be one of"),
+    (NORMED, {"epsilon": -1.0}, "epsilon must be finite"),
+    (NORMED, {"epsilon": 1}, "epsilon must be a float"),
+    (NORMED, {"gain": zeros(41)}, r"gain has the shape \[41\], not \[40\]"),
+    (NORMED, {"shift": zeros(40, dtype=np.float16)}, "shift must be float32"),
+    (ATTENTION, {"heads": None}, "heads is a required attribute"),
+    (ATTENTION, {"heads": 3}, "multiple of kv_heads"),
+    (ATTENTION, {"kv_heads": 0}, "multiple of kv_heads"),
+    (ATTENTION, {"head_size": 257}, "head_size must be from 1 to 256"),
+    (ATTENTION, {"head_size": 4}, r"query has the shape \[2, 3, 32\], not \[2, 3, 16\]"),
+    (ATTENTION, {"causal": 0, "window": 2}, "a window needs causal"),
+    (ATTENTION, {"window": -1}, "window is negative"),
+    (ATTENTION, {"scale": float("nan")}, "scale must be finite"),
+    (ATTENTION, {"softcap": -1.0}, "softcap must be"),
+    (ATTENTION, {"cache": "int4"}, "cache must be one of"),
+    (ATTENTION, {"cache": "float16"}, "does not agree with the past's type"),
+    (ATTENTION, {"outputs": ["a", "b"]}, "one output, or three"),
+    (ATTENTION, {"outputs": ["a"]}, "go together"),
+    (ATTENTION, {"query": zeros(6, 32)}, "three axes"),
+    (ATTENTION, {"value": None}, "key and value go together"),
+    (ATTENTION, {"key": zeros(2, 4, 16)}, "key has the shape"),
+    (ATTENTION, {"past_value": zeros(2, 2, 4, 8)}, "past_value has the shape"),
+    (ATTENTION, {"past_key": zeros(2, 5, 16)}, "four axes"),
+    (ATTENTION, {"mask": zeros(2, 8)}, "mask must be int64, int32 or bool"),
+    (ATTENTION, {"mask": zeros(8, dtype=np.int64)}, "mask must have two axes"),
+    (ATTENTION, {"mask": zeros(2, 9, dtype=np.int64), "bias": None}, "total length is 9, but"),
+    (ATTENTION, {"bias": zeros(2, 2, 3, 8)}, "bias has the shape"),
+    (ATTENTION, {"sin": None}, "cos and sin go together"),
+    (ATTENTION, {"sin": zeros(7, 4)}, "sin has the shape"),
+    (ATTENTION, {"cos": zeros(8, 5), "sin": zeros(8, 5)}, "from 1 to head_size / 2"),
+    (ATTENTION, {"positions": zeros(2, 3, dtype=np.int32)}, "positions must be int64"),
+    (ATTENTION, {"positions": np.full((1, 3), 8)}, "position 8 is out of range for the 8 rows"),
+    (ATTENTION, {"key_gain": zeros(16)}, "key_gain has the shape"),
+    (STEP, {"last": np.array([0, 6], np.int32)}, "last is 6, but the total length is 6"),
+    (STEP, {"last": np.array([-1, 0], np.int32)}, "last is -1"),
+    (STEP, {"last": np.array([1, 1])}, "last must be int32"),
+    (STEP, {"total": np.array(2**31 - 1, np.int32)}, "the total length is 2147483647"),
+    (STEP, {"total": np.array(6)}, "total must be one int32"),
+    (STEP, {"cos": zeros(2, 4), "sin": zeros(2, 4)}, "out of range for the 2 rows"),
+    (STEP, {"past_key": zeros(2, 2, 6, 8, dtype=np.int8)}, "past_key has the shape"),
+    (ENCODER, {"cache": "int8"}, "needs a cache"),
+    (ENCODER, {"last": zeros(2, dtype=np.int32)}, "last needs a cache"),
+    (ENCODER, {"positions": zeros(2, 3, dtype=np.int64)}, "as tables"),
+    (ENCODER, {"cos": zeros(2, 2, 4), "sin": zeros(2, 2, 4)}, "cos has the shape"),
+    (GREEDY, {"logits": zeros()}, "must have an axis"),
+    (GREEDY, {"logits": zeros(2, 0)}, "a row of logits must have from 1"),
 ]
 
 
@@ -107,7 +162,9 @@ def test_a_wrong_node_names_its_fault(case, changes, cause):
 
 
 @pytest.mark.parametrize(
-    "case", [MATMUL, BYTE_MATMUL, GATHER, DEQUANTIZE, ROUND], ids=lambda c: c.op
+    "case",
+    [MATMUL, BYTE_MATMUL, GATHER, DEQUANTIZE, ROUND, NORMED, ATTENTION, STEP],
+    ids=lambda c: c.op,
 )
 def test_randomly_damaged_nodes_run_or_are_refused(case):
     assert [y.shape for y in run_changed(case, {})] == case.output_shapes()
@@ -147,6 +204,20 @@ ARGUMENTS = [
     (ROUND, "format", 3, "format is unknown"),
     (ROUND, "grid", 2, "grid is unknown"),
     (ROUND, "input", None, "input is null"),
+    (NORMED, "size", 8, "size must be the sizeof"),
+    (NORMED, "norm", 3, "norm is unknown"),
+    (NORMED, "constant_weight", 2, "must be 0 or 1"),
+    (ATTENTION, "size", 0, "size must be the sizeof"),
+    (ATTENTION, "cache", 3, "cache is unknown"),
+    (ATTENTION, "key_stride", 15, "a stride is less"),
+    (ATTENTION, "present_slots", 9, "the larger of past_slots and total"),
+    (ATTENTION, "present_value", None, "a present is null"),
+    (ATTENTION, "mask_bytes", 2, "mask must be"),
+    (ATTENTION, "bias_strides", (0, -1, 0), "negative"),
+    (ATTENTION, "rotary_size", 7, "rotary_size must be even"),
+    (ATTENTION, "sin", None, "sin is null"),
+    (ENCODER, "rope_rows", 5, "fewer rows than there are tokens"),
+    (GREEDY, "output", None, "output is null"),
 ]
 
 
@@ -156,6 +227,13 @@ def test_a_wrong_c_argument_names_its_fault(case, field, value, cause):
         owner, _, name = field.rpartition(".")
         setattr(buffers.op.weight if owner else buffers.op, name, value)
         with pytest.raises(KernelError, match=cause):
+            Library(onnxq.library_path()).run(buffers.op, Context())
+
+
+def test_a_past_without_room_cannot_be_its_own_present():
+    with Buffers(ATTENTION, Host()) as buffers:
+        buffers.op.present_key = buffers.op.past_key
+        with pytest.raises(KernelError, match="no room for the new tokens"):
             Library(onnxq.library_path()).run(buffers.op, Context())
 
 

@@ -10,11 +10,12 @@ namespace {
 // Elements that a task writes.
 constexpr int64_t kGatherTaskSize = 16 << 10;
 
-ONNXQ_INLINE void dequantize_block(const uint8_t* __restrict codes, int bits, int count, int zero,
+template <int kBits>
+ONNXQ_INLINE void dequantize_block(const uint8_t* __restrict codes, int count, int zero,
                                    float scale, float* __restrict values) {
   // Sixteen at a time, the shortest block, so that the loops vectorize without remainders.
-  for (int first = 0; first < count; first += 16, codes += 2 * bits, values += 16) {
-    if (bits == 8) {
+  for (int first = 0; first < count; first += 16, codes += packed_bytes(16, kBits), values += 16) {
+    if (kBits == 8) {
       ONNXQ_NO_UNROLL
       for (int i = 0; i < 16; ++i) values[i] = static_cast<float>(codes[i] - zero) * scale;
     } else {
@@ -38,9 +39,11 @@ void dequantize_row(const OnnxqGather& op, int64_t row, int64_t output_row) {
     read_floats(weight.scales, weight.scale_type, row * blocks_per_row(weight) + first_block,
                 blocks, scales);
     for (int64_t block = 0; block < blocks; ++block) {
-      dequantize_block(codes + (first + block * block_size) * weight.bits / 8, weight.bits,
-                       block_size, zero_at(weight, row, first_block + block), scales[block],
-                       values + block * block_size);
+      with_code_width(weight.bits, [&](auto width) {
+        dequantize_block<decltype(width)::kBits>(
+            codes + (first_block + block) * code_bytes_per_block(weight), block_size,
+            zero_at(weight, row, first_block + block), scales[block], values + block * block_size);
+      });
     }
     write_floats(values, count, op.output, op.type, output_row * weight.k + first);
   }

@@ -13,11 +13,11 @@ namespace {
 constexpr int64_t kPackTaskSize = 8 << 10;
 
 Product choose_product(const OnnxqMatMul& op) {
-  const int block_size = op.weight.block_size;
-  if (op.compute == ONNXQ_COMPUTE_FLOAT) {
-    return op.weight.bits == 4 ? float_product<4>(block_size) : float_product<8>(block_size);
-  }
-  return op.weight.bits == 4 ? int8_product<4>(block_size) : int8_product<8>(block_size);
+  return with_code_width(op.weight.bits, [&op](auto width) {
+    constexpr int kBits = decltype(width)::kBits;
+    return op.compute == ONNXQ_COMPUTE_FLOAT ? float_product<kBits>(op.weight.block_size)
+                                             : int8_product<kBits>(op.weight.block_size);
+  });
 }
 
 struct Operands {

@@ -125,7 +125,7 @@ class WeightReader {
  public:
   explicit WeightReader(const OnnxqWeight& weight)
       : weight_(weight),
-        block_bytes_(weight.block_size * weight.bits / 8),
+        block_bytes_(code_bytes_per_block(weight)),
         scale_bytes_(type_bytes(weight.scale_type)),
         codes_{weight.codes, weight.n, code_bytes_per_row(weight)},
         scales_{static_cast<const uint8_t*>(weight.scales), weight.n,
@@ -140,19 +140,20 @@ class WeightReader {
     decode_scales(strip(scales_, first_block * scale_bytes_, blocks * scale_bytes_),
                   weight_.scale_type, blocks, affines);
     if (!weight_.zeros) {
-      const Floats middle = splat(1 << (weight_.bits - 1));
+      const Floats middle = splat(middle_code(weight_.bits));
       for (int block = 0; block < blocks; ++block) affines[block].zero = middle;
-    } else if (weight_.bits == 4) {
-      decode_zeros<4>(strip(zeros_, first_block / 2, (blocks + 1) / 2), blocks, affines);
-    } else {
-      decode_zeros<8>(strip(zeros_, first_block, blocks), blocks, affines);
+      return;
     }
+    const int bits = weight_.bits;
+    const Strip zeros = strip(zeros_, packed_bytes(first_block, bits), packed_bytes(blocks, bits));
+    with_code_width(
+        bits, [&](auto width) { decode_zeros<decltype(width)::kBits>(zeros, blocks, affines); });
   }
 
   Strip codes(int64_t first_row, int64_t first_block, int blocks, PaddedStrip& padded) const {
     const int64_t count = blocks * block_bytes_;
     // Kernels may load at every 16th element, which at 4 bits is only half a load from the end.
-    const int64_t reach = count + kLoadBytes - 2 * weight_.bits;
+    const int64_t reach = count + kLoadBytes - packed_bytes(16, weight_.bits);
     return strip_of(codes_, first_row, first_block * block_bytes_, count, reach, padded);
   }
 
@@ -167,7 +168,9 @@ class WeightReader {
     };
     const int64_t done = first_block * rows, due = blocks * rows;
     prefetch(address(scales_, done * scale_bytes_), due * scale_bytes_);
-    if (weight_.zeros) prefetch(address(zeros_, done * weight_.bits >> 3), due * weight_.bits >> 3);
+    if (weight_.zeros) {
+      prefetch(address(zeros_, packed_bytes(done, weight_.bits)), packed_bytes(due, weight_.bits));
+    }
     return address(codes_, done * block_bytes_);
   }
 

@@ -13,14 +13,24 @@
 #include <thread>
 #include <vector>
 
-#include "kernels.h"
+#include "../entry/dispatch.h"
 
 namespace {
 
 using onnxq::cpu::ThreadPool;
 using Task = void (*)(void*, size_t);
 
-enum Command : uint64_t { kUpload, kDownload, kFree, kMatMul, kGather, kRound };
+enum Command : uint64_t {
+  kUpload,
+  kDownload,
+  kFree,
+  kMatMul,
+  kGather,
+  kRound,
+  kQuantMatMul,
+  kAttention,
+  kGreedy
+};
 
 void receive(void* data, size_t size) {
   if (fread(data, 1, size, stdin) != size) exit(0);
@@ -51,6 +61,10 @@ void run_in_order(void*, size_t count, Task task, void* argument) {
   for (size_t i = 0; i < count; ++i) task(argument, i);
 }
 
+void matmul(const OnnxqMatMul& op, const ThreadPool& pool) {
+  onnxq::cpu::matmul(onnxq::without_prologue(op), pool);
+}
+
 // What a pool may do on a thread that waits: run part of another call.
 void multiply_something_else() {
   constexpr int kSide = 64;
@@ -65,7 +79,7 @@ void multiply_something_else() {
   op.type = ONNXQ_FLOAT32;
   for (const int m : {1, 5}) {
     op.m = m;
-    onnxq::cpu::matmul(op, {run_in_order, nullptr});
+    matmul(op, {run_in_order, nullptr});
   }
 }
 
@@ -108,9 +122,12 @@ int main() {
     if (command == kUpload) receive(buffer = allocate(size), size);
     if (command == kDownload) send(buffer, size);
     if (command == kFree) release(buffer, size);
-    if (command == kMatMul) run(onnxq::cpu::matmul, argument, size);
+    if (command == kMatMul) run(matmul, argument, size);
     if (command == kGather) run(onnxq::cpu::gather, argument, size);
     if (command == kRound) run(onnxq::cpu::quantize_dequantize, argument, size);
+    if (command == kQuantMatMul) run(onnxq::cpu::matmul, argument, size);
+    if (command == kAttention) run(onnxq::cpu::attention, argument, size);
+    if (command == kGreedy) run(onnxq::cpu::greedy, argument, size);
     send(&buffer, sizeof buffer);
   }
 }
