@@ -9,7 +9,7 @@ if TYPE_CHECKING:
     from onnxq.comparison import compare
     from onnxq.diagnosis.doctor import doctor
     from onnxq.exporting import export
-    from onnxq.generation import generate
+    from onnxq.generation import Chat, generate
     from onnxq.quant import QuantizedWeight, quantize
     from onnxq.rewriter import rewrite
     from onnxq.running.runtime import library_path, session
@@ -19,6 +19,7 @@ if TYPE_CHECKING:
 __version__ = "0.2.0"
 
 __all__ = [
+    "Chat",
     "CheckFailed",
     "InputError",
     "OnnxqWarning",
@@ -37,6 +38,7 @@ __all__ = [
 
 # Loaded on first use, so that `onnxq --help` is quick and each job needs only its own extras.
 _HOMES = {
+    "Chat": "generation",
     "QuantizedWeight": "quant",
     "bench": "timing",
     "compare": "comparison",
@@ -55,9 +57,16 @@ _PUBLIC_MODULES = ("layouts", "reference")
 def __getattr__(name: str) -> Any:
     if name in _PUBLIC_MODULES:
         return import_module(f"onnxq.{name}")
-    if name in _HOMES:
-        return getattr(import_module(f"onnxq.{_HOMES[name]}"), name)
-    raise AttributeError(f"module 'onnxq' has no attribute {name!r}")
+    if name not in _HOMES:
+        raise AttributeError(f"module 'onnxq' has no attribute {name!r}")
+    from onnxq.arguments import checked_arguments
+
+    value = getattr(import_module(f"onnxq.{_HOMES[name]}"), name)
+    if not isinstance(value, type):
+        value = checked_arguments(value)
+        value.__module__ = __name__  # where pickle looks for it
+    globals()[name] = value
+    return value
 
 
 def __dir__() -> list[str]:

@@ -3,8 +3,10 @@
 import io
 import signal
 import sys
+import traceback
 import warnings
 from importlib import import_module
+from pathlib import Path
 from typing import Annotated, Any, NoReturn
 
 import typer
@@ -13,7 +15,7 @@ from onnxq import __version__
 from onnxq.errors import CheckFailed, InputError, OnnxqWarning
 from onnxq.terminal import plain, print_json
 
-COMMANDS = ("rewrite", "sites", "compare", "export", "generate", "bench", "doctor")
+COMMANDS = ("rewrite", "sites", "compare", "export", "generate", "chat", "bench", "doctor")
 
 app = typer.Typer(
     add_completion=False,
@@ -47,9 +49,22 @@ def _show_warning(message: Warning | str, *_: Any, **__: Any) -> None:
 
 def _fail(message: str, code: int, arguments: list[str]) -> NoReturn:
     print(f"error: {plain(message)}", file=sys.stderr)
+    _report(message, arguments)
+    sys.exit(code)
+
+
+def _report(message: str, arguments: list[str]) -> None:
     if "--json" in arguments:
         print_json({"error": message})
-    sys.exit(code)
+
+
+def _unexpected(error: Exception) -> str:
+    """One line for a fault of onnxq's own, with the place that a report of it needs."""
+    package = Path(__file__).parents[1]
+    frames = traceback.extract_tb(error.__traceback__)
+    last = [frame for frame in frames if Path(frame.filename).is_relative_to(package)][-1]
+    place = f"{Path(last.filename).relative_to(package.parent)}, line {last.lineno}"
+    return f"unexpected {type(error).__name__} in {place}: {error}"
 
 
 def main(arguments: list[str] | None = None) -> None:
@@ -71,5 +86,14 @@ def main(arguments: list[str] | None = None) -> None:
     except OSError as error:
         place = f"{error.filename}: " if error.filename else ""
         _fail(place + (error.strerror or str(error)), 2, arguments)
+    except MemoryError as error:
+        _fail(f"out of memory: {error}" if str(error) else "out of memory", 2, arguments)
+    except Exception as error:  # Python would exit 1, which CI takes for a failed limit
+        _fail(_unexpected(error), 2, arguments)
+    except SystemExit as ending:
+        # typer has printed a usage error, and exits while it handles that.
+        if describe := getattr(ending.__context__, "format_message", None):
+            _report(describe(), arguments)
+        raise
     finally:
         signal.signal(signal.SIGTERM, previous)

@@ -7,6 +7,7 @@ from typing import Annotated, Any
 import typer
 
 from onnxq.cli.options import Json, Provider
+from onnxq.cli.replies import Cache
 from onnxq.terminal import print_json, print_table, say, size_text
 
 _COLUMNS: dict[str, tuple[str, Callable[[float], str]]] = {
@@ -31,6 +32,7 @@ def command(
         Path | None, typer.Option(metavar="FILE.npz", help="Time a run on its first sample.")
     ] = None,
     rounds: Annotated[int, typer.Option(metavar="N", help="Turns for each model.")] = 3,
+    cache: Cache = "auto",
     as_json: Json = False,
 ) -> None:
     """Time models side by side."""
@@ -44,6 +46,7 @@ def command(
         new_tokens=new_tokens,
         inputs=inputs,
         rounds=rounds,
+        cache=cache,
     )
     if as_json:
         print_json(result)

@@ -1,6 +1,8 @@
 """A model's tokenizer."""
 
 import os
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 
 from tokenizers import Tokenizer
@@ -37,3 +39,12 @@ def load_tokenizer(source: Source) -> Tokenizer:
             "Name a file, folder or hub id that has one with --tokenizer"
         )
     return tokenizer
+
+
+@contextmanager
+def tokenizer_errors() -> Iterator[None]:
+    """Turn a failure to encode, such as a word outside a closed vocabulary, into an InputError."""
+    try:
+        yield
+    except Exception as error:  # tokenizers raises nothing more specific
+        raise InputError(f"the tokenizer cannot encode the text: {error}") from error

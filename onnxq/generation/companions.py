@@ -1,14 +1,12 @@
 """What the files beside a model say about generating from it."""
 
-import os
+from pathlib import Path
 from typing import Any
 
 from tokenizers import Tokenizer
 
-from onnxq.data.companions import companion_file, companion_json
-from onnxq.errors import warn
-
-Source = str | os.PathLike[str]
+from onnxq.data.companions import Source, companion_file, companion_json
+from onnxq.errors import InputError, warn
 
 # transformers' greedy search obeys these too.
 _IGNORED = ("no_repeat_ngram_size", "suppress_tokens", "bad_words_ids", "min_new_tokens")
@@ -21,7 +19,14 @@ class Companions:
         self._places = places
         self._generation = self._json("generation_config.json")
         self._config = self._json("config.json")
-        self._genai = self._json("genai_config.json").get("model", {})
+        genai = self._json("genai_config.json")
+        # A model that also reads images keeps its language model's settings apart.
+        parts = (self._config.get("text_config"), genai.get("model"), genai.get("search"))
+        self._settings = [
+            self._generation,
+            self._config,
+            *(p for p in parts if isinstance(p, dict)),
+        ]
         self._tokenizer = self._json("special_tokens_map.json") | self._json(
             "tokenizer_config.json"
         )
@@ -33,8 +38,8 @@ class Companions:
         return next(filter(None, (companion_json(place, name) for place in self._places)), {})
 
     def _first(self, *keys: str) -> Any:
-        files = (self._generation, self._config, self._genai)
-        return next((f[key] for f in files for key in keys if f.get(key) is not None), None)
+        values = (settings.get(key) for settings in self._settings for key in keys)
+        return next((value for value in values if value is not None), None)
 
     def special_tokens(self) -> dict[str, str]:
         """Such as {"eos_token": "</s>"}."""
@@ -54,10 +59,13 @@ class Companions:
     def chat_template(self) -> str | None:
         for place in self._places:
             if path := companion_file(place, "chat_template.jinja"):
-                return path.read_text("utf-8", "replace")
-        template = self._tokenizer.get("chat_template")
+                return _read_text(path)
+        template = (self._tokenizer | self._json("chat_template.json")).get("chat_template")
         if isinstance(template, list):  # several, by name
-            return next((t.get("template") for t in template if t.get("name") == "default"), None)
+            named = {t.get("name"): t.get("template") for t in template if isinstance(t, dict)}
+            template = named.get("default")
+        if not isinstance(template, str | None):
+            raise InputError("the model's chat_template is not text. --no-chat skips it")
         return template
 
     def context_length(self) -> int | None:
@@ -65,7 +73,17 @@ class Companions:
         return length if isinstance(length, int) and length > 0 else None
 
     def repetition_penalty(self) -> float:
-        return self._first("repetition_penalty") or 1.0
+        penalty = self._first("repetition_penalty") or 1.0
+        if not isinstance(penalty, int | float):
+            raise InputError(f"the model's repetition_penalty is not a number: {penalty!r}")
+        return penalty
 
     def architecture(self) -> str:
         return str((self._config.get("architectures") or [""])[0])
+
+
+def _read_text(path: Path) -> str:
+    try:
+        return path.read_text("utf-8-sig")
+    except UnicodeDecodeError as error:
+        raise InputError(f"{path} is not UTF-8 text") from error

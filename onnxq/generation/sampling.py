@@ -6,7 +6,8 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from onnxq.errors import CheckFailed, InputError
+from onnxq.errors import InputError
+from onnxq.running.loop import NOT_FINITE
 
 
 @dataclass(frozen=True)
@@ -16,7 +17,7 @@ class Sampling:
     temperature: float = 0.0  # 0 is greedy
     top_k: int | None = None
     top_p: float | None = None
-    repetition_penalty: float = 1.0
+    repetition_penalty: float | None = None
 
     def __post_init__(self) -> None:
         if not 0 <= self.temperature < math.inf:
@@ -25,17 +26,23 @@ class Sampling:
             raise InputError(f"top-k must be at least 1; got {self.top_k}")
         if self.top_p is not None and not 0 < self.top_p <= 1:
             raise InputError(f"top-p must be above 0 and at most 1; got {self.top_p}")
-        if not 0 < self.repetition_penalty < math.inf:
+        if self.repetition_penalty is not None and not 0 < self.repetition_penalty < math.inf:
             raise InputError(
                 f"the repetition penalty must be above 0; got {self.repetition_penalty}"
             )
 
+    @property
+    def is_greedy(self) -> bool:
+        """Whether the largest logit wins, so that the logits need not leave their device."""
+        return self.temperature == 0 and self.repetition_penalty in (None, 1)
+
     def choose(self, logits: np.ndarray, history: Sequence[int], rng: np.random.Generator) -> int:
+        """A token, or NOT_FINITE."""
         scores = logits.astype(np.float32)
         if not np.isfinite(scores.max()):
-            raise CheckFailed("the model's logits hold NaN or infinity")
-        if self.repetition_penalty != 1:
-            seen, penalty = np.unique(history), self.repetition_penalty
+            return NOT_FINITE
+        if (penalty := self.repetition_penalty or 1) != 1:
+            seen = np.unique(history)
             values = scores[seen]
             scores[seen] = np.where(values < 0, values * penalty, values / penalty)
         if self.temperature == 0:
@@ -51,7 +58,10 @@ class Sampling:
         with np.errstate(over="ignore"):
             weights = np.exp((scores[tokens].astype(float) - scores.max()) / self.temperature)
         if self.top_p is not None and self.top_p < 1:
-            order = np.argsort(-weights)
-            kept = order[: np.searchsorted(weights[order].cumsum(), self.top_p * weights.sum()) + 1]
+            # Tokens below this weigh under 1 - p together, so they need no place in the order.
+            total = weights.sum()
+            likely = np.flatnonzero(weights >= (1 - self.top_p) * total / len(weights))
+            order = likely[np.argsort(-weights[likely])]
+            kept = order[: np.searchsorted(weights[order].cumsum(), self.top_p * total) + 1]
             tokens, weights = tokens[kept], weights[kept]
         return tokens, weights / weights.sum()

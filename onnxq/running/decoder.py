@@ -4,9 +4,8 @@ from typing import Any
 
 import numpy as np
 from numpy.typing import ArrayLike
-from onnx import helper
 
-from onnxq.errors import InputError, require
+from onnxq.errors import InputError
 from onnxq.graph import load
 from onnxq.running import runtime
 from onnxq.running.inputs import TokenInputs
@@ -25,10 +24,12 @@ class Decoder:
         self.inputs, self._logits = decoding_ports(interface)
         self._presents = [state.present for state in self.inputs.state]
         self._session = session
-        self._device = _device(session)
+        self._device = runtime.device_of(session)
+        self._options = runtime.quiet_run_options()
         # On the CPU a plain run copies nothing either, and saves some Python calls for each tensor.
         ports = (interface.outputs[self._logits], *(state.past for state in self.inputs.state))
-        self._binds = self._device[0] != "cpu" or not all(_is_native(p.dtype) for p in ports)
+        native = all(runtime.is_native(port.dtype) for port in ports)
+        self._binds = self._device.kind != "cpu" or not native
         self.reset()
 
     def reset(self) -> None:
@@ -61,7 +62,7 @@ class Decoder:
             raise InputError(f"the model takes {self.inputs.fixed_length} tokens; got {length}")
         # Causal attention never looks to the right, so padding there changes nothing.
         feeds = self.inputs.feeds(*(np.pad(array, ((0, 0), (0, room))) for array in (ids, mask)))
-        (logits,) = self._session.run([self._logits], feeds)
+        (logits,) = self._session.run([self._logits], feeds, self._options)
         return logits[:, :length]
 
     def _run_cached(self, ids: np.ndarray, mask: np.ndarray) -> np.ndarray:
@@ -72,20 +73,20 @@ class Decoder:
             logits, *presents = self._run_bound(feeds)
         else:
             outputs = [self._logits, *self._presents]
-            logits, *presents = self._session.run(outputs, feeds | self._cache)
+            logits, *presents = self._session.run(outputs, feeds | self._cache, self._options)
         pasts = (state.past.name for state in self.inputs.state)
         self._cache = dict(zip(pasts, presents, strict=True))
         return logits
 
     def _run_bound(self, feeds: dict[str, np.ndarray]) -> list[Any]:
-        values = {name: _ort_value(array) for name, array in feeds.items()} | self._cache
+        values = {name: runtime.host_value(array) for name, array in feeds.items()} | self._cache
         binding = self._session.io_binding()
         for name, value in values.items():
             binding.bind_ortvalue_input(name, value)
         binding.bind_output(self._logits, "cpu")
         for name in self._presents:
             binding.bind_output(name, *self._device)
-        self._session.run_with_iobinding(binding)
+        self._session.run_with_iobinding(binding, self._options)
         logits, *presents = binding.get_outputs()
         return [logits.numpy(), *presents]
 
@@ -111,24 +112,3 @@ def decoding_ports(interface: Interface) -> tuple[TokenInputs, str]:
             f"({', '.join(interface.results)}) is logits of shape [batch, sequence, vocabulary]"
         )
     return interface.tokens, logits
-
-
-def _device(session: Any) -> tuple[str, int]:
-    if "CUDAExecutionProvider" not in session.get_providers():
-        return "cpu", 0
-    return "cuda", int(session.get_provider_options()["CUDAExecutionProvider"].get("device_id", 0))
-
-
-def _is_native(dtype: np.dtype) -> bool:
-    """ONNX Runtime does not recognise bfloat16 and the like in an array."""
-    return dtype.isbuiltin == 1
-
-
-def _ort_value(array: np.ndarray) -> Any:
-    value = require("onnxruntime", "cpu").OrtValue
-    if _is_native(array.dtype):
-        return value.ortvalue_from_numpy(array)
-    raw = array.view(f"u{array.itemsize}")
-    return value.ortvalue_from_numpy_with_onnx_type(
-        raw, helper.np_dtype_to_tensor_dtype(array.dtype)
-    )

@@ -1,6 +1,7 @@
 """NVIDIA's driver through ctypes: enough to find a card and to hold memory on it."""
 
 import ctypes
+import sys
 from ctypes import byref, c_char_p, c_int, c_size_t, c_uint64, c_void_p
 from typing import Any
 
@@ -8,7 +9,7 @@ import numpy as np
 
 from onnxq.errors import CheckFailed, InputError
 
-DRIVER = "libcuda.so.1"
+DRIVER = "nvcuda.dll" if sys.platform == "win32" else "libcuda.so.1"
 _CAPABILITY_ATTRIBUTES = (75, 76)  # CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MAJOR and _MINOR
 
 

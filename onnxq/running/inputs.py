@@ -8,6 +8,9 @@ from numpy.typing import ArrayLike
 from onnxq.running.ports import Port, Ports
 from onnxq.running.state import State
 
+# The inputs that the loop adds for attention: the last slot in use, and the count of slots.
+LAST, TOTAL = "onnxq.last_slot", "onnxq.total_slots"
+
 _ROLES = {
     "ids": ("input_ids", "ids", "tokens", "token_ids", "idx"),
     "mask": ("attention_mask", "input_mask", "mask"),
@@ -16,6 +19,8 @@ _ROLES = {
     "cache_position": ("cache_position",),
     "use_cache": ("use_cache_branch",),
     "logits_to_keep": ("num_logits_to_keep", "logits_to_keep"),
+    "last": (LAST,),
+    "total": (TOTAL,),
 }
 
 
@@ -32,6 +37,8 @@ class TokenInputs:
     cache_position: Port | None = None
     use_cache: Port | None = None
     logits_to_keep: Port | None = None
+    last: Port | None = None
+    total: Port | None = None
 
     @property
     def fixed_batch(self) -> int | None:
@@ -44,6 +51,12 @@ class TokenInputs:
     @property
     def cache(self) -> tuple[State, ...]:
         return self.state
+
+    @property
+    def has_fixed_steps(self) -> bool:
+        """Whether a step needs only its token and slot, so that no input grows with the text."""
+        rest = self.mask, self.token_types, self.cache_position, self.use_cache, self.logits_to_keep
+        return self.last is not None and not any(rest)
 
     def feeds(self, ids: ArrayLike, mask: ArrayLike | None = None) -> dict[str, np.ndarray]:
         """All but `others` for a first run over `ids` [batch, length]; `mask` is 0 at padding."""
@@ -63,6 +76,8 @@ class TokenInputs:
             (self.cache_position, np.arange(past, mask.shape[1])),
             (self.use_cache, np.array([past > 0])),
             (self.logits_to_keep, one_value(ids.shape[1], self.logits_to_keep)),
+            (self.last, np.full(len(ids), mask.shape[1] - 1)),
+            (self.total, mask.shape[1]),
         )
         return {
             port.name: np.asarray(value, port.dtype, order="C") for port, value in values if port

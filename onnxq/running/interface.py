@@ -94,17 +94,25 @@ class Interface:
                 return name
         return None
 
+    @property
+    def decodes_with_state(self) -> bool:
+        """Whether it scores the next token from text and carried state, so cannot look ahead."""
+        name = self.logits_name()
+        if not name or not self.state or not self.tokens or self.tokens.others:
+            return False
+        declared = self.outputs[name]
+        return len(declared.shape) in (0, 3) and self._is_head(declared.size(-1))
+
     def is_causal(self, run: Callable[[Sample], Mapping[str, np.ndarray]]) -> bool:
         """Whether the model scores the next token from text alone, without looking ahead.
 
-        One that carries state cannot look ahead. Any other is tried, through `run`.
+        One without state is tried, through `run`.
         """
+        if self.state:
+            return self.decodes_with_state
         name = self.logits_name()
         if not name or not self.tokens or self.tokens.others:
             return False
-        if self.state:
-            declared = self.outputs[name]
-            return len(declared.shape) in (0, 3) and self._is_head(declared.size(-1))
         ids = np.zeros((self.tokens.fixed_batch or 1, self.tokens.fixed_length or 2), np.int64)
         ids[:, 0] = 1
         changed = np.where(np.arange(ids.shape[1]) == 1, 2, ids)

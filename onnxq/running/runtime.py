@@ -9,23 +9,30 @@ from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager, redirect_stdout
 from importlib import metadata
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, NamedTuple
 from weakref import WeakKeyDictionary
 
 import onnxq
+from onnxq.arguments import checked_arguments
 from onnxq.errors import CheckFailed, InputError, require, suggestion
 
 if TYPE_CHECKING:
+    import numpy as np
     import onnx
     import onnxruntime
 
 CPU, CUDA = "CPUExecutionProvider", "CUDAExecutionProvider"
 _SHORT_NAMES = {"cpu": CPU, "cuda": CUDA}
-_LIBRARY = "libonnxq.dylib" if sys.platform == "darwin" else "libonnxq.so"
+_LIBRARY = {"darwin": "libonnxq.dylib", "win32": "onnxq.dll"}.get(sys.platform, "libonnxq.so")
 _NO_MEMORY = re.compile(r"bad_alloc|Failed to allocate memory|out of memory")
 _files: WeakKeyDictionary[Any, str] = WeakKeyDictionary()
 
 Provider = str | tuple[str, Mapping[str, Any]]
+
+
+class Device(NamedTuple):
+    kind: str  # "cpu" or "cuda"
+    number: int
 
 
 def library_path() -> str:
@@ -41,6 +48,7 @@ def library_path() -> str:
     raise InputError('the op library is not built. In the checkout, run: pip install ".[cpu]"')
 
 
+@checked_arguments
 def session(
     model: str | os.PathLike[str] | onnx.ModelProto | bytes,
     providers: Provider | Sequence[Provider] | None = None,
@@ -53,7 +61,7 @@ def session(
     `providers` takes ONNX Runtime's names, or "cpu" (the default) and "cuda", each alone or paired
     with its options. A provider that cannot be had is an error, never a silent run on the CPU.
     """
-    wanted = _provider_options(providers)
+    wanted = provider_options(providers)
     ort = require("onnxruntime", "gpu" if CUDA in wanted else "cpu")
     if CUDA in wanted:
         _prepare_cuda(ort, int(wanted[CUDA].get("device_id", 0)))
@@ -79,9 +87,37 @@ def session(
     return opened
 
 
+def is_session(model: object) -> bool:
+    ort = sys.modules.get("onnxruntime")  # there is no session before that is imported
+    return ort is not None and isinstance(model, ort.InferenceSession)
+
+
 def file_of(opened: onnxruntime.InferenceSession) -> str | None:
     """The file that `session` opened it from. A session itself has no public way back to that."""
     return _files.get(opened)
+
+
+def device_of(opened: onnxruntime.InferenceSession) -> Device:
+    """Where the session's tensors can stay between runs."""
+    if CUDA not in opened.get_providers():
+        return Device("cpu", 0)
+    return Device("cuda", int(opened.get_provider_options()[CUDA].get("device_id", 0)))
+
+
+def is_native(dtype: np.dtype) -> bool:
+    """ONNX Runtime does not recognise bfloat16 and the like in an array."""
+    return dtype.isbuiltin == 1
+
+
+def host_value(array: np.ndarray) -> onnxruntime.OrtValue:
+    """An OrtValue that shares the array's memory."""
+    from onnx.helper import np_dtype_to_tensor_dtype
+
+    value = require("onnxruntime", "cpu").OrtValue
+    if is_native(array.dtype):
+        return value.ortvalue_from_numpy(array)
+    raw = array.view(f"u{array.itemsize}")
+    return value.ortvalue_from_numpy_with_onnx_type(raw, np_dtype_to_tensor_dtype(array.dtype))
 
 
 @contextmanager
@@ -96,10 +132,14 @@ def ort_errors(what: str) -> Iterator[None]:
         raise (MemoryError if _NO_MEMORY.search(message) else InputError)(message) from error
 
 
-def quiet_run_options() -> onnxruntime.RunOptions:
-    """A run's failure is then reported once, as an exception, and not in the log as well."""
+def quiet_run_options(graph_id: int = -1) -> onnxruntime.RunOptions:
+    """A run's failure is then reported once, as an exception, and not in the log as well.
+
+    In a session that captures CUDA graphs, runs with one `graph_id` share a capture; -1 has none.
+    """
     options = require("onnxruntime", "cpu").RunOptions()
     options.log_severity_level = 4
+    options.add_run_config_entry("gpu_graph_id", str(graph_id))
     return options
 
 
@@ -152,7 +192,8 @@ def _prepare_cuda(ort: Any, device: int) -> None:
             ort.preload_dlls()
 
 
-def _provider_options(providers: Any) -> dict[str, dict[str, Any]]:
+def provider_options(providers: Any) -> dict[str, dict[str, Any]]:
+    """Each provider's options by its full name, from any form that `session` takes."""
     one_pair = (
         isinstance(providers, tuple) and len(providers) == 2 and isinstance(providers[1], Mapping)
     )

@@ -18,10 +18,12 @@ from typing import Any
 import numpy as np
 import onnx
 
+from onnxq.arguments import checked_arguments
 from onnxq.data.arrays import Arrays
 from onnxq.errors import CheckFailed, InputError, check_choice, require, warn
 from onnxq.graph import ModelSource
 from onnxq.graph.locate import find_model_file
+from onnxq.running.loop import CACHES
 from onnxq.terminal import progress
 
 Figures = dict[str, Any]
@@ -29,6 +31,7 @@ Figures = dict[str, Any]
 _WORKER = "import sys; sys.path[:] = {path!r}; from onnxq.timing.worker import main; main()"
 
 
+@checked_arguments
 def bench(
     *models: ModelSource | Sequence[ModelSource],
     provider: str = "cpu",
@@ -37,6 +40,7 @@ def bench(
     new_tokens: int = 32,
     inputs: Arrays | None = None,
     rounds: int = 3,
+    cache: str = "auto",
 ) -> dict[str, Any]:
     """Load time and memory of each model, with prefill and decode speed or else latency.
 
@@ -50,8 +54,9 @@ def bench(
     if not listed:
         raise InputError("name at least one model")
     check_choice("provider", provider, ("cpu", "cuda"))
+    check_choice("cache", cache, CACHES)
     require("onnxruntime", "gpu" if provider == "cuda" else "cpu")
-    settings = {"provider": provider, "threads": threads, **counts}
+    settings = {"provider": provider, "threads": threads, "cache": cache, **counts}
     with tempfile.TemporaryDirectory(prefix="onnxq-") as folder:
         paths = [_on_disk(model, Path(folder, f"{i}.onnx")) for i, model in enumerate(listed)]
         if isinstance(inputs, Mapping):

@@ -18,8 +18,8 @@ from onnxq.data.arrays import array_samples, random_samples
 from onnxq.errors import InputError, OnnxqWarning, require
 from onnxq.graph import load
 from onnxq.running import runtime
-from onnxq.running.decoder import Decoder
 from onnxq.running.interface import IDS, Interface, Sample
+from onnxq.running.loop import Loop, loop_on, open_loop
 
 _SECONDS = 0.5  # spent repeating each measurement, after one run to warm up
 _LEAST_REPEATS = 2
@@ -32,8 +32,8 @@ def main() -> None:
     with warnings.catch_warnings(record=True, action="always", category=OnnxqWarning) as caught:
         try:
             answer = {"figures": _figures(job)}
-        except InputError as error:
-            answer = {"error": str(error)}
+        except (InputError, MemoryError) as error:
+            answer = {"error": str(error) or "out of memory"}
         except KeyboardInterrupt:  # the parent has it too, and reports it
             return
     print(json.dumps(answer | {"warnings": [str(warning.message) for warning in caught]}))
@@ -65,52 +65,69 @@ def seconds_of(work: Callable[..., object], *arguments: Any) -> float:
 def _figures(job: dict[str, Any]) -> dict[str, Any]:
     # These come first, so that they count as neither load time nor memory.
     require("onnxruntime", "cpu")
-    interface = Interface(load(job["model"]).proto.graph)
-    before, start = _private_bytes(), time.perf_counter()
-    session = runtime.session(job["model"], job["provider"], threads=job["threads"])
-    figures = {"load_seconds": time.perf_counter() - start, "private_bytes": _private_bytes(before)}
-    speeds = dict.fromkeys(_SPEEDS) | _speeds(session, interface, job)
-    return figures | {"running_private_bytes": _private_bytes(before)} | speeds
-
-
-def _speeds(session: Any, interface: Interface, job: dict[str, Any]) -> dict[str, float]:
+    model = load(job["model"])
+    interface = Interface(model.proto.graph)
     if job["inputs"]:
         sample = array_samples(job["inputs"], interface)[0]
     else:
         sample = next(random_samples(interface, 1, job["prompt_tokens"], seed=0))
-    feeds = interface.feeds(sample)
+
+    before, start = _private_bytes(), time.perf_counter()
+    measure: Callable[[], dict[str, float]]
+    if interface.decodes_with_state and not job["inputs"]:
+        loop = open_loop(model, job["provider"], threads=job["threads"], cache=job["cache"])
+        measure = partial(_token_speeds, loop, sample[IDS], job["new_tokens"])
+    else:
+        session = runtime.session(job["model"], job["provider"], threads=job["threads"])
+        measure = partial(_session_speeds, session, interface, sample, job)
+    figures = {"load_seconds": time.perf_counter() - start, "private_bytes": _private_bytes(before)}
     try:
-        if not job["inputs"] and interface.is_causal(partial(_run, session, interface)):
-            return _token_speeds(Decoder(session, interface), sample[IDS], job["new_tokens"])
-        return {"latency_ms": 1000 * _typical_seconds(lambda: seconds_of(session.run, None, feeds))}
-    except Exception as error:  # ONNX Runtime's errors share no narrower base
+        speeds = dict.fromkeys(_SPEEDS) | measure()
+    except InputError as error:
         hint = "" if job["inputs"] else " Try --inputs, or fewer --prompt-tokens."
-        cause = runtime.error_text(error).rstrip(".")
-        raise InputError(f"{job['model']} did not run: {cause}.{hint}") from error
+        raise InputError(f"{job['model']} did not run: {str(error).rstrip('.')}.{hint}") from error
+    return figures | {"running_private_bytes": _private_bytes(before)} | speeds
 
 
-def _run(session: Any, interface: Interface, sample: Sample) -> dict[str, np.ndarray]:
-    results = session.run(interface.results, interface.feeds(sample))
-    return dict(zip(interface.results, results, strict=True))
+def _session_speeds(
+    session: Any, interface: Interface, sample: Sample, job: dict[str, Any]
+) -> dict[str, float]:
+    def results(sample: Sample) -> dict[str, np.ndarray]:
+        values = session.run(interface.results, interface.feeds(sample))
+        return dict(zip(interface.results, values, strict=True))
+
+    with runtime.ort_errors("it fails on this input"):
+        if not job["inputs"] and interface.is_causal(results):
+            return _token_speeds(loop_on(session), sample[IDS], job["new_tokens"])
+        feeds = interface.feeds(sample)
+        return {"latency_ms": 1000 * _typical_seconds(lambda: seconds_of(session.run, None, feeds))}
 
 
-def _token_speeds(decoder: Decoder, prompt: np.ndarray, new_tokens: int) -> dict[str, float]:
+def _token_speeds(loop: Loop, rows: np.ndarray, new_tokens: int) -> dict[str, float]:
+    """Both include picking the next token, as `generate` does. A fixed batch repeats one row."""
+    prompt = rows[0].tolist()
     # Without a cache every step rereads the text, and costs much the same.
-    steps = new_tokens if decoder.inputs.cache else 1
-    context = prompt[:, :-1] if decoder.inputs.fixed_length else prompt  # leave room for the step
+    steps = new_tokens if loop.inputs.state else 1
+    context = prompt[:-1] if loop.inputs.fixed_length else prompt  # leave room for the step
 
-    def prefill() -> float:
-        decoder.reset()
-        return seconds_of(decoder.step, prompt)
+    def prefill() -> None:
+        loop.rewind()
+        loop.begin(prompt, room=steps)
+        loop.greedy()
+
+    def step(token: int) -> None:
+        loop.append([token])
+        loop.greedy()
 
     def decode() -> float:
-        decoder.reset()
-        if context.size:
-            decoder.step(context)
-        columns = itertools.islice(itertools.cycle(prompt.T), steps)
-        return statistics.median(seconds_of(decoder.step, column[:, None]) for column in columns)
+        if context:
+            loop.begin(context, room=steps)
+        else:
+            loop.rewind()
+        tokens = itertools.islice(itertools.cycle(prompt), steps)
+        return statistics.median(seconds_of(step, token) for token in tokens)
 
     return {
-        "prefill_tokens_per_second": prompt.size / _typical_seconds(prefill),
-        "decode_tokens_per_second": len(prompt) / _typical_seconds(decode),
+        "prefill_tokens_per_second": rows.size / _typical_seconds(partial(seconds_of, prefill)),
+        "decode_tokens_per_second": len(rows) / _typical_seconds(decode),
     }

@@ -9,8 +9,10 @@ import pytest
 import torch
 
 import onnxq
-from onnxq import InputError, generation
+from onnxq import InputError
 from onnxq.cli import main
+from onnxq.cli.replies import show
+from onnxq.running.loop import opening
 from tests.exporting.helpers import exported
 from tests.hub_models import tiny_tokenizer
 
@@ -38,7 +40,7 @@ def transformers_tokens(model, chat, **options):
     ("export", "chat"), [(["llama"], True), (["gpt2"], False), (["llama", "float32", False], True)]
 )
 def test_greedy_output_equals_transformers(export, chat, monkeypatch):
-    monkeypatch.setattr(generation, "_PREFILL_CHUNK", 7)
+    monkeypatch.setitem(opening._CHUNK, "cpu", 7)
     _, model, result = exported(*export)
     pieces = []
     out = onnxq.generate(
@@ -79,21 +81,12 @@ def test_a_sampled_run_repeats_from_its_seed_and_from_a_proto(folder):
     assert seeded[0] != seeded[1]
 
 
-def test_only_whole_characters_are_streamed():
-    tokenizer, pieces = tiny_tokenizer().backend_tokenizer, []
-    ids = tokenizer.encode("né 你🙂").ids
-    generation._stream(iter(ids), set(), tokenizer, pieces.append)
-    assert pieces == list("né 你🙂")
-
-
 def test_the_command_prints_safe_text_and_the_speed(folder, capsys):
-    from onnxq.cli.generate import _show
-
     with pytest.raises(SystemExit) as stop:
         main(["generate", str(folder / "model.onnx"), PROMPT, "-n", "8", "--system", "Be brief."])
     output = capsys.readouterr()
     assert stop.value.code == 0 and output.out.strip() and "8 new at" in output.err
-    _show("a\x1b[2J\n")
+    show("a\x1b[2J\n")
     assert capsys.readouterr().out == "a\\x1b[2J\n"
 
 
@@ -115,7 +108,7 @@ def test_json_needs_no_torch(folder):
         ({"top_p": 0}, "top-p"),
         ({"top_k": 0}, "top-k"),
         ({"seed": -1}, "seed"),
-        ({"chat": False, "system": "x"}, "need a chat template"),
+        ({"chat": False, "system": "x"}, "needs a chat template"),
         ({"chat": False, "prompt": ""}, "empty"),
         ({"prompt": "\udcff"}, "UTF-8"),
         ({"provider": "tpu"}, "no provider"),

@@ -5,9 +5,10 @@ import pytest
 import torch
 import transformers
 
-from onnxq import CheckFailed, InputError
-from onnxq.generation.chat import render_chat
+from onnxq import InputError
+from onnxq.generation.template import render_chat
 from onnxq.generation.sampling import Sampling
+from onnxq.running.loop import NOT_FINITE
 from tests.hub_models import BEGIN, tiny_tokenizer
 
 TEMPLATE = """
@@ -40,8 +41,7 @@ def test_probabilities_equal_transformers(temperature, k, p):
 
 
 def test_nan_logits_are_not_decoded():
-    with pytest.raises(CheckFailed, match="NaN"):
-        Sampling().choose(np.array([0, np.nan, 1]), [], np.random.default_rng(0))
+    assert Sampling().choose(np.array([0, np.nan, 1]), [], np.random.default_rng(0)) == NOT_FINITE
 
 
 def test_a_template_renders_as_in_transformers():

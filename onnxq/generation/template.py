@@ -2,6 +2,7 @@
 
 import json
 import re
+from collections.abc import Mapping, Sequence
 from datetime import datetime
 from typing import Any, NoReturn
 
@@ -24,7 +25,7 @@ def _to_json(value: Any, ensure_ascii: bool = False, **options: Any) -> str:
 
 
 def render_chat(
-    template: str, messages: list[dict[str, str]], special_tokens: dict[str, str]
+    template: str, messages: Sequence[Mapping[str, Any]], special_tokens: dict[str, str]
 ) -> str:
     """The prompt for the next reply. A template is a stranger's code, so it is sandboxed."""
     environment = ImmutableSandboxedEnvironment(

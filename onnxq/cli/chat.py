@@ -1,0 +1,84 @@
+"""`onnxq chat`."""
+
+import sys
+from collections.abc import Iterator
+from contextlib import suppress
+from typing import TYPE_CHECKING, Any
+
+from onnxq.cli import replies
+from onnxq.cli.options import Json, Provider
+from onnxq.errors import InputError
+from onnxq.terminal import print_json, say
+
+if TYPE_CHECKING:
+    from onnxq.generation import Chat
+
+_RESET, _EXIT = "/reset", "/exit"
+
+
+def command(
+    model: replies.Model,
+    max_new_tokens: replies.MaxNewTokens = 256,
+    temperature: replies.Temperature = None,
+    top_k: replies.TopK = None,
+    top_p: replies.TopP = None,
+    repetition_penalty: replies.RepetitionPenalty = None,
+    seed: replies.Seed = None,
+    stop: replies.Stop = None,
+    chat: replies.Template = None,
+    system: replies.System = None,
+    tokenizer: replies.Tokenizer = None,
+    provider: Provider = "cpu",
+    threads: replies.Threads = None,
+    cache: replies.Cache = "auto",
+    json: Json = False,
+) -> None:
+    """Hold a conversation: each line of stdin is a turn. /reset starts anew, and /exit ends."""
+    options = dict(locals())
+    from onnxq.generation import Chat
+
+    del options["json"]
+    conversation = Chat(**options, on_text=None if json else replies.show)
+    at_terminal = sys.stdin.isatty() and not json
+    turns = []
+    for line in _typed_lines() if at_terminal else _piped_lines():
+        if line.strip() == _EXIT:
+            break
+        if line.strip() == _RESET:
+            conversation.reset()
+        elif line.strip() and (result := _reply(conversation, line, forgiving=at_terminal)):
+            turns.append(result)
+            if not json:
+                replies.finish(result)
+    if json:
+        print_json({"turns": turns, "messages": conversation.messages})
+
+
+def _reply(conversation: "Chat", line: str, *, forgiving: bool) -> dict[str, Any] | None:
+    """At a terminal, a refused or interrupted turn is dropped, and the conversation goes on."""
+    try:
+        return conversation.send(line)
+    except (InputError, KeyboardInterrupt) as error:
+        if not forgiving:
+            raise
+        print(flush=True)
+        say(f"{str(error) or 'interrupted'}; the turn is dropped", stderr=True)
+        return None
+
+
+def _typed_lines() -> Iterator[str]:
+    with suppress(ImportError):  # gives `input` editing and history, where it exists
+        import readline  # noqa: F401
+    say(f"{_RESET} starts anew; {_EXIT} ends.", stderr=True)
+    with suppress(EOFError):
+        while True:
+            yield input("> ")
+    print()
+
+
+def _piped_lines() -> Iterator[str]:
+    try:
+        for line in sys.stdin:
+            yield line.removeprefix("\ufeff").rstrip("\r\n")
+    except UnicodeDecodeError as error:
+        raise InputError(f"stdin is not {error.encoding} text") from error

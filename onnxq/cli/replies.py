@@ -1,0 +1,74 @@
+"""The options and printing that `generate` and `chat` share."""
+
+import re
+import sys
+from pathlib import Path
+from typing import Annotated, Any
+
+from typer import Argument, Option
+
+from onnxq.terminal import plain, say
+
+Model = Annotated[Path, Argument(metavar="MODEL", help="An ONNX file, or a folder that holds one.")]
+MaxNewTokens = Annotated[
+    int, Option("--max-new-tokens", "-n", metavar="N", help="The most tokens to add.")
+]
+Temperature = Annotated[
+    float | None, Option(metavar="T", help="Sample at this temperature; 0 is greedy.")
+]
+TopK = Annotated[int | None, Option(metavar="K", help="Sample from the K likeliest tokens.")]
+TopP = Annotated[
+    float | None, Option(metavar="P", help="Sample from the likeliest tokens that sum to P.")
+]
+RepetitionPenalty = Annotated[
+    float | None, Option(metavar="R", help="1 is none.  [default: the model's own]")
+]
+Seed = Annotated[int | None, Option(metavar="N", help="Repeat a sampled run.")]
+Stop = Annotated[
+    list[str] | None, Option(metavar="TEXT", help="End the reply before TEXT. May be repeated.")
+]
+Template = Annotated[
+    bool | None, Option("--chat/--no-chat", help="Apply the chat template.  [default: if any]")
+]
+System = Annotated[str | None, Option(metavar="TEXT", help="A system message.")]
+Tokenizer = Annotated[
+    str | None, Option(metavar="SOURCE", help="A file, folder or hub id.  [default: beside MODEL]")
+]
+Threads = Annotated[int | None, Option(metavar="N", help="CPU threads.  [default: every core]")]
+Cache = Annotated[
+    str,
+    Option(
+        metavar="auto|model|float16|int8",
+        help="The KV cache's type. auto keeps float16 in place of float32; model turns that off.",
+    ),
+]
+
+_CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")  # all but tab and newline
+_STOPS = {
+    "end_token": "the end token",
+    "stop_string": "a stop string",
+    "max_new_tokens": "--max-new-tokens",
+    "context_length": "the model's context length",
+}
+
+
+def show(text: str) -> None:
+    """A model's words must not drive the terminal, nor fail on one that lacks their letters."""
+    safe, encoding = _CONTROL.sub(lambda match: plain(match[0]), text), sys.stdout.encoding
+    print(safe.encode(encoding, "backslashreplace").decode(encoding), end="", flush=True)
+
+
+def finish(result: dict[str, Any]) -> None:
+    """End the reply's line, and give its figures on stderr."""
+    speed, reused = result["tokens_per_second"], result["reused_tokens"]
+    print(flush=True)
+    say(
+        f"{result['new_tokens']} new"
+        + (f" at {speed:.1f} tokens/s" if speed else "")
+        + f"; {result['prompt_tokens'] - reused} in the prompt"
+        + f" at {result['prefill_tokens_per_second']:.0f} tokens/s"
+        + (f", after {reused} cached" if reused else "")
+        + f"; stopped at {_STOPS[result['stop']]}"
+        + ("" if result["seed"] is None else f"; seed {result['seed']}"),
+        stderr=True,
+    )

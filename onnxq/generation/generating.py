@@ -1,0 +1,123 @@
+"""`generate` and `Chat`."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping, Sequence
+from typing import TYPE_CHECKING, Any
+
+from onnxq.arguments import checked_arguments
+from onnxq.data.companions import Source
+from onnxq.errors import InputError
+from onnxq.generation.request import make_request
+from onnxq.generation.writer import Message, Writer
+from onnxq.graph import ModelSource
+
+if TYPE_CHECKING:
+    import onnxruntime
+
+
+@checked_arguments
+def generate(
+    model: ModelSource | onnxruntime.InferenceSession,
+    prompt: str | Sequence[Message],
+    *,
+    max_new_tokens: int = 256,
+    temperature: float | None = None,
+    top_k: int | None = None,
+    top_p: float | None = None,
+    repetition_penalty: float | None = None,
+    seed: int | None = None,
+    stop: str | Sequence[str] | None = None,
+    chat: bool | None = None,
+    system: str | None = None,
+    tokenizer: Source | None = None,
+    provider: str = "cpu",
+    threads: int | None = None,
+    cache: str = "auto",
+    on_text: Callable[[str], object] | None = None,
+) -> dict[str, Any]:
+    """Continue or answer `prompt`: a text, or messages that each have a "role" and a "content".
+
+    `model` is an ONNX file, a folder that holds one, a proto or a session. Decoding is greedy
+    unless `temperature`, `top_k` or `top_p` is given. The chat template is applied if there is one,
+    unless `chat` is False. `on_text` gets each piece of text as it comes.
+    """
+    request = make_request(
+        max_new_tokens=max_new_tokens,
+        temperature=temperature,
+        top_k=top_k,
+        top_p=top_p,
+        repetition_penalty=repetition_penalty,
+        seed=seed,
+        stop=stop,
+        on_text=on_text,
+    )
+    messages = [_message("user", prompt)] if isinstance(prompt, str) else _checked(prompt)
+    writer = Writer(
+        model, chat=chat, tokenizer=tokenizer, provider=provider, threads=threads, cache=cache
+    )
+    if not isinstance(prompt, str):
+        writer.require_template("a list of messages")
+    return writer.write([*_opening(system, writer), *messages], request)
+
+
+class Chat:
+    """A conversation. The model is loaded once, and a turn reads only what its cache lacks.
+
+    The arguments are those of `generate`. The ones that shape a reply, from `max_new_tokens` to
+    `stop`, and `on_text`, are defaults that `send` can override. `messages` may be edited.
+    """
+
+    @checked_arguments
+    def __init__(
+        self,
+        model: ModelSource | onnxruntime.InferenceSession,
+        *,
+        chat: bool | None = None,
+        system: str | None = None,
+        tokenizer: Source | None = None,
+        provider: str = "cpu",
+        threads: int | None = None,
+        cache: str = "auto",
+        **options: Any,
+    ) -> None:
+        make_request(**options)
+        self._options, self._system = options, system
+        self._writer = Writer(
+            model, chat=chat, tokenizer=tokenizer, provider=provider, threads=threads, cache=cache
+        )
+        self.reset()
+        self._writer.loop.rewind()  # loads the model now, not at the first turn
+
+    def reset(self) -> None:
+        """Forget the conversation, but for its system message."""
+        self.messages = _opening(self._system, self._writer)
+
+    @checked_arguments
+    def send(self, text: str, **options: Any) -> dict[str, Any]:
+        """Answer `text`, and return what `generate` does. A turn that fails leaves no trace."""
+        turn = _message("user", text)
+        request = make_request(**self._options | options)
+        result = self._writer.write(_checked([*self.messages, turn]), request)
+        self.messages += [turn, _message("assistant", result["text"])]
+        return result
+
+
+def _message(role: str, content: str) -> Message:
+    return {"role": role, "content": content}
+
+
+def _opening(system: str | None, writer: Writer) -> list[Message]:
+    if system is None:
+        return []
+    writer.require_template("--system")
+    return [_message("system", system)]
+
+
+def _checked(messages: Sequence[Message]) -> list[Message]:
+    if not messages:
+        raise InputError("the prompt has no messages")
+    for number, message in enumerate(messages, 1):
+        if not isinstance(message, Mapping) or not {"role", "content"} <= message.keys():
+            raise InputError(f'message {number} must be a dict with a "role" and a "content"')
+    return list(messages)

@@ -1,0 +1,45 @@
+"""The options of one reply, checked before any model is loaded."""
+
+import secrets
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+
+from onnxq.arguments import checked_arguments
+from onnxq.errors import InputError
+from onnxq.generation.sampling import Sampling
+
+
+@dataclass(frozen=True)
+class Request:
+    max_new_tokens: int
+    sampling: Sampling
+    seed: int | None  # None for greedy decoding
+    stops: tuple[str, ...]
+    on_text: Callable[[str], object] | None
+
+
+@checked_arguments
+def make_request(
+    *,
+    max_new_tokens: int = 256,
+    temperature: float | None = None,
+    top_k: int | None = None,
+    top_p: float | None = None,
+    repetition_penalty: float | None = None,
+    seed: int | None = None,
+    stop: str | Sequence[str] | None = None,
+    on_text: Callable[[str], object] | None = None,
+) -> Request:
+    if max_new_tokens < 1:
+        raise InputError(f"max_new_tokens must be at least 1; got {max_new_tokens}")
+    if seed is not None and seed < 0:
+        raise InputError(f"the seed must be 0 or more; got {seed}")
+    stops = (stop,) if isinstance(stop, str) else tuple(stop or ())
+    if "" in stops:
+        raise InputError("a stop string is empty")
+    if temperature is None:
+        temperature = 0.0 if top_k is None and top_p is None else 1.0
+    if seed is None:
+        seed = secrets.randbits(32)  # reported, so that a run can be repeated
+    sampling = Sampling(temperature, top_k, top_p, repetition_penalty)
+    return Request(max_new_tokens, sampling, seed if temperature else None, stops, on_text)

@@ -1,0 +1,155 @@
+"""The graph that the loop runs: the model's own, edited in memory for one unpadded sequence.
+
+- Attention is told the last slot in use. The mask, and the arithmetic on it, then have no reader
+  and go. What is left has the same shapes at every step.
+- Our Attention's cache may get another type.
+- Only the last token is scored, and the greedy token may be picked in the graph.
+"""
+
+import os
+from collections import Counter
+from pathlib import Path
+
+import onnx
+from onnx import TensorProto, helper
+
+from onnxq.graph import storage
+from onnxq.running.inputs import LAST, TOTAL, TokenInputs
+from onnxq.running.interface import Interface
+from onnxq.running.loop.last_token import replace_all
+
+GREEDY_TOKEN = "onnxq.greedy_token"
+_DOMAIN = "ai.onnxq"
+
+_OURS, _GROUPED = (_DOMAIN, "Attention"), ("com.microsoft", "GroupQueryAttention")
+_PASTS, _PRESENTS = slice(3, 5), slice(1, 3)  # the same in both ops
+_OUR_MASK, _OUR_POSITIONS, _OUR_LAST, _OUR_TOTAL = 5, 9, 12, 13
+_GROUPED_LAST, _GROUPED_TOTAL = 5, 6
+_SCALE_BYTES = 4  # after the codes in each row of an 8-bit cache
+
+
+def attention_nodes(graph: onnx.GraphProto) -> list[onnx.NodeProto]:
+    """Those with a cache, of the two ops that can append to it in place."""
+    return [
+        node
+        for node in graph.node
+        if (node.domain, node.op_type) in (_OURS, _GROUPED) and any(node.input[_PASTS])
+    ]
+
+
+def is_ours(graph: onnx.GraphProto) -> bool:
+    return all(node.domain == _DOMAIN for node in attention_nodes(graph))
+
+
+def appends_in_place(graph: onnx.GraphProto, interface: Interface) -> bool:
+    """Whether one roomy buffer can be both past and present, for all of the model's state.
+
+    Nothing else may read a past or a present: it would take the room for the length of the text.
+    """
+    readers = Counter(name for node in storage.all_nodes(graph.node) for name in node.input)
+    appended = {
+        (past, present)
+        for node in attention_nodes(graph)
+        if not _attribute(node, "sliding_window_cache")  # that one drops old tokens
+        for past, present in zip(node.input[_PASTS], node.output[_PRESENTS], strict=False)
+        if readers[past] == 1 and readers[present] == 0
+    }
+    state = {(carried.past.name, carried.present) for carried in interface.state}
+    return bool(state) and state == appended
+
+
+def rope_rows(graph: onnx.GraphProto) -> int | None:
+    """The length of the shortest table of angles, which both ops take as input 7."""
+    tables = {name for node in attention_nodes(graph) for name in node.input[7:8]}
+    rows = (t.dims[0] for t in graph.initializer if t.name in tables and len(t.dims) == 2)
+    return min(rows, default=None)
+
+
+def feed_last_slot(graph: onnx.GraphProto, inputs: TokenInputs) -> None:
+    graph.input.append(helper.make_tensor_value_info(LAST, TensorProto.INT32, [1]))
+    graph.input.append(helper.make_tensor_value_info(TOTAL, TensorProto.INT32, []))
+    # With no padding the mask hides nothing, and a token's position is its slot.
+    implied = {_OUR_MASK: inputs.mask, _OUR_POSITIONS: inputs.positions}
+    for node in attention_nodes(graph):
+        if node.domain != _DOMAIN:
+            node.input[_GROUPED_LAST], node.input[_GROUPED_TOTAL] = LAST, TOTAL
+            _remove_attribute(node, "sliding_window_cache")  # the window still holds
+            continue
+        names = [*node.input, *[""] * _OUR_TOTAL][:_OUR_LAST]
+        for slot, port in implied.items():
+            if port and names[slot] == port.name:
+                names[slot] = ""
+        node.input[:] = [*names, LAST]
+
+
+def set_cache_type(graph: onnx.GraphProto, cache: str) -> None:
+    """`cache` is "float16" or "int8", and the graph `is_ours`."""
+    declared = {value.name: value.type.tensor_type for value in (*graph.input, *graph.output)}
+    retyped = set()
+    for node in attention_nodes(graph):
+        _remove_attribute(node, "cache")
+        node.attribute.append(helper.make_attribute("cache", cache))
+        width = _attribute(node, "head_size") + (_SCALE_BYTES if cache == "int8" else 0)
+        for name in (*node.input[_PASTS], *node.output[_PRESENTS]):
+            retyped.add(name)
+            declared[name].elem_type = getattr(TensorProto, cache.upper())
+            for axis in declared[name].shape.dim[3:]:
+                axis.dim_value = width
+    replace_all(graph.value_info, [v for v in graph.value_info if v.name not in retyped])
+
+
+def pick_greedy_token(model: onnx.ModelProto, logits: str) -> None:
+    model.graph.node.append(helper.make_node("Greedy", [logits], [GREEDY_TOKEN], domain=_DOMAIN))
+    token = helper.make_tensor_value_info(GREEDY_TOKEN, TensorProto.INT64, [None, None])
+    model.graph.output.append(token)
+    if all(entry.domain != _DOMAIN for entry in model.opset_import):
+        model.opset_import.append(helper.make_opsetid(_DOMAIN, 1))
+
+
+def keep_only(graph: onnx.GraphProto, outputs: set[str]) -> None:
+    """Remove the other outputs, and each node, weight and input that only they need."""
+    needed, nodes = set(outputs), []
+    for node in reversed(graph.node):
+        if needed.intersection(filter(None, node.output)):
+            nodes.append(node)
+            needed.update(name for inner in storage.all_nodes([node]) for name in inner.input)
+            for inner in storage.all_nodes([node]):  # a branch may return an outer value as it is
+                needed.update(v.name for branch in storage.subgraphs(inner) for v in branch.output)
+    replace_all(graph.node, nodes[::-1])
+    replace_all(graph.output, [value for value in graph.output if value.name in outputs])
+    for field in (graph.input, graph.initializer, graph.value_info):
+        for index in reversed(range(len(field))):
+            if field[index].name not in needed:
+                del field[index]
+
+
+def locate_weights(model: onnx.ModelProto) -> Path | None:
+    """Turn a loaded model's absolute data locations into ones relative to the folder returned.
+
+    ONNX Runtime refuses a link that leads out of that folder, as those of a hub's cache do.
+    """
+    files = {}
+    for tensor, may_be_external in storage.stored_tensors(model):
+        if storage.is_external(tensor) and not may_be_external:
+            storage.hold_inline(tensor)
+        elif storage.is_external(tensor):
+            files.setdefault(storage.extent(tensor).location, []).append(tensor)
+    paths = {
+        location: Path(os.fsdecode(location.encode("latin-1"))).resolve() for location in files
+    }
+    if not paths:
+        return None
+    folder = Path(os.path.commonpath([path.parent for path in paths.values()]))
+    for location, tensors in files.items():
+        relative = paths[location].relative_to(folder).as_posix()
+        for tensor in tensors:
+            storage.point_at(tensor, storage.extent(tensor)._replace(location=relative))
+    return folder
+
+
+def _attribute(node: onnx.NodeProto, name: str) -> int:
+    return next((attribute.i for attribute in node.attribute if attribute.name == name), 0)
+
+
+def _remove_attribute(node: onnx.NodeProto, name: str) -> None:
+    replace_all(node.attribute, [a for a in node.attribute if a.name != name])

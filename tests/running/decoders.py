@@ -1,0 +1,129 @@
+"""Small decoders written by hand, in the forms that our rewrite and onnxruntime-genai give."""
+
+import numpy as np
+import onnx
+from onnx import numpy_helper, parser
+
+import onnxq
+from onnxq.running.interface import Interface
+
+VOCABULARY, WIDTH, ROPE_ROWS = 320, 32, 200
+_HEADER = '<ir_version: 10, opset_import: ["": 21, "com.microsoft": 1, "ai.onnxq": 1]>'
+_OURS = "ai.onnxq.Attention <heads = 2, kv_heads = 1, head_size = 16, causal = {causal}>"
+
+# Each form's shared nodes, and its attention.
+FORMS = {
+    "ours": (
+        """column = Unsqueeze(position_ids, two)
+        places = Cast<to = 1>(column)
+        angles = Mul(places, frequencies)
+        cosines = Cos(angles)
+        sines = Sin(angles)""",
+        _OURS.format(causal=1) + '(qkv{n}, "", "", {pasts}, attention_mask, "", cosines, sines)',
+    ),
+    "tables": (
+        "",
+        _OURS.format(causal=1)
+        + '(qkv{n}, "", "", {pasts}, attention_mask, "", cos, sin, position_ids)',
+    ),
+    # A mask that the rewrite could not prove causal stays a bias.
+    "bias": (
+        """counts = CumSum(attention_mask, one)
+        keys = Unsqueeze(counts, middle)
+        queries = Unsqueeze(position_ids, outer)
+        ahead = Sub(keys, queries)
+        hidden = Greater(ahead, one)
+        bias = Where(hidden, lowest, zero)""",
+        _OURS.format(causal=0) + '(qkv{n}, "", "", {pasts}, "", bias, cos, sin, position_ids)',
+    ),
+    "genai": (
+        """count = ReduceSum<keepdims = 0>(attention_mask, ones)
+        last = Sub(count, one)
+        lengths = Cast<to = 6>(last)
+        shape = Shape(attention_mask)
+        width = Gather(shape, one)
+        total = Cast<to = 6>(width)""",
+        "com.microsoft.GroupQueryAttention <num_heads = 2, kv_num_heads = 1, do_rotary = 1>"
+        '(qkv{n}, "", "", {pasts}, lengths, total, cos, sin)',
+    ),
+    # Positions that come from the past's length, which a roomy cache would falsify.
+    "measured": (
+        """before = Shape<start = 2, end = 3>(past_0_key)
+        every = Equal(input_ids, input_ids)
+        each = Cast<to = 7>(every)
+        steps = CumSum<exclusive = 1>(each, one)
+        places = Add(steps, before)""",
+        _OURS.format(causal=1) + '(qkv{n}, "", "", {pasts}, attention_mask, "", cos, sin, places)',
+    ),
+}
+
+_LAYER = """
+    normed{n} = LayerNormalization(x{n}, gain)
+    qkv{n} = MatMul(normed{n}, in{n})
+    mixed{n}, present_{n}_key, present_{n}_value = {attention}
+    out{n} = MatMul(mixed{n}, back{n})
+    x{after} = Add(x{n}, out{n})
+"""
+
+
+def _weights(loudness):
+    random = np.random.default_rng(0)
+
+    def normal(*shape, scale=0.2):
+        return (random.standard_normal(shape) * scale).astype(np.float32)
+
+    frequencies = (0.4 ** np.arange(8)).astype(np.float32)
+    angles = np.arange(ROPE_ROWS, dtype=np.float32)[:, None] * frequencies
+    weights = {"table": normal(VOCABULARY, WIDTH), "head": normal(WIDTH, VOCABULARY)}
+    for n in range(2):
+        weights |= {f"in{n}": normal(WIDTH, 64), f"back{n}": normal(WIDTH, WIDTH) / loudness}
+        weights[f"in{n}"][:, 48:] *= loudness
+    integers = {"one": 1, "ones": [1], "two": [2], "middle": [1, 2], "outer": [1, 3]}
+    return weights | {
+        **{name: np.int64(value) for name, value in integers.items()},
+        **{"zero": np.float32(0), "lowest": np.float32(-1e9), "gain": 1 + normal(WIDTH)},
+        **{"frequencies": frequencies, "cos": np.cos(angles), "sin": np.sin(angles)},
+    }
+
+
+def decoder(form, loudness=1, ending="logits = MatMul(normed, head)"):
+    """Two layers. `loudness` scales the values up, and their product back down."""
+    shared, attention = FORMS[form]
+    caches = [f"{n}_{part}" for n in range(2) for part in ("key", "value")]
+    layers = ""
+    for n in range(2):
+        node = attention.format(n=n, pasts=f"past_{n}_key, past_{n}_value")
+        layers += _LAYER.format(n=n, after=n + 1, attention=node)
+    body = f"""{shared}
+        x0 = Gather(table, input_ids) {layers}
+        normed = LayerNormalization(x2, gain)
+        {ending}"""
+    inputs = ["int64[b, s] input_ids", "int64[b, t] attention_mask"]
+    inputs += ["int64[b, s] position_ids"] * ("position_ids" in body)
+    inputs += [f"float[b, 1, p, 16] past_{name}" for name in caches]
+    outputs = [f"float[b, s, {VOCABULARY}] logits"]
+    outputs += [f"float[b, 1, t, 16] present_{name}" for name in caches]
+    model = parser.parse_model(
+        f"{_HEADER} g ({', '.join(inputs)}) => ({', '.join(outputs)}) {{ {body} }}"
+    )
+    used = {name for node in model.graph.node for name in node.input}
+    for name, value in _weights(loudness).items():
+        if name in used:
+            model.graph.initializer.append(numpy_helper.from_array(np.asarray(value), name))
+    return model
+
+
+def save(model, folder):
+    copy = onnx.ModelProto.FromString(model.SerializeToString())
+    onnx.save(copy, folder / "model.onnx", save_as_external_data=True, location="weights")
+    return folder / "model.onnx"
+
+
+def text(length, seed=0):
+    return np.random.default_rng(seed).integers(2, VOCABULARY, length).tolist()
+
+
+def whole_run(model, ids):
+    """Every token's logits from one run of the graph as it is, with an empty cache."""
+    feeds = Interface(model.graph).tokens.feeds([ids])
+    return onnxq.session(model, threads=1).run(["logits"], feeds)[0][0]

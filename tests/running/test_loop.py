@@ -1,0 +1,158 @@
+"""The loop's steps against one run of the unedited graph."""
+
+import numpy as np
+import onnx
+import onnxruntime
+import pytest
+
+import onnxq
+from onnxq import InputError
+from onnxq.graph import load
+from onnxq.running.loop import NOT_FINITE, loop_on, open_loop, opening
+from onnxq.running.loop.in_place import InPlaceSteps
+from onnxq.running.loop.last_token import keep_last_token
+from tests.running.decoders import FORMS, ROPE_ROWS, decoder, save, text, whole_run
+
+
+@pytest.fixture(autouse=True)
+def short_chunks(monkeypatch):
+    monkeypatch.setitem(opening._CHUNK, "cpu", 7)
+
+
+def opened(model, **options):
+    return open_loop(load(model), threads=1, **{"cache": "model"} | options)
+
+
+def assert_close(actual, expected, tolerance=1e-4):
+    np.testing.assert_allclose(actual, expected, rtol=0, atol=tolerance, equal_nan=False)
+
+
+def assert_follows(loop, model, prompt):
+    """Through chunks of a prompt, then single steps past the cache's first size."""
+    ids = text(80)
+    expected = whole_run(model, ids)
+    loop.begin(ids[:prompt])
+    for at in range(prompt, len(ids)):
+        assert_close(loop.logits(), expected[at - 1])
+        assert loop.greedy() == expected[at - 1].argmax()
+        loop.append([ids[at]])
+
+
+@pytest.mark.parametrize("prompt", [1, 15, 20])
+@pytest.mark.parametrize("form", FORMS)
+def test_steps_equal_one_run(form, prompt):
+    model = decoder(form)
+    loop = opened(model)
+    assert isinstance(loop.steps, InPlaceSteps) == (form != "measured")
+    assert loop.inputs.has_fixed_steps == (form in ("ours", "tables", "genai"))
+    assert_follows(loop, model, prompt)
+    assert len(loop.steps.logits()) == 1
+
+
+@pytest.mark.parametrize("form", ["ours", "genai", "measured"])
+def test_a_callers_session_is_used_as_it_is(form, tmp_path):
+    model = decoder(form)
+    known = loop_on(onnxq.session(save(model, tmp_path), threads=1))
+    assert isinstance(known.steps, InPlaceSteps) == (form != "measured")
+    assert_follows(known, model, 15)
+    assert_follows(loop_on(onnxq.session(model, threads=1)), model, 15)
+
+
+@pytest.mark.parametrize("form", FORMS)
+def test_a_new_text_reuses_what_it_shares_with_the_last(form):
+    model, random = decoder(form), np.random.default_rng(0)
+    loop, ids = opened(model), []
+    for turn in range(25):
+        shared = int(random.integers(len(ids) + 1)) if turn % 3 else len(ids)
+        added = text(random.integers(0 if shared else 1, 30), seed=turn)
+        before, ids = ids, ids[:shared] + added
+        reused = loop.begin(ids)
+        assert_close(loop.logits(), whole_run(model, ids)[-1])
+        if form != "measured" or (shared == len(before) and added):
+            assert reused >= min(shared, len(ids) - 1)
+
+
+@pytest.mark.parametrize(
+    ("cache", "dtype", "least", "most"),
+    [
+        ("model", "float32", 0, 1e-4),
+        ("auto", "float16", 1e-4, 1e-2),
+        ("float16", "float16", 1e-4, 1e-2),
+        ("int8", "int8", 1e-2, 0.15),
+    ],
+)
+def test_a_narrow_cache_costs_what_its_rounding_does(cache, dtype, least, most):
+    model, ids = decoder("ours"), text(70)
+    loop = opened(model, cache=cache, every_token=True)
+    single = loop.score(ids)
+    assert loop.cache_type == dtype
+    assert least <= np.abs(single - whole_run(model, ids)).max() < most
+    assert_close(loop.score(ids, step=5), single, most / 2)
+
+
+def test_only_our_attention_takes_another_cache():
+    assert opened(decoder("genai"), cache="auto").cache_type == "float32"
+    for form in ("genai", "measured"):
+        with pytest.raises(InputError, match="needs onnxq's Attention"):
+            opened(decoder(form), cache="int8")
+
+
+def test_the_tables_of_angles_bound_the_text():
+    loop = opened(decoder("genai"))
+    loop.begin(text(ROPE_ROWS - 1))
+    loop.append([5])
+    with pytest.raises(InputError, match=f"takes {ROPE_ROWS} tokens"):
+        loop.append([5])
+
+
+def test_logits_that_are_not_finite_give_no_token():
+    loop = opened(decoder("ours", ending="y = MatMul(normed, head) logits = Div(y, zero)"))
+    loop.begin([3])
+    assert loop.greedy() == NOT_FINITE
+
+
+@pytest.mark.parametrize(
+    ("ending", "picked"),
+    [
+        ("logits = MatMul(normed, head)", {"mixed1", "x1"}),
+        ("y = MatMul(normed, head) z = Tanh(y) logits = Add(z, zero)", {"mixed1", "x1"}),
+        ("sums = CumSum(normed, one) logits = MatMul(sums, head)", {"logits.onnxq.every_token"}),
+        ("y = MatMul(normed, head) logits = CumSum(y, one)", {"logits.onnxq.every_token"}),
+        (
+            "mean = CumSum(x2, one) y = Add(normed, mean) logits = MatMul(y, head)",
+            {"logits.onnxq.every_token"},
+        ),
+    ],
+)
+def test_only_nodes_that_keep_tokens_apart_are_narrowed(ending, picked):
+    model, ids = decoder("ours", ending=ending), text(9)
+    expected = whole_run(model, ids)[-1:]
+    keep_last_token(model.graph, "logits")
+    gathers = [node for node in model.graph.node if node.op_type == "Gather"]
+    assert {node.input[0] for node in gathers} - {"table"} == picked
+    assert_close(whole_run(model, ids), expected)
+
+
+@pytest.mark.parametrize("layout", ["inline", "linked", "odd name"])
+def test_weights_are_found_wherever_the_file_has_them(layout, tmp_path):
+    model, folder = decoder("ours"), tmp_path / ("é 你" if layout == "odd name" else "model")
+    folder.mkdir()
+    if layout == "inline":
+        onnx.save(model, folder / "model.onnx")
+    else:
+        save(model, folder)
+    if layout == "linked":  # as in a hub's cache
+        (tmp_path / "blobs").mkdir()
+        for number, file in enumerate(list(folder.iterdir())):
+            file.symlink_to(file.rename(tmp_path / "blobs" / str(number)))
+    assert_follows(opened(folder), model, 9)
+
+
+def test_a_step_binds_nothing(monkeypatch):
+    loop = opened(decoder("ours"))
+    loop.begin(text(5), room=8)
+    for method in ("bind_input", "bind_output", "bind_ortvalue_input", "bind_cpu_input"):
+        monkeypatch.delattr(onnxruntime.IOBinding, method)
+    for token in text(8):
+        loop.append([token])
+    assert len(loop.tokens) == 13
