@@ -17,6 +17,7 @@ import pytest
 from onnx import numpy_helper
 
 import onnxq
+from tests.needs import need
 
 ROOT = Path(__file__).parents[2]
 INCLUDE = f"-I{ROOT}/custom_ops/include"
@@ -82,8 +83,7 @@ def test_c_with_the_cmake_package(tmp_path):
     prefix = Path(onnxq.library_path()).parents[1]
     if not (prefix / "include").is_dir() and "ONNXQ_LIBRARY" in os.environ:
         pytest.skip("ONNXQ_LIBRARY is not part of an installation")
-    if not shutil.which("cmake"):
-        pytest.skip("needs CMake")
+    need(shutil.which("cmake"), "CMake")
     [code], [project] = examples("c"), examples("cmake")
     (tmp_path / "round.c").write_text(code)
     (tmp_path / "CMakeLists.txt").write_text(project)

@@ -22,6 +22,12 @@ def promised(release):
     return json.loads((release / "promised.json").read_text())
 
 
+def has_cuda_kernels():
+    architectures = c_char_p()
+    CDLL(onnxq.library_path()).onnxq_cuda_architectures(byref(architectures))
+    return bool(architectures.value)
+
+
 @pytest.fixture(params=RELEASES, ids=lambda release: release.name)
 def release(request):
     return request.param
@@ -105,6 +111,8 @@ def test_json_keys(release, tmp_path):
     for name, was in promised(release)["json"].items():
         now = interface.json_keys(calls[name])
         assert now["exit"] == was["exit"], name
+        if not has_cuda_kernels():
+            was["keys"].pop(".cuda_architectures[]", None)  # the list is then empty
         for path, kinds in was["keys"].items():
             assert path in now["keys"], f"{name} has lost {path}"
             if kinds != "null":  # a figure that was absent may be filled in
@@ -149,9 +157,8 @@ def test_a_c_program_prints_the_same(release, header, tmp_path):
 
 
 def test_the_library_exports_each_released_function(release):
-    library, architectures = CDLL(onnxq.library_path()), c_char_p()
-    library.onnxq_cuda_architectures(byref(architectures))
-    headers = release.glob("*.h") if architectures.value else [release / "onnxq.h"]
+    library = CDLL(onnxq.library_path())
+    headers = release.glob("*.h") if has_cuda_kernels() else [release / "onnxq.h"]
     names = [name for path in headers for name in re.findall(r"(onnxq_\w+)\(", path.read_text())]
     assert names
     assert [name for name in [*names, "RegisterCustomOps"] if not hasattr(library, name)] == []

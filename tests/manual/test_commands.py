@@ -1,0 +1,37 @@
+"""Follow the README and the first pages as written, with tiny models in place of the real ones."""
+
+import re
+import shlex
+import shutil
+from pathlib import Path
+
+import pytest
+
+from onnxq.cli import main
+from tests.data_graphs import prose
+from tests.hub_models import save_tiny_model
+from tests.manual.pages import README, ROOT, blocks, name_of
+
+START = [page for page in sorted((ROOT / "docs" / "start").glob("*.md")) if blocks(page)]
+
+
+@pytest.mark.parametrize("page", [README, *START], ids=name_of)
+def test_the_steps_work_in_order(page, llama, tmp_path, monkeypatch):
+    shutil.copytree(llama.parent, tmp_path, dirs_exist_ok=True)  # the reader's own model.onnx
+    monkeypatch.chdir(tmp_path)
+    # A folder with the name of a hub id is taken in its place.
+    save_tiny_model("HuggingFaceTB/SmolLM2-135M-Instruct", "llama", num_hidden_layers=1)
+    save_tiny_model("sentence-transformers/all-MiniLM-L6-v2", "bert", num_hidden_layers=1)
+    Path("sample.txt").write_text(prose(60))
+    Path("test.txt").write_text(prose(20, seed=1))
+
+    commands = 0
+    for language, code in blocks(page):
+        if language == "python":
+            exec(code, {})
+        for line in re.findall(r"^onnxq (.*)", code, re.MULTILINE):
+            with pytest.raises(SystemExit) as stop:
+                main(shlex.split(line, comments=True))
+            assert stop.value.code == 0, line
+            commands += 1
+    assert commands
