@@ -18,7 +18,6 @@ from pathlib import Path
 import onnx
 
 import onnxq
-from onnxq.rewriter.calibration import fitting as weights
 
 ROWS = ("ort-rtn", "ort-hqq", "default", "text", "text-unscaled", "self", "budget")
 
@@ -42,11 +41,12 @@ def make(row: str, output: Path, options: argparse.Namespace) -> tuple[float, fl
     if row.startswith("ort-"):
         quantize_with_ort(options.model, output, row.removeprefix("ort-"))
     else:
-        if row == "text-unscaled":
-            weights.LEAST_SCALING_GAIN = 1.0
         calibration = {"default": None, "self": "self"}.get(row, options.calibration)
         max_size = options.max_size if row == "budget" else None
-        onnxq.rewrite(options.model, output, calibration=calibration, max_size=max_size)
+        scales = False if row == "text-unscaled" else None
+        onnxq.rewrite(
+            options.model, output, calibration=calibration, max_size=max_size, channel_scales=scales
+        )
     usage = resource.getrusage(resource.RUSAGE_SELF)
     return time.perf_counter() - started, usage.ru_utime + usage.ru_stime, peak_memory()
 

@@ -85,7 +85,8 @@ def command(
 def _print_summary(result: dict[str, Any]) -> None:
     from onnxq.comparison.report import data_text, headline
 
-    say(f"Compared on {data_text(result)}")
+    say(f"Compared {result['candidate']} with {result['reference']}")
+    say(f"  on {data_text(result)}")
     for label, value in headline(result):
         say(f"  {label:<16} {value}")
     if len(result["outputs"]) > 1:

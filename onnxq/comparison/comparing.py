@@ -12,13 +12,16 @@ from tokenizers import Tokenizer
 
 from onnxq.comparison.by_site import SiteTotals
 from onnxq.comparison.outputs import OutputTotals
-from onnxq.comparison.report import write_report
-from onnxq.comparison.runners import Runner, is_torch_source, onnx_runner, torch_runner
+from onnxq.comparison.report import report_page
+from onnxq.comparison.runners import OnnxRunner, Runner, is_torch_source, torch_runner
+from onnxq.comparison.verdict import broken_limits, missing_evidence
 from onnxq.data.arrays import Arrays, array_samples, random_samples
+from onnxq.data.companions import find_companions
 from onnxq.data.text import read_documents
 from onnxq.data.tokenizer import find_tokenizer, load_tokenizer
-from onnxq.data.windows import is_causal, longest_window, token_samples, token_windows
-from onnxq.errors import InputError, warn
+from onnxq.data.windows import longest_window, token_samples, token_windows
+from onnxq.errors import InputError, some
+from onnxq.files import check_outputs, write_file
 from onnxq.graph import Model, ModelSource, load
 from onnxq.running.interface import Interface, Sample
 from onnxq.terminal import progress
@@ -47,40 +50,40 @@ def compare(
 ) -> dict[str, Any]:
     """Run both models on the file `text`, on named `inputs`, or on seeded random inputs.
 
-    `reference` may also be a Hugging Face id or folder. A broken limit raises nothing: the result
-    has `passed` false, and says why in `failures`.
+    `reference` may also be a Hugging Face id or folder. A broken limit raises nothing, nor does a
+    run that measured nothing: the result has `passed` false, and says why in `failures`.
     """
     _check_options(text, inputs, windows, window_length, seed, max_kl, min_cosine)
-    if text is not None and Path(text).suffix.lower() == ".npz":
-        raise InputError(f"{text} holds arrays: give it as --inputs")
-    quantized = load(candidate)
     original = None if is_torch_source(reference) else load(reference)
+    quantized = load(_candidate_file(candidate, original))
     interface = Interface(quantized.proto.graph)
+    places = [quantized.path, original.path if original else str(reference)]
     if html is not None:
-        _check_writable(Path(html), [quantized, original], [text, inputs])
+        _check_writable(Path(html), [quantized, original], [text, inputs, tokenizer])
     if (by_site or html is not None) and original is None:
         raise InputError("--by-site and --html need the ONNX file that was rewritten as REFERENCE")
     sites = SiteTotals(original, quantized, provider) if original and (by_site or html) else None
 
-    run_actual = onnx_runner(quantized, provider)
+    run_actual = OnnxRunner(quantized, provider)
+    run_expected: Runner
     if original:
-        run_expected = onnx_runner(original, provider)
-        interface.limits |= Interface(original.proto.graph).limits  # plainer in a float graph
+        run_expected = OnnxRunner(original, provider)
+        interface.limits |= run_expected.interface.limits  # plainer in a float graph
     else:
         run_expected = torch_runner(str(reference), interface)
 
-    causal = (text is not None or inputs is not None) and is_causal(interface, run_expected)
+    causal = (text is not None or inputs is not None) and interface.is_causal(run_expected)
     count = _WINDOWS if windows is None else windows
     samples: Iterable[Sample]
     if text is not None:
         interface.text_inputs()
-        places = [quantized.path, original.path if original else str(reference)]
         length = _window_length(window_length, interface, run_actual)
         cut = partial(token_windows, tokenizer=_tokenizer(tokenizer, places), length=length)
         samples = _text_samples(text, cut, causal, count, interface)
     elif inputs is not None:
-        samples = array_samples(inputs, interface)[: windows or None]
-        count = len(samples)
+        given = array_samples(inputs, interface)
+        count = min(len(given), windows or len(given))
+        samples = islice(given, count)
     else:
         count = count or _WINDOWS
         samples = random_samples(interface, count, window_length or _RANDOM_LENGTH, seed)
@@ -88,13 +91,9 @@ def compare(
     totals = OutputTotals(interface, perplexity=causal)
     with progress("Comparing", count or 1) as advance:
         for sample in samples:
-            expected, actual = run_expected(sample), run_actual(sample)
-            totals.add(sample, expected, actual)
-            if max_kl is not None and not totals.divergence.rows:
+            totals.add(sample, run_expected(sample), run_actual.through_cache(sample))
+            if max_kl is not None and not totals.has_logits:
                 raise InputError("--max-kl needs a model that outputs logits; use --min-cosine")
-            if original and totals.samples == 1 and (lost := expected.keys() - actual.keys()):
-                warn(f"the candidate has no output named {', '.join(sorted(lost))}")
-            del expected, actual  # logits are large
             if sites:
                 sites.add(sample)
             advance(1 if count else 0)
@@ -105,19 +104,21 @@ def compare(
         "reference_bytes": _size(original) if original else None,
         "candidate_bytes": _size(quantized),
         "data": "text" if text is not None else "random" if inputs is None else "inputs",
+        "cached_steps": run_actual.cached_steps,
         **totals.figures(),
     }
-    failures = _failures(result, max_kl, min_cosine)
+    failures = missing_evidence(totals, original, quantized)
+    failures = failures or broken_limits(result, max_kl, min_cosine)
     result |= {"passed": not failures, "failures": failures}
     if sites:
         result["sites"] = sites.ranking(effects=html is not None)
     if html is not None:
-        write_report(result, Path(html))
+        write_file(html, report_page(result).encode())
     return result
 
 
 def _check_options(
-    text: object,
+    text: FilePath | None,
     inputs: object,
     windows: int | None,
     window_length: int | None,
@@ -126,6 +127,8 @@ def _check_options(
 ) -> None:
     if text is not None and inputs is not None:
         raise InputError("give --text or --inputs, not both")
+    if text is not None and Path(text).suffix.lower() == ".npz":
+        raise InputError(f"{text} holds arrays: give it as --inputs")
     if windows is not None and windows < 0:
         raise InputError(f"--windows must be 0 (all) or more; got {windows}")
     if window_length is not None and window_length < 2:
@@ -136,13 +139,27 @@ def _check_options(
         raise InputError("a limit cannot be NaN")
 
 
+def _candidate_file(source: ModelSource, reference: Model | None) -> ModelSource:
+    """In a folder, the candidate is the rewritten file, where other commands mean the original."""
+    if not isinstance(source, str | os.PathLike) or not os.path.isdir(source):
+        return source
+    found = [*Path(source).glob("*.onnx")] or [*Path(source).glob("onnx/*.onnx")]
+    if reference and reference.path:
+        found = [path for path in found if not (path.exists() and path.samefile(reference.path))]
+    found = [path for path in found if path.name.endswith(".int4.onnx")] or found
+    if len(found) > 1:
+        names = some(sorted(path.name for path in found))
+        raise InputError(f"{source} holds {len(found)} candidates ({names}): name one")
+    return found[0] if found else source
+
+
 def _check_writable(path: Path, models: list[Model | None], data: list[object]) -> None:
     if path.is_dir() or not path.absolute().parent.is_dir():
         raise InputError(f"cannot write {path}: it must name a file in a folder that exists")
     read = [file for model in models if model for file in model.files]
     read += [Path(file) for file in data if isinstance(file, str | os.PathLike)]
-    if path.exists() and any(file.exists() and path.samefile(file) for file in read):
-        raise InputError(f"--html would overwrite {path}, which is being compared")
+    beside = [found for file in read if file.exists() for found in find_companions(file)]
+    check_outputs([path], [*read, *beside])
 
 
 def _tokenizer(named: FilePath | None, places: Iterable[FilePath | None]) -> Tokenizer:
@@ -179,17 +196,3 @@ def _name(model: Model) -> str | None:
 
 def _size(model: Model) -> int:
     return sum(file.stat().st_size for file in model.files) or model.proto.ByteSize()
-
-
-def _failures(result: dict[str, Any], max_kl: float | None, min_cosine: float | None) -> list[str]:
-    """Each test is written so that NaN fails it."""
-    failures = [
-        f"the output '{name}' holds NaN or infinity"
-        for name, figures in result["outputs"].items()
-        if not math.isfinite(figures["max_error"])
-    ]
-    if max_kl is not None and not result["kl"] <= max_kl:
-        failures.append(f"KL is {result['kl']:.6g}, and the limit is {max_kl:g}")
-    if min_cosine is not None and not result["cosine"] >= min_cosine:
-        failures.append(f"the cosine is {result['cosine']:.8g}, and the limit is {min_cosine:.8g}")
-    return failures

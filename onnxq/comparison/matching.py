@@ -1,7 +1,7 @@
 """Find where each of the reference's sites shows in the candidate.
 
 A rewrite keeps the name of every tensor that survives it, and names the tensors that round `x`
-after it: `x/round/...`.
+after it; see graph/names.py.
 """
 
 from collections import defaultdict
@@ -10,11 +10,11 @@ from dataclasses import dataclass
 
 from onnxq.errors import InputError, warn
 from onnxq.graph import Model, Node, Tensor, find_weights
+from onnxq.graph.names import rounded_source
 from onnxq.tagging import Site, tag
 
 _MOST_STEPS = 24  # more tensors than a fusion swallows after a product
 _PASSES_ERROR_ON = ("Add", "Cast", "Identity", "Reshape")
-_ROUNDED = "/round/"
 
 
 @dataclass(eq=False)
@@ -92,10 +92,10 @@ def _rounded_points(
             edges[edge.tensor.name].append((site, edge.tensor, reached))
     points = []
     for name, rounded in theirs.items():
-        source, marker, _ = name.rpartition(_ROUNDED)
-        if not marker or name in ours:
+        source = rounded_source(name)
+        if source is None or name in ours:
             continue
-        outside = (n for n in rounded.outputs if not n.outputs[0].name.startswith(source + marker))
+        outside = (n for n in rounded.outputs if rounded_source(n.outputs[0].name) != source)
         reached = _reached(outside, ours)
         fitting = [entry for entry in edges[source] if entry[2] and entry[2] <= reached]
         widest = [entry for entry in fitting if not any(entry[2] < other[2] for other in fitting)]

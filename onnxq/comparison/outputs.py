@@ -21,11 +21,18 @@ class OutputTotals:
         self.differences: dict[str, Difference] = defaultdict(Difference)
         self.divergence = Divergence()
         self.samples = 0
+        self.has_logits = False
+        self.paired: dict[str, bool] = {}  # whether each of the reference's outputs is compared
 
     def add(self, sample: Sample, expected: Outputs, actual: Outputs) -> None:
         self.samples += 1
-        pairs = paired(expected, actual)
+        pairs = _pairs(expected, actual)
+        self.paired = {
+            name: any(array is first for first, _ in pairs.values())
+            for name, array in expected.items()
+        }
         logits = self._interface.logits_name({name: pair[1] for name, pair in pairs.items()})
+        self.has_logits = logits is not None
         for name, pair in pairs.items():
             first, second = (real_rows(array, sample) for array in pair)
             self.differences[name].add(first, second)
@@ -54,7 +61,7 @@ class OutputTotals:
         }
 
 
-def paired(expected: Outputs, actual: Outputs) -> dict[str, tuple[np.ndarray, np.ndarray]]:
+def _pairs(expected: Outputs, actual: Outputs) -> dict[str, tuple[np.ndarray, np.ndarray]]:
     """Outputs match by name. If no name does, the first of each model's are taken to."""
     pairs = {name: (expected[name], actual[name]) for name in actual if name in expected}
     if not pairs:

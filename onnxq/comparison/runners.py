@@ -8,13 +8,18 @@ from typing import Any
 
 import numpy as np
 
-from onnxq.data.hub import is_hub_id
+from onnxq.data import hub
+from onnxq.data.companions import companion_file
 from onnxq.errors import InputError, require
 from onnxq.graph import Model, ModelSource
 from onnxq.running import runtime
-from onnxq.running.interface import Interface, Sample
+from onnxq.running.decoder import Decoder
+from onnxq.running.interface import IDS, MASK, Interface, Sample
+from onnxq.running.probing.opening import open_model
 
 Runner = Callable[[Sample], dict[str, np.ndarray]]
+
+_SINGLE_STEPS = 32
 
 
 def is_torch_source(source: ModelSource) -> bool:
@@ -22,25 +27,44 @@ def is_torch_source(source: ModelSource) -> bool:
     if not isinstance(source, str | os.PathLike):
         return False
     patterns = ("*.safetensors", "pytorch_model*.bin")
-    return is_hub_id(source) or any(any(Path(source).glob(pattern)) for pattern in patterns)
+    return hub.is_hub_id(source) or any(any(Path(source).glob(pattern)) for pattern in patterns)
 
 
-def onnx_runner(model: Model, provider: str) -> Runner:
-    interface = Interface(model.proto.graph)
-    session = runtime.session(model.path or model.proto, providers=provider)
-    options = require("onnxruntime", "cpu").RunOptions()
-    options.log_severity_level = 4  # a failure is reported once, as an exception
+class OnnxRunner:
+    def __init__(self, model: Model, provider: str) -> None:
+        self._session, self.interface = open_model(model, provider)
+        self._failure = f"{model.path or 'the model'} fails on this input"
+        self.cached_steps = 0
 
-    def run(sample: Sample) -> dict[str, np.ndarray]:
-        feeds = interface.feeds(sample)
-        try:
-            results = session.run(interface.results, feeds, options)
-        except Exception as error:  # ONNX Runtime's errors share no narrower base
-            name, reason = model.path or "the model", runtime.error_text(error)
-            raise InputError(f"{name} fails on this input: {reason}") from error
-        return _numeric(dict(zip(interface.results, results, strict=True)))
+    def __call__(self, sample: Sample) -> dict[str, np.ndarray]:
+        names, feeds = self.interface.results, self.interface.feeds(sample)
+        with runtime.ort_errors(self._failure):
+            results = self._session.run(names, feeds, runtime.quiet_run_options())
+        return _numeric(dict(zip(names, results, strict=True)))
 
-    return run
+    def through_cache(self, sample: Sample) -> dict[str, np.ndarray]:
+        """The same, but if the cache rounds, the logits come from steps that really read it."""
+        if not _has_narrow_cache(self.interface) or not sample.keys() <= {IDS, MASK}:
+            return self(sample)
+        outputs = self(sample) if len(self.interface.results) > 1 else {}
+        ids, decoder = sample[IDS], Decoder(self._session, self.interface)
+        mask = sample.get(MASK, np.ones_like(ids))
+        # A prompt, an answer token by token, and the next prompt: each has kernels of its own.
+        length = ids.shape[1]
+        cuts = range(max(length // 2, 1), min(length // 2 + _SINGLE_STEPS + 1, length))
+        steps = zip(np.split(ids, cuts, axis=1), np.split(mask, cuts, axis=1), strict=True)
+        with runtime.ort_errors(self._failure):
+            logits = [np.array(decoder.step(*step)) for step in steps]
+        self.cached_steps += len(cuts)
+        return outputs | {str(self.interface.logits_name()): np.concatenate(logits, axis=1)}
+
+
+def _has_narrow_cache(interface: Interface) -> bool:
+    logits, tokens = interface.logits_name(), interface.tokens
+    if not logits or not tokens or tokens.others or tokens.fixed_length:
+        return False
+    width = interface.outputs[logits].dtype.itemsize
+    return any(s.kind == "cache" and s.past.dtype.itemsize < width for s in interface.state)
 
 
 def _numeric(outputs: dict[str, Any]) -> dict[str, np.ndarray]:
@@ -53,14 +77,17 @@ def _numeric(outputs: dict[str, Any]) -> dict[str, np.ndarray]:
 
 def torch_runner(source: str | os.PathLike[str], candidate: Interface) -> Runner:
     """The checkpoint in float32, with its task's head only if the candidate has one."""
+    companion_file(source, "config.json")  # a wrong id shows here, before the slow imports
+    place, options = hub.locate(source)
+    options["trust_remote_code"] = False
     torch, transformers = require("torch", "export"), require("transformers", "export")
     transformers.logging.disable_progress_bar()
     try:
-        config = transformers.AutoConfig.from_pretrained(source, trust_remote_code=False)
+        config = transformers.AutoConfig.from_pretrained(place, **options)
         is_bare = "last_hidden_state" in candidate.results and "logits" not in candidate.results
         name = "AutoModel" if is_bare else (config.architectures or ["AutoModelForCausalLM"])[0]
         loader = getattr(transformers, name, transformers.AutoModel)
-        model = loader.from_pretrained(source, dtype=torch.float32, trust_remote_code=False).eval()
+        model = loader.from_pretrained(place, dtype=torch.float32, **options).eval()
     except (OSError, ValueError, ImportError) as error:
         reason = str(error).splitlines()[0]
         raise InputError(

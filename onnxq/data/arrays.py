@@ -1,36 +1,77 @@
 """Samples for any model: from named arrays, or seeded at random."""
 
+import math
 import os
-import zipfile
-import zlib
 from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
 
 import numpy as np
 from numpy.typing import ArrayLike
 
+from onnxq.data.npz import StoredArray, open_npz
 from onnxq.errors import InputError, suggestion, warn
-from onnxq.running.inputs import Port
 from onnxq.running.interface import IDS, MASK, Interface, Sample
+from onnxq.running.ports import Port
 
 Arrays = str | os.PathLike[str] | Mapping[str, ArrayLike]
+Array = np.ndarray | StoredArray
 
-_MOST_BATCHES = 64
+_WANTED_BATCHES = 64
+_LARGEST_BATCH_EXAMPLES, _LARGEST_BATCH_BYTES = 256, 1 << 22
 
 
-def array_samples(source: Arrays, interface: Interface) -> list[Sample]:
+@dataclass(frozen=True)
+class ArraySamples:
+    """Each sample is read and checked when it is asked for, so a file may be of any size."""
+
+    interface: Interface
+    ports: dict[str, Port]
+    constant: Sample  # what every sample shares
+    cut: dict[str, Array]
+    batch: int | None  # examples a sample; None if the first axis counts whole samples
+
+    def __len__(self) -> int:
+        return -(-_common_length(self.cut) // (self.batch or 1))
+
+    def __iter__(self) -> Iterator[Sample]:
+        return map(self.__getitem__, range(len(self)))
+
+    def __getitem__(self, index: int) -> Sample:
+        size = self.batch or 1
+        parts = {key: array[index * size : (index + 1) * size] for key, array in self.cut.items()}
+        if self.batch is None:
+            parts = {key: part[0, ...] for key, part in parts.items()}
+        arrays = self.constant | parts
+        return {key: _checked(arrays[key], self.ports[key], self.interface) for key in arrays}
+
+
+def array_samples(source: Arrays, interface: Interface) -> ArraySamples:
     """Cut named arrays into samples, along the batch axis or along one extra axis in front."""
-    given = source if isinstance(source, Mapping) else _read_npz(source)
-    by_key = {interface.sample_key(name): port for name, port in interface.ports.items()}
+    ports = {interface.sample_key(name): port for name, port in interface.ports.items()}
     if interface.tokens:  # a mask marks padding even for a model that takes none
-        by_key.setdefault(MASK, Port(MASK, np.dtype(np.int64), interface.tokens.ids.shape))
+        ports.setdefault(MASK, Port(MASK, np.dtype(np.int64), interface.tokens.ids.shape))
+    arrays = _by_key(source, ports, interface)
+    for key, array in arrays.items():
+        is_empty_cache = array.ndim > 1 and array.shape[0]
+        if not math.prod(array.shape) and not is_empty_cache:
+            raise InputError(f"the array '{ports[key].name}' is empty")
 
-    arrays, unknown = {}, []
-    for name, array in given.items():
-        if (key := interface.sample_key(name)) in by_key:
-            arrays[key] = _checked(np.asarray(array), by_key[key], interface)
-        else:
-            unknown.append(name)
-    if not arrays:
+    samples = ArraySamples(interface, ports, *_layout(arrays, ports))
+    first = next(iter(samples))
+    for key, array in first.items():
+        _check_shape(array, ports[key], arrays[key].shape)
+    interface.feeds(first)  # refuses missing inputs
+    return samples
+
+
+def _by_key(source: Arrays, ports: dict[str, Port], interface: Interface) -> dict[str, Array]:
+    given: Mapping[str, Array]
+    if isinstance(source, Mapping):
+        given = {str(name): _as_array(name, value) for name, value in source.items()}
+    else:
+        given = open_npz(source)
+    unknown = [name for name in given if interface.sample_key(name) not in ports]
+    if len(unknown) == len(given):
         hint = suggestion(unknown[0], interface.ports) if unknown else ""
         raise InputError(
             f"the arrays ({', '.join(unknown) or 'none'}) are not named after the model's inputs "
@@ -38,32 +79,50 @@ def array_samples(source: Arrays, interface: Interface) -> list[Sample]:
         )
     for name in unknown:
         warn(f"the model has no input '{name}'; ignoring it.{suggestion(name, interface.ports)}")
-
-    samples = _split(arrays, by_key)
-    for key, array in samples[0].items():
-        _check_shape(array, by_key[key], arrays[key].shape)
-    interface.feeds(samples[0])  # refuses missing inputs
-    return samples
+    return {interface.sample_key(name): given[name] for name in given if name not in unknown}
 
 
-def _read_npz(path: str | os.PathLike[str]) -> dict[str, np.ndarray]:
-    if not os.path.isfile(path):
-        raise InputError(f"{path}: no such file")
-    if not zipfile.is_zipfile(path):
-        raise InputError(f"{path} is not a .npz file; write one with numpy.savez(path, name=array)")
+def _layout(
+    arrays: dict[str, Array], ports: dict[str, Port]
+) -> tuple[Sample, dict[str, Array], int | None]:
+    """The arrays that every sample shares, those that are cut, and the batch size."""
+    ranks = {key: len(ports[key].shape) for key in arrays}
+    cut = {key: array for key, array in arrays.items() if 0 < ranks[key] == array.ndim - 1}
+    batch = None
+    if not cut:
+        # A single example may come without its batch axis.
+        arrays = {k: _whole(a)[None] if a.ndim == ranks[k] - 1 else a for k, a in arrays.items()}
+        batched = {key: array for key, array in arrays.items() if array.ndim}
+        if IDS in arrays or len({array.shape[0] for array in batched.values()}) == 1:
+            cut, batch = batched, _batch_size(batched, ports)
+    return {key: _whole(array) for key, array in arrays.items() if key not in cut}, cut, batch
+
+
+def _batch_size(arrays: dict[str, Array], ports: dict[str, Port]) -> int:
+    count = _common_length(arrays)
+    fixed = max((ports[key].size(0) or 0 for key in arrays), default=0)
+    if fixed and count % fixed:
+        raise InputError(f"the model takes batches of {fixed}; the arrays have {count} rows")
+    if fixed or IDS in arrays:
+        return fixed or 1
+    example_bytes = sum(array.nbytes for array in arrays.values()) // count
+    fitting = _LARGEST_BATCH_BYTES // max(example_bytes, 1)
+    return max(min(-(-count // _WANTED_BATCHES), _LARGEST_BATCH_EXAMPLES, fitting), 1)
+
+
+def _as_array(name: object, value: ArrayLike) -> np.ndarray:
     try:
-        with np.load(path) as file:
-            return dict(file)
-    except (ValueError, EOFError, zipfile.BadZipFile, zlib.error) as error:
-        raise InputError(f"{path} does not hold plain numeric arrays: {error}") from error
+        return np.asarray(value)
+    except (TypeError, ValueError, RuntimeError) as error:
+        raise InputError(f"the input '{name}' is not an array: {error}") from error
+
+
+def _whole(array: Array) -> np.ndarray:
+    return array.whole if isinstance(array, StoredArray) else array
 
 
 def _checked(array: np.ndarray, port: Port, interface: Interface) -> np.ndarray:
-    if not array.size:
-        if array.ndim > 1 and len(array):  # an empty cache
-            return array
-        raise InputError(f"the array '{port.name}' is empty")
-    if port.dtype.kind == "O":
+    if not array.size or port.dtype.kind == "O":
         return array
     if array.dtype.kind not in "biuf" and array.dtype != port.dtype:
         raise InputError(f"the array '{port.name}' holds {array.dtype}, not {port.dtype}")
@@ -79,36 +138,12 @@ def _checked(array: np.ndarray, port: Port, interface: Interface) -> np.ndarray:
     return converted
 
 
-def _split(arrays: Sample, ports: dict[str, Port]) -> list[Sample]:
-    ranks = {key: len(ports[key].shape) for key in arrays}
-    stacked = {key for key, array in arrays.items() if ranks[key] and array.ndim == ranks[key] + 1}
-    if stacked:
-        return [
-            arrays | {key: arrays[key][index] for key in stacked}
-            for index in range(_common_length(arrays, stacked))
-        ]
-    # A single example may come without its batch axis.
-    arrays = {k: a[None] if a.ndim == ranks[k] - 1 else a for k, a in arrays.items()}
-    batched = {key for key, array in arrays.items() if array.ndim}
-    if len({len(arrays[key]) for key in batched}) != 1 and IDS not in arrays:
-        return [arrays]
-    count = _common_length(arrays, batched)
-    fixed = max((ports[key].size(0) or 0 for key in batched), default=0)
-    size = fixed or (1 if IDS in arrays else -(-count // _MOST_BATCHES))
-    if fixed and count % fixed:
-        raise InputError(f"the model takes batches of {fixed}; the arrays have {count} rows")
-    return [
-        arrays | {key: arrays[key][start : start + size] for key in batched}
-        for start in range(0, count, size)
-    ]
-
-
-def _common_length(arrays: Sample, keys: set[str]) -> int:
-    lengths = {key: len(arrays[key]) for key in sorted(keys)}
+def _common_length(arrays: dict[str, Array]) -> int:
+    lengths = {key: arrays[key].shape[0] for key in sorted(arrays)}
     if len(set(lengths.values())) > 1:
         listing = ", ".join(f"{key} has {length}" for key, length in lengths.items())
         raise InputError(f"the arrays hold different numbers of samples: {listing}")
-    return max(lengths.values())
+    return max(lengths.values(), default=1)
 
 
 def _check_shape(array: np.ndarray, port: Port, given: tuple[int, ...]) -> None:

@@ -15,6 +15,7 @@ Source = str | os.PathLike[str]
 _HUB_ID = re.compile(r"\w[\w.-]*(/\w[\w.-]*)?(@\S+)?")
 _LANDMARKS = ("config.json", "tokenizer.json")  # with one of these cached, the repository exists
 _PATIENCE_SECONDS = 3
+_NO_ANSWER = "the Hugging Face hub cannot be reached"
 _NOT_SERVED = (
     "the Hugging Face hub does not serve it. Check the id; a private or gated model needs a login"
 )
@@ -62,25 +63,29 @@ def download(source: str, name: str) -> Path | None:
         """A path, None if nothing is known, or else the mark of a file known to be absent."""
         return hub.try_to_load_from_cache(repository, file, revision=options["revision"])
 
-    try:
-        if name not in _LANDMARKS and not isinstance(cached(name), str | None):
-            return None
-        return Path(hub.hf_hub_download(repository, name, **options))
-    except hub.errors.LocalEntryNotFoundError as error:
-        # Offline, and on mirrors, a file that does not exist looks like a hub that is down.
-        if any(isinstance(cached(landmark), str) for landmark in _LANDMARKS):
-            return None
-        failure: Exception = error
-        refused = isinstance(error.__cause__, hub.errors.HfHubHTTPError)
-        reason = _NOT_SERVED if refused else "the Hugging Face hub cannot be reached"
-    except hub.errors.EntryNotFoundError:
+    known = cached(name)
+    if name not in _LANDMARKS and not isinstance(known, str | None):
         return None
-    except hub.errors.RevisionNotFoundError as error:
-        raise InputError(f"{repository} has no revision '{options['revision']}'") from error
-    except (hub.errors.HfHubHTTPError, ValueError) as error:
-        failure, reason = error, _NOT_SERVED
+    reason = _NO_ANSWER
+    if not options["local_files_only"]:
+        try:
+            return Path(hub.hf_hub_download(repository, name, **options))
+        except hub.errors.LocalEntryNotFoundError as error:
+            if isinstance(error.__cause__, hub.errors.HfHubHTTPError):
+                reason = _NOT_SERVED
+        except hub.errors.EntryNotFoundError:
+            return None
+        except hub.errors.RevisionNotFoundError as error:
+            raise InputError(f"{repository} has no revision '{options['revision']}'") from error
+        except (hub.errors.HfHubHTTPError, ValueError) as error:
+            raise InputError(f"'{source}' is not a file or folder, and {_NOT_SERVED}") from error
+    if isinstance(known, str):
+        return Path(known)
+    # Offline, and on mirrors, a file that does not exist looks like a hub that is down.
+    if any(isinstance(cached(landmark), str) for landmark in _LANDMARKS):
+        return None
     _answers.cache_clear()  # the network may be back by the caller's next try
-    raise InputError(f"'{source}' is not a file or folder, and {reason}") from failure
+    raise InputError(f"'{source}' is not a file or folder, and {reason}")
 
 
 def list_files(source: str) -> list[str]:

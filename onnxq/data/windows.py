@@ -1,11 +1,11 @@
 """Cutting documents into windows of tokens, and windows into samples."""
 
 import re
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator
 from itertools import islice
 
 import numpy as np
-from tokenizers import Tokenizer
+from tokenizers import Encoding, Tokenizer
 
 from onnxq.errors import InputError
 from onnxq.running.interface import IDS, MASK, Interface, Sample
@@ -29,7 +29,7 @@ def token_windows(
         tokens = (
             token
             for passage in _passages(document)
-            for token in tokenizer.encode(passage, add_special_tokens=False).ids
+            for token in _encode(tokenizer, passage, special_tokens=False).ids
         )
         while window := list(islice(tokens, room)):
             yield np.array(before + window + after, np.int64)
@@ -37,9 +37,16 @@ def token_windows(
 
 def added_tokens(tokenizer: Tokenizer) -> tuple[list[int], list[int]]:
     """What the tokenizer puts before and after a text."""
-    encoding = tokenizer.encode("a")
+    encoding = _encode(tokenizer, "a", special_tokens=True)
     inside = [index for index, source in enumerate(encoding.sequence_ids) if source is not None]
     return (encoding.ids[: inside[0]], encoding.ids[inside[-1] + 1 :]) if inside else ([], [])
+
+
+def _encode(tokenizer: Tokenizer, text: str, *, special_tokens: bool) -> Encoding:
+    try:
+        return tokenizer.encode(text, add_special_tokens=special_tokens)
+    except Exception as error:  # tokenizers raises nothing more specific
+        raise InputError(f"the tokenizer cannot encode the text: {error}") from error
 
 
 def _passages(parts: Iterable[str]) -> Iterator[str]:
@@ -85,7 +92,3 @@ def longest_window(interface: Interface, run: Callable[[Sample], object]) -> int
             length //= 2
             if length < _SHORTEST_WINDOW:
                 raise
-
-
-def is_causal(interface: Interface, run: Callable[[Sample], Mapping[str, np.ndarray]]) -> bool:
-    return interface.is_causal(run)

@@ -112,7 +112,7 @@ def gptq(
                 reach = _MOST_GROWTH * np.abs(weights[tile]).max(axis=0)
                 scale, zero = _candidate_grids(ideal.clip(-reach, reach), format, scale_type)
             levels, misses, cost = _round_tile(
-                weights[tile], pull, feedback, factors.costs[tile], scale, zero, format.bits
+                weights[tile], pull, feedback, factors.costs[tile], scale, zero, format.packing.top
             )
             best = cost.argmin(axis=0)
             errors[tile] = misses[:, best, every]
@@ -139,14 +139,14 @@ def _candidate_grids(
     block: np.ndarray, format: WeightFormat, scale_type: np.dtype
 ) -> tuple[np.ndarray, np.ndarray]:
     """Scales and zeros [1, candidates, N] for a block [length, N]."""
-    top = 2**format.bits - 1
     spans = _LONG_BLOCK_SPANS if len(block) > 32 and format.bits == 4 else _SPANS[format.bits]
     low, high = grids.block_range(block, None)
     step = _range_steps(low, high, format)
     scales = grids.stored_scales(spans[:, None] * step, scale_type).astype(np.float32)
     if format.symmetric:
-        zeros = np.full(scales.shape, top // 2 + 1)
+        zeros = np.full(scales.shape, format.packing.middle)
     else:
+        top = format.packing.top
         zeros = np.clip(np.rint((top - (low + high) / scales) / 2), 0, top)
     return scales[None], zeros.astype(np.float32)[None]
 
@@ -158,7 +158,7 @@ def _round_tile(
     costs: np.ndarray,
     scales: np.ndarray,
     zeros: np.ndarray,
-    bits: int,
+    top: int,
 ) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
     """Round consecutive channels on every candidate grid at once.
 
@@ -167,7 +167,7 @@ def _round_tile(
     shape = (len(weights), *scales.shape[1:])
     scales, zeros = scales.astype(np.float32), zeros.astype(np.float32)
     scales, lowest, highest = (
-        np.broadcast_to(part, shape) for part in (scales, -zeros, 2**bits - 1 - zeros)
+        np.broadcast_to(part, shape) for part in (scales, -zeros, top - zeros)
     )
     levels, errors, misses = np.empty((3, *shape), np.float32)
     flat_errors, targets = errors.reshape(len(weights), -1), weights + pull
@@ -187,13 +187,16 @@ def channel_scales(rows: np.ndarray, factors: Factors) -> np.ndarray:
 
     A column that is scaled up is rounded more finely, but widens the grid of its blocks. The
     fourth root of cost over variance is the best trade, if a grid follows its block's spread.
+
+    No factor is under 1. The input is divided by them, so it never grows, and cannot overflow.
     """
     squares = np.square(rows, dtype=np.float64)
     variance = (squares / np.maximum(squares.mean(axis=1, keepdims=True), 1e-60)).mean(axis=0)
     costs = np.empty_like(variance)
     costs[factors.order] = factors.costs
     scales = (costs / (variance + 0.01)) ** 0.25
-    return np.clip(scales / np.median(scales), 1 / 4, 16).astype(np.float32)
+    scales = np.clip(scales / np.median(scales), 1 / 4, 16)
+    return (scales / scales.min()).astype(np.float32)
 
 
 def expected_cost(rows: np.ndarray, factors: Factors, format: WeightFormat) -> float:
@@ -211,7 +214,7 @@ def expected_cost(rows: np.ndarray, factors: Factors, format: WeightFormat) -> f
 
 def _range_steps(low: np.ndarray, high: np.ndarray, format: WeightFormat) -> np.ndarray:
     """The finest steps whose grids reach both ends of each block."""
-    half = 2 ** (format.bits - 1)
+    top, middle = format.packing.top, format.packing.middle
     if format.symmetric:
-        return np.maximum(-low / half, high / (half - 1))
-    return (high - low) / (2 * half - 1)
+        return np.maximum(-low / middle, high / (top - middle))
+    return (high - low) / top

@@ -2,7 +2,7 @@
 
 from collections import Counter, defaultdict
 from collections.abc import Mapping
-from functools import cache
+from functools import cache, partial
 
 import numpy as np
 
@@ -10,18 +10,38 @@ from onnxq.errors import InputError
 from onnxq.graph import Model
 from onnxq.graph.save import Store
 from onnxq.quant import WeightFormat, scale_type
+from onnxq.quant.format import BLOCK_SIZES
 from onnxq.rewriter import quantizing
-from onnxq.rewriter.calibration import candidate_formats, choose_formats, measure_losses
+from onnxq.rewriter.calibration import choose_formats, measure_losses
+from onnxq.rewriter.calibration.stages import why_not_calibrated
+from onnxq.rewriter.options import flag
 from onnxq.rewriter.passes.pipeline import apply_plan
 from onnxq.rewriter.plan import Plan, WeightJob, make_plan
-from onnxq.rewriter.plan.formats import job_bytes
-from onnxq.rewriter.settings import Rule, Settings
+from onnxq.rewriter.plan.formats import _TABLE_SITES, job_bytes
+from onnxq.rewriter.plan.selection import pick_sites
+from onnxq.rewriter.settings import Options, Rule, Settings
 from onnxq.running.interface import Sample
 
 Choice = Mapping[WeightJob, WeightFormat]
 
 # Calibration writes the tensors in another order than the trial, which moves their padding.
 _SLACK_BYTES_A_WEIGHT = 64
+# Longer 8-bit blocks save little, and the CPU kernel would round activations more coarsely.
+_BLOCK_CHOICES = {4: BLOCK_SIZES, 8: (32,)}
+
+
+def _candidate_formats(job: WeightJob, settings: Settings, own: Options) -> list[WeightFormat]:
+    """The formats to choose among. They differ only in what the user left open."""
+    if any(map(why_not_calibrated, job.uses)):  # its effect cannot be measured
+        return [job.format]
+    is_table = any(site.name in _TABLE_SITES for site in job.sites)
+    given = settings.options
+    widths = [job.format.bits] if "bits" in given and not is_table else _BLOCK_CHOICES
+    return [
+        settings.weight_format({**own, "bits": bits, "block_size": size}, table=is_table)
+        for bits in widths
+        for size in ([given["block_size"]] if "block_size" in given else _BLOCK_CHOICES[bits])
+    ]
 
 
 class Budget:
@@ -30,22 +50,28 @@ class Budget:
     def __init__(self, model: Model, plan: Plan, data_name: str | None) -> None:
         self._model, self._plan, self._data_name = model, plan, data_name
         self._limit: int = plan.settings.options["max_size"]
-        self._jobs = [job for job in plan.jobs if not job.pinned]
+        picked, _ = pick_sites(model, plan.sites, plan.settings)
+        self._candidates = {}
+        for job in (job for job in plan.jobs if not job.pinned):
+            own = {key: value for site in job.sites for key, value in picked.get(site, {}).items()}
+            self._candidates[job] = _candidate_formats(job, plan.settings, own)
         self._scale_type = cache(lambda job, format: scale_type(job.weight.values(), format))
         self._smallest = {
-            job: min(candidate_formats(job), key=lambda format: self._bytes(job, format))
-            for job in self._jobs
+            job: min(formats, key=partial(self._bytes, job))
+            for job, formats in self._candidates.items()
         }
         self._least_size = self._file_size(self._smallest)
         if self._least_size > self._limit:
+            given = [flag(name) for name in ("bits", "block_size") if name in plan.settings.options]
+            condition = f" with this {' and '.join(given)}" if given else ""
             raise InputError(
-                f"--max-size cannot be met: the smallest size possible is "
+                f"--max-size cannot be met{condition}: the smallest size possible is "
                 f"{-(-self._least_size // 1000) / 1000} MB ({self._least_size:,} bytes)"
             )
 
     def spend(self, samples: list[Sample]) -> tuple[Model, Plan]:
         """A plan that fits, whose settings have rules in place of the budget."""
-        losses = measure_losses(self._model, self._jobs, samples)
+        losses = measure_losses(self._model, self._candidates, samples)
         least = sum(self._bytes(*item) for item in self._smallest.items())
         spare = self._limit - self._least_size
         # Mixed formats need more nodes and longer rules, so only a trial tells the real size.

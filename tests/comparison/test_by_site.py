@@ -1,8 +1,11 @@
+import errno
 import html
+import os
 import re
 from html.parser import HTMLParser
 
 import numpy as np
+import onnx
 import pytest
 
 import onnxq
@@ -84,9 +87,26 @@ def test_the_page_loads_nothing_and_escapes_names(tmp_path):
     assert f"weight:{name}" in text
 
 
-def test_the_page_never_replaces_a_model(llama):
+@pytest.mark.parametrize("name", ["model.onnx", "q.onnx.data", "tokenizer.json", "a.txt", "t.json"])
+def test_the_page_never_replaces_an_input(tmp_path, monkeypatch, name):
+    monkeypatch.chdir(tmp_path)
+    onnx.save(linear(), "model.onnx")
+    onnxq.rewrite("model.onnx", "q.onnx")
+    for other in ("tokenizer.json", "a.txt", "t.json"):
+        (tmp_path / other).write_text("mine")
     with pytest.raises(onnxq.InputError, match="would overwrite"):
-        onnxq.compare(llama, llama, html=llama)
+        onnxq.compare("model.onnx", "q.onnx", text="a.txt", tokenizer="t.json", html=name)
+
+
+def test_a_failed_write_leaves_the_old_page(tmp_path, monkeypatch):
+    def full_disk(_):
+        raise OSError(errno.ENOSPC, "No space left on device")
+
+    (tmp_path / "page.html").write_text("old")
+    monkeypatch.setattr(os, "fsync", full_disk)
+    with pytest.raises(OSError, match=r"page\.html"):
+        onnxq.compare(linear(), onnxq.rewrite(linear()).model, html=tmp_path / "page.html")
+    assert [path.read_text() for path in tmp_path.iterdir()] == ["old"]
 
 
 def test_an_unrelated_candidate_is_refused(llama):

@@ -5,6 +5,8 @@ import numpy as np
 import onnx
 import pytest
 from scipy.special import log_softmax
+from tokenizers import Tokenizer
+from tokenizers.models import WordLevel
 
 import onnxq
 from models.export import byte_tokenizer
@@ -53,7 +55,8 @@ def test_the_figures_are_the_textbooks_and_ignore_padding(tmp_path, tokenizer, s
 
 def test_a_model_equals_itself_even_with_impossible_tokens():
     table = np.where(np.arange(256) < 3, -np.inf, TABLE)
-    result = onnxq.compare(bigram(table), bigram(table), max_kl=0, min_cosine=1)
+    with pytest.warns(onnxq.OnnxqWarning, match="agree to the last bit"):
+        result = onnxq.compare(bigram(table), bigram(table), max_kl=0, min_cosine=1)
     assert (result["kl"], result["cosine"], result["passed"]) == (0, 1, True)
 
 
@@ -126,6 +129,7 @@ def test_memory_does_not_grow_with_the_text(tmp_path, tokenizer):
         ((linear(), linear()), {"text": __file__}, "text cannot supply"),
         ((linear(), linear()), {"text": __file__, "inputs": {}}, "not both"),
         ((linear(), linear()), {"min_cosine": float("nan")}, "cannot be NaN"),
+        ((linear(), linear()), {"inputs": {"x": [[1], [1, 2]]}}, "'x' is not an array"),
         ((linear(), bigram(TABLE)), {}, "no data for the model's input x"),
         ((bigram(TABLE), bigram(TABLE[:, :9])), {}, "has shape"),
         ((bigram(TABLE), bigram(TABLE)), {"text": __file__}, "--tokenizer"),
@@ -157,3 +161,46 @@ def test_the_reference_may_be_a_checkpoint(tmp_path, texts):
     assert same["perplexity"] == pytest.approx(same["reference_perplexity"], rel=1e-4)
     with pytest.raises(onnxq.InputError, match="need the ONNX file"):
         onnxq.compare(tmp_path, bigram(table), by_site=True)
+
+
+@pytest.fixture
+def folder(tmp_path):
+    onnx.save(linear(), tmp_path / "model.onnx")
+    return tmp_path
+
+
+@pytest.mark.parametrize("alias", ["model.onnx", ".", "link", "copy"])
+def test_a_model_compared_with_itself_fails(folder, capsys, alias):
+    (folder / "link").symlink_to(folder / "model.onnx")
+    (folder / "copy").write_bytes((folder / "model.onnx").read_bytes())
+    code, _, err = run(capsys, folder / "model.onnx", folder / alias, "--min-cosine", 0.5)
+    assert code == 1 and "the same model" in err
+
+
+@pytest.mark.parametrize("name", ["model.int4.onnx", "small.onnx"])
+def test_the_candidate_in_a_folder_is_the_rewritten_file(folder, capsys, name):
+    onnxq.rewrite(folder, folder / name)
+    code, out, _ = run(capsys, folder / "model.onnx", folder, "--min-cosine", 0.99999)
+    assert code == 1 and f"Compared {folder / name} with {folder / 'model.onnx'}" in out
+
+
+def test_a_run_that_measured_nothing_fails():
+    candidate = onnxq.rewrite(linear()).model
+    zeros = onnxq.compare(linear(), candidate, inputs={"x": np.zeros((3, 64))}, min_cosine=0.9)
+    padding = {"input_ids": [[1, 2]], "attention_mask": [[0, 0]]}
+    masked = onnxq.compare(bigram(TABLE), bigram(NOISY), inputs=padding, max_kl=1)
+    for result in (zeros, masked):
+        assert not result["passed"] and "nothing was measured" in result["failures"][0]
+
+
+def test_a_candidate_without_the_main_output_fails():
+    body = "{ y = Relu(x) size = Shape(x) }"
+    reference = graph(f"(float[n, 4] x) => (float[n, 4] y, int64[2] size) {body}")
+    result = onnxq.compare(reference, graph(f"(float[n, 4] x) => (int64[2] size) {body}"))
+    assert result["failures"] == ["the candidate lacks the reference's first output, 'y'"]
+
+
+def test_a_tokenizers_own_error_is_bad_input(tmp_path, texts):
+    Tokenizer(WordLevel({"a": 0}, unk_token="absent")).save(str(tmp_path / "t.json"))
+    with pytest.raises(onnxq.InputError, match="tokenizer cannot encode"):
+        onnxq.compare(bigram(TABLE), bigram(NOISY), text=texts[1], tokenizer=tmp_path / "t.json")

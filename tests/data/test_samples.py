@@ -130,6 +130,16 @@ def test_a_npz_file_is_checked(tmp_path):
             array_samples(tmp_path / name, interface)
 
 
+@pytest.mark.parametrize("save", [np.savez, np.savez_compressed])
+@pytest.mark.parametrize("layout", [np.ascontiguousarray, np.asfortranarray])
+@pytest.mark.parametrize("dtype", ["<f4", ">f8"])
+def test_a_npz_file_reads_the_same_however_it_was_saved(tmp_path, save, layout, dtype):
+    x = np.arange(131 * 64).reshape(131, 64)
+    save(tmp_path / "a.npz", x=layout(x.astype(dtype)))
+    samples = array_samples(tmp_path / "a.npz", Interface(linear().graph))
+    np.testing.assert_array_equal(np.concatenate([sample["x"] for sample in samples]), x)
+
+
 def test_random_ids_cover_the_table_and_stay_inside_it():
     samples = random_samples(Interface(bigram(np.eye(7)).graph), 4, 32, seed=0)
     assert set(np.concatenate([sample["input_ids"].ravel() for sample in samples])) == set(range(7))

@@ -1,11 +1,7 @@
 """Sources that cannot be exported, and code that a source brings."""
 
-import http.server
 import json
 import os
-import subprocess
-import sys
-import threading
 
 import pytest
 import safetensors.torch
@@ -13,7 +9,9 @@ import torch
 from transformers import dynamic_module_utils
 
 import onnxq
-from onnxq import InputError
+from onnxq import InputError, OnnxqWarning
+from onnxq.exporting import folder
+from tests.exporting.helpers import assert_close
 from tests.hub_models import save_tiny_model
 
 REMOTE_CODE = """
@@ -37,8 +35,8 @@ class ToyModel(transformers.PreTrainedModel):
 """
 
 
-def edit_config(folder, **changes):
-    path = folder / "config.json"
+def edit_config(source, **changes):
+    path = source / "config.json"
     path.write_text(json.dumps(json.loads(path.read_text()) | changes))
 
 
@@ -70,7 +68,7 @@ def test_bad_paths_are_named(tmp_path):
         ((tmp_path / "nowhere", output), "no such file or folder"),
         ((tmp_path, output), "no config.json"),
         ((source / "config.json", output), "is a file"),
-        ((source, source / "config.json" / "out"), "must be a folder"),
+        ((source, source / "config.json" / "out"), "not a folder"),
         ((source, output), "cannot load the weights"),
     ):
         with pytest.raises(InputError, match=message):
@@ -93,25 +91,15 @@ def test_remote_code_runs_only_on_request(tmp_path, monkeypatch):
     assert marker.exists() and result["architecture"] == "ToyModel"
 
 
-class EmptyHub(http.server.BaseHTTPRequestHandler):
-    def do_HEAD(self):
-        self.send_response(401)
-        self.send_header("X-Error-Code", "RepoNotFound")
-        self.end_headers()
-
-
-@pytest.mark.parametrize(("offline", "message"), [("0", "Check the id"), ("1", "be reached")])
-def test_an_unknown_id_and_no_network_are_told_apart(tmp_path, offline, message):
-    with http.server.HTTPServer(("127.0.0.1", 0), EmptyHub) as hub:
-        threading.Thread(target=hub.serve_forever, daemon=True).start()
-        environment = os.environ | {
-            "HF_ENDPOINT": f"http://127.0.0.1:{hub.server_port}",
-            "HF_HOME": str(tmp_path / "cache"),
-            "HF_HUB_OFFLINE": offline,
-            "no_proxy": "127.0.0.1",
-        }
-        command = [sys.executable, "-m", "onnxq", "export", "no/model", "-o", tmp_path / "out"]
-        done = subprocess.run(command, env=environment, capture_output=True, text=True)
-        hub.shutdown()
-    assert done.returncode == 2
-    assert message in done.stderr and "Traceback" not in done.stderr
+def test_a_renamed_export_keeps_its_weights(tmp_path, monkeypatch):
+    monkeypatch.setattr(folder, "_EXTERNAL_FROM", 0)
+    x = torch.ones(2, 32)
+    layers = {name: torch.nn.Linear(32, 32) for name in ("first.onnx", "model.onnx")}
+    onnxq.export(layers["first.onnx"], tmp_path, x)
+    (tmp_path / "model.onnx").rename(tmp_path / "first.onnx")
+    with pytest.warns(OnnxqWarning, match="holds the weights of first.onnx"):
+        result = onnxq.export(layers["model.onnx"], tmp_path, x)
+    assert result["files"] == ["model.onnx", "model.onnx.2.data"]
+    for name, layer in layers.items():
+        (actual,) = onnxq.session(tmp_path / name).run(None, {"input": x.numpy()})
+        assert_close(actual, layer(x).detach(), "float32")

@@ -46,3 +46,22 @@ def test_a_budget_leaves_a_rules_format_alone(tied_llama, tmp_path, data):
         tied_llama, calibration=data, max_size="1MB", recipe=recipe, dry_run=True
     )
     assert [e["sites"] for e in summary["weights"] if e["bits"] == 4] == [["attn_v@0"]]
+
+
+def chosen_formats(model, data, **options):
+    """The formats of the linears, and the table's."""
+    weights = graphs.rewrite(model, calibration=data, dry_run=True, **options)["weights"]
+    linears = {e["format"] for e in weights if "embed" not in e["sites"]}
+    return linears, next(e["format"] for e in weights if "embed" in e["sites"])
+
+
+def test_a_budget_chooses_only_what_the_options_leave_open(tied_llama, data):
+    linears, table = chosen_formats(tied_llama, data, max_size="1MB", bits=4)
+    assert (linears, table) == ({"4-bit asymmetric, block 16"}, "8-bit symmetric, block 32")
+    linears, table = chosen_formats(
+        tied_llama, data, max_size="1MB", block_size=64, symmetric=False
+    )
+    assert linears == {table} == {"8-bit asymmetric, block 64"}
+    small = graphs.rewrite(tied_llama, dry_run=True)["output_bytes"]
+    with pytest.raises(InputError, match="cannot be met with this --bits"):
+        chosen_formats(tied_llama, data, max_size=small, bits=8)

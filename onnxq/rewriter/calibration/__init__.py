@@ -1,6 +1,6 @@
 """Quantize with data: run the graph piece by piece, and fit each weight to what reaches it."""
 
-from onnxq.rewriter.calibration.budget import candidate_formats, choose_formats, measure_losses
+from onnxq.rewriter.calibration.budget import choose_formats, measure_losses
 from onnxq.rewriter.calibration.data import load_samples
 from onnxq.rewriter.calibration.fitting import calibrated_weights
 from onnxq.rewriter.calibration.ranges import activation_ranges
@@ -8,7 +8,6 @@ from onnxq.rewriter.calibration.ranges import activation_ranges
 __all__ = [
     "activation_ranges",
     "calibrated_weights",
-    "candidate_formats",
     "choose_formats",
     "load_samples",
     "measure_losses",

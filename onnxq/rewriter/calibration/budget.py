@@ -8,7 +8,7 @@ measurement prices all of a weight's formats, and the choice is a knapsack.
 from __future__ import annotations
 
 import heapq
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from functools import partial
 from typing import TYPE_CHECKING
@@ -18,10 +18,9 @@ import numpy as np
 from onnxq.errors import InputError
 from onnxq.graph import Model
 from onnxq.quant import WeightFormat, quantize_rows
-from onnxq.quant.format import BLOCK_SIZES
 from onnxq.quant.gptq import Factors, expected_cost, factorize, gptq, searched_block
 from onnxq.rewriter.calibration.fitting import stage_moments, swappable_operands
-from onnxq.rewriter.calibration.stages import as_operand, find_stages, operand, why_not_calibrated
+from onnxq.rewriter.calibration.stages import as_operand, find_stages, operand
 from onnxq.running.interface import Interface, Sample
 from onnxq.running.probing.effects import output_loss, probe_samples
 from onnxq.running.probing.pieces import Piece, Values, cut_graph, run_through
@@ -31,26 +30,18 @@ from onnxq.threads import in_parallel
 if TYPE_CHECKING:
     from onnxq.rewriter.plan import WeightJob
 
+    Candidates = Mapping[WeightJob, Sequence[WeightFormat]]
     Losses = dict[WeightJob, dict[WeightFormat, float]]
 
 _PROBES = 4
 _BLOCK = 32
 
 
-def candidate_formats(job: WeightJob) -> list[WeightFormat]:
-    """The formats to choose among. A weight whose effect cannot be measured keeps its own."""
-    if any(map(why_not_calibrated, job.uses)):
-        return [job.format]
-    # Longer 8-bit blocks save little, and the CPU kernel would round activations more coarsely.
-    fine = replace(job.format, bits=8, block_size=_BLOCK, symmetric=True)
-    return [*(replace(job.format, bits=4, block_size=size) for size in BLOCK_SIZES), fine]
-
-
-def measure_losses(model: Model, jobs: Sequence[WeightJob], samples: Sequence[Sample]) -> Losses:
+def measure_losses(model: Model, candidates: Candidates, samples: Sequence[Sample]) -> Losses:
     """What each job would add to the loss at the model's output, in each candidate format."""
-    interface = Interface(model.proto.graph)
-    losses = {job: {job.format: 0.0} for job in jobs}
-    waiting = {job: None for job in jobs if len(candidate_formats(job)) > 1}
+    interface, jobs = Interface(model.proto.graph), list(candidates)
+    losses = {job: dict.fromkeys(formats, 0.0) for job, formats in candidates.items()}
+    waiting = {job: None for job in jobs if len(candidates[job]) > 1}
     owners = {use: job for job in waiting for use in job.uses}
     stages = find_stages(model, owners)
     results = [tensor for tensor in model.graph.outputs if tensor.name in interface.results]
@@ -74,7 +65,7 @@ def measure_losses(model: Model, jobs: Sequence[WeightJob], samples: Sequence[Sa
         if not np.isfinite(loss):
             raise InputError("the model's output holds NaN or infinity on the calibration data")
         rate = loss / (expected_cost(rows, factors, format) or 1.0)
-        losses[job] = {f: rate * expected_cost(rows, factors, f) for f in candidate_formats(job)}
+        losses[job] = {f: rate * expected_cost(rows, factors, f) for f in candidates[job]}
         del waiting[job]
 
     fitted_states: list[Values] = [interface.feeds(sample) for sample in fitted]
@@ -89,7 +80,7 @@ def measure_losses(model: Model, jobs: Sequence[WeightJob], samples: Sequence[Sa
                     continue
                 block = searched_block(_probe_format(job), job.weight.n, job.weight.k)
                 factors = factorize(moments.hessian, block, moments.damping)
-                if job.format.method != "gptq":
+                if not job.calibrated:
                     factors = _without_feedback(np.diag(moments.hessian))
                 if len(job.uses) == 1:
                     price(job, pieces[index + 1 :], states, factors)

@@ -1,5 +1,6 @@
 """From `--calibration` to samples."""
 
+import math
 import os
 from collections.abc import Callable
 from itertools import islice
@@ -8,16 +9,16 @@ from pathlib import Path
 import numpy as np
 from tokenizers import Tokenizer
 
-from onnxq.data.arrays import array_samples
+from onnxq.data.arrays import ArraySamples, array_samples
 from onnxq.data.text import read_documents
 from onnxq.data.tokenizer import find_tokenizer, load_tokenizer
-from onnxq.data.windows import added_tokens, is_causal, longest_window, token_samples, token_windows
+from onnxq.data.windows import added_tokens, longest_window, token_samples, token_windows
 from onnxq.errors import InputError
 from onnxq.graph import Model, find_weights
-from onnxq.rewriter.calibration.fitting import ROWS_PER_CHANNEL
+from onnxq.rewriter.calibration.judging import ROWS_PER_CHANNEL
 from onnxq.rewriter.calibration.sampling import sample_tokens
-from onnxq.rewriter.calibration.stages import find_stages
-from onnxq.running.interface import Interface, Sample
+from onnxq.rewriter.calibration.stages import Stage, find_stages
+from onnxq.running.interface import IDS, MASK, Interface, Sample
 from onnxq.running.probing.pieces import Values, cut_graph, run_through
 
 FilePath = str | os.PathLike[str]
@@ -26,6 +27,8 @@ _TOKENS = 16384
 _SAMPLED_TOKENS = 12288
 _WINDOWS_CONSIDERED = 8192  # a larger file is not read to its end
 _STAGES_A_PIECE = 8
+_MOST_ARRAY_BYTES = 1 << 28
+_LEAST_REAL_SHARE = 1 / 16  # of tokens that are not padding; bounds the memory that padding takes
 
 
 def load_samples(
@@ -33,22 +36,27 @@ def load_samples(
 ) -> list[Sample]:
     """Samples from a text, JSONL or .npz file, or from the model itself if `source` is "self"."""
     interface = Interface(model.proto.graph)
+    uses = (use for weight in find_weights(model) if not weight.reason for use in weight.uses)
+    stages = find_stages(model, uses)
+    needed = ROWS_PER_CHANNEL * max((stage.uses[0].k for stage in stages), default=0)
+    seed %= 1 << 64
     if Path(source).suffix.lower() == ".npz":
-        return array_samples(source, interface)
+        samples = array_samples(source, interface)
+        rows = _rows_a_sample(model, interface, stages, samples)
+        return _chosen_samples(samples, math.ceil(max(_TOKENS, needed) / rows), seed)
     is_self = source == "self"
     if not is_self and not os.path.isfile(source):
         raise InputError(f"{source}: no such calibration file (the other choice is 'self')")
     interface.text_inputs()
     encoder = _tokenizer(model, tokenizer, required=not is_self)
-    run, widest = _runner(model, interface)
-    if is_self and not is_causal(interface, run):
+    run = _runner(model, interface, stages)
+    if is_self and not interface.is_causal(run):
         raise InputError(
             "only a causal language model can sample its own text; "
             "give --calibration a text, .jsonl or .npz file"
         )
     length = longest_window(interface, run)
-    wanted = max(_SAMPLED_TOKENS if is_self else _TOKENS, ROWS_PER_CHANNEL * widest)
-    seed %= 1 << 64
+    wanted = max(_SAMPLED_TOKENS if is_self else _TOKENS, needed)
     if is_self:
         prefix = added_tokens(encoder)[0] if encoder else []
         tokens = sample_tokens(model, run, prefix, wanted, length, seed)
@@ -68,10 +76,8 @@ def _tokenizer(model: Model, named: FilePath | None, *, required: bool) -> Token
     return None
 
 
-def _runner(model: Model, interface: Interface) -> tuple[Callable[[Sample], Values], int]:
-    """A way to run the model without loading all of it, and the width of its widest input."""
-    weights = [w for w in find_weights(model) if not w.reason]
-    stages = find_stages(model, (use for weight in weights for use in weight.uses))
+def _runner(model: Model, interface: Interface, stages: list[Stage]) -> Callable[[Sample], Values]:
+    """A way to run the model without loading all of it."""
     stops = [[stage.input] for stage in stages[::_STAGES_A_PIECE]]
     results = [tensor for tensor in model.graph.outputs if tensor.name in interface.results]
     pieces = cut_graph(model, [*stops, results])
@@ -80,7 +86,31 @@ def _runner(model: Model, interface: Interface) -> tuple[Callable[[Sample], Valu
         outputs = run_through(pieces, interface.feeds(sample), close=True)
         return {name: value for name, value in outputs.items() if isinstance(value, np.ndarray)}
 
-    return run, max((weight.k for weight in weights), default=0)
+    return run
+
+
+def _rows_a_sample(
+    model: Model, interface: Interface, stages: list[Stage], samples: ArraySamples
+) -> float:
+    """The most rows that a product meets in a sample, which only a run tells of images."""
+    if IDS in (first := samples[0]):
+        masks = [sample.get(MASK, np.ones(1)) != 0 for sample in islice(samples, 16)]
+        return first[IDS].size * max(float(np.mean(masks)), _LEAST_REAL_SHARE)
+    values: Values = interface.feeds(first)
+    pieces, most = cut_graph(model, [[stage.input] for stage in stages]), 1
+    for stage, piece in zip(stages, pieces, strict=True):
+        values = run_through([piece], values, close=True)
+        most = max(most, len(stage.rows(values, first)))
+    return most
+
+
+def _chosen_samples(samples: ArraySamples, wanted: int, seed: int) -> list[Sample]:
+    """Samples from all over the file. They are read in its order, and returned shuffled."""
+    size = sum(array.nbytes for array in samples[0].values())
+    count = min(wanted, len(samples), -(-_MOST_ARRAY_BYTES // max(size, 1)))
+    chosen = np.random.default_rng(seed).choice(len(samples), count, replace=False)
+    read = {index: samples[index] for index in sorted(chosen)}
+    return [read[index] for index in chosen]
 
 
 def _chosen_windows(

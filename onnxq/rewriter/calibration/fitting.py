@@ -8,16 +8,16 @@ from __future__ import annotations
 
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
-from functools import cache, partial
-from typing import TYPE_CHECKING, NamedTuple
+from functools import partial
+from typing import TYPE_CHECKING
 
 import numpy as np
 
-from onnxq.errors import InputError, warn
+from onnxq.errors import InputError, some, warn
 from onnxq.graph import Model, Product, Tensor, Use
-from onnxq.quant import QuantizedWeight, quantize_rows, scale_type
-from onnxq.quant.gptq import Factors, channel_scales, expected_cost, factorize, gptq, searched_block
-from onnxq.rewriter.calibration.moments import Moments, drift_correction, measure
+from onnxq.rewriter.calibration.judging import Judge
+from onnxq.rewriter.calibration.moments import Moments, measure, pooled
+from onnxq.rewriter.calibration.solving import Calibrated, uncalibrated
 from onnxq.rewriter.calibration.stages import (
     Stage,
     as_operand,
@@ -25,6 +25,7 @@ from onnxq.rewriter.calibration.stages import (
     operand,
     why_not_calibrated,
 )
+from onnxq.rewriter.calibration.variety import novel_share
 from onnxq.running.interface import Interface, Sample, real_rows
 from onnxq.running.probing.pieces import Piece, Values, cut_graph
 from onnxq.terminal import progress
@@ -32,21 +33,6 @@ from onnxq.threads import in_parallel
 
 if TYPE_CHECKING:
     from onnxq.rewriter.plan import WeightJob
-
-ROWS_PER_CHANNEL = 4  # of data, below which calibration starts to learn the sample's accidents
-# Channel scales cost a Mul at run time, so they must take this share off a layer's error.
-LEAST_SCALING_GAIN = 0.08
-
-
-class Calibrated(NamedTuple):
-    job: WeightJob
-    weight: QuantizedWeight
-    input_scale: np.ndarray | None = None  # [K]; the weight expects its input multiplied by this
-
-    def effective(self) -> np.ndarray:
-        """The [N, K] float weight that does the same."""
-        matrix = self.weight.dequantize()
-        return matrix if self.input_scale is None else matrix * self.input_scale
 
 
 def calibrated_weights(
@@ -61,18 +47,13 @@ def calibrated_weights(
     stages = find_stages(model, owners)
     pieces = cut_graph(model, [stage.tensors for stage in stages], swappable_operands(jobs))
     swaps = _Swaps(pieces)
-    for job in jobs:
-        if job.uses[0] not in owners:
-            name = f"'{job.weight.name}'"
-            yield swaps.add(
-                Calibrated(job, quantize_rows(job.weight.values(), job.format, name=name))
-            )
+    yield from (swaps.add(uncalibrated(job)) for job in jobs if job.uses[0] not in owners)
 
     interface = Interface(model.proto.graph)
+    judge = Judge(novel_share(samples, interface.vocabulary))
     exact: list[Values] = [interface.feeds(sample) for sample in samples]
     drifted = list(exact)
     shared: dict[WeightJob, list[Moments]] = defaultdict(list)
-    data_seen = []
     with progress("Calibrating", len(stages)) as advance:
         for stage, piece in zip(stages, pieces, strict=True):
             exact = in_parallel(piece.run, exact)
@@ -85,11 +66,10 @@ def calibrated_weights(
             groups = [(alone, rows, moments)] if alone else []
             groups += _finished_shared(readers, moments, shared)
             for group, rows, moments in groups:
-                data_seen.append((moments.rows, rows.shape[1]))
                 may_scale = channel_scales and group == readers
-                yield from map(swaps.add, _quantize_group(group, rows, moments, may_scale))
+                yield from map(swaps.add, judge.best(group, rows, moments, may_scale))
             advance(1)
-    _warn_if_scarce(data_seen)
+    judge.report()
 
 
 def swappable_operands(jobs: Sequence[WeightJob]) -> set[Tensor]:
@@ -102,31 +82,19 @@ def _jobs_to_calibrate(jobs: Sequence[WeightJob]) -> list[WeightJob]:
         products = _products(job)
         # An 8-bit table loses next to nothing, and its lookups want the nearest codes.
         is_fine_table = len(products) < len(job.uses) and job.format.bits == 8
-        if job.format.method != "gptq" or not products or is_fine_table:
+        if not job.calibrated or not products or is_fine_table:
             continue
         if reason := next(filter(None, map(why_not_calibrated, products)), None):
-            refused[reason].append(job.weight.name)
+            refused[reason].append(f"'{job.weight.name}'")
         else:
             chosen.append(job)
     for reason, names in refused.items():
-        more = f" and {len(names) - 1} more" if len(names) > 1 else ""
-        warn(f"'{names[0]}'{more} cannot be calibrated ({reason}); using the search method")
+        warn(f"{some(names, 1)} cannot be calibrated ({reason}); using the search method")
     return chosen
 
 
 def _products(job: WeightJob) -> list[Use]:
     return [use for use in job.uses if isinstance(use, Product)]
-
-
-def _warn_if_scarce(data_seen: list[tuple[int, int]]) -> None:
-    """Judged by the layers that see every token: a pooled head gets just one row a sample."""
-    most = max((rows for rows, _ in data_seen), default=0)
-    width = max((width for rows, width in data_seen if rows == most), default=0)
-    if most < ROWS_PER_CHANNEL * width:
-        warn(
-            f"too little calibration data: {most:,} tokens (or rows) for a layer with {width:,} "
-            f"inputs. At least {ROWS_PER_CHANNEL * width:,} are wanted"
-        )
 
 
 class _Swaps:
@@ -187,7 +155,8 @@ def stage_moments(
     if not np.isfinite(weight).all():
         names = ", ".join(f"'{use.weight.name}'" for use in stage.uses)
         raise InputError(f"a weight holds NaN or infinity: {names}")
-    if not (np.isfinite(moments.hessians).all() and np.isfinite(moments.errors).all()):
+    totals = (moments.hessians, moments.errors, moments.held_inputs, moments.held_errors)
+    if not all(np.isfinite(total).all() for total in totals):
         raise InputError(f"'{stage.input.name}' reaches NaN or infinity on the calibration data")
     return moments
 
@@ -199,42 +168,4 @@ def _finished_shared(
     for job in (job for job in readers if len(job.uses) > 1):
         shared[job].append(moments)
         if len(shared[job]) == len(_products(job)):
-            parts = shared.pop(job)
-            hessians = np.sum([part.hessians for part in parts], axis=0)
-            total = Moments(sum(part.rows for part in parts), hessians, np.zeros((2, 0, 0)))
-            yield [job], _stacked([job], job.weight.k), total
-
-
-def _quantize_group(
-    jobs: list[WeightJob], rows: np.ndarray, moments: Moments, whole_stage: bool
-) -> Iterator[Calibrated]:
-    """Quantize weights that read one input, given as their stacked `rows`."""
-    # Sizes are planned from the float weights, so their scales' type holds whatever drift does.
-    scale_types = [scale_type(job.weight.values(), job.format) for job in jobs]
-    if moments.errors.any():
-        rows = rows + drift_correction(moments)
-    parts = np.split(rows, np.cumsum([job.weight.n for job in jobs])[:-1])
-    factor = cache(partial(factorize, moments.hessian, damping=moments.damping))
-    factors = [factor(searched_block(job.format, job.weight.n, job.weight.k)) for job in jobs]
-
-    input_scale = None
-    if whole_stage and all(job.direct and len(job.uses) == 1 for job in jobs):
-        input_scale = _input_scale(jobs, parts, factors)
-    for job, part, own, dtype in zip(jobs, parts, factors, scale_types, strict=True):
-        if input_scale is not None:
-            scales = 1 / input_scale.astype(np.float32)
-            part, own = part * scales, own.scaled(scales)
-        yield Calibrated(job, gptq(part, own, job.format, dtype), input_scale)
-
-
-def _input_scale(
-    jobs: list[WeightJob], parts: list[np.ndarray], factors: list[Factors]
-) -> np.ndarray | None:
-    if all(job.format.bits == 8 for job in jobs):
-        return None
-    scales = channel_scales(np.concatenate(parts), factors[0])
-    plain = scaled = 0.0
-    for job, part, own in zip(jobs, parts, factors, strict=True):
-        plain += expected_cost(part, own, job.format)
-        scaled += expected_cost(part * scales, own.scaled(scales), job.format)
-    return (1 / scales).astype(np.float16) if scaled < (1 - LEAST_SCALING_GAIN) * plain else None
+            yield [job], _stacked([job], job.weight.k), pooled(shared.pop(job), job.weight.n)

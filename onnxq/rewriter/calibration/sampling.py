@@ -10,9 +10,9 @@ from onnxq.data.windows import token_samples
 from onnxq.errors import InputError, warn
 from onnxq.graph import Model
 from onnxq.rewriter.calibration.incremental import History, IncrementalModel
-from onnxq.running import runtime
 from onnxq.running.decoder import Decoder
 from onnxq.running.interface import IDS, Interface, Sample
+from onnxq.running.probing.opening import open_model
 from onnxq.running.probing.pieces import Values
 from onnxq.terminal import progress
 from onnxq.threads import in_parallel
@@ -92,10 +92,10 @@ def _stepper(
             return new_incremental_step, _INCREMENTAL_LENGTH
         warn("this graph is slow to sample from, so the texts are short; a text file does better")
 
-    session = runtime.session(model.path or model.proto)
+    session, ports = open_model(model)
 
     def new_step() -> Step:
-        decoder = Decoder(session)
+        decoder = Decoder(session, ports)
         return lambda ids, position: decoder.step(ids[:, position, None])[:, -1]
 
     return new_step, _CACHED_LENGTH if interface.text_inputs().cache else _PLAIN_LENGTH

@@ -9,6 +9,7 @@ from onnxq.graph import Model, Node, Product, Tensor, Use
 from onnxq.graph.ir import only_reader, producer
 from onnxq.graph.products import MICROSOFT
 from onnxq.running.interface import Sample, real_rows
+from onnxq.running.probing.opening import widened
 from onnxq.running.probing.pieces import Values
 
 _SKIP_NORMS = ("SkipLayerNormalization", "SkipSimplifiedLayerNormalization")
@@ -81,5 +82,6 @@ def operand(use: Use) -> Tensor:
 
 
 def as_operand(use: Use, matrix: np.ndarray) -> np.ndarray:
-    """An [N, K] matrix in the shape and type that `use` reads."""
-    return np.ascontiguousarray(matrix.T if use.swapped else matrix, use.dtype).reshape(use.shape)
+    """An [N, K] matrix in the shape and type that `use` reads in a piece."""
+    operand = np.ascontiguousarray(matrix.T if use.swapped else matrix, use.dtype)
+    return widened(operand).reshape(use.shape)

@@ -1,5 +1,6 @@
 """Run a graph a piece at a time, so that only one piece's weights are ever loaded."""
 
+import math
 import threading
 from collections import ChainMap
 from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
@@ -10,21 +11,23 @@ import numpy as np
 import onnx
 from onnx import helper
 
-from onnxq.errors import InputError, require
+from onnxq.errors import require
 from onnxq.graph import Constant, Model, Node, Tensor, node_to_proto, storage
 from onnxq.graph.export import value_info
 from onnxq.graph.ir import producer
 from onnxq.running import runtime
+from onnxq.running.probing.opening import open_loaded, widened
 
 Values = Mapping[str, Any]  # the tensors of one sample that are still needed, by name
 
-_LARGEST_INLINE = 1 << 26  # bytes; larger initializers are fed, as a proto holds 2 GB at most
+_LARGEST_INLINE = 1 << 26  # bytes; larger initializers are fed from their files, with no copy
 
 
 class Piece:
     """The nodes between tensors that are known and tensors that are wanted.
 
-    `swappable` names constants, such as weights, for which `run` accepts other values.
+    `swappable` names constants, such as weights, for which `run` accepts other values. What is
+    bfloat16 in the model runs, and is returned, in float32.
     """
 
     def __init__(
@@ -77,29 +80,23 @@ class Piece:
     def run(self, values: Values, swapped: Values | None = None) -> Values:
         """The carried tensors after this piece, given those before it."""
         if self.outputs:
-            feeds = {tensor.name: values[tensor.name] for tensor in self.inputs}
+            feeds = {tensor.name: widened(values[tensor.name]) for tensor in self.inputs}
             names = [tensor.name for tensor in self.outputs]
-            try:
+            with runtime.ort_errors("ONNX Runtime cannot run the model"):
                 with self._lock:
                     self._session = self._session or self._open(feeds)
                 for name, value in self._constants.items():
                     feeds[name] = swapped.get(name, value) if swapped else value
                 results = self._session.run(names, feeds)
-            except (InputError, MemoryError):
-                raise
-            except Exception as error:  # ONNX Runtime's errors share no narrower base
-                raise InputError(
-                    f"ONNX Runtime cannot run the model: {runtime.error_text(error)}"
-                ) from error
             values = {**values, **dict(zip(names, results, strict=True))}
         return {name: values[name] for name in self.carried}
 
     def _open(self, feeds: Values) -> Any:
         model = self._model
         members = set(self.nodes)
-        large = [c for c in self.initializers if storage.byte_size(c.proto) > _LARGEST_INLINE]
+        large = [c for c in self.initializers if _is_fed(c)]
         self._constants = {
-            tensor.name: np.ascontiguousarray(model.constants.value(tensor))
+            tensor.name: widened(np.ascontiguousarray(model.constants.value(tensor)))
             for tensor in (*self.swappable, *large)
         }
         graph = helper.make_graph(
@@ -117,20 +114,23 @@ class Piece:
             opset_imports=model.proto.opset_import,
             functions=model.proto.functions,
         )
-        for tensor, _ in storage.stored_tensors(proto):
-            if storage.is_external(tensor):
-                storage.hold_inline(tensor)
         # Many pieces may be open at once, so none keeps threads or a pool of memory of its own.
         options = require("onnxruntime", "cpu").SessionOptions()
         options.intra_op_num_threads = 1
         options.enable_cpu_mem_arena = False
         options.log_severity_level = 4
-        return runtime.session(proto, providers=self._provider, options=options)
+        return open_loaded(proto, self._provider, options)
 
     def _custom_outputs(self) -> list[Tensor]:
         """ONNX Runtime cannot infer the types of what a custom op returns."""
         tensors = (tensor for node in self.nodes if node.domain for tensor in node.outputs)
         return [t for t in tensors if t.dtype is not None and t not in self.outputs]
+
+
+def _is_fed(constant: Constant) -> bool:
+    size = storage.byte_size(constant.proto)
+    is_packed = size < math.prod(constant.proto.dims)  # no array can hold those for a session
+    return size > _LARGEST_INLINE and not is_packed
 
 
 def _output(tensor: Tensor) -> onnx.ValueInfoProto:

@@ -4,13 +4,16 @@ import numpy as np
 import onnx
 import onnxruntime
 import pytest
+import safetensors.torch
 import torch
+import transformers
 
 import onnxq
 from onnxq import InputError, layouts
 from onnxq.quant import QuantizedWeight
-from tests.exporting.checkpoints.build import save_checkpoint
+from tests.exporting.checkpoints.build import CONFIGS, random_weight, save, save_checkpoint
 from tests.exporting.helpers import assert_same_logits
+from tests.hub_models import VOCABULARY, randomize
 
 PRODUCTS = {"onnxq": "Int4MatMul", "ort": "MatMulNBits", "qdq": "DequantizeLinear"}
 
@@ -83,3 +86,30 @@ def test_tensors_that_would_be_lost_are_refused(tmp_path, extra, message):
     with pytest.raises(InputError, match=message):
         onnxq.export(tmp_path / "in", tmp_path / "out")
     assert not (tmp_path / "out").exists()
+
+
+def test_settings_under_text_config_and_names_that_transformers_changes(tmp_path):
+    """Gemma 3's files say language_model.model where its modules say model.language_model."""
+    sizes = {"hidden_size": 32, "intermediate_size": 64, "num_hidden_layers": 1}
+    sizes |= {"num_attention_heads": 2}
+    config = transformers.Gemma3Config(
+        text_config=sizes | {"vocab_size": VOCABULARY, "num_key_value_heads": 1, "head_dim": 16},
+        vision_config=sizes | {"image_size": 8, "patch_size": 4},
+        mm_tokens_per_image=4,
+        architectures=["Gemma3ForConditionalGeneration"],
+    )
+    model = randomize(transformers.Gemma3ForConditionalGeneration(config))
+    weight, _, values = random_weight(64, 32)
+    model.model.language_model.layers[0].mlp.up_proj.weight.data = torch.from_numpy(values)
+    model.save_pretrained(tmp_path / "float")
+    tensors = safetensors.torch.load_file(tmp_path / "float" / "model.safetensors")
+    layer = "language_model.model.layers.0.mlp.up_proj"
+    del tensors[f"{layer}.weight"]
+    tensors |= {f"{layer}.{part}": value for part, value in layouts.pack_awq(*weight).items()}
+    settings = config.to_dict()
+    settings["text_config"]["quantization_config"] = CONFIGS["awq"]
+    save(tmp_path / "in", tensors, settings)
+
+    result = onnxq.export(tmp_path / "in", tmp_path / "out")
+    assert result["checkpoint"]["weights"] == 1
+    assert_same_logits(onnxq.session(result["output"]), model, "float32")

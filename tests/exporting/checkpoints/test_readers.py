@@ -130,6 +130,56 @@ def test_bfloat16_scales_and_an_old_g_idx_of_compressed_tensors(tmp_path):
     np.testing.assert_array_equal(values_of(stored), expected)
 
 
+@pytest.mark.parametrize("format", ["gptq", "gptq_v2"])
+@pytest.mark.parametrize("version", [1, 2])
+def test_symmetric_zeros_mean_8_whether_stored_as_7_or_8(tmp_path, format, version):
+    weight, _, values = random_weight(N, K, symmetric=True)
+    parts = layouts.pack_gptq(*weight, version=version)
+    stored = read(tmp_path, parts, CONFIGS[format] | {"sym": True})
+    np.testing.assert_array_equal(values_of(stored), values)
+
+
+def test_an_asymmetric_file_of_the_other_version_draws_a_warning(tmp_path):
+    weight, _, _ = random_weight(N, K)
+    centred = weight._replace(zeros=7 + weight.zeros % 2)
+    parts = {f"layer.{name}": x for name, x in layouts.pack_gptq(*centred, version=2).items()}
+    save(tmp_path, parts, {"quantization_config": CONFIGS["gptq"] | {"sym": False}})
+    checkpoint = open_checkpoint(tmp_path)
+    checkpoint.read("layer", N, K)
+    with pytest.warns(OnnxqWarning, match="should be 'gptq_v2'"):
+        checkpoint.warn_if_off_centre()
+
+
+@pytest.mark.parametrize(
+    ("packing", "format"),
+    [("auto_round:auto_gptq", "gptq"), ("auto_round", "gptq_v2"), ("auto_round:auto_awq", "awq")],
+)
+def test_autoround_is_read_by_its_packing(tmp_path, packing, format):
+    weight, _, values = random_weight(N, K)
+    weight.scales[::2] *= -1  # as its symmetric grids have them
+    values[::2] *= -1
+    settings = {"quant_method": "auto-round", "bits": 4, "packing_format": packing, "sym": False}
+    stored = read(tmp_path, PACKERS[format](*weight), settings | {"group_size": 32})
+    np.testing.assert_array_equal(values_of(stored), values)
+
+
+@pytest.mark.parametrize("group", [40, 64])
+def test_a_layer_may_have_its_own_group_size_that_does_not_divide_k(tmp_path, group):
+    weight, _, values = random_weight(N, K, group)
+    settings = CONFIGS["gptq"] | {"group_size": 16, "dynamic": {"+:layer": {"group_size": group}}}
+    stored = read(tmp_path, layouts.pack_gptq(*weight), settings)
+    np.testing.assert_array_equal(values_of(stored), values)
+
+
+def test_bfloat16_scales_are_narrowed_where_that_is_exact(tmp_path):
+    weight, _, _ = random_weight(N, K)
+    scales = torch.tensor(weight.scales).bfloat16()
+    parts = PACKERS["compressed-tensors"](*weight) | {"weight_scale": scales}
+    stored = read(tmp_path, parts, CONFIGS["compressed-tensors"])
+    assert stored.weight.scales.dtype == np.float16
+    np.testing.assert_array_equal(stored.weight.scales, scales.float())
+
+
 def test_an_early_autogptq_folder_is_found(tmp_path):
     weight, _, values = random_weight(N, K)
     save(tmp_path, {f"layer.{name}": x for name, x in layouts.pack_gptq(*weight).items()}, {})
@@ -158,6 +208,8 @@ def compressed(**weights):
         (compressed(strategy="block"), "block"),
         (compressed() | {"format": "marlin-24"}, "marlin-24"),
         (compressed() | {"transform_config": {"config_groups": {}}}, "transform_config"),
+        ({"quant_method": "auto-round", "data_type": "mx_fp"}, "mx_fp"),
+        ({"quant_method": "auto-round", "packing_format": "auto_round:itrex"}, "itrex"),
         ({"quant_method": "bitsandbytes"}, "bitsandbytes"),
         ("awq", "malformed"),
     ],

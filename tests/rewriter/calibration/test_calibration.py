@@ -16,7 +16,7 @@ from onnxq.rewriter.calibration.incremental import IncrementalModel
 from onnxq.rewriter.calibration.stages import find_stages
 from tests.data_graphs import bigram, correlated, graph, linear, prose
 
-pytestmark = pytest.mark.filterwarnings("error::onnxq.OnnxqWarning")
+pytestmark = pytest.mark.filterwarnings("error::onnxq.OnnxqWarning", "ignore:TensorRT")
 
 
 def calibrated(model, folder, arrays, **options):
@@ -77,7 +77,7 @@ def test_any_graph_calibrates_on_arrays(tmp_path, body):
 
 
 def test_padding_is_not_calibrated_on(llama, tmp_path):
-    ids = np.random.default_rng(0).integers(256, size=(16, 96))
+    ids = np.random.default_rng(0).integers(32, size=(16, 96))
     mask = np.broadcast_to(np.arange(96) < 64, ids.shape)
     for name, padding in (("a.onnx", 0), ("b.onnx", 77)):
         arrays = {"input_ids": np.where(mask, ids, padding), "attention_mask": mask}

@@ -1,0 +1,53 @@
+"""Why a comparison fails: a broken limit, or nothing measured that could have broken one."""
+
+import filecmp
+import math
+from typing import Any
+
+from onnxq.comparison.outputs import OutputTotals
+from onnxq.errors import some, warn
+from onnxq.graph import Model
+
+
+def _is_same_model(reference: Model, candidate: Model) -> bool:
+    """One proto, one file by any name, or a copy of it."""
+    if not reference.files or len(reference.files) != len(candidate.files):
+        return reference.proto is candidate.proto
+    pairs = zip(reference.files, candidate.files, strict=True)
+    return all(a.samefile(b) or filecmp.cmp(a, b, shallow=False) for a, b in pairs)
+
+
+def missing_evidence(totals: OutputTotals, reference: Model | None, candidate: Model) -> list[str]:
+    """The reason, if the figures say nothing about quantization. Lesser doubts are warnings."""
+    differences = totals.differences.values()
+    if all(each.expected == each.actual == 0 for each in differences):
+        return ["nothing was measured: the outputs are empty, all zeros or all padding"]
+    if reference is None:
+        return []
+    if _is_same_model(reference, candidate):
+        return ["both sides are the same model: name the quantized file as the candidate"]
+    lost = [name for name, is_paired in totals.paired.items() if not is_paired]
+    if lost and lost[0] == next(iter(totals.paired)):
+        return [f"the candidate lacks the reference's first output, '{lost[0]}'"]
+    if lost:
+        warn(f"the candidate has no output named {some(lost)}")
+    is_rewritten = any(entry.key == "onnxq.version" for entry in candidate.proto.metadata_props)
+    if not is_rewritten and all(each.error == 0 for each in differences):
+        warn("the two models agree to the last bit: is the candidate quantized?")
+    return []
+
+
+def broken_limits(
+    result: dict[str, Any], max_kl: float | None, min_cosine: float | None
+) -> list[str]:
+    """Each test is written so that NaN fails it."""
+    failures = [
+        f"the output '{name}' holds NaN or infinity"
+        for name, figures in result["outputs"].items()
+        if not math.isfinite(figures["max_error"])
+    ]
+    if max_kl is not None and not result["kl"] <= max_kl:
+        failures.append(f"KL is {result['kl']:.6g}, and the limit is {max_kl:g}")
+    if min_cosine is not None and not result["cosine"] >= min_cosine:
+        failures.append(f"the cosine is {result['cosine']:.8g}, and the limit is {min_cosine:.8g}")
+    return failures
