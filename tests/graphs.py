@@ -1,5 +1,6 @@
 """Small graphs, and ways to run them."""
 
+import itertools
 import warnings
 
 import numpy as np
@@ -13,6 +14,10 @@ from onnxq.graph import storage
 TARGETS = ("onnxq", "ort", "qdq")
 # With these options a ternary weight loses nothing, so any error is the rewrite's own.
 LOSSLESS = {"method": "rtn", "symmetric": True}
+LEVELS = [
+    getattr(onnxruntime.GraphOptimizationLevel, f"ORT_{name}")
+    for name in ("DISABLE_ALL", "ENABLE_BASIC", "ENABLE_EXTENDED", "ENABLE_ALL")
+]
 node = helper.make_node
 
 
@@ -66,8 +71,9 @@ def rewrite(proto, output=None, **options):
         return onnxq.rewrite(proto, output, **options)
 
 
-def run(source, feeds, *, library=False):
+def run(source, feeds, *, library=False, level=LEVELS[-1]):
     options = onnxruntime.SessionOptions()
+    options.graph_optimization_level = level
     options.intra_op_num_threads, options.log_severity_level = 1, 3
     # ONNX Runtime fuses DequantizeLinear and MatMul, and would round the activations too.
     options.add_session_config_entry("session.qdq_matmulnbits_accuracy_level", "1")
@@ -84,12 +90,12 @@ def assert_close(actual, expected, tolerance=2e-3):
         assert np.linalg.norm(got - wanted) <= tolerance * np.linalg.norm(wanted)
 
 
-def assert_runs_alike(original, rewritten, feeds, tolerance=2e-3):
+def assert_runs_alike(original, rewritten, feeds, tolerance=2e-3, levels=LEVELS[-1:]):
     """On stock ONNX Runtime and, if the model has our ops, on the library's kernels too."""
     expected = run(original, feeds)
-    assert_close(run(rewritten, feeds), expected, tolerance)
-    if any(entry.domain == "ai.onnxq" for entry in rewritten.opset_import):
-        assert_close(run(rewritten, feeds, library=True), expected, tolerance)
+    has_ours = any(entry.domain == "ai.onnxq" for entry in rewritten.opset_import)
+    for level, library in itertools.product(levels, {False, has_ours}):
+        assert_close(run(rewritten, feeds, library=library, level=level), expected, tolerance)
 
 
 def ops(proto):

@@ -61,14 +61,19 @@ def _row(entry: dict[str, Any]) -> tuple[str, ...]:
     if entry.get("weight") and entry["layer"] is None:
         details.append(entry["weight"])
     if entry["hidden"]:
-        details.append(f"{'partly ' * bool(entry.get('tensors'))}hidden in {entry['hidden']}")
-    name = entry["site"] + " (cross)" * entry["cross"]
+        extent = "partly hidden" if entry.get("tensors") else "hidden"
+        details.append(f"{extent} in {entry['hidden']}")
+    name = f"{entry['site']} (cross)" if entry["cross"] else entry["site"]
     tags = ", ".join(tag for tag in entry["tags"] if tag != "all")
     return name, entry["kind"], tags, "  ".join(details)
 
 
 def _ranges(layers: Iterable[int | None]) -> str:
     """Layers as a selector spells them: 0-3, 5."""
-    numbers = [layer for layer in layers if layer is not None]
-    runs = [[n for _, n in run] for _, run in groupby(enumerate(numbers), lambda p: p[1] - p[0])]
+    runs: list[list[int]] = []
+    for layer in (layer for layer in layers if layer is not None):
+        if runs and runs[-1][-1] == layer - 1:
+            runs[-1].append(layer)
+        else:
+            runs.append([layer])
     return ", ".join(f"{run[0]}-{run[-1]}" if len(run) > 1 else str(run[0]) for run in runs) or "-"

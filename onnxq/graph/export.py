@@ -89,6 +89,12 @@ def _export_graph(graph: Graph, proto: onnx.GraphProto, drop_constant_inputs: bo
     proto.value_info.extend(info for info in source.value_info if info.name not in gone)
     declared = {info.name for info in (*proto.value_info, *proto.output)}
     proto.value_info.extend(value_info(t) for t in produced if t.declare and t.name not in declared)
+    if graph.parent is not None:
+        # Scan needs its body's output shapes, and a runtime cannot infer them through a custom op.
+        for tensor, info in zip(graph.outputs, proto.output, strict=True):
+            is_new = not isinstance(tensor, Constant) and tensor.declare
+            if is_new and not info.type.tensor_type.HasField("shape"):
+                info.type.CopyFrom(value_info(tensor).type)
 
 
 def _export_node(node: Node, proto: onnx.NodeProto, drop_constant_inputs: bool) -> None:

@@ -16,9 +16,11 @@ def check_model_name(path: Path) -> None:
     """Refuse a name under which onnx or ONNX Runtime would not read the model or find its data."""
     name = path.name
     try:
-        name.encode()
+        str(path).encode()
     except UnicodeEncodeError:
-        raise InputError(f"the output's name must be valid UTF-8; got {name}") from None
+        raise InputError(f"the output's path must be valid UTF-8; got {path}") from None
+    if "\0" in str(path):
+        raise InputError("the output's path holds a NUL character")
     suffix = os.path.splitext(name)[1]
     format = onnx.serialization.registry.get_format_from_file_extension(suffix)
     if format not in (None, "protobuf") or name.lower().endswith(".ort"):

@@ -8,6 +8,7 @@ from onnxq.quant.packing import KERNEL_BITS, Packing
 
 BLOCK_SIZES = (16, 32, 64, 128)
 METHODS = ("search", "rtn", "gptq")
+_USUAL_CLIP_FROM = 95
 # For `auto`: the block size of a weight with fewer than so many elements.
 _AUTO_BLOCKS = ((512, 16), (4096, 32), (32768, 64))
 
@@ -28,8 +29,22 @@ class WeightFormat:
         check_choice("symmetric", self.symmetric, (True, False))
         check_choice("the method", self.method, METHODS)
         clip = self.clip_percentile
-        if clip is not None and not (isinstance(clip, Real) and 0 < clip <= 100):
-            raise InputError(f"the clip percentile must be above 0 and at most 100; got {clip!r}")
+        if clip is not None and not (isinstance(clip, Real) and 1 < clip <= 100):
+            raise InputError(
+                f"the clip percentile is a percentage above 1 and up to 100, such as 99.9; "
+                f"got {clip!r}"
+            )
+
+    @property
+    def caution(self) -> str | None:
+        """A warning for settings that are valid, but seldom meant."""
+        clip = self.clip_percentile
+        if clip is None or clip >= _USUAL_CLIP_FROM:
+            return None
+        return (
+            f"a clip percentile of {clip:g} cuts off the largest {100 - clip:g}% of each block, "
+            "which ruins most models. It is the share to keep, such as 99.9"
+        )
 
     @property
     def packing(self) -> Packing:

@@ -118,12 +118,17 @@ def stored_scales(scales: np.ndarray, dtype: np.dtype) -> np.ndarray:
 
 
 def round_to_grid(
-    blocks: np.ndarray, scales: np.ndarray, zeros: np.ndarray, bits: int
+    blocks: np.ndarray, scales: np.ndarray, zeros: np.ndarray, bits: int, largest: float = np.inf
 ) -> tuple[np.ndarray, float, float]:
-    """The nearest codes, with the sum of squared errors and of squared values."""
+    """The nearest codes, with the sum of squared errors and of squared values.
+
+    A grid may reach a little past its block's range. No code stands for more than `largest`.
+    """
+    reach = np.minimum(np.floor(largest / scales.astype(np.float64)), 2**bits).astype(np.float32)
+    lowest, highest = np.maximum(-zeros, -reach), np.minimum(2**bits - 1 - zeros, reach)
     with np.errstate(over="ignore"):  # a clipped outlier may be any number of steps away
         steps = np.clip(blocks / scales.astype(np.float32), -1e15, 1e15)
-    levels = np.clip(np.rint(steps), -zeros, 2**bits - 1 - zeros)
+    levels = np.clip(np.rint(steps), lowest, highest)
     squares = scales.astype(np.float64) ** 2
     norm = float((_column_dots(steps, steps) * squares).sum())
     steps -= levels

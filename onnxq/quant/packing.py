@@ -33,8 +33,12 @@ class Packing:
         """Whether two codes go in a byte. Wider ones take a byte each."""
         return self.bits <= 4
 
+    @property
+    def codes_a_byte(self) -> int:
+        return 2 if self.shares_bytes else 1
+
     def byte_count(self, codes: int) -> int:
-        return -(-codes // 2) if self.shares_bytes else codes
+        return -(-codes // self.codes_a_byte)
 
     def pack(self, codes: np.ndarray) -> np.ndarray:
         if not self.shares_bytes:

@@ -7,7 +7,7 @@ from functools import partial
 import numpy as np
 from numpy.typing import ArrayLike
 
-from onnxq.errors import InputError, check_choice
+from onnxq.errors import InputError, check_choice, warn
 from onnxq.quant import grids
 from onnxq.quant.format import WeightFormat
 from onnxq.quant.weight import QuantizedWeight, row_chunks
@@ -15,6 +15,10 @@ from onnxq.threads import in_parallel
 
 # Large enough that threads seldom wait for the interpreter lock, and small enough to stay in cache.
 _CHUNK_ELEMENTS = 1 << 18
+
+
+class NotFinite(InputError):
+    """The values hold NaN or infinity."""
 
 
 class _NeedsFloat32(Exception):
@@ -35,7 +39,12 @@ def quantize(
     """Quantize an array, with blocks along `axis`: by default the K of a MatMul's [K, N] weight."""
     check_choice("the method", method, ("search", "rtn"))
     format = WeightFormat(bits, block_size, symmetric, method, clip_percentile)
-    values = np.asarray(array)
+    if format.caution:
+        warn(format.caution)
+    try:
+        values = np.asarray(array)
+    except (ValueError, TypeError, RuntimeError) as error:  # ragged lists, or torch's objections
+        raise InputError(f"'array' cannot be read as an array: {error}") from error
     if values.size == 0 or values.ndim == 0 or not np.can_cast(values.dtype, np.longdouble):
         raise InputError(f"cannot quantize an array of {values.dtype} with shape {values.shape}")
     check_choice("the axis", axis, range(-values.ndim, values.ndim))
@@ -72,6 +81,7 @@ def _quantize(
     codes = np.empty((n, format.packing.byte_count(k) if packed else k), np.uint8)
     scales = np.empty((n, -(-k // length)), dtype)
     zeros = np.empty(scales.shape, np.uint8)
+    largest = float(np.finfo(np.float16 if rows.dtype == np.float16 else np.float32).max)
 
     def quantize_chunk(chunk: slice) -> np.ndarray:
         count = chunk.stop - chunk.start
@@ -83,7 +93,7 @@ def _quantize(
             else:
                 low, high = _finite_range(blocks, format, name)
                 scale, zero = _grid(partial(_whole, blocks), len(blocks), low, high, format, dtype)
-            run_codes, *run_sums = grids.round_to_grid(blocks, scale, zero, format.bits)
+            run_codes, *run_sums = grids.round_to_grid(blocks, scale, zero, format.bits, largest)
             sums += run_sums
             # From [position in block, block, row] back to [row, column].
             by_row = run_codes.reshape(len(blocks), -1, count).T
@@ -128,7 +138,7 @@ def _finite_range(
     blocks: np.ndarray, format: WeightFormat, name: str
 ) -> tuple[np.ndarray, np.ndarray]:
     if not np.isfinite(blocks).all():
-        raise InputError(f"{name} holds NaN or infinity")
+        raise NotFinite(f"{name} holds NaN or infinity")
     return grids.block_range(blocks, format.clip_percentile)
 
 

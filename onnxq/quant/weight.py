@@ -41,6 +41,12 @@ class QuantizedWeight:
     squared_norm: float | None = None
 
     def __post_init__(self) -> None:
+        arrays = {"codes": self.codes, "scales": self.scales}
+        if self.zeros is not None:
+            arrays["zeros"] = self.zeros
+        for name, value in arrays.items():
+            if not isinstance(value, np.ndarray):
+                raise InputError(f"'{name}' must be a NumPy array; got {type(value).__name__}")
         width = self.packing.byte_count(self.k) if self.packed else self.k
         if not self.packing.shares_bytes and self.packed:
             raise InputError(f"codes of {self.bits} bits cannot be packed two to a byte")

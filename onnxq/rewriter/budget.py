@@ -17,7 +17,7 @@ from onnxq.rewriter.calibration.stages import why_not_calibrated
 from onnxq.rewriter.options import flag
 from onnxq.rewriter.passes.pipeline import apply_plan
 from onnxq.rewriter.plan import Plan, WeightJob, make_plan
-from onnxq.rewriter.plan.formats import _TABLE_SITES, job_bytes
+from onnxq.rewriter.plan.formats import TABLE_SITES, job_bytes
 from onnxq.rewriter.plan.selection import pick_sites
 from onnxq.rewriter.settings import Options, Rule, Settings
 from onnxq.running.interface import Sample
@@ -34,7 +34,7 @@ def _candidate_formats(job: WeightJob, settings: Settings, own: Options) -> list
     """The formats to choose among. They differ only in what the user left open."""
     if any(map(why_not_calibrated, job.uses)):  # its effect cannot be measured
         return [job.format]
-    is_table = any(site.name in _TABLE_SITES for site in job.sites)
+    is_table = any(site.name in TABLE_SITES for site in job.sites)
     given = settings.options
     widths = [job.format.bits] if "bits" in given and not is_table else _BLOCK_CHOICES
     return [

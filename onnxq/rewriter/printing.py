@@ -38,6 +38,11 @@ def print_summary(summary: Entry) -> None:
         say(f"See what it cost: onnxq compare {paths}")
         if not any(entry["calibrated"] for entry in summary["weights"]):
             say("To lose less, add --calibration FILE, or --calibration self for a causal model.")
+    if summary["float_types"] == ["float32"]:
+        say(
+            "For a GPU, start from float16 (onnxq export --dtype float16): activations and the "
+            "cache then take half the memory and bandwidth that they do in float32."
+        )
 
 
 def _grouped(entries: list[Entry], key: Callable[[Entry], Hashable]) -> dict[Any, list[Entry]]:

@@ -8,6 +8,7 @@ import numpy as np
 from onnxq.errors import InputError
 from onnxq.graph import Model, Tensor
 from onnxq.quant import QuantizedWeight, quantize_rows
+from onnxq.quant.quantizer import NotFinite
 from onnxq.quant.weight import row_chunks
 from onnxq.rewriter.passes.activations import Ranges
 from onnxq.rewriter.passes.storing import Quantized
@@ -17,7 +18,7 @@ from onnxq.terminal import progress
 Statistics = dict[WeightJob, dict[str, Any]]
 
 
-def load_calibration(model: Model, plan: Plan) -> Any:
+def load_calibration(model: Model, plan: Plan, *, check_only: bool = False) -> Any:
     """The calibration samples, or None if nothing in the plan needs any."""
     settings = plan.settings
     if settings.calibration is None or not plan.needs_data:
@@ -26,14 +27,23 @@ def load_calibration(model: Model, plan: Plan) -> Any:
 
     _check_finite(plan.jobs)  # else it would surface much later, as NaN in some activation
     tokenizer, seed = settings.options.get("tokenizer"), settings.options.get("seed", 0)
-    return load_samples(model, settings.calibration, tokenizer=tokenizer, seed=seed)
+    return load_samples(
+        model, settings.calibration, tokenizer=tokenizer, seed=seed, check_only=check_only
+    )
 
 
 def _check_finite(jobs: Iterable[WeightJob]) -> None:
-    for weight in (job.weight for job in jobs if not job.ready):
-        values = weight.values()
-        if not all(np.isfinite(values[rows]).all() for rows in row_chunks(weight.n, weight.k)):
-            raise InputError(f"weight '{weight.name}' holds NaN or infinity")
+    for job in (job for job in jobs if not job.ready):
+        values = job.weight.values()
+        if not all(np.isfinite(values[rows]).all() for rows in row_chunks(*values.shape)):
+            raise _not_finite(job)
+
+
+def _not_finite(job: WeightJob) -> InputError:
+    name = job.weight.name
+    return InputError(
+        f"weight '{name}' holds NaN or infinity. To leave it as it is: --exclude 'weight:{name}'"
+    )
 
 
 def static_ranges(model: Model, plan: Plan, samples: Any) -> Ranges:
@@ -51,7 +61,10 @@ def quantized_weights(
 ) -> Iterator[Quantized]:
     """Each job's result, with its statistics recorded on the way."""
     for job, weight, input_scale in _results(model, plan, samples):
-        statistics[job] = weight.statistics() | {"scale_type": weight.scales.dtype}
+        statistics[job] = weight.statistics() | {
+            "scale_type": weight.scales.dtype,
+            "least_scale": float(weight.scales.min()),
+        }
         yield job, weight, input_scale
 
 
@@ -63,16 +76,23 @@ def _results(model: Model, plan: Plan, samples: Any) -> Iterator[Quantized]:
             if job.ready:
                 yield job, job.ready.load(), None
             else:
-                name = f"weight '{weight.name}'"
-                yield job, quantize_rows(weight.values(), job.format, name=name), None
+                yield job, _quantized(job), None
             advance(weight.n * weight.k)
     calibrated = [job for job in plan.jobs if job.calibrated]
     if calibrated:
         from onnxq.rewriter.calibration import calibrated_weights
 
         yield from calibrated_weights(
-            model, calibrated, samples, channel_scales=plan.settings.channel_scales
+            model, calibrated, samples, channel_scales=plan.channel_scales
         )
+
+
+def _quantized(job: WeightJob) -> QuantizedWeight:
+    values = job.weight.values()
+    try:
+        return quantize_rows(values, job.format)
+    except NotFinite:
+        raise _not_finite(job) from None
 
 
 def blank_weights(plan: Plan, wide_scales: Container[str] = ()) -> Iterator[Quantized]:
@@ -90,7 +110,7 @@ def blank_weights(plan: Plan, wide_scales: Container[str] = ()) -> Iterator[Quan
         scales = np.zeros(grid, np.float32 if job.weight.name in wide_scales else np.float16)
         zeros = None if format.symmetric else np.zeros(grid, np.uint8)
         input_scale = None
-        if plan.settings.channel_scales and job.calibrated and job.direct and len(job.uses) == 1:
+        if plan.channel_scales and job.calibrated and job.direct and len(job.uses) == 1:
             # Distinct for each input, as equal vectors would be stored once.
             number = inputs.setdefault(job.uses[0].input, len(inputs))
             input_scale = np.full(k, number % 2**16, np.uint16).view(np.float16)

@@ -1,7 +1,6 @@
 """`onnxq.rewrite`."""
 
 import inspect
-import os
 import time
 from collections.abc import Mapping
 from typing import Any, Unpack, get_type_hints
@@ -9,11 +8,11 @@ from typing import Any, Unpack, get_type_hints
 import onnx
 
 from onnxq.data.companions import find_companions
-from onnxq.errors import InputError, suggestion, warn
+from onnxq.errors import suggestion, warn
 from onnxq.files import PathLike, staged
 from onnxq.graph import Model, ModelSource, load
 from onnxq.graph.save import Store, save_proto, store_at
-from onnxq.rewriter import quantizing, summary
+from onnxq.rewriter import quantizing, summary, tensorrt
 from onnxq.rewriter.companions import copy_companions
 from onnxq.rewriter.destination import choose_destination
 from onnxq.rewriter.options import PATH_OPTIONS, Keywords
@@ -42,9 +41,6 @@ def rewrite(
     """
     for name in sorted(options.keys() - _KEYWORDS.keys()):
         raise TypeError(f"rewrite() has no argument '{name}'.{suggestion(name, _KEYWORDS)}")
-    for name, path in (("output", output), ("recipe", recipe)):
-        if not isinstance(path, str | os.PathLike | None):
-            raise InputError(f"'{name}' must be a path; got {type(path).__name__}")
     return _rewrite(model, output, make_settings(options, recipe), {}, recipe, bool(dry_run))
 
 
@@ -123,9 +119,8 @@ def _prepare(
     for note in notes:
         warn(note)
     if "max_size" not in settings.options:
-        # A dry run reads a file, to refuse what the real run would. It has the model write no text.
-        is_skipped = dry_run and settings.calibration == "self"
-        samples = None if is_skipped else quantizing.load_calibration(model, plan)
+        # A dry run reads the data too, to refuse what the real run would.
+        samples = quantizing.load_calibration(model, plan, check_only=dry_run)
         return model, plan, None if dry_run else samples
     from onnxq.rewriter.budget import Budget
 
@@ -149,6 +144,11 @@ def _carry_out(
     else:
         weights = quantizing.quantized_weights(model, plan, samples, statistics)
     proto = apply_plan(model, plan, weights, quantizing.static_ranges(model, plan, samples), data)
+
+    if plan.settings.target == "qdq" and (plan.jobs or plan.edges):
+        signed = [job.weight.name for job in statistics if statistics[job]["least_scale"] <= 0]
+        for broken in tensorrt.broken_rules(model, signed):
+            warn(broken)
 
     described = summary.describe_plan(plan, statistics)
     count = sum(job.weight.n * job.weight.k for job in plan.jobs)

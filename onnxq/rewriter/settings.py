@@ -62,10 +62,6 @@ class Settings:
         """The calibration source. A size budget cannot be spent without one."""
         return self.options.get("calibration", "self" if "max_size" in self.options else None)
 
-    @property
-    def channel_scales(self) -> bool:
-        return self.options.get("channel_scales", True)
-
     def with_defaults(self) -> "Settings":
         """The same settings, with the main defaults written out."""
         format = self.weight_format({}, table=False)

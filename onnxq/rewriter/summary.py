@@ -117,6 +117,7 @@ def describe_plan(plan: Plan, statistics: Statistics) -> dict[str, Any]:
         )
     return {
         "weights": weights,
+        "float_types": sorted({str(use.dtype) for job in plan.jobs for use in job.uses}),
         "activations": [
             {"site": site.name, "layer": site.layer, "format": str(rounding.format)}
             for site, rounding in plan.rounded_sites.items()

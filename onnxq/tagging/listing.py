@@ -43,9 +43,10 @@ def _describe(site: Site) -> dict[str, Any]:
     if site.node:
         entry["node"] = site.node.name
     if site.use:
-        entry |= {"weight": site.use.name, "shape": [site.use.n, site.use.k]}
+        n, k = site.use.n, site.use.k
+        entry |= {"weight": site.use.name, "shape": [n, k], "k": k, "n": n}
     elif site.kind == "embedding":
-        entry |= {"weight": None, "shape": None}
+        entry |= {"weight": None, "shape": None, "k": None, "n": None}
     else:
         entry["tensors"] = [edge.tensor.name for edge in site.edges]
     return entry

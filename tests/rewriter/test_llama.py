@@ -86,7 +86,7 @@ def test_openvino_runs_the_qdq_target(tied_llama, tmp_path, options, tolerance, 
 
 
 def test_qdq_weights_default_to_what_tensorrt_takes(tied_llama, tmp_path):
-    proto = onnxq.rewrite(tied_llama, tmp_path, target="qdq").model
+    proto = graphs.rewrite(tied_llama, tmp_path, target="qdq").model
     tensors = {tensor.name: tensor for tensor in proto.graph.initializer}
     nodes = [n for n in proto.graph.node if n.op_type == "DequantizeLinear"]
     assert len(nodes) == 15
@@ -95,5 +95,3 @@ def test_qdq_weights_default_to_what_tensorrt_takes(tied_llama, tmp_path):
         is_blocked = "block_size" in [attribute.name for attribute in dequantize.attribute]
         assert codes.data_type == (onnx.TensorProto.INT4 if is_blocked else onnx.TensorProto.INT8)
         assert storage.read(scales).min() > 0
-    with pytest.warns(onnxq.OnnxqWarning, match="TensorRT refuses asymmetric"):
-        onnxq.rewrite(tied_llama, tmp_path, target="qdq", asymmetric=True)

@@ -32,9 +32,17 @@ _LEAST_REAL_SHARE = 1 / 16  # of tokens that are not padding; bounds the memory 
 
 
 def load_samples(
-    model: Model, source: FilePath, *, tokenizer: FilePath | None = None, seed: int = 0
+    model: Model,
+    source: FilePath,
+    *,
+    tokenizer: FilePath | None = None,
+    seed: int = 0,
+    check_only: bool = False,
 ) -> list[Sample]:
-    """Samples from a text, JSONL or .npz file, or from the model itself if `source` is "self"."""
+    """Samples from a text, JSONL or .npz file, or from the model itself if `source` is "self".
+
+    With `check_only` the model is spared writing its text.
+    """
     interface = Interface(model.proto.graph)
     uses = (use for weight in find_weights(model) if not weight.reason for use in weight.uses)
     stages = find_stages(model, uses)
@@ -55,6 +63,8 @@ def load_samples(
             "only a causal language model can sample its own text; "
             "give --calibration a text, .jsonl or .npz file"
         )
+    if is_self and check_only:
+        return []
     length = longest_window(interface, run)
     wanted = max(_SAMPLED_TOKENS if is_self else _TOKENS, needed)
     if is_self:

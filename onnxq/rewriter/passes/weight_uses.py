@@ -77,7 +77,9 @@ def _replace(nodes: list[Node], results: list[Tensor], outputs: list[Tensor] | N
         node.detach()
     for result, output in zip(results, outputs, strict=True):
         if result.declare:
-            output.dtype, output.declare = result.dtype, True
+            output.dtype = result.dtype
+        # A runtime cannot infer what comes after a custom op, so what was known is written down.
+        output.declare = output.dtype is not None
         take_over(result, output)
     new = producer(outputs[0])
     assert new is not None

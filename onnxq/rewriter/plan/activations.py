@@ -24,7 +24,7 @@ def plan_activations(
     """The edges to round, each site's rounding, and warnings."""
     edges: dict[Tensor, RoundedEdge] = {}
     roundings: dict[Site, Rounding] = {}
-    already = []
+    already, warnings = [], []
     sites = [site for site in picked if not is_weight_site(site) and site.edges]
     # The table lists the sites in the order that a value passes through them.
     for site in sorted(sites, key=lambda site: table_position(site.name)):
@@ -37,12 +37,18 @@ def plan_activations(
                 edges[edge.tensor] = RoundedEdge(edge.tensor, _float_type(edge.tensor, site))
             if edge.tensor.shape == ():
                 rounding = replace(rounding, format=replace(rounding.format, group="tensor"))
-            readers: list[Reader] = [*edge.readers, *([None] if edge.graph_output else [])]
+            readers: list[Reader] = [*edge.readers]
+            if edge.graph_output and producer(edge.tensor):
+                readers.append(None)
+            elif edge.graph_output:
+                # The two have one name, so they cannot differ.
+                warnings.append(f"'{edge.tensor.name}' is returned as it came in, unrounded")
             for reader in readers:
                 chain = edges[edge.tensor].chains.setdefault(reader, [])
                 if all(step.format != rounding.format for step in chain):
                     chain.append(rounding)
-    warnings = [f"rounded already, and left as they are: {some(already)}"] if already else []
+    if already:
+        warnings.append(f"rounded already, and left as they are: {some(already)}")
     return list(edges.values()), roundings, warnings
 
 

@@ -107,6 +107,16 @@ class Plan:
         ]
 
     @property
+    def channel_scales(self) -> bool:
+        """Whether calibration may scale products' inputs.
+
+        By default not after a static rounding, where the Mul would part DequantizeLinear from the
+        product that a runtime fuses it with.
+        """
+        inputs = {use.input for job in self.jobs for use in job.uses}
+        return self.settings.options.get("channel_scales", inputs.isdisjoint(self.static_tensors))
+
+    @property
     def needs_data(self) -> bool:
         has_budget = "max_size" in self.settings.options
         return has_budget or any(job.calibrated for job in self.jobs) or bool(self.static_tensors)

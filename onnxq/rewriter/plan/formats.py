@@ -8,6 +8,7 @@ from onnxq.errors import InputError
 from onnxq.graph import Lookup, Model, Node, Use, Weight
 from onnxq.graph.matrices import MIN_ELEMENTS
 from onnxq.quant import WeightFormat
+from onnxq.quant.weight import row_chunks
 from onnxq.rewriter.plan.data import ReadyWeight, WeightJob
 from onnxq.rewriter.plan.outliers import has_outlier_gains
 from onnxq.rewriter.plan.selection import Picked, is_weight_site
@@ -16,7 +17,9 @@ from onnxq.rewriter.targets.blocks import kernel_block
 from onnxq.tagging import Site
 
 TOO_SMALL = f"under {MIN_ELEMENTS:,} elements"
-_TABLE_SITES = ("lm_head", "embed")
+_MASKED = -9_984  # BERT's -10,000, as bfloat16 holds it
+_MASK_MARGIN = 8  # a table of weights, however large, is not so one-sided
+TABLE_SITES = ("lm_head", "embed")
 
 
 def plan_weights(
@@ -43,7 +46,7 @@ def plan_weights(
         own_sites = [site_of[use.node] for use in uses]
         options = [picked.get(site, {}) for site in own_sites]
         formats = [
-            settings.weight_format(own, table=site.name in _TABLE_SITES)
+            settings.weight_format(own, table=site.name in TABLE_SITES)
             for site, own in zip(own_sites, options, strict=True)
         ]
         # The weight is stored once, so sites that a rule names decide for all that share it.
@@ -82,7 +85,18 @@ def _why_not(
         return "excluded" if excluded.intersection(sites) else "not selected"
     if len(uses) < len(weight.uses) and all(isinstance(use, Lookup) for use in uses):
         return "tied to a site that stays float, so a quantized copy would only add bytes"
+    if all(isinstance(use, Lookup) for use in uses) and _is_mask(weight):
+        return "a mask table, with -inf or a stand-in for it"
     return None
+
+
+def _is_mask(weight: Weight) -> bool:
+    """A mask's stand-in for minus infinity would wipe out the other values of its block."""
+    values, low, high = weight.values(), np.float32(0), np.float32(0)
+    for rows in row_chunks(weight.n, weight.k):
+        chunk = values[rows].astype(np.float32)
+        low, high = np.minimum(low, chunk.min()), np.maximum(high, chunk.max())
+    return bool(low <= _MASKED and high < -low / _MASK_MARGIN)
 
 
 def _take_ready_format(job: WeightJob, given: ReadyWeight) -> None:

@@ -24,11 +24,7 @@ def notes_on(model: Model, plan: Plan, picked: Picked) -> Iterator[str]:
         yield f"not rounded, because they are inside fused ops: {hidden}"
     if any(rounding.format.stochastic for rounding in plan.rounded_sites.values()):
         yield "stochastic rounding has no function body: the model needs onnxq's op library"
-    if plan.settings.target == "qdq":
-        if not all(job.format.symmetric for job in plan.jobs):
-            yield "TensorRT refuses asymmetric weights; OpenVINO and ONNX Runtime accept them"
-        if any(rounding.format.asymmetric for rounding in plan.rounded_sites.values()):
-            yield "TensorRT refuses asymmetric activations; OpenVINO and ONNX Runtime accept them"
+    yield from dict.fromkeys(filter(None, (job.format.caution for job in plan.jobs)))
 
 
 def _idle_options(plan: Plan) -> Iterator[str]:

@@ -37,7 +37,7 @@ def store(b: Builder, data: Store, weight: QuantizedWeight, use: Use) -> StoredW
         width = packing.byte_count(blocks) if packed else blocks
         if grid.shape[1] == 1 and (len(grid), 1) != (n, width):
             # One value a row stays that small in the file; runtimes expand it as they load.
-            single = packing.pack(np.repeat(grid, 8, axis=1))[:, :1] if packed else grid
+            single = packing.pack(np.repeat(grid, packing.codes_a_byte, axis=1)) if packed else grid
             return b.op("Expand", add_initializer(b, data, word, single), [n, width])
         grid = np.repeat(grid, -(-weight.block_size // size), axis=1)[:, :blocks]
         return add_initializer(b, data, word, packing.pack(grid) if packed else grid)

@@ -6,9 +6,10 @@ from dataclasses import replace
 import numpy as np
 
 from onnxq.errors import InputError
-from onnxq.graph import Tensor
+from onnxq.graph import Tensor, Variable
 from onnxq.graph.edit import Builder
 from onnxq.graph.products import MICROSOFT
+from onnxq.quant import Packing
 from onnxq.quant.activation import ActivationFormat
 from onnxq.rewriter.targets import blocks
 from onnxq.rewriter.targets.interface import Epilogue, Rounding, StoredWeight
@@ -67,11 +68,17 @@ def matmul(
 def _product(
     b: Builder, x: Tensor, weight: StoredWeight, bias: Tensor | None, dtype: np.dtype, compute: str
 ) -> Tensor:
+    codes, scales = weight.codes, b.cast(weight.scales, weight.scale_type, dtype)
+    is_computed = any(isinstance(grid, Variable) for grid in (scales, weight.zeros))
+    if compute == "int8" and is_computed:
+        # ONNX Runtime repacks constant codes as it loads, and then takes scales that are not
+        # constant as 0. This Reshape becomes a constant when they do, and only then.
+        codes = b.op("Reshape", codes, [0, 0, 0])
     y = b.op(
         "MatMulNBits",
         x,
-        weight.codes,
-        b.cast(weight.scales, weight.scale_type, dtype),
+        codes,
+        scales,
         weight.zeros,
         domain=MICROSOFT,
         K=weight.k,
@@ -112,21 +119,44 @@ def _activation(b: Builder, x: Tensor, name: str, dtype: np.dtype) -> Tensor:
 
 def lookup(b: Builder, indices: Tensor, weight: StoredWeight, dtype: np.dtype) -> Tensor:
     working = _working_type(weight, dtype)
+    codes, scales, zeros = _portable_table(b, weight, working)
     rows: Tensor = b.op(
         "GatherBlockQuantized",
-        b.op("Reshape", weight.codes, [weight.n, -1]),
+        codes,
         indices,
-        b.cast(weight.scales, weight.scale_type, working),
-        weight.zeros,
+        scales,
+        zeros,
         domain=MICROSOFT,
         bits=weight.bits,
         block_size=weight.block_size,
         gather_axis=0,
         quantize_axis=1,
     )
-    if weight.k % weight.block_size:
+    if weight.k % (weight.block_size * Packing(weight.bits).codes_a_byte):
         rows = b.slice(rows, -1, 0, weight.k)
     return b.cast(rows, working, dtype)
+
+
+def _portable_table(b: Builder, weight: StoredWeight, dtype: np.dtype) -> tuple[Tensor, ...]:
+    """Codes, scales and zeros in the one form that every provider reads alike.
+
+    Providers differ on what absent zeros mean, and on whether a row of zeros starts a new byte.
+    So the zeros are always there, and a row whose last byte they leave half empty gains a block.
+    """
+    packing, n = Packing(weight.bits), weight.n
+    count = -(-weight.k // weight.block_size)
+
+    def filled(value: np.ndarray, width: int) -> Tensor:
+        return b.op("Expand", value, [n, width])
+
+    codes = b.op("Reshape", weight.codes, [n, -1])
+    scales = b.cast(weight.scales, weight.scale_type, dtype)
+    if spare := -count % packing.codes_a_byte:
+        blank = filled(np.zeros(1, np.uint8), packing.byte_count(spare * weight.block_size))
+        codes = b.op("Concat", codes, blank, axis=1)
+        scales = b.op("Concat", scales, filled(np.ones(1, dtype), spare), axis=1)
+    middles = packing.pack(np.full(packing.codes_a_byte, packing.middle, np.uint8))
+    return codes, scales, weight.zeros or filled(middles, packing.byte_count(count))
 
 
 def dequantize(b: Builder, weight: StoredWeight, dtype: np.dtype) -> Tensor:

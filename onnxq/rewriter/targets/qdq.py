@@ -9,6 +9,7 @@ from onnxq.graph.edit import Builder
 from onnxq.graph.save import Store
 from onnxq.quant import QuantizedWeight
 from onnxq.quant.activation import ActivationFormat
+from onnxq.quant.format import BLOCK_SIZES
 from onnxq.rewriter.targets import ort
 from onnxq.rewriter.targets.interface import Rounding, StoredWeight, add_initializer
 from onnxq.rewriter.targets.rounding import FLOAT8_TYPES, level_range, round_with_standard_ops
@@ -17,6 +18,7 @@ IR_VERSION = 10
 WEIGHT_OPSET = 21  # for INT4 and blocks
 
 BLOCKED_BITS = (4,)  # the widths for which TensorRT has blocks
+_ONE = np.array(1, np.float32)
 
 # By bits, then by whether the grid is symmetric.
 _CODE_TYPES = {
@@ -34,7 +36,9 @@ def store(b: Builder, data: Store, weight: QuantizedWeight, use: Use) -> StoredW
     # TensorRT and OpenVINO take whole blocks only; `dequantize` slices the padding off.
     if weight.k % size:
         codes = np.pad(codes, ((0, 0), (0, -weight.k % size)))
-    is_blocked = scales.shape[1] > 1
+    # A row of one block keeps the blocked form, as TensorRT documents no other for INT4.
+    is_one_block = bits in BLOCKED_BITS and size in BLOCK_SIZES and len(scales) == weight.n
+    is_blocked = scales.shape[1] > 1 or is_one_block
     # At any other width, each block becomes a channel of its own.
     blocks_as_channels = is_blocked and bits not in BLOCKED_BITS
     transposed = use.swapped and not blocks_as_channels
@@ -72,6 +76,9 @@ def dequantize(b: Builder, weight: StoredWeight, dtype: np.dtype) -> Tensor:
     matrix: Tensor = b.op("DequantizeLinear", weight.codes, weight.scales, weight.zeros, **attrs)
     if weight.bits not in BLOCKED_BITS and weight.block_size < weight.k:
         matrix = b.op("Reshape", matrix, [weight.n, -1])
+    elif weight.codes not in b.graph.initializers:
+        # ONNX Runtime would fuse this with the product, and fail on codes in an outer graph.
+        matrix = b.op("Reshape", matrix, [0, -1])
     if weight.k % weight.block_size:
         matrix = b.slice(matrix, k_axis, 0, weight.k)
     return b.cast(matrix, weight.scale_type, dtype)
@@ -96,11 +103,20 @@ def round(b: Builder, x: Tensor, dtype: np.dtype, rounding: Rounding) -> Tensor:
     span = high - low if format.asymmetric else max(high, -low)
     step = float(np.float32(span / level_range(format)[1])) or 1.0
     zero = float(np.rint(-low / step)) if format.asymmetric else 0.0
-    return b.cast(_pair(b, b.cast(x, dtype, np.float32), format, step, zero), np.float32, dtype)
+    # In the model's own type where that holds the grid, so that no Cast comes before the product.
+    is_half = dtype == np.float16 and format.bits <= 8 and _fits_float16(step, span)
+    working = np.dtype(np.float16 if is_half else np.float32)
+    rounded = _pair(b, b.cast(x, dtype, working), format, np.array(step, working), zero)
+    return b.cast(rounded, working, dtype)
+
+
+def _fits_float16(step: float, span: float) -> bool:
+    limits = np.finfo(np.float16)
+    return step >= limits.tiny and span <= limits.max / 2
 
 
 def _pair(
-    b: Builder, x: Tensor, format: ActivationFormat, step: float = 1.0, zero: float = 0.0
+    b: Builder, x: Tensor, format: ActivationFormat, step: np.ndarray = _ONE, zero: float = 0.0
 ) -> Tensor:
     """QuantizeLinear and DequantizeLinear, through the narrowest type that holds the grid."""
     if format.format == "int":
@@ -108,7 +124,7 @@ def _pair(
     else:
         code_type = FLOAT8_TYPES[format.format]
     if format.bits not in (8, 16):
-        x = b.op("Clip", x, *((level - zero) * step for level in level_range(format)))
-    scale = b.constant(np.array(step, np.float32))
+        x = b.op("Clip", x, *(np.array((level - zero) * step) for level in level_range(format)))
+    scale = b.constant(step)
     zero_point = b.constant(np.array(zero).astype(helper.tensor_dtype_to_np_dtype(code_type)))
     return b.op("DequantizeLinear", b.op("QuantizeLinear", x, scale, zero_point), scale, zero_point)

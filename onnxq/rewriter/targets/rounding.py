@@ -52,7 +52,10 @@ def _in_groups(b: Builder, x: Tensor, group: int, apply: Callable[[Tensor], Tens
     """Apply a function to a matrix that has one group of x in each row."""
     tokens = b.op("Flatten", x, axis=-1)
     width = b.slice(b.op("Shape", tokens), 0, 1, 2)
-    size = b.op("Min", width, [group]) if b.opset >= 12 else b.constant(np.array([group], np.int64))
+    if b.opset >= 12:  # a group longer than the row would only be padding
+        size: Tensor = b.op("Max", b.op("Min", width, [group]), [1])
+    else:
+        size = b.constant(np.array([group], np.int64))
     missing = b.op("Mod", b.op("Sub", size, b.op("Mod", width, size)), size)
     # Repeating the last value fills a short group without changing its range.
     padded = b.op("Pad", tokens, b.op("Concat", [0, 0, 0], missing, axis=0), mode="edge")
