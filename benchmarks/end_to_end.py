@@ -1,127 +1,221 @@
-"""A rewritten language model against genai's int4 build, llama.cpp's Q4_0 and the `ort` target.
+"""Our export and rewrite, with default options, against genai's int4 build and llama.cpp's Q4_0.
 
-    python benchmarks/end_to_end.py FLOAT32 INT4 [--gguf FLOAT16.gguf] [--chart FILE.svg]
+    python benchmarks/end_to_end.py FOLDER [--models 135M 360M 1B] [--chart FILE.svg]
+    python benchmarks/end_to_end.py FOLDER --provider cuda --json FILE
 
-FLOAT32 and INT4 are folders from onnxruntime-genai's builder, and run in that package. --gguf needs
-llama-cpp-python, built for this processor. docs/performance.md has the method and the inputs.
+FOLDER keeps the models between runs. It needs onnxruntime-genai, and on the CPU also gguf and
+llama-cpp-python, built for the processor. docs/performance.md has the method.
 """
 
 import argparse
 import json
+import multiprocessing
 import shutil
 import statistics
-import tempfile
+import sys
 import time
-from functools import partial
+from concurrent.futures import ProcessPoolExecutor, ThreadPoolExecutor
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-import numpy as np
-import onnxruntime_genai as genai
+import contenders
+import language_models as files
 from chart import bar_chart
 
-import onnxq
-from onnxq.cli.bench import show_figures
-from onnxq.timing.rounds import Figures, take_turns
-from onnxq.timing.worker import seconds_of
+OURS, GENAI, LLAMA = "onnxq", "genai int4", "llama.cpp Q4_0"
+LENGTHS = (128, 2048)
+FIGURES = [f"{phase} {length}" for length in LENGTHS for phase in ("prefill", "decode")]
+STEPS = {"cpu": 32, "cuda": 128}
+SHORT_TURNS = 3  # a round's turns with the short prompt, which is quick and noisy
+ROUNDS = {"135M": 7, "360M": 3, "1B": 2, "tiny": 1}  # on the CPU, about as long for each
+Q8_0 = 8  # in ggml's list of types
 
-PROMPT_TOKENS, NEW_TOKENS, CONTEXT = 128, 32, 256
-PREFILL, DECODE = "prefill_tokens_per_second", "decode_tokens_per_second"
-OURS, GENAI, LLAMA, ORT = "onnxq", "genai int4", "llama.cpp Q4_0", "onnxq --target ort"
-AIMS = [
-    (GENAI, PREFILL, "at least 1.6"),
-    (GENAI, DECODE, "at least 1.2"),
-    (LLAMA, PREFILL, "at least 1.1"),
-    (LLAMA, DECODE, "at least 1.2"),
-    (ORT, "load_seconds", "at most 0.5"),
-    (ORT, "private_bytes", "at most 0.5"),
-]
-
-
-class Genai:
-    """A model in onnxruntime-genai, with the two methods of llama-cpp-python that are timed."""
-
-    def __init__(self, folder: Path | str, threads: int, **options: str) -> None:
-        config = genai.Config(str(folder))
-        decoder = {"session_options": {"intra_op_num_threads": threads, **options}}
-        config.overlay(json.dumps({"model": {"decoder": decoder}}))
-        self._model = genai.Model(config)
-
-    def reset(self) -> None:
-        parameters = genai.GeneratorParams(self._model)
-        parameters.set_search_options(max_length=CONTEXT)
-        self.eval = genai.Generator(self._model, parameters).append_tokens
+# For each figure, a peer gets the best of its settings.
+SETTINGS: dict[str, dict[str, dict[str, dict]]] = {
+    "cpu": {
+        OURS: {"default": {}},
+        GENAI: {"default": {}, "chunks of 256": {"search": {"chunk_size": 256}}},
+        LLAMA: {
+            "flash attention": {"flash_attn_type": 1},
+            "no flash attention": {"flash_attn_type": 0},
+            "8-bit cache": {"flash_attn_type": 1, "type_k": Q8_0, "type_v": Q8_0},
+        },
+    },
+    "cuda": {
+        OURS: {"default": {}},
+        GENAI: {"default": {}, "fpa_intb_gemm": {"session": {"ep.cuda.fpa_intb_gemm": "1"}}},
+    },
+}
+RUNTIMES = {OURS: contenders.Onnxq, GENAI: contenders.Genai, LLAMA: contenders.LlamaCpp}
 
 
-def llama_models(source: str, output: Path, threads: int) -> list[Any]:
-    """Q4_0 without and with flash attention."""
-    import llama_cpp
-
-    llama_cpp._logger.set_verbose(False)
-    settings = llama_cpp.llama_model_quantize_default_params()
-    settings.ftype = llama_cpp.LLAMA_FTYPE_MOSTLY_Q4_0
-    if llama_cpp.llama_model_quantize(source.encode(), bytes(output), settings):
-        raise RuntimeError(f"llama.cpp cannot quantize {source}")
-    options = {"n_ctx": CONTEXT, "n_threads": threads, "n_threads_batch": threads, "verbose": False}
-    return [llama_cpp.Llama(str(output), flash_attn=on, **options) for on in (False, True)]
+def new_process() -> ProcessPoolExecutor:
+    return ProcessPoolExecutor(1, multiprocessing.get_context("spawn"))
 
 
-def one_turn(model: Any) -> Figures:
-    ids = np.random.default_rng(0).integers(100, 10000, PROMPT_TOKENS + NEW_TOKENS).tolist()
-    model.reset()
-    time.sleep(0.1)  # until the last model's idle threads have stopped spinning
-    prefill = seconds_of(model.eval, ids[:PROMPT_TOKENS])
-    step = statistics.median(seconds_of(model.eval, [token]) for token in ids[PROMPT_TOKENS:])
-    return {PREFILL: PROMPT_TOKENS / prefill, DECODE: 1 / step}
+@dataclass
+class Entry:
+    """One runtime in one of its settings."""
+
+    runtime: str
+    setting: str
+    process: ProcessPoolExecutor = field(default_factory=new_process)
+    speeds: dict[str, list[float]] = field(default_factory=lambda: {key: [] for key in FIGURES})
+    error: str | None = None
+
+    def call(self, function: Any, *arguments: Any, **named: Any) -> Any:
+        """A failure is kept and reported, so that the others' figures are not lost with it."""
+        try:
+            return (
+                None if self.error else self.process.submit(function, *arguments, **named).result()
+            )
+        except Exception as error:
+            self.error = f"{type(error).__name__}: {error}"
+            print(f"{self.runtime}, {self.setting}: {self.error}", file=sys.stderr)
+
+    def take_turn(self, length: int, steps: int) -> None:
+        time.sleep(0.05)  # until the last one's idle threads have stopped spinning
+        if speeds := self.call(contenders.turn, length, steps):
+            self.speeds[f"prefill {length}"].append(speeds[0])
+            self.speeds[f"decode {length}"].append(speeds[1])
+
+    def speed(self, figure: str) -> float:
+        return statistics.median(self.speeds[figure] or [0])
 
 
-def speeds(options: argparse.Namespace, ours: Path) -> dict[str, Figures]:
-    library = Path(shutil.copy(onnxq.library_path(), ours))  # genai loads it only from there
-    models = [
-        Genai(ours, options.threads, custom_ops_library=library.name),
-        Genai(options.int4, options.threads),
-    ]
-    if options.gguf:
-        models += llama_models(options.gguf, ours / "q4_0.gguf", options.threads)
-    onnxq_figures, genai_figures, *llamas = take_turns(
-        [partial(one_turn, model) for model in models], options.rounds
-    )
-    results = {OURS: onnxq_figures, GENAI: genai_figures}
-    if llamas:
-        results[LLAMA] = {key: max(figures[key] for figures in llamas) for key in (PREFILL, DECODE)}
+def prepare(name: str, options: argparse.Namespace) -> dict[str, Path]:
+    home, provider = options.folder / name, options.provider
+    if options.rewrite:
+        shutil.rmtree(home / f"onnxq-{provider}", ignore_errors=True)
+    with new_process() as process:  # torch's memory goes with it
+        source = process.submit(files.checkpoint, name, home).result()
+    with ThreadPoolExecutor(2 if provider == "cuda" else 1) as pool:
+        jobs = {
+            OURS: pool.submit(files.onnxq_file, source, home, provider),
+            GENAI: pool.submit(files.genai_folder, source, home, provider),
+        }
+    if provider == "cpu":
+        with new_process() as process:
+            jobs[LLAMA] = process.submit(files.gguf_file, source, home)
+    for runtime, job in jobs.items():
+        if error := job.exception():
+            print(f"{runtime} has no model: {error}", file=sys.stderr)
+    return {runtime: job.result() for runtime, job in jobs.items() if not job.exception()}
+
+
+def is_near_best(entry: Entry, entries: list[Entry], length: int) -> bool:
+    """A setting that is a tenth behind its runtime's best, in both figures, takes no more turns."""
+    own = [other for other in entries if other.runtime == entry.runtime]
+    figures = (f"prefill {length}", f"decode {length}")
+    return any(entry.speed(key) >= 0.9 * max(other.speed(key) for other in own) for key in figures)
+
+
+def race(paths: dict[str, Path], options: argparse.Namespace, rounds: int) -> dict[str, Any]:
+    provider, steps, entries = options.provider, STEPS[options.provider], []
+    for runtime, path in paths.items():
+        for setting, values in SETTINGS[provider][runtime].items():
+            entries.append(entry := Entry(runtime, setting))
+            arguments = (path, provider, options.threads, max(LENGTHS) + steps)
+            entry.call(contenders.load, RUNTIMES[runtime], *arguments, **values)
+            entry.call(contenders.turn, min(LENGTHS), 4)  # to warm up
+    for number in range(rounds):
+        for length in [min(LENGTHS)] * SHORT_TURNS + [max(LENGTHS)]:
+            for entry in [e for e in entries if not number or is_near_best(e, entries, length)]:
+                entry.take_turn(length, steps)
+    rows = []
+    for entry in entries:
+        row = {"runtime": entry.runtime, "setting": entry.setting}
+        row |= {figure: entry.speed(figure) for figure in FIGURES}
+        row["peak_bytes"] = entry.call(contenders.peak_bytes)
+        if entry.runtime == OURS:
+            entry.call(contenders.turn, min(LENGTHS), steps)
+            row["step_error"] = entry.call(contenders.step_error)
+        rows.append(row | {"turns": entry.speeds, "error": entry.error})
+        entry.process.shutdown()
+    return {"settings": rows, "best": {runtime: best(rows, runtime) for runtime in paths}}
+
+
+def best(rows: list[dict[str, Any]], runtime: str) -> dict[str, float]:
+    own = [row for row in rows if row["runtime"] == runtime]
+    least = min(filter(None, (row["peak_bytes"] for row in own)), default=0)
+    return {key: max(row[key] for row in own) for key in FIGURES} | {"peak_bytes": least}
+
+
+def commands(model: Path, options: argparse.Namespace) -> dict[str, Any]:
+    """What a user runs, once each and from cold: `generate`, and on a GPU `bench` too."""
+    where = ("--provider", options.provider, "--threads", options.threads)
+    prompt = ("--no-chat", " the" * max(LENGTHS), "-n", 4 * STEPS[options.provider])
+    lines = {"generate": ("generate", model, *prompt, *where)}
+    if options.provider == "cuda":
+        lines["bench"] = ("bench", model, "--rounds", 1, *where)
+    results = {}
+    for name, line in lines.items():
+        with new_process() as process:
+            results[name] = process.submit(contenders.command, *line).result()
     return results
 
 
-def report(results: dict[str, Figures]) -> None:
-    show_figures([{"model": name, **figures} for name, figures in results.items()])
-    for rival, key, aim in AIMS:
-        if rival in results:
-            print(f"{key} over {rival}: {results[OURS][key] / results[rival][key]:.2f} ({aim})")
-    print()
+def report(name: str, result: dict[str, Any]) -> None:
+    from onnxq.terminal import print_table, size_text
+
+    def cells(row: dict[str, Any]) -> list[str]:
+        return [*(f"{row[key]:.1f}" for key in FIGURES), size_text(row["peak_bytes"] or 0)]
+
+    rows = [[f"{row['runtime']}, {row['setting']}", *cells(row)] for row in result["settings"]]
+    for peer, theirs in result["best"].items():
+        if peer != OURS and (ours := result["best"].get(OURS)) and all(theirs.values()):
+            rows.append([f"onnxq over {peer}", *(f"{ours[k] / theirs[k]:.2f}" for k in theirs)])
+    columns = [*FIGURES, "peak memory"]
+    print_table([f"{name}, tokens/s", *columns], rows, right=columns)
+    for command, printed in result.get("commands", {}).items():
+        shown = {key: value for key, value in printed.items() if key not in ("text", "token_ids")}
+        print(f"onnxq {command}: {json.dumps(shown)}")
+    print(flush=True)
+
+
+def arguments() -> argparse.Namespace:
+    parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
+    parser.add_argument("folder", type=Path)
+    parser.add_argument("--models", nargs="+", choices=files.MODELS)
+    parser.add_argument("--provider", choices=SETTINGS, default="cpu")
+    parser.add_argument("--threads", type=int, default=2)
+    parser.add_argument("--rounds", type=int, help="0 only makes the files")
+    parser.add_argument("--rewrite", action="store_true", help="make our rewrite anew")
+    parser.add_argument("--json", type=Path)
+    parser.add_argument("--chart", type=Path, help="of the first model")
+    return parser.parse_args()
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
-    parser.add_argument("float32")
-    parser.add_argument("int4")
-    parser.add_argument("--gguf")
-    parser.add_argument("--chart", type=Path)
-    parser.add_argument("--threads", type=int, default=2)
-    parser.add_argument("--rounds", type=int, default=15)
-    options = parser.parse_args()
-    with tempfile.TemporaryDirectory() as folder:
-        paths = [Path(folder, target, "model.onnx") for target in ("onnxq", "ort")]
-        for path in paths:
-            path.parent.mkdir()
-            onnxq.rewrite(options.float32, path, target=path.parent.name)
-        report(results := speeds(options, paths[0].parent))
-        rows = onnxq.bench(paths, threads=options.threads, prompt_tokens=1, new_tokens=1)["models"]
-    starts = [{key: row[key] for key in ("load_seconds", "private_bytes")} for row in rows]
-    report(dict(zip((OURS, ORT), starts, strict=True)))
-    if options.chart:
-        titles = {PREFILL: f"Prefill of {PROMPT_TOKENS}, tokens/s", DECODE: "Decode, tokens/s"}
-        panels = {titles[key]: {name: row[key] for name, row in results.items()} for key in titles}
+    options, results = arguments(), {}
+    on_gpu = options.provider == "cuda"
+    for name in options.models or (["1B"] if on_gpu else ["135M", "360M", "1B"]):
+        paths = prepare(name, options)
+        if options.rounds == 0:
+            continue
+        results[name] = race(paths, options, options.rounds or (7 if on_gpu else ROUNDS[name]))
+        results[name]["complete"] = paths.keys() == SETTINGS[options.provider].keys()
+        if OURS in paths:
+            results[name]["commands"] = commands(paths[OURS], options)
+        report(name, results[name])
+        if options.json:
+            options.json.write_text(json.dumps(results, indent=1))
+    if options.chart and results:
+        bests = next(iter(results.values()))["best"]
+        panels = {
+            f"{key.capitalize()}, tokens/s": {runtime: row[key] for runtime, row in bests.items()}
+            for key in FIGURES
+        }
         options.chart.write_text(bar_chart(panels))
+    sys.exit(int(not all(map(succeeded, results.values()))))
+
+
+def succeeded(result: dict[str, Any]) -> bool:
+    parts = (*result["settings"], *result.get("commands", {}).values())
+    errors = (row["step_error"] for row in result["settings"] if "step_error" in row)
+    is_clean = result["complete"] and not any(part.get("error") for part in parts)
+    return is_clean and all(error < 0.1 for error in errors)
 
 
 if __name__ == "__main__":

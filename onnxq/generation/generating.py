@@ -16,7 +16,6 @@ if TYPE_CHECKING:
     import onnxruntime
 
 
-@checked_arguments
 def generate(
     model: ModelSource | onnxruntime.InferenceSession,
     prompt: str | Sequence[Message],

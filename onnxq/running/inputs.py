@@ -10,6 +10,7 @@ from onnxq.running.state import State
 
 # The inputs that the loop adds for attention: the last slot in use, and the count of slots.
 LAST, TOTAL = "onnxq.last_slot", "onnxq.total_slots"
+TABLE_PREFIX = "onnxq.table."  # of the tables that it adds, and feeds itself
 
 _ROLES = {
     "ids": ("input_ids", "ids", "tokens", "token_ids", "idx"),
@@ -102,7 +103,11 @@ def _fit_positions(positions: np.ndarray, port: Port | None) -> np.ndarray:
 def find_token_inputs(inputs: Ports, state: tuple[State, ...]) -> TokenInputs | None:
     """None if no input is a matrix of token ids."""
     pasts = {carried.past.name for carried in state}
-    left = {name: port for name, port in inputs.items() if name not in pasts}
+    left = {
+        name: port
+        for name, port in inputs.items()
+        if name not in pasts and not name.startswith(TABLE_PREFIX)
+    }
     roles = {
         role: left.pop(name)
         for role, names in _ROLES.items()

@@ -13,7 +13,6 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 from weakref import WeakKeyDictionary
 
 import onnxq
-from onnxq.arguments import checked_arguments
 from onnxq.errors import CheckFailed, InputError, require, suggestion
 
 if TYPE_CHECKING:
@@ -48,7 +47,6 @@ def library_path() -> str:
     raise InputError('the op library is not built. In the checkout, run: pip install ".[cpu]"')
 
 
-@checked_arguments
 def session(
     model: str | os.PathLike[str] | onnx.ModelProto | bytes,
     providers: Provider | Sequence[Provider] | None = None,

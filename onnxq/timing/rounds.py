@@ -18,7 +18,6 @@ from typing import Any
 import numpy as np
 import onnx
 
-from onnxq.arguments import checked_arguments
 from onnxq.data.arrays import Arrays
 from onnxq.errors import CheckFailed, InputError, check_choice, require, warn
 from onnxq.graph import ModelSource
@@ -31,7 +30,6 @@ Figures = dict[str, Any]
 _WORKER = "import sys; sys.path[:] = {path!r}; from onnxq.timing.worker import main; main()"
 
 
-@checked_arguments
 def bench(
     *models: ModelSource | Sequence[ModelSource],
     provider: str = "cpu",

@@ -4,8 +4,8 @@ import numpy as np
 import onnx
 from onnx import numpy_helper, parser
 
-import onnxq
 from onnxq.running.interface import Interface
+from onnxq.running.runtime import session
 
 VOCABULARY, WIDTH, ROPE_ROWS = 320, 32, 200
 _HEADER = '<ir_version: 10, opset_import: ["": 21, "com.microsoft": 1, "ai.onnxq": 1]>'
@@ -126,4 +126,19 @@ def text(length, seed=0):
 def whole_run(model, ids):
     """Every token's logits from one run of the graph as it is, with an empty cache."""
     feeds = Interface(model.graph).tokens.feeds([ids])
-    return onnxq.session(model, threads=1).run(["logits"], feeds)[0][0]
+    return session(model, threads=1).run(["logits"], feeds)[0][0]
+
+
+def assert_close(actual, expected, tolerance=1e-4):
+    np.testing.assert_allclose(actual, expected, rtol=0, atol=tolerance, equal_nan=False)
+
+
+def assert_follows(loop, model, prompt, tolerance=1e-4):
+    """Through chunks of a prompt, then single steps past the cache's first size."""
+    ids = text(80)
+    expected = whole_run(model, ids)
+    loop.begin(ids[:prompt])
+    for at in range(prompt, len(ids)):
+        assert_close(loop.logits(), expected[at - 1], tolerance)
+        assert loop.greedy() == loop.logits().argmax()
+        loop.append([ids[at]])

@@ -11,7 +11,16 @@ from onnxq.graph import load
 from onnxq.running.loop import NOT_FINITE, loop_on, open_loop, opening
 from onnxq.running.loop.in_place import InPlaceSteps
 from onnxq.running.loop.last_token import keep_last_token
-from tests.running.decoders import FORMS, ROPE_ROWS, decoder, save, text, whole_run
+from tests.running.decoders import (
+    FORMS,
+    ROPE_ROWS,
+    assert_close,
+    assert_follows,
+    decoder,
+    save,
+    text,
+    whole_run,
+)
 
 
 @pytest.fixture(autouse=True)
@@ -21,21 +30,6 @@ def short_chunks(monkeypatch):
 
 def opened(model, **options):
     return open_loop(load(model), threads=1, **{"cache": "model"} | options)
-
-
-def assert_close(actual, expected, tolerance=1e-4):
-    np.testing.assert_allclose(actual, expected, rtol=0, atol=tolerance, equal_nan=False)
-
-
-def assert_follows(loop, model, prompt):
-    """Through chunks of a prompt, then single steps past the cache's first size."""
-    ids = text(80)
-    expected = whole_run(model, ids)
-    loop.begin(ids[:prompt])
-    for at in range(prompt, len(ids)):
-        assert_close(loop.logits(), expected[at - 1])
-        assert loop.greedy() == expected[at - 1].argmax()
-        loop.append([ids[at]])
 
 
 @pytest.mark.parametrize("prompt", [1, 15, 20])

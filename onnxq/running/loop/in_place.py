@@ -18,10 +18,12 @@ from typing import Any
 import numpy as np
 
 from onnxq.running import runtime
-from onnxq.running.inputs import TokenInputs
+from onnxq.running.decoder import decoding_ports
+from onnxq.running.interface import Interface
+from onnxq.running.loop.angles import Tables
 from onnxq.running.loop.memory import Block
 from onnxq.running.loop.step_graph import GREEDY_TOKEN
-from onnxq.running.ports import Port, Ports
+from onnxq.running.ports import Port
 
 _SLOT_STEP = 64
 
@@ -30,15 +32,16 @@ class InPlaceSteps:
     """`longest` is the most tokens that the graph can take, if it has such a limit."""
 
     def __init__(
-        self, session: Any, inputs: TokenInputs, outputs: Ports, logits: str, longest: int | None
+        self, session: Any, interface: Interface, tables: Tables, longest: int | None
     ) -> None:
-        self._session, self._inputs, self._longest = session, inputs, longest
+        self._session, self._table_makers, self._longest = session, tables, longest
+        self._inputs, logits = decoding_ports(interface)
         self._device = runtime.device_of(session)
-        self._logits_port = outputs[logits]
+        self._logits_port = interface.outputs[logits]
         self._logits = self._logits_block(1)
         self._latest_logits = self._logits
         self._token = None
-        if GREEDY_TOKEN in outputs:
+        if GREEDY_TOKEN in interface.outputs:
             self._token = Block(self._device, {GREEDY_TOKEN: (np.dtype(np.int64), (1, 1))})
         self._plain = runtime.quiet_run_options()
         self._captures = 0
@@ -59,7 +62,9 @@ class InPlaceSteps:
             for name, array in cache.arrays.items():
                 array[:, :, :used] = self._cache.arrays[name][:, :, :used]
             cache.upload()
-        self._cache, self._slots, self._step = cache, slots, None
+        tables = {name: make(slots) for name, make in self._table_makers.items()}
+        self._tables = Block.of(self._device, tables) if tables else None
+        self._cache, self._slots = cache, slots
         self._prompt_binding = self._binding()
         if self._inputs.has_fixed_steps:
             self._step = self._fixed_step()
@@ -97,6 +102,9 @@ class InPlaceSteps:
         for state in self._inputs.state:
             binding.bind_input(state.past.name, *self._cache.place(state.past.name))
             binding.bind_output(state.present, *self._cache.place(state.past.name))
+        if self._tables:
+            for name in self._tables.arrays:
+                binding.bind_input(name, *self._tables.place(name))
         if self._token:
             binding.bind_output(GREEDY_TOKEN, *self._token.place(GREEDY_TOKEN))
         return binding

@@ -107,7 +107,7 @@ class Loop:
         return self.steps.logits()[-1]
 
     def greedy(self) -> int:
-        """The likeliest next token, or NOT_FINITE."""
+        """The likeliest next token, or NOT_FINITE if the largest logit is not."""
         if (picked := self.steps.greedy()) is not None:
             return picked
         scores = self.logits().astype(np.float32, copy=False)

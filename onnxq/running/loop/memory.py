@@ -36,6 +36,14 @@ class Block:
             self._bytes, *device
         )
 
+    @classmethod
+    def of(cls, device: Device, arrays: Mapping[str, np.ndarray]) -> "Block":
+        block = cls(device, {name: (array.dtype, array.shape) for name, array in arrays.items()})
+        for name, array in arrays.items():
+            block.arrays[name][...] = array
+        block.upload()
+        return block
+
     def place(self, name: str) -> tuple[Any, ...]:
         """What I/O binding needs to know of a tensor, after its name."""
         array = self.arrays[name]

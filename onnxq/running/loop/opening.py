@@ -1,5 +1,6 @@
 """Choose how a model's loop runs, and open its session."""
 
+import copy
 from typing import Any
 
 import onnx
@@ -10,12 +11,13 @@ from onnxq.running import runtime
 from onnxq.running.decoder import Decoder, decoding_ports
 from onnxq.running.interface import Interface
 from onnxq.running.loop import step_graph
+from onnxq.running.loop.angles import Tables, tabulate_angles
 from onnxq.running.loop.in_place import InPlaceSteps
 from onnxq.running.loop.last_token import keep_last_token
-from onnxq.running.loop.loop import CopyingSteps, Loop
+from onnxq.running.loop.loop import CopyingSteps, Loop, Steps
 
 _CHOSEN_TYPES = ("float16", "int8")
-# auto: float16 in place of float32, where the graph allows it. model: as the file declares.
+# auto: float16 in place of float32, where that is faster. model: as the file declares.
 CACHES = ("auto", "model", *_CHOSEN_TYPES)
 
 # Prompt tokens a run. On the CPU more would take memory and gain no speed.
@@ -37,34 +39,37 @@ def open_loop(
     interface = Interface(model.proto.graph)
     inputs, logits = decoding_ports(interface)
 
-    def edited(*, in_place: bool) -> onnx.ModelProto:
-        proto = onnx.ModelProto()
-        proto.CopyFrom(model.proto)
-        if in_place:
-            step_graph.feed_last_slot(proto.graph, inputs)
-        step_graph.keep_only(proto.graph, {logits, *(state.present for state in inputs.state)})
+    def trim(graph: onnx.GraphProto) -> None:
+        step_graph.keep_only(graph, {logits, *(state.present for state in inputs.state)})
         if inputs.state and not every_token:  # without state, the text may end in padding
-            keep_last_token(proto.graph, logits)
-        return proto
+            keep_last_token(graph, logits)
 
-    proto = edited(in_place=True)
+    proto = copy.deepcopy(model.proto)
+    step_graph.feed_last_slot(proto.graph, inputs)
+    tables = tabulate_angles(proto.graph, inputs.positions)
+    trim(proto.graph)
     in_place = provider in (runtime.CPU, runtime.CUDA) and _suits_in_place(proto.graph, interface)
-    if cache in _CHOSEN_TYPES and not (in_place and step_graph.is_ours(proto.graph)):
+    may_retype = in_place and step_graph.is_ours(proto.graph)
+    if cache in _CHOSEN_TYPES and not may_retype:
         raise InputError(
             f"a cache of {cache} needs onnxq's Attention op in every layer, "
             "which `onnxq rewrite` puts there by default"
         )
-    if in_place:
-        if provider == runtime.CUDA and not every_token:
-            step_graph.pick_greedy_token(proto, logits)
-        try:
-            return _in_place_loop(proto, interface, provider, threads, cache)
-        except InputError as error:
-            if _CAPTURE_REFUSED not in str(error) or cache in _CHOSEN_TYPES:
-                raise
-        warn("part of this graph runs on the CPU, so no CUDA graph is captured and it is slower")
-    proto = edited(in_place=False)
-    return _loop(_session(proto, provider, threads), proto.graph, in_place=False)
+    is_wide = all(state.past.dtype == "float32" for state in inputs.state)
+    # The CUDA kernels load a cache of the activations' own type fastest.
+    narrowed = cache == "auto" and is_wide and may_retype and provider == runtime.CPU
+    if narrowed or cache in _CHOSEN_TYPES:
+        step_graph.set_cache_type(proto.graph, "float16" if narrowed else cache)
+    if provider == runtime.CUDA and in_place and not every_token:
+        step_graph.pick_greedy_token(proto, logits)
+    if in_place and (session := _step_session(proto, provider, threads)):
+        loop = _loop(session, proto.graph, tables)
+        loop.narrowed = narrowed
+        return loop
+
+    proto = copy.deepcopy(model.proto)
+    trim(proto.graph)
+    return _loop(_session(proto, provider, threads), proto.graph)
 
 
 def loop_on(session: Any, cache: str = "auto") -> Loop:
@@ -74,11 +79,12 @@ def loop_on(session: Any, cache: str = "auto") -> Loop:
         raise InputError("a session's cache type is fixed: pass the model's path to choose another")
     file = runtime.file_of(session)
     if file is None:
-        return _loop(session, None, in_place=False)
+        return _loop(session, None)
     graph, provider = load(file).proto.graph, session.get_providers()[0]
     # On CUDA only our op is sure to have a kernel where the cache is.
     placed = provider == runtime.CPU or (provider == runtime.CUDA and step_graph.is_ours(graph))
-    return _loop(session, graph, in_place=placed and _suits_in_place(graph, Interface(graph)))
+    in_place = placed and _suits_in_place(graph, Interface(graph))
+    return _loop(session, graph, {} if in_place else None)
 
 
 def _suits_in_place(graph: onnx.GraphProto, interface: Interface) -> bool:
@@ -88,19 +94,20 @@ def _suits_in_place(graph: onnx.GraphProto, interface: Interface) -> bool:
     return one_row and known_width and step_graph.appends_in_place(graph, interface)
 
 
-def _in_place_loop(
-    proto: onnx.ModelProto, interface: Interface, provider: str, threads: int | None, cache: str
-) -> Loop:
-    is_wide = all(state.past.dtype == "float32" for state in interface.state)
-    narrowed = cache == "auto" and is_wide and step_graph.is_ours(proto.graph)
-    if narrowed or cache in _CHOSEN_TYPES:
-        step_graph.set_cache_type(proto.graph, "float16" if narrowed else cache)
-    # With capture on, ONNX Runtime refuses a graph that copies between host and device. That also
-    # shows that no attention is on the host, where it would be bound to a copy of the cache.
+def _step_session(proto: onnx.ModelProto, provider: str, threads: int | None) -> Any:
+    """None if the graph cannot run in place on CUDA.
+
+    With capture on, ONNX Runtime refuses a graph that copies between host and device. A graph that
+    it takes has no attention on the host, where that would be bound to a copy of the cache.
+    """
     options = {"enable_cuda_graph": "1"} if provider == runtime.CUDA else {}
-    loop = _loop(_session(proto, (provider, options), threads), proto.graph, in_place=True)
-    loop.narrowed = narrowed
-    return loop
+    try:
+        return _session(proto, (provider, options), threads)
+    except InputError as error:
+        if _CAPTURE_REFUSED not in str(error):
+            raise
+    warn("part of this graph runs on the CPU, so each step copies the model's own type of cache")
+    return None
 
 
 def _session(proto: onnx.ModelProto, provider: runtime.Provider, threads: int | None) -> Any:
@@ -111,12 +118,13 @@ def _session(proto: onnx.ModelProto, provider: runtime.Provider, threads: int | 
     return runtime.session(proto, provider, threads=threads, options=options)
 
 
-def _loop(session: Any, graph: onnx.GraphProto | None, *, in_place: bool) -> Loop:
+def _loop(session: Any, graph: onnx.GraphProto | None, tables: Tables | None = None) -> Loop:
+    """In place if given the `tables` to feed, of which there may be none."""
     interface = Interface(graph or session)
-    inputs, logits = decoding_ports(interface)
     longest = step_graph.rope_rows(graph) if graph else None
-    chunk = _CHUNK[runtime.device_of(session).kind]
-    if in_place:
-        steps = InPlaceSteps(session, inputs, interface.outputs, logits, longest)
-        return Loop(steps, interface, chunk, longest)
-    return Loop(CopyingSteps(Decoder(session, interface)), interface, chunk, longest)
+    steps: Steps
+    if tables is None:
+        steps = CopyingSteps(Decoder(session, interface))
+    else:
+        steps = InPlaceSteps(session, interface, tables, longest)
+    return Loop(steps, interface, _CHUNK[runtime.device_of(session).kind], longest)

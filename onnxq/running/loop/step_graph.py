@@ -22,7 +22,7 @@ GREEDY_TOKEN = "onnxq.greedy_token"
 _DOMAIN = "ai.onnxq"
 
 _OURS, _GROUPED = (_DOMAIN, "Attention"), ("com.microsoft", "GroupQueryAttention")
-_PASTS, _PRESENTS = slice(3, 5), slice(1, 3)  # the same in both ops
+_PASTS, ANGLES, _PRESENTS = slice(3, 5), slice(7, 9), slice(1, 3)  # the same in both ops
 _OUR_MASK, _OUR_POSITIONS, _OUR_LAST, _OUR_TOTAL = 5, 9, 12, 13
 _GROUPED_LAST, _GROUPED_TOTAL = 5, 6
 _SCALE_BYTES = 4  # after the codes in each row of an 8-bit cache
@@ -59,8 +59,8 @@ def appends_in_place(graph: onnx.GraphProto, interface: Interface) -> bool:
 
 
 def rope_rows(graph: onnx.GraphProto) -> int | None:
-    """The length of the shortest table of angles, which both ops take as input 7."""
-    tables = {name for node in attention_nodes(graph) for name in node.input[7:8]}
+    """The length of the shortest table of angles."""
+    tables = {name for node in attention_nodes(graph) for name in node.input[ANGLES]}
     rows = (t.dims[0] for t in graph.initializer if t.name in tables and len(t.dims) == 2)
     return min(rows, default=None)
 

@@ -1,0 +1,114 @@
+"""ONNX Runtime's CUDA provider as the loop sees it, acted by the CPU provider.
+
+Device memory is apart from the host's. A graph id's first run happens three times, and later ones
+ignore their binding: they use the captured shapes and addresses, and the host inputs' old values.
+"""
+
+from types import SimpleNamespace
+
+import numpy as np
+import onnx
+import onnxruntime
+
+from onnxq import InputError
+from onnxq.running import runtime
+
+
+class Card:
+    def __init__(self, monkeypatch):
+        self.copies = []  # "up" or "down", and the bytes
+        self.sessions = []
+        self.refuses_capture = False
+        self._allocations = []  # never freed, so that a stale address gives a wrong answer
+        self._open_on_cpu = runtime.session
+        self._wrap = onnxruntime.OrtValue.ortvalue_from_numpy
+        monkeypatch.setattr(runtime, "session", self._open)
+        monkeypatch.setattr(onnxruntime.OrtValue, "ortvalue_from_numpy", self._hold)
+
+    def _open(self, proto, provider, **settings):
+        (options,) = runtime.provider_options(provider).values()
+        captures = options.get("enable_cuda_graph") == "1"
+        if captures and self.refuses_capture:
+            raise InputError(
+                "This session cannot use the graph capture feature as requested by the user"
+            )
+        graph = onnx.GraphProto.FromString(proto.graph.SerializeToString())
+        self.sessions.append(Session(self._open_on_cpu(proto, **settings), graph, captures))
+        return self.sessions[-1]
+
+    def _hold(self, array, device="cpu", number=0):
+        if device == "cpu":
+            return self._wrap(array)
+        self._allocations.append(memory := array.copy())
+
+        def upload(source):
+            self.copies.append(("up", source.nbytes))
+            memory[...] = source
+
+        def download():
+            self.copies.append(("down", memory.nbytes))
+            return memory.copy()
+
+        return SimpleNamespace(
+            data_ptr=lambda: memory.ctypes.data, update_inplace=upload, numpy=download
+        )
+
+
+class Binding:
+    def __init__(self):
+        self.inputs, self.outputs, self.on_host = {}, {}, {}
+
+    def bind_input(self, name, device, number, *place):
+        assert device == "cuda"
+        self.inputs[name] = place
+
+    def bind_output(self, name, device, number=0, *place):
+        self.outputs[name] = place
+
+    def bind_ortvalue_input(self, name, value):
+        self.on_host[name] = value
+
+    def get_outputs(self):
+        return self.results
+
+
+class Session:
+    def __init__(self, session, graph, captures):
+        self.graph, self.captures, self.replays = graph, {}, 0
+        self._session, self._may_capture = session, captures
+
+    def get_providers(self):
+        return [runtime.CUDA, runtime.CPU]
+
+    def get_provider_options(self):
+        return {runtime.CUDA: {"device_id": "0"}}
+
+    def io_binding(self):
+        return Binding()
+
+    def run_with_iobinding(self, binding, options):
+        graph_id = int(options.get_run_config_entry("gpu_graph_id"))
+        if graph_id == -1 or not self._may_capture:
+            binding.results = self._run(self._bound(binding))
+        elif graph_id in self.captures:
+            self.replays += 1
+            self._run(self.captures[graph_id])
+        else:
+            assert all(binding.outputs.values()), "an output would lie in the arena"
+            self.captures[graph_id] = self._bound(binding)
+            for _ in range(3):
+                self._run(self.captures[graph_id])
+
+    def _bound(self, binding):
+        real = self._session.io_binding()
+        for name, place in binding.inputs.items():
+            real.bind_input(name, "cpu", 0, *place)
+        for name, place in binding.outputs.items():
+            real.bind_output(name, "cpu", 0, *place)
+        for name, value in binding.on_host.items():
+            real.bind_cpu_input(name, np.array(value.numpy()))
+        return real
+
+    def _run(self, real):
+        self._session.run_with_iobinding(real)
+        return real.get_outputs()
