@@ -7,7 +7,10 @@ from onnxq.graph.ir import Node
 
 DOMAIN = "ai.onnxq"
 MICROSOFT = "com.microsoft"
-QUANTIZED_PRODUCTS = {(DOMAIN, "Int4MatMul"), (DOMAIN, "Int8MatMul"), (MICROSOFT, "MatMulNBits")}
+QUANTIZED_PRODUCTS = {
+    *((DOMAIN, op) for op in ("Int4MatMul", "Int8MatMul", "QuantMatMul")),
+    (MICROSOFT, "MatMulNBits"),
+}
 _READ_QUANTIZED_WEIGHTS = {
     "ConvInteger",
     "DequantizeLinear",

@@ -37,7 +37,22 @@ class _Graph(TypedDict, total=False):
             "Our ops (default), ONNX Runtime's, or standard ONNX.", choices=("onnxq", "ort", "qdq")
         ),
     ]
-    fuse: Annotated[bool | None, Option("Fuse q/k/v, gate/up, bias and residual (default).")]
+    fuse: Annotated[
+        bool | None, Option("Fuse attention, norms, q/k/v, gate/up, bias and residual (default).")
+    ]
+    attention: Annotated[
+        str | None,
+        Option(
+            "The target's own op (default), GroupQueryAttention, or as it is.",
+            choices=("auto", "gqa", "keep"),
+        ),
+    ]
+    cache: Annotated[
+        str | None,
+        Option(
+            "The type of the key/value cache. Default: same.", choices=("same", "float16", "int8")
+        ),
+    ]
 
 
 class _Weights(TypedDict, total=False):

@@ -17,6 +17,7 @@ def print_summary(summary: Entry) -> None:
     _print_weights(summary["weights"])
     _print_activations(summary["activations"])
     _print_skipped(summary["skipped"])
+    _print_attention(summary["attention"])
     fused = [f"{count} {kind}" for kind, count in summary["fusions"].items() if count]
     if fused:
         say(f"Fused: {', '.join(fused)}")
@@ -81,6 +82,17 @@ def _print_activations(activations: list[Entry]) -> None:
         rows = [(site, len(group), format) for (site, format), group in groups.items()]
         print_table(("Activation", "Count", "Rounded to"), rows, right=("Count",))
         say()
+
+
+def _print_attention(attentions: list[Entry]) -> None:
+    for text, group in _grouped(attentions, _attention_text).items():
+        say(f"Attention, {len(group)} of {len(attentions)}: {text}")
+
+
+def _attention_text(entry: Entry) -> str:
+    if entry["op"] is None:
+        return f"left as it was, because {entry['reason']}"
+    return f"{entry['op']} ({', '.join(entry['features'])})" if entry["features"] else entry["op"]
 
 
 def _print_skipped(skipped: list[Entry]) -> None:

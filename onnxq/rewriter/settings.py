@@ -58,6 +58,11 @@ class Settings:
         return self.options.get("target", "onnxq")
 
     @property
+    def fuses_products(self) -> bool:
+        """Whether a product takes in the nodes around it, as only our own ops can."""
+        return self.target == "onnxq" and self.options.get("fuse", True)
+
+    @property
     def calibration(self) -> str | None:
         """The calibration source. A size budget cannot be spent without one."""
         return self.options.get("calibration", "self" if "max_size" in self.options else None)

@@ -13,6 +13,7 @@ from onnxq.graph.constants import stored_proto
 from onnxq.graph.matrices import ALREADY_QUANTIZED, MIN_ELEMENTS
 from onnxq.graph.products import MICROSOFT, is_quantized_op
 from onnxq.rewriter.plan import Plan
+from onnxq.rewriter.plan.attention import describe_attention
 from onnxq.rewriter.plan.formats import TOO_SMALL, job_bytes
 from onnxq.rewriter.quantizing import Statistics
 
@@ -126,7 +127,10 @@ def describe_plan(plan: Plan, statistics: Statistics) -> dict[str, Any]:
             {"site": site.name, "layer": site.layer, "inside": site.hidden}
             for site in plan.hidden_sites
         ],
+        "attention": describe_attention(plan.attention),
         "fusions": {
+            "attention": len(plan.attention.fused),
+            "norm": len(plan.norms),
             "gate": sum(bool(group.gate) for group in plan.groups),
             "split": sum(len(group.jobs) > 1 and not group.gate for group in plan.groups),
             "bias": sum(bool(m.bias) for group in plan.groups for m in group.members),

@@ -2,19 +2,21 @@
 
 from onnxq.tagging.listing import sites
 from onnxq.tagging.selectors import select, split_selectors
-from onnxq.tagging.site import Edge, Site
+from onnxq.tagging.site import Attention, Edge, Site
 from onnxq.tagging.table import OPERATORS, TABLE, TAGS, table_position
-from onnxq.tagging.tagger import tag
+from onnxq.tagging.tagger import survey, tag
 
 __all__ = [
     "OPERATORS",
     "TABLE",
     "TAGS",
+    "Attention",
     "Edge",
     "Site",
     "select",
     "sites",
     "split_selectors",
+    "survey",
     "table_position",
     "tag",
 ]

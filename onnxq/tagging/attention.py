@@ -27,6 +27,7 @@ class Core:
     key: Value | None
     value: Value | None
     inner: list[Op]  # the ops that turn queries and keys into weights
+    scores: Op | None = None  # their product, if it is spelled out
 
 
 def find_cores(flow: Flow) -> Iterator[Core]:
@@ -63,7 +64,7 @@ def _spelled_out(mix: Op) -> Core | None:
         inner = _ops_between(scores, reader.value)
         slot = _query_slot(scores, softmax, inner, probabilities_first=reader.slot == 0)
         query, key = (None, None) if slot is None else map(scores.operand, (slot, 1 - slot))
-        return Core(mix, query, key, mix.operand(1 - reader.slot), [*products, *inner])
+        return Core(mix, query, key, mix.operand(1 - reader.slot), [*products, *inner], scores)
     return None
 
 
@@ -135,6 +136,7 @@ def _branch(core: Core, context_readers: list[Op]) -> Branch:
         branch.entries = list(dict.fromkeys(r for r in readers.values() if r.value.root is stream))
         is_cached = core.key is None or core.key.sources == frozenset()
         branch.cross = is_cached or ("k" in readers and readers["k"] not in branch.entries)
+        branch.is_self = "k" in readers and not branch.cross
     branch.name_inputs("attn_qkv_sum", {f"attn_{role}_in": op for role, op in alone.items()})
 
     if len(context_readers) == 1:

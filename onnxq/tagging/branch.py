@@ -13,6 +13,7 @@ class Branch:
     core: Op  # the op whose result belongs to this branch's layer
     anchor: Value | None  # an operand of the core, which says what came before the branch
     cross: bool = False
+    is_self: bool = False  # the queries and the keys are known to come from one stream
     entries: list[Reader] = field(default_factory=list)  # the products that read the stream
     exit: Op | None = None  # the product whose result goes back to it
     linears: dict[str, Op] = field(default_factory=dict)

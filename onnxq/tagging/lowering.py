@@ -46,6 +46,7 @@ _READS_NONE = {"Shape", "Size"}
 # The input that holds a bias for the projections, if the op has one.
 _ATTENTION_BIAS = {
     ("", "Attention"): None,
+    (DOMAIN, "Attention"): None,
     (MICROSOFT, "GroupQueryAttention"): None,
     (MICROSOFT, "SparseAttention"): None,
     (MICROSOFT, "PagedAttention"): None,
@@ -156,6 +157,8 @@ class _Builder:
             return
 
         is_ours = node.domain == DOMAIN
+        if is_ours and inputs and node.attrs.get("norm"):
+            inputs = [(0, self._add(NORM, node, inputs)[0])]
         addend_slot = 5 if is_ours else 2  # our residual, or Gemm's C
         added = node.input(addend_slot) if is_ours or use.spelling.has_addend else None
         addend = self.values.get(added) if added else None

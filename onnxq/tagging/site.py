@@ -51,6 +51,16 @@ class Site:
         return self.name if self.layer is None else f"{self.name}@{self.layer}"
 
 
+@dataclass(frozen=True, slots=True)
+class Attention:
+    """An attention, for the rewrite to fuse."""
+
+    layer: int | None
+    node: Node  # the fused op, or the product of the weights with the values
+    scores: Node | None  # the product of the queries with the keys, if it is spelled out
+    is_self: bool  # its queries and keys are known to come from one stream
+
+
 def whole_edge(tensor: Tensor) -> Edge:
     """A tensor as everything reads it."""
     nodes = dict.fromkeys(tensor.outputs)

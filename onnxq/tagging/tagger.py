@@ -5,7 +5,7 @@ from collections import defaultdict
 from collections.abc import Sequence
 
 from onnxq.graph import Model, Weight
-from onnxq.tagging.attention import find_attention, find_cores
+from onnxq.tagging.attention import Core, find_attention, find_cores
 from onnxq.tagging.branch import Branch
 from onnxq.tagging.ends import find_embeddings, find_heads
 from onnxq.tagging.flow import LOOKUP, Op, Value
@@ -15,7 +15,7 @@ from onnxq.tagging.mlp import find_mlps
 from onnxq.tagging.overrides import apply_overrides
 from onnxq.tagging.residual import name_residual
 from onnxq.tagging.selectors import site_order
-from onnxq.tagging.site import Edge, Site, operator_site
+from onnxq.tagging.site import Attention, Edge, Site, operator_site
 from onnxq.tagging.steps import Place, is_view_of, only, towards
 from onnxq.tagging.table import OPERATORS, TABLE
 
@@ -28,17 +28,22 @@ _INPUT_NAMES = (
 
 def tag(model: Model, weights: Sequence[Weight]) -> list[Site]:
     """Every site of a model, in order. `weights` is what `find_weights` gives for it."""
+    return survey(model, weights)[0]
+
+
+def survey(model: Model, weights: Sequence[Weight]) -> tuple[list[Site], list[Attention]]:
+    """The sites, and every attention."""
     # All that is made here stays alive to the end, so the collector's sweeps only cost time.
     collecting = gc.isenabled()
     gc.disable()
     try:
-        return _tag(model, weights)
+        return _survey(model, weights)
     finally:
         if collecting:
             gc.enable()
 
 
-def _tag(model: Model, weights: Sequence[Weight]) -> list[Site]:
+def _survey(model: Model, weights: Sequence[Weight]) -> tuple[list[Site], list[Attention]]:
     flow = build_flow(model, weights)
     cores = list(find_cores(flow))
     branches = _without_conflicts([*find_attention(flow, cores), *find_mlps(flow)])
@@ -61,7 +66,16 @@ def _tag(model: Model, weights: Sequence[Weight]) -> list[Site]:
     for op in flow.ops:
         if op.node.op == "EmbedLayerNormalization":
             sites.append(Site("embed", None, "embedding", op.node, hidden=op.node.op))
-    return sorted(apply_overrides(model, flow, layers, sites), key=site_order)
+    by_core = {branch.core: branch for branch in branches}
+    attentions = [_attention(core, by_core.get(core.op)) for core in cores]
+    return sorted(apply_overrides(model, flow, layers, sites), key=site_order), attentions
+
+
+def _attention(core: Core, branch: Branch | None) -> Attention:
+    scores = core.scores.node if core.scores else None
+    if branch is None:
+        return Attention(None, core.op.node, scores, is_self=False)
+    return Attention(branch.layer, core.op.node, scores, branch.is_self)
 
 
 def _without_conflicts(branches: list[Branch]) -> list[Branch]:

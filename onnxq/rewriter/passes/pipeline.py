@@ -9,6 +9,8 @@ from onnxq.graph import Model, to_proto
 from onnxq.graph.edit import duplicate_nodes
 from onnxq.graph.save import Store
 from onnxq.rewriter.passes.activations import Ranges, round_activations
+from onnxq.rewriter.passes.attention import declare_caches, fuse_attention
+from onnxq.rewriter.passes.norms import bypass_norms
 from onnxq.rewriter.passes.storing import Quantized, store_weights
 from onnxq.rewriter.passes.weight_uses import replace_weights
 from onnxq.rewriter.plan import Plan
@@ -24,9 +26,11 @@ def apply_plan(
     # Calibration produces its results as they are consumed, and reads the float graph meanwhile.
     stored = store_weights(model, plan, results, data)
     round_activations(model, plan, ranges)
+    caches = fuse_attention(model, plan)
+    bypass_norms(model, plan)
     replace_weights(model, plan, stored)
     model.graph.cleanup(keep=unread_in_source)
-    if plan.jobs or plan.edges:
+    if plan.changes_model:
         for node in duplicate_nodes(model):
             node.name = model.fresh_name(node.name)
         model.ir_version = max(model.ir_version, TARGETS[plan.settings.target].IR_VERSION)
@@ -35,5 +39,6 @@ def apply_plan(
             plan.settings.with_defaults(), with_folders=False
         )
     proto = to_proto(model)
+    declare_caches(proto.graph, caches)
     data.adopt(proto)
     return proto

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from onnxq.graph import Model, Product, Tensor
+from onnxq.graph import Model, Product
 from onnxq.graph.edit import Builder
 from onnxq.graph.save import Store
 from onnxq.quant import QuantizedWeight
@@ -20,8 +20,8 @@ Quantized = tuple[WeightJob, QuantizedWeight, np.ndarray | None]
 @dataclass
 class StoredGroup:
     weight: StoredWeight
-    input_scale: Tensor | None
-    input_order: Tensor | None
+    input_scale: np.ndarray | None
+    input_order: np.ndarray | None
 
 
 def store_weights(
@@ -31,7 +31,6 @@ def store_weights(
     target = TARGETS[plan.settings.target]
     group_of = {job: group for group in plan.groups for job in group.jobs}
     waiting: dict[WeightJob, QuantizedWeight] = {}
-    vectors: dict[tuple[str, bytes], Tensor] = {}
     stored = {}
     for job, weight, input_scale in results:
         group, waiting[job] = group_of[job], weight
@@ -42,20 +41,5 @@ def store_weights(
         joined = stack_rows([waiting.pop(part) for part in group.jobs], interleave=bool(group.gate))
         use = next((use for use in first.uses if isinstance(use, Product)), first.uses[0])
         order = first.ready.order if first.ready else None
-        stored[group] = StoredGroup(
-            target.store(builder, data, joined, use),
-            _shared_constant(builder, input_scale, vectors),
-            _shared_constant(builder, None if order is None else order.astype(np.int32), vectors),
-        )
+        stored[group] = StoredGroup(target.store(builder, data, joined, use), input_scale, order)
     return stored
-
-
-def _shared_constant(
-    builder: Builder, values: np.ndarray | None, known: dict[tuple[str, bytes], Tensor]
-) -> Tensor | None:
-    if values is None:
-        return None
-    key = (values.dtype.name, values.tobytes())
-    if key not in known:
-        known[key] = builder.constant(values)
-    return known[key]

@@ -7,7 +7,8 @@
   target, keeps its node and reads the dequantized matrix.
 """
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
+from functools import partial
 from typing import TypeGuard
 
 import numpy as np
@@ -15,6 +16,7 @@ import numpy as np
 from onnxq.graph import Graph, Lookup, Model, Node, Product, Tensor, Use
 from onnxq.graph.edit import Builder, fold_shape_readers, take_over
 from onnxq.graph.ir import producer
+from onnxq.rewriter.passes.product_inputs import ProductInputs
 from onnxq.rewriter.passes.storing import StoredGroup
 from onnxq.rewriter.plan import Plan, WeightGroup, WeightJob
 from onnxq.rewriter.plan.fusion import constant_bias
@@ -25,25 +27,30 @@ from onnxq.rewriter.targets import (
     MatMulTarget,
     StoredWeight,
     Target,
+    custom,
 )
+
+MatMul = Callable[[Builder, Tensor, StoredWeight, np.dtype, str, Epilogue], list[Tensor]]
 
 
 def replace_weights(model: Model, plan: Plan, stored: Mapping[WeightGroup, StoredGroup]) -> None:
     """Leaves the float weights unread, for `Graph.cleanup` to remove."""
     target = MATMUL_TARGETS.get(plan.settings.target)
+    plain_matmul: MatMul | None = target.matmul if target else None
     operands = [use.node.inputs[use.slot] for job in plan.jobs for use in job.uses]
     fold_shape_readers(model, operands)
-    prepared: dict[tuple[object, ...], Tensor] = {}
+    inputs = ProductInputs(model, plan)
     for group in plan.groups:
         weight, job = stored[group].weight, group.jobs[0]
         matrices: dict[tuple[Graph, np.dtype], Tensor] = {}
         for use in job.uses:
             builder = Builder(model, use.node.graph, use.node.name or use.output.name)
-            _prepare_input(builder, use, stored[group], prepared)
-            if target and group.members:
-                _fused_product(builder, target, group, weight)
-            elif target and _is_lone_product(use):
-                _lone_product(builder, target, job, use, weight)
+            prologue = inputs.prepare(builder, use, stored[group])
+            matmul = partial(custom.matmul, prologue=prologue) if prologue else plain_matmul
+            if matmul and group.members:
+                _fused_product(builder, matmul, group, weight)
+            elif matmul and _is_lone_product(use):
+                _lone_product(builder, matmul, job, use, weight)
             elif target and _is_row_lookup(use):
                 _row_lookup(builder, target, use, weight)
             else:
@@ -53,21 +60,6 @@ def replace_weights(model: Model, plan: Plan, stored: Mapping[WeightGroup, Store
 def _type(use: Use) -> np.dtype:
     assert use.dtype is not None
     return use.dtype
-
-
-def _prepare_input(
-    b: Builder, use: Use, stored: StoredGroup, prepared: dict[tuple[object, ...], Tensor]
-) -> None:
-    """Scale or reorder the activation, if the weight was quantized with that in mind."""
-    scale, order = stored.input_scale, stored.input_order
-    if scale is None and order is None:
-        return
-    x = use.input
-    key = (b.graph, x, scale, order)
-    if key not in prepared:
-        x = b.op("Mul", x, b.cast(scale, scale.dtype, _type(use))) if scale else x
-        prepared[key] = b.op("Gather", x, order, axis=-1) if order else x
-    use.node.inputs[use.input_slot] = prepared[key]
 
 
 def _replace(nodes: list[Node], results: list[Tensor], outputs: list[Tensor] | None = None) -> None:
@@ -117,14 +109,14 @@ def _swap_last_axes(b: Builder, x: Tensor, rank: int) -> Tensor:
 
 
 def _lone_product(
-    b: Builder, target: MatMulTarget, job: WeightJob, use: Product, weight: StoredWeight
+    b: Builder, matmul: MatMul, job: WeightJob, use: Product, weight: StoredWeight
 ) -> None:
     lower = _merged_product if use.spelling.row_axes else _matrix_product
-    lower(b, target, job, use, weight)
+    lower(b, matmul, job, use, weight)
 
 
 def _matrix_product(
-    b: Builder, target: MatMulTarget, job: WeightJob, use: Product, weight: StoredWeight
+    b: Builder, matmul: MatMul, job: WeightJob, use: Product, weight: StoredWeight
 ) -> None:
     spelling, dtype, rank = use.spelling, _type(use), _input_rank(use) or 0
     x = _swap_last_axes(b, use.input, rank) if spelling.transpose_input else use.input
@@ -133,7 +125,7 @@ def _matrix_product(
     bias = None
     if addend and is_plain and constant_bias(b.model, addend, use.n, 2):
         bias, addend = _bias_vector(b, [addend], [use.n], dtype), None
-    (y,) = target.matmul(b, x, weight, dtype, job.compute, Epilogue(bias))
+    (y,) = matmul(b, x, weight, dtype, job.compute, Epilogue(bias))
     if len(use.shape) > 2 and rank < len(use.shape):
         # A weight of [1, K, N] adds leading axes. A product with one column shows how many.
         column = np.zeros((*use.shape[:-2], use.k, 1), dtype)
@@ -152,20 +144,18 @@ def _matrix_product(
 
 
 def _merged_product(
-    b: Builder, target: MatMulTarget, job: WeightJob, use: Product, weight: StoredWeight
+    b: Builder, matmul: MatMul, job: WeightJob, use: Product, weight: StoredWeight
 ) -> None:
     """An Einsum whose weight has several input or output axes, such as heads."""
     rows, columns = use.shape[: use.spelling.row_axes], use.shape[use.spelling.row_axes :]
     kept, summed = (rows, columns) if use.rows_are_outputs else (columns, rows)
     leading = b.slice(b.op("Shape", use.input), 0, 0, -len(summed))
     x = b.op("Reshape", use.input, b.op("Concat", leading, [use.k], axis=0))
-    (y,) = target.matmul(b, x, weight, _type(use), job.compute, Epilogue())
+    (y,) = matmul(b, x, weight, _type(use), job.compute, Epilogue())
     _replace([use.node], [b.op("Reshape", y, b.op("Concat", leading, list(kept), axis=0))])
 
 
-def _fused_product(
-    b: Builder, target: MatMulTarget, group: WeightGroup, weight: StoredWeight
-) -> None:
+def _fused_product(b: Builder, matmul: MatMul, group: WeightGroup, weight: StoredWeight) -> None:
     members, job = group.members, group.jobs[0]
     use, widths = job.uses[0], [member.job.weight.n for member in members]
     outputs = [member.last.outputs[0] for member in members]
@@ -177,7 +167,7 @@ def _fused_product(
         epilogue = Epilogue(bias, residual=add.inputs[add.inputs[0] is outputs[0]])
     else:
         epilogue = Epilogue(bias, split=tuple(widths) if len(widths) > 1 else ())
-    results = target.matmul(b, use.input, weight, _type(use), job.compute, epilogue)
+    results = matmul(b, use.input, weight, _type(use), job.compute, epilogue)
     nodes = [node for member in members for node in (member.job.uses[0].node, member.last)]
     _replace([*nodes, *group.tail], results, None if group.tail else outputs)
 

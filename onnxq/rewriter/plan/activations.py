@@ -11,7 +11,7 @@ from onnxq.graph import Tensor
 from onnxq.graph.ir import producer
 from onnxq.graph.matrices import FLOAT_TYPES
 from onnxq.graph.products import DOMAIN
-from onnxq.rewriter.plan.data import Reader, RoundedEdge
+from onnxq.rewriter.plan.edges import Reader, RoundedEdge
 from onnxq.rewriter.plan.selection import Picked, is_weight_site
 from onnxq.rewriter.settings import Settings
 from onnxq.rewriter.targets.interface import Rounding

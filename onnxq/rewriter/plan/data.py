@@ -7,11 +7,12 @@ import numpy as np
 
 from onnxq.graph import Node, Product, Tensor, Use, Weight
 from onnxq.quant import QuantizedWeight, WeightFormat
+from onnxq.rewriter.plan.attention import AttentionPlan
+from onnxq.rewriter.plan.edges import RoundedEdge
+from onnxq.rewriter.plan.prologues import FusedNorm
 from onnxq.rewriter.settings import Settings
 from onnxq.rewriter.targets.interface import Rounding
 from onnxq.tagging import Site
-
-Reader = tuple[Node, int] | None  # a node and one of its inputs, or None for the graph's output
 
 
 @dataclass(frozen=True, eq=False)
@@ -45,11 +46,13 @@ class WeightJob:
     @property
     def direct(self) -> bool:
         """Whether every use is a plain x·W, so that x can be scaled or reordered to suit W."""
-        return all(
-            isinstance(use, Product)
-            and not (use.crosswise or use.spelling.opaque or use.spelling.transpose_input)
-            for use in self.uses
-        )
+        return all(map(is_direct, self.uses))
+
+
+def is_direct(use: Use) -> bool:
+    if not isinstance(use, Product):
+        return False
+    return not (use.crosswise or use.spelling.opaque or use.spelling.transpose_input)
 
 
 @dataclass
@@ -73,15 +76,6 @@ class WeightGroup:
     tail: list[Node] = field(default_factory=list)
 
 
-@dataclass
-class RoundedEdge:
-    """A tensor, and the roundings that each of its readers sees applied to it, in order."""
-
-    tensor: Tensor
-    dtype: np.dtype
-    chains: dict[Reader, list[Rounding]] = field(default_factory=dict)
-
-
 @dataclass(frozen=True)
 class Plan:
     """What will be done to the model that it was made for. Nothing changes it once it is made."""
@@ -94,8 +88,14 @@ class Plan:
     edges: Sequence[RoundedEdge]
     rounded_sites: Mapping[Site, Rounding]
     hidden_sites: Sequence[Site]  # selected, but inside a fused op
+    attention: AttentionPlan
+    norms: Sequence[FusedNorm]
     opset: int  # what the emitted nodes need
     notes: tuple[str, ...] = ()  # what the user should be warned of
+
+    @property
+    def changes_model(self) -> bool:
+        return bool(self.jobs or self.edges or self.attention.fused)
 
     @property
     def static_tensors(self) -> list[Tensor]:

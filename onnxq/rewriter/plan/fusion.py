@@ -9,12 +9,13 @@ Nothing is fused across a rounded edge, nor if another node or a graph output re
 """
 
 from collections import defaultdict
-from collections.abc import Hashable, Sequence
+from collections.abc import Container, Hashable, Sequence
 
 from onnxq.graph import Model, Node, Product, Tensor
 from onnxq.graph.constants import CannotFold
 from onnxq.graph.ir import only_reader
-from onnxq.rewriter.plan.data import Member, RoundedEdge, WeightGroup, WeightJob
+from onnxq.rewriter.plan.data import Member, WeightGroup, WeightJob
+from onnxq.rewriter.plan.edges import RoundedEdge
 from onnxq.rewriter.plan.gates import find_gate
 
 _SIBLINGS = {
@@ -31,9 +32,9 @@ Edges = dict[Tensor, RoundedEdge]
 
 
 def plan_fusions(
-    model: Model, jobs: Sequence[WeightJob], rounded: Sequence[RoundedEdge]
+    model: Model, jobs: Sequence[WeightJob], edges: Edges, sums: Container[Node | None]
 ) -> list[WeightGroup]:
-    edges = {edge.tensor: edge for edge in rounded}
+    """`sums` are the skip norms that will be plain Adds, once a product has taken their norm."""
     groups = []
     siblings: dict[Hashable, list[Member]] = defaultdict(list)
     for job in jobs:
@@ -45,7 +46,7 @@ def plan_fusions(
     taken: set[Node] = set()
     for members in siblings.values():
         for start in range(0, len(members), _MOST_OUTPUTS):
-            group = _fuse(model, members[start : start + _MOST_OUTPUTS], edges, taken)
+            group = _fuse(model, members[start : start + _MOST_OUTPUTS], edges, taken, sums)
             taken.update(group.tail)
             groups.append(group)
     return groups
@@ -62,10 +63,14 @@ def constant_bias(model: Model, tensor: Tensor, n: int, rank: int) -> bool:
     return shape == (1,) * (len(shape) - 1) + (n,) and len(shape) <= rank
 
 
-def _next_add(tensor: Tensor, after: Node, edges: Edges) -> tuple[Node, Tensor] | None:
+def _next_add(
+    tensor: Tensor, after: Node, edges: Edges, sums: Container[Node | None] = ()
+) -> tuple[Node, Tensor] | None:
     """The Add that alone reads a tensor, unrounded, and its other operand."""
     add = only_reader(tensor)
-    if add is None or not add.is_op("Add") or add.graph is not after.graph or tensor in edges:
+    if add is None or add.graph is not after.graph or tensor in edges:
+        return None
+    if not add.is_op("Add") and add not in sums:
         return None
     return add, add.inputs[add.inputs[0] is tensor]
 
@@ -107,7 +112,13 @@ def _sibling_key(member: Member, edges: Edges) -> Hashable:
     return (place, use.input, roundings, layout, ready, job.calibrated)
 
 
-def _fuse(model: Model, members: list[Member], edges: Edges, taken: set[Node]) -> WeightGroup:
+def _fuse(
+    model: Model,
+    members: list[Member],
+    edges: Edges,
+    taken: set[Node],
+    sums: Container[Node | None],
+) -> WeightGroup:
     by_role = {member.job.sites[0].name: member for member in members}
     if len(members) == 2 and set(by_role) == {"mlp_gate", "mlp_up"}:
         gated = _gated(model, by_role["mlp_gate"], by_role["mlp_up"], edges)
@@ -116,7 +127,7 @@ def _fuse(model: Model, members: list[Member], edges: Edges, taken: set[Node]) -
     group = WeightGroup([member.job for member in members], members)
     if len(members) == 1 and by_role.keys() & {"attn_proj", "mlp_down"}:
         output = members[0].last.outputs[0]
-        following = _next_add(output, members[0].last, edges)
+        following = _next_add(output, members[0].last, edges, sums)
         # A parallel block adds two products together, and only one can take the Add.
         if following and following[0] not in taken and _same_shape(output, following[1]):
             group.tail = [following[0]]

@@ -7,17 +7,19 @@ from onnxq.graph import Model
 from onnxq.graph.edit import duplicate_nodes
 from onnxq.graph.products import is_quantized_op
 from onnxq.rewriter.options import ACTIVATION_OPTIONS, WEIGHT_OPTIONS, flag
+from onnxq.rewriter.plan.attention import attention_notes
 from onnxq.rewriter.plan.data import Plan
 from onnxq.rewriter.plan.selection import Picked
 
 
 def notes_on(model: Model, plan: Plan, picked: Picked) -> Iterator[str]:
-    if not (plan.jobs or plan.edges):
+    if not plan.changes_model:
         cause = " that is not already quantized" if any(map(is_quantized_op, model.nodes())) else ""
         yield f"there is nothing to quantize{cause}: the model is copied as it is"
     elif duplicates := duplicate_nodes(model):
         yield f"renamed {len(duplicates)} nodes that had the name of another"
     yield from _idle_options(plan)
+    yield from attention_notes(plan.attention, plan.settings)
     yield from _overruled_flags(plan, picked)
     if plan.hidden_sites:
         hidden = some([f"{site.label} (in {site.hidden})" for site in plan.hidden_sites], most=3)

@@ -7,14 +7,16 @@ from onnxq.errors import InputError
 from onnxq.graph import Model, find_weights, infer_types
 from onnxq.graph.opset import raise_opset
 from onnxq.rewriter.plan.activations import plan_activations
-from onnxq.rewriter.plan.data import Plan, ReadyWeight, WeightGroup
+from onnxq.rewriter.plan.attention import plan_attention
+from onnxq.rewriter.plan.data import Plan, ReadyWeight, WeightGroup, is_direct
 from onnxq.rewriter.plan.formats import plan_weights
 from onnxq.rewriter.plan.fusion import plan_fusions
 from onnxq.rewriter.plan.notes import notes_on
+from onnxq.rewriter.plan.prologues import plan_prologues
 from onnxq.rewriter.plan.selection import is_weight_site, pick_sites
 from onnxq.rewriter.settings import Settings
 from onnxq.rewriter.targets import TARGETS
-from onnxq.tagging import tag
+from onnxq.tagging import survey
 
 
 def make_plan(
@@ -33,7 +35,7 @@ def _plan_as_is(model: Model, settings: Settings, ready: Mapping[str, ReadyWeigh
     target.rounding_opset(settings.activation_format({}))
     infer_types(model)
     weights = find_weights(model)
-    sites = tag(model, weights)
+    sites, attentions = survey(model, weights)
     picked, excluded = pick_sites(model, sites, settings)
     jobs, skipped, weight_notes = plan_weights(
         model, weights, sites, picked, excluded, settings, ready
@@ -45,10 +47,13 @@ def _plan_as_is(model: Model, settings: Settings, ready: Mapping[str, ReadyWeigh
         raise InputError(f"every selected site is hidden inside a fused {hidden[0].hidden} node")
     formats = {rounding.format for rounding in roundings.values()}
     opsets = [*map(target.rounding_opset, formats), target.WEIGHT_OPSET if jobs else 0]
-    if settings.target == "onnxq" and settings.options.get("fuse", True):
-        groups = plan_fusions(model, jobs, edges)
+    rounded = {edge.tensor: edge for edge in edges}
+    uses = [use for job in jobs for use in job.uses]
+    if settings.fuses_products:
+        norms = plan_prologues(model, [use for use in uses if is_direct(use)], rounded)
+        groups = plan_fusions(model, jobs, rounded, {fused.norm.skip for fused in norms})
     else:
-        groups = [WeightGroup([job]) for job in jobs]
+        norms, groups = [], [WeightGroup([job]) for job in jobs]
     plan = Plan(
         settings=settings,
         sites=sites,
@@ -58,6 +63,8 @@ def _plan_as_is(model: Model, settings: Settings, ready: Mapping[str, ReadyWeigh
         edges=edges,
         rounded_sites=roundings,
         hidden_sites=hidden,
+        attention=plan_attention(model, attentions, weights, uses, rounded, settings),
+        norms=norms,
         opset=max(opsets),
     )
     return replace(plan, notes=(*weight_notes, *rounding_notes, *notes_on(model, plan, picked)))

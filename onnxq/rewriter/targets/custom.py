@@ -1,81 +1,23 @@
 """The `onnxq` target: our own ops, each with a function body that stock ONNX Runtime can run."""
 
-import hashlib
-from collections.abc import Callable, Sequence
 from dataclasses import replace
 from typing import Any
 
 import numpy as np
-import onnx
-from onnx import helper, numpy_helper
 
-from onnxq.graph import Graph, Model, Tensor, Variable, node_to_proto
+from onnxq.graph import Tensor
 from onnxq.graph.edit import Builder
-from onnxq.graph.products import DOMAIN
 from onnxq.quant.activation import ActivationFormat
 from onnxq.rewriter.targets import blocks, ort
+from onnxq.rewriter.targets.functions import Inputs, call
 from onnxq.rewriter.targets.interface import Epilogue, Rounding, StoredWeight
+from onnxq.rewriter.targets.prologue import Prologue, apply_prologue
 from onnxq.rewriter.targets.rounding import needed_opset
 
 IR_VERSION = 10  # for function overloads
 WEIGHT_OPSET = ort.WEIGHT_OPSET
 
 store = blocks.store
-
-Inputs = dict[str, Tensor | None]
-Body = Callable[[Builder, dict[str, Any]], Sequence[Tensor]]
-
-
-class _BodyBuilder(Builder):
-    """Builds a function's nodes. A function has its own names, and no initializers."""
-
-    def __init__(self, model: Model) -> None:
-        super().__init__(model, Graph(onnx.GraphProto(), None), "")
-        self._count = 0
-
-    def fresh_name(self, word: str) -> str:
-        self._count += 1
-        return f"{word.lower()}{self._count}"
-
-    def constant(self, values: np.ndarray) -> Tensor:
-        return self.op("Constant", value=numpy_helper.from_array(values))
-
-
-def _call(
-    b: Builder,
-    op: str,
-    inputs: Inputs,
-    attrs: dict[str, Any],
-    types: Sequence[np.dtype],
-    body: Body | None,
-) -> list[Tensor]:
-    """Add one of our nodes, and its function if the model lacks it. `types` starts with T."""
-    count = len(attrs.get("split", ())) or 1
-    node = b.node(op, list(inputs.values()), count, DOMAIN, **attrs)
-    for output in node.outputs:
-        output.dtype, output.declare = types[0], True
-    if body is None:
-        return list(node.outputs)
-    # A body is written for one signature, so that it needs no branches. Overloads tell them apart.
-    present = [name for name, tensor in inputs.items() if tensor]
-    signature = repr((present, sorted(attrs.items()), [dtype.name for dtype in types], b.opset))
-    node.overload = hashlib.sha256(signature.encode()).hexdigest()[:12]
-    key = (DOMAIN, op, node.overload)
-    if key not in b.model.functions:
-        inner = _BodyBuilder(b.model)
-        outputs = body(inner, {name: tensor and Variable(name) for name, tensor in inputs.items()})
-        domains = sorted({"", *(inner_node.domain for inner_node in inner.graph.nodes)})
-        b.model.functions[key] = helper.make_function(
-            DOMAIN,
-            op,
-            list(inputs)[: len(node.inputs)],
-            [output.name for output in outputs],
-            [node_to_proto(inner_node) for inner_node in inner.graph.nodes],
-            [helper.make_opsetid(domain, b.model.opsets[domain]) for domain in domains],
-            attributes=sorted(attrs),
-            overload=node.overload,
-        )
-    return list(node.outputs)
 
 
 def _weight_inputs(weight: StoredWeight) -> Inputs:
@@ -92,11 +34,21 @@ def _inside(weight: StoredWeight, formal: dict[str, Any]) -> StoredWeight:
 
 
 def matmul(
-    b: Builder, x: Tensor, weight: StoredWeight, dtype: np.dtype, compute: str, epilogue: Epilogue
+    b: Builder,
+    x: Tensor,
+    weight: StoredWeight,
+    dtype: np.dtype,
+    compute: str,
+    epilogue: Epilogue,
+    prologue: Prologue | None = None,
 ) -> list[Tensor]:
     def body(inner: Builder, formal: dict[str, Any]) -> list[Tensor]:
         extras = replace(epilogue, bias=formal["bias"], residual=formal["residual"])
-        return ort.matmul(inner, formal["A"], _inside(weight, formal), dtype, compute, extras)
+        a = formal["A"]
+        if prologue:
+            vectors = replace(prologue, gain=formal["gain"], shift=formal["shift"])
+            a = apply_prologue(inner, a, dtype, vectors)
+        return ort.matmul(inner, a, _inside(weight, formal), dtype, compute, extras)
 
     inputs = {
         "A": x,
@@ -109,7 +61,13 @@ def matmul(
         attrs["gate"] = epilogue.gate
     if epilogue.split:
         attrs["split"] = list(epilogue.split)
-    return _call(b, f"Int{weight.bits}MatMul", inputs, attrs, (dtype, weight.scale_type), body)
+    if prologue:
+        inputs |= {"gain": prologue.gain, "shift": prologue.shift}
+        attrs["bits"] = weight.bits
+        attrs |= {"norm": prologue.norm, "epsilon": prologue.epsilon} if prologue.norm else {}
+    op = "QuantMatMul" if prologue else f"Int{weight.bits}MatMul"
+    types = [dtype] * (len(epilogue.split) or 1)
+    return call(b, op, inputs, attrs, types, body, weight.scale_type.name)
 
 
 def lookup(b: Builder, indices: Tensor, weight: StoredWeight, dtype: np.dtype) -> Tensor:
@@ -118,7 +76,7 @@ def lookup(b: Builder, indices: Tensor, weight: StoredWeight, dtype: np.dtype) -
 
     inputs = {"like": b.constant(np.zeros((), dtype)), "indices": indices, **_weight_inputs(weight)}
     attrs = {**_weight_attrs(weight), "bits": weight.bits}
-    return _call(b, "QuantGather", inputs, attrs, (dtype, weight.scale_type), body)[0]
+    return call(b, "QuantGather", inputs, attrs, [dtype], body, weight.scale_type.name)[0]
 
 
 def dequantize(b: Builder, weight: StoredWeight, dtype: np.dtype) -> Tensor:
@@ -127,7 +85,7 @@ def dequantize(b: Builder, weight: StoredWeight, dtype: np.dtype) -> Tensor:
 
     inputs = {"like": b.constant(np.zeros((), dtype)), **_weight_inputs(weight)}
     attrs = {**_weight_attrs(weight), "bits": weight.bits}
-    (matrix,) = _call(b, "Dequantize", inputs, attrs, (dtype, weight.scale_type), body)
+    (matrix,) = call(b, "Dequantize", inputs, attrs, [dtype], body, weight.scale_type.name)
     matrix.shape = (weight.n, weight.k)
     return matrix
 
@@ -149,6 +107,6 @@ def round(b: Builder, x: Tensor, dtype: np.dtype, rounding: Rounding) -> Tensor:
     if format.stochastic:
         attrs |= {"stochastic": 1, "seed": format.seed, "site": rounding.noise_key}
     portable = None if format.stochastic else body
-    (y,) = _call(b, "QuantizeDequantize", {"X": x}, attrs, (dtype,), portable)
+    (y,) = call(b, "QuantizeDequantize", {"X": x}, attrs, [dtype], portable)
     y.shape = x.shape
     return y

@@ -1,0 +1,132 @@
+"""Put one node in the place of each planned attention. What only it read is left unread."""
+
+from collections.abc import Callable
+from functools import partial, reduce
+from typing import Any
+
+import numpy as np
+import onnx
+from onnx import helper
+
+from onnxq.graph import Graph, Model, Tensor, Variable
+from onnxq.graph.edit import Builder, take_over
+from onnxq.rewriter.plan import Plan
+from onnxq.rewriter.plan.attention.data import Feed, FusedAttention, Step, Term
+from onnxq.rewriter.targets.attention import (
+    AttentionForm,
+    attention,
+    grouped_attention,
+    slots_in_use,
+)
+from onnxq.rewriter.targets.functions import Inputs
+
+Caches = dict[str, AttentionForm]  # the pasts and presents whose type changes, by name
+
+
+class _Shared:
+    """Makes each of the op's inputs once, however many layers read it."""
+
+    def __init__(self) -> None:
+        self._made: dict[tuple[Graph, object], Any] = {}
+
+    def once(self, b: Builder, key: object, make: Callable[[], Any]) -> Any:
+        if (b.graph, key) not in self._made:
+            self._made[b.graph, key] = make()
+        return self._made[b.graph, key]
+
+    def fed(self, b: Builder, feed: Feed) -> Tensor:
+        x = feed.source.tensor
+        for step in feed.steps:
+            x = self.once(b, (x, step), partial(_apply, b, x, step))
+        return x
+
+    def bias(self, b: Builder, terms: list[Term], dtype: np.dtype) -> Tensor:
+        parts = [(self.fed(b, term.feed), term.use, term.factor) for term in terms]
+
+        def summed() -> Tensor:
+            return reduce(partial(b.op, "Add"), [_addend(b, *part, dtype) for part in parts])
+
+        return self.once(b, tuple(parts), summed)
+
+
+def fuse_attention(model: Model, plan: Plan) -> Caches:
+    shared, caches = _Shared(), {}
+    for fused in plan.attention.fused:
+        b = Builder(model, fused.node.graph, fused.node.name or "attention")
+        inputs: Inputs = {name: shared.fed(b, feed) for name, feed in fused.feeds.items()}
+        inputs |= {name: b.constant(gain) for name, gain in fused.gains.items()}
+        if fused.bias:
+            inputs["bias"] = shared.bias(b, fused.bias, fused.dtype)
+        if fused.op == "Attention":
+            results = attention(b, inputs, fused.form, fused.dtype)
+        else:
+            key = ("slots", inputs.get("mask") or inputs["query"])
+            inputs |= shared.once(b, key, partial(slots_in_use, b, inputs))
+            results = grouped_attention(b, inputs, fused.form, fused.dtype)
+        outputs = _hand_over(b, fused, results)
+        if fused.form.cache:
+            cached = [inputs["past_key"], inputs["past_value"], *outputs[1:]]
+            caches |= {tensor.name: fused.form for tensor in cached if tensor}
+            for tensor in filter(None, cached):
+                _keep_shape_readers_right(b, tensor, fused.form)
+    return caches
+
+
+def _apply(b: Builder, x: Tensor, step: Step) -> Tensor:
+    kind, argument = step
+    if kind == "transpose":
+        return b.op("Transpose", x, perm=list(argument))
+    if kind == "reshape":
+        return b.op("Reshape", x, list(argument))
+    if kind == "take":
+        return b.slice(x, -1, 0, *argument)
+    if kind == "cast":
+        return b.op("Cast", x, to=helper.np_dtype_to_tensor_dtype(argument))
+    if kind == "repeat":
+        return b.op(argument.op, x, *argument.inputs[1:])
+    op = kind.capitalize()
+    return b.op(op, x, axes=[argument]) if b.opset < 13 else b.op(op, x, [argument])
+
+
+def _addend(b: Builder, x: Tensor, use: str, factor: float, dtype: np.dtype) -> Tensor:
+    if use == "add":
+        return x if factor == 1 else b.op("Mul", x, np.array(factor, dtype))
+    choices = (0.0, -np.inf) if use == "keep" else (-np.inf, 0.0)
+    return b.cast(b.op("Where", x, *choices), np.float32, dtype)
+
+
+def _hand_over(b: Builder, fused: FusedAttention, results: list[Tensor]) -> list[Tensor]:
+    """Give the old outputs, with their names and readers, to the new node."""
+    node = results[0].inputs[0]
+    results[0] = reduce(partial(_apply, b), fused.result_steps, results[0])
+    outputs = []
+    for result, (old_node, index) in zip(results, fused.results, strict=False):
+        output = old_node.outputs[index]
+        old_node.outputs[index] = Variable(b.fresh_name("replaced"))
+        if result.declare:
+            output.dtype, output.declare = result.dtype, True
+        take_over(result, output)
+        outputs.append(output)
+    node.name = fused.node.name or node.name
+    return outputs
+
+
+def _keep_shape_readers_right(b: Builder, cache: Tensor, form: AttentionForm) -> None:
+    """A row of an 8-bit cache is wider than a head, which is what the graph expects to read."""
+    extra = form.cache_width - form.head_size
+    for reader in [node for node in cache.outputs if node.is_op("Shape")]:
+        widths = [0, 0, 0, extra][reader.attrs.get("start") : reader.attrs.get("end")]
+        if any(widths):
+            shape, stored = reader.outputs[0], Variable(b.fresh_name("stored_shape"))
+            reader.outputs[0] = stored
+            take_over(Builder(b.model, reader.graph, b.prefix).op("Sub", stored, widths), shape)
+
+
+def declare_caches(graph: onnx.GraphProto, caches: Caches) -> None:
+    """Give the exported graph's pasts and presents their new types."""
+    for info in (*graph.input, *graph.output, *graph.value_info):
+        if form := caches.get(info.name):
+            declared = info.type.tensor_type
+            declared.elem_type = helper.np_dtype_to_tensor_dtype(np.dtype(form.cache))
+            if len(declared.shape.dim) == 4:
+                declared.shape.dim[3].dim_value = form.cache_width

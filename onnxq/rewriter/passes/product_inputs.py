@@ -1,0 +1,55 @@
+"""Bring a product's input into the form that its weight was quantized for."""
+
+import numpy as np
+
+from onnxq.graph import Model, Tensor, Use
+from onnxq.graph.edit import Builder
+from onnxq.rewriter.passes.storing import StoredGroup
+from onnxq.rewriter.plan import Plan
+from onnxq.rewriter.targets.prologue import Prologue
+
+
+class ProductInputs:
+    """Equal vectors are stored once, and products that read one tensor share their nodes."""
+
+    def __init__(self, model: Model, plan: Plan) -> None:
+        self._model, self._has_prologues = model, plan.settings.fuses_products
+        self._norms = {product: fused.norm for fused in plan.norms for product in fused.products}
+        self._vectors: dict[tuple[str, bytes], Tensor] = {}
+        self._prepared: dict[tuple[object, ...], Tensor] = {}
+
+    def prepare(self, b: Builder, use: Use, stored: StoredGroup) -> Prologue | None:
+        """Scale or reorder the activation. Returns what is left for the product itself to do."""
+        scale, order = stored.input_scale, stored.input_order
+        self._add_nodes(b, use, None if self._has_prologues else scale, order)
+        norm = self._norms.get(use.node)
+        if not self._has_prologues or (norm is None and scale is None):
+            return None
+
+        def vector(values: np.ndarray | float, neutral: float) -> Tensor | None:
+            whole = np.broadcast_to(values, use.k) * (1 if scale is None else scale)
+            # A norm treats every channel alike, so it may come after the reordering.
+            whole = whole if order is None else whole[order]
+            return None if np.all(whole == neutral) else self._constant(b, whole.astype(np.float32))
+
+        if norm is None:
+            return Prologue(gain=vector(1.0, 1))
+        return Prologue(norm.kind, norm.epsilon, vector(norm.gain, 1), vector(norm.shift, 0))
+
+    def _add_nodes(
+        self, b: Builder, use: Use, scale: np.ndarray | None, order: np.ndarray | None
+    ) -> None:
+        factors = None if scale is None else self._constant(b, scale)
+        indices = None if order is None else self._constant(b, order.astype(np.int32))
+        x = use.input
+        key = (b.graph, x, factors, indices)
+        if key not in self._prepared:
+            x = b.op("Mul", x, b.cast(factors, factors.dtype, use.dtype)) if factors else x
+            self._prepared[key] = b.op("Gather", x, indices, axis=-1) if indices else x
+        use.node.inputs[use.input_slot] = self._prepared[key]
+
+    def _constant(self, b: Builder, values: np.ndarray) -> Tensor:
+        key = (values.dtype.name, values.tobytes())
+        if key not in self._vectors:
+            self._vectors[key] = Builder(self._model, self._model.graph, b.prefix).constant(values)
+        return self._vectors[key]

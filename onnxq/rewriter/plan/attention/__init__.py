@@ -1,0 +1,13 @@
+"""Decide which attentions become one node. See docs/attention.md."""
+
+from onnxq.rewriter.plan.attention.choosing import attention_notes, plan_attention
+from onnxq.rewriter.plan.attention.data import AttentionPlan, FusedAttention
+from onnxq.rewriter.plan.attention.describing import describe_attention
+
+__all__ = [
+    "AttentionPlan",
+    "FusedAttention",
+    "attention_notes",
+    "describe_attention",
+    "plan_attention",
+]

@@ -1,0 +1,153 @@
+"""From the options to the op that each attention becomes, and the type of its cache."""
+
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import replace
+
+import numpy as np
+
+from onnxq.errors import InputError
+from onnxq.graph import Model, Product, Tensor, Use, Weight
+from onnxq.graph.matrices import FLOAT_TYPES
+from onnxq.graph.products import DOMAIN, MICROSOFT
+from onnxq.rewriter.plan.attention.data import (
+    AttentionPlan,
+    FusedAttention,
+    LeftAttention,
+    Unproved,
+)
+from onnxq.rewriter.plan.attention.masks import Masks
+from onnxq.rewriter.plan.attention.moves import value_readers
+from onnxq.rewriter.plan.attention.probes import Bench
+from onnxq.rewriter.plan.attention.reading import read_attention
+from onnxq.rewriter.plan.edges import RoundedEdge
+from onnxq.rewriter.settings import Settings
+from onnxq.rewriter.targets.attention import OPSET
+from onnxq.tagging import Attention
+
+_OURS, _GROUPED = "Attention", "GroupQueryAttention"
+_GROUPED_HEAD_STEP = 8
+
+
+def plan_attention(
+    model: Model,
+    found: Sequence[Attention],
+    weights: Sequence[Weight],
+    quantized: Sequence[Use],
+    edges: Mapping[Tensor, RoundedEdge],
+    settings: Settings,
+) -> AttentionPlan:
+    plan, op, cache = AttentionPlan(), _wanted_op(settings, bool(quantized)), _cache(settings)
+    is_asked = settings.options.get("attention") == "gqa"
+    pending = [a for a in found if op and not a.node.is_op(op, domain=_domain(op))]
+    if op and pending:
+        uses = (use for weight in weights for use in weight.uses)
+        products = {use.node for use in uses if isinstance(use, Product) and use.k > 1}
+        bench = Bench(model, products, [use.output for use in quantized], edges)
+        masks = Masks(bench)
+        for attention in pending:
+            try:
+                if model.opset < OPSET:
+                    raise Unproved(f"the model's opset is under {OPSET}")
+                fused = read_attention(bench, masks, attention, op)
+                if fused.dtype not in FLOAT_TYPES:
+                    raise Unproved(f"its type is {fused.dtype}")
+                if op == _GROUPED:
+                    _check_grouped(bench, fused, is_asked)
+                plan.fused.append(_with_cache(bench, fused, cache))
+            except Unproved as reason:
+                plan.left.append(LeftAttention(attention.layer, attention.node, str(reason)))
+    if cache and not any("past_key" in fused.feeds for fused in plan.fused):
+        cause = f" ({plan.left[0].reason})" if plan.left else ""
+        raise InputError(f"--cache {cache} found no attention with a cache to fuse{cause}")
+    return plan
+
+
+def _domain(op: str) -> str:
+    return DOMAIN if op == _OURS else MICROSOFT
+
+
+def _cache(settings: Settings) -> str:
+    cache = settings.options.get("cache", "same")
+    return "" if cache == "same" else cache
+
+
+def _wanted_op(settings: Settings, has_weights: bool) -> str | None:
+    choice, cache, target = settings.options.get("attention"), _cache(settings), settings.target
+    if cache and (target != "onnxq" or choice in ("gqa", "keep")):
+        other = f"--target {target}" if target != "onnxq" else f"--attention {choice}"
+        raise InputError(f"--cache {cache} needs onnxq's attention op, which {other} rules out")
+    if choice == "gqa" and target == "qdq":
+        raise InputError(
+            "--attention gqa does not go with --target qdq, which has standard ops only"
+        )
+    is_default = has_weights and settings.options.get("fuse", True)
+    if choice == "keep" or target == "qdq" or not (choice or cache or is_default):
+        return None
+    return _GROUPED if choice == "gqa" or target == "ort" else _OURS
+
+
+def _check_grouped(bench: Bench, fused: FusedAttention, is_asked: bool) -> None:
+    form, past = fused.form, fused.feeds.get("past_key")
+    if not form.causal or fused.bias:
+        raise Unproved(f"{_GROUPED} needs a mask that is causal, with at most a window and padding")
+    if form.head_size % _GROUPED_HEAD_STEP or fused.dtype not in (np.float32, np.float16):
+        raise Unproved(f"{_GROUPED} needs float32 or float16 heads of a multiple of 8 values")
+    if is_asked:
+        return
+    if "mask" in fused.feeds:
+        raise Unproved(f"{_GROUPED} would misread left padding; --attention gqa accepts that")
+    if past and bench.pair[0].shape(past.source.tensor)[0] > 1:
+        raise Unproved(
+            f"{_GROUPED} would refuse a batch of several tokens after a past; "
+            "--attention gqa accepts that"
+        )
+
+
+def _with_cache(bench: Bench, fused: FusedAttention, cache: str) -> FusedAttention:
+    if not cache or "past_key" not in fused.feeds or cache == fused.dtype.name:
+        return fused
+    pasts = [fused.feeds[name].source for name in ("past_key", "past_value")]
+    presents = [node.outputs[index] for node, index in fused.results[1:]]
+    graph = bench.model.graph
+    is_private = all(
+        slot.tensor in graph.inputs and value_readers(slot.tensor) == [slot.node] for slot in pasts
+    ) and all(
+        present in graph.outputs and _ends_here(bench, present, fused) for present in presents
+    )
+    if not is_private:
+        raise InputError(
+            f"--cache {cache} cannot change the cache of layer {fused.layer}: it must go straight "
+            "from the model's inputs to its outputs, and nothing else may read it"
+        )
+    return replace(fused, form=replace(fused.form, cache=cache))
+
+
+def _ends_here(bench: Bench, present: Tensor, fused: FusedAttention) -> bool:
+    """Whether all that is computed from a present, but for its shape, goes into this attention."""
+    context = fused.results[0][0]
+    pending, seen = value_readers(present), {context}
+    while pending:
+        node = pending.pop()
+        if node in seen:
+            continue
+        seen.add(node)
+        if any(
+            t.is_output or bench.data.get(t, -1) > bench.data[context.outputs[0]]
+            for t in node.outputs
+        ):
+            return False
+        pending += [reader for tensor in node.outputs for reader in tensor.outputs]
+    return True
+
+
+def attention_notes(plan: AttentionPlan, settings: Settings) -> Iterator[str]:
+    choice, cache = settings.options.get("attention"), _cache(settings)
+    if choice == "gqa" and any("mask" in fused.feeds for fused in plan.fused):
+        yield f"{_GROUPED} counts the mask's ones: pad a batch on the right, never on the left"
+    if plan.left and (cache or choice == "gqa"):
+        asked = f"--cache {cache}" if cache else "--attention gqa"
+        first = plan.left[0]
+        yield (
+            f"{asked} had no effect on {len(plan.left)} of the attentions. "
+            f"In layer {first.layer}, {first.reason}"
+        )

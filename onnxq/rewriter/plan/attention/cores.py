@@ -1,0 +1,254 @@
+"""Read the middle of an attention: how queries and keys become weights, which mix the values."""
+
+import math
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+
+from onnxq.graph import Node, Tensor
+from onnxq.graph.products import MICROSOFT
+from onnxq.rewriter.plan.attention.data import Feed, Slot, Step, Term, Unproved
+from onnxq.rewriter.plan.attention.moves import is_view, number, scaling, value_readers
+from onnxq.rewriter.plan.attention.probes import Bench, Probe
+
+HIDDEN = -1e3  # a score this far down has a weight of exactly 0
+
+# Lays out an operand or a result as [batch × heads, tokens, size].
+Stack = Callable[[np.ndarray, Probe], np.ndarray]
+
+# For each op: the inputs, outputs and attributes that we know the meaning of. An attribute that is
+# listed with a value must have that one.
+_ANY = object()
+_KNOWN: dict[tuple[str, str], tuple[set[int], dict[str, object]]] = {
+    ("", "Attention"): (
+        {0, 1, 2, 3, 4, 5},
+        dict.fromkeys(("scale", "softcap", "is_causal", "q_num_heads", "kv_num_heads"), _ANY)
+        | dict.fromkeys(("softmax_precision", "qk_matmul_output_mode"), _ANY)
+        | {"left_window_size": -1, "right_window_size": -1},
+    ),
+    (MICROSOFT, "MultiHeadAttention"): (
+        {0, 1, 2, 4, 5, 6, 7},
+        dict.fromkeys(("scale", "num_heads", "unidirectional", "mask_filter_value"), _ANY),
+    ),
+    (MICROSOFT, "GroupQueryAttention"): (
+        {0, 1, 2, 3, 4, 5, 6, 7, 8, 10},
+        dict.fromkeys(("scale", "softcap", "num_heads", "kv_num_heads", "local_window_size"), _ANY)
+        | dict.fromkeys(("do_rotary", "rotary_interleaved", "smooth_softmax"), _ANY)
+        | {"qk_output": 0, "causal": 1, "sliding_window_cache": 0},
+    ),
+}
+
+
+@dataclass
+class Core:
+    nodes: list[Node]  # from the scores to the context
+    operands: list[Slot]  # the query, key and value, or the one tensor that holds all three
+    stacks: list[Stack]  # for the query, key, value and context
+    scale: float
+    softcap: float = 0.0
+    # Each with the scores that it is broadcast against; None if those are [batch, heads, …].
+    terms: list[tuple[Term, Tensor | None]] = field(default_factory=list)
+    causal: bool = False
+    window: int = 0
+    interleaved: bool = False
+    feeds: dict[str, Feed] = field(default_factory=dict)  # what the node has in the op's own form
+
+    @property
+    def context(self) -> Tensor:
+        return self.nodes[-1].outputs[0]
+
+
+def read_core(bench: Bench, node: Node, scores: Node | None) -> Core:
+    if scores is not None:
+        return _spelled_out(bench, scores, node)
+    if (node.domain, node.op) not in _KNOWN:
+        raise Unproved(f"{node.op} of {node.domain} has no fused form")
+    _check_known(node)
+    if node.op == "GroupQueryAttention":
+        return _grouped(bench, node)
+    return _multi_head(bench, node) if node.domain else _standard(bench, node)
+
+
+def _check_known(node: Node) -> None:
+    inputs, attributes = _KNOWN[node.domain, node.op]
+    for index, tensor in enumerate(node.inputs):
+        if tensor.name and index not in inputs:
+            raise Unproved(f"the fused op has nothing like its input {index}, '{tensor.name}'")
+    for name, value in node.attrs.items():
+        if attributes.get(name) not in (_ANY, value) or (name, value) == ("smooth_softmax", 1):
+            raise Unproved(f"the fused op has nothing like its attribute {name} = {value}")
+    if any(tensor.outputs or tensor.is_output for tensor in node.outputs[3:]):
+        raise Unproved("its scores are read elsewhere")
+
+
+def _stack_of_node(heads: int) -> Stack:
+    def stack(array: np.ndarray, _: Probe) -> np.ndarray:
+        if array.ndim == 3:
+            array = array.reshape(*array.shape[:2], heads, -1).swapaxes(1, 2)
+        return array.reshape(-1, *array.shape[2:])
+
+    return stack
+
+
+def _node_core(bench: Bench, node: Node, heads: int, kv_heads: int, **inputs: int) -> Core:
+    context = bench.pair[0].shape(node.outputs[0])
+    size = context[-1] // (heads if len(context) == 3 else 1)
+    return Core(
+        nodes=[node],
+        operands=[Slot(node, index) for index in range(3) if node.input(index)],
+        stacks=[*map(_stack_of_node, (heads, kv_heads, kv_heads, heads))],
+        scale=node.attrs.get("scale") or 1 / math.sqrt(size),
+        softcap=node.attrs.get("softcap", 0.0),
+        feeds={name: Feed(Slot(node, i)) for name, i in inputs.items() if node.input(i)},
+    )
+
+
+def _standard(bench: Bench, node: Node) -> Core:
+    heads = (node.attrs.get(name, 1) for name in ("q_num_heads", "kv_num_heads"))
+    core = _node_core(bench, node, *heads, past_key=4, past_value=5)
+    core.causal = bool(node.attrs.get("is_causal"))
+    if mask := node.input(3):
+        is_condition = bench.pair[0].type(mask).dtype == bool
+        core.terms.append((Term(Feed(Slot(node, 3)), "keep" if is_condition else "add"), None))
+    return core
+
+
+def _multi_head(bench: Bench, node: Node) -> Core:
+    probe, heads = bench.pair[0], node.attrs["num_heads"]
+    if not node.input(2) or any(len(probe.shape(tensor)) != 3 for tensor in node.inputs[:3]):
+        raise Unproved("its query, key and value are not each [batch, tokens, width]")
+    core = _node_core(bench, node, heads, heads, past_key=6, past_value=7)
+    core.causal = bool(node.attrs.get("unidirectional"))
+    if padding := node.input(4):
+        if len(probe.shape(padding)) != 2 or node.attrs.get("mask_filter_value", HIDDEN) > HIDDEN:
+            raise Unproved("its padding mask does not hide slots by a 0 for each")
+        steps = (Step("unsqueeze", 1), Step("unsqueeze", 1))
+        core.terms.append((Term(Feed(Slot(node, 4), steps), "keep"), None))
+    if node.input(5):
+        core.terms.append((Term(Feed(Slot(node, 5)), "add"), None))
+    return core
+
+
+def _grouped(bench: Bench, node: Node) -> Core:
+    attrs = node.attrs
+    if not node.input(3):
+        raise Unproved("it has lengths, but no cache")
+    inputs = {"past_key": 3, "past_value": 4, "last": 5, "total": 6, "bias": 10}
+    inputs |= {"cos": 7, "sin": 8} if attrs.get("do_rotary") else {}
+    core = _node_core(bench, node, attrs["num_heads"], attrs["kv_num_heads"], **inputs)
+    core.causal, core.window = True, max(attrs.get("local_window_size", -1), 0)
+    core.interleaved = bool(attrs.get("do_rotary") and attrs.get("rotary_interleaved"))
+    return core
+
+
+def _spelled_out(bench: Bench, product: Node, mix: Node) -> Core:
+    if not (product.is_op("MatMul") and mix.is_op("MatMul")):
+        other = mix if product.is_op("MatMul") else product
+        raise Unproved(f"it multiplies with {other.op}")
+
+    def stack_like(result: Tensor, transposed: bool = False) -> Stack:
+        def stack(array: np.ndarray, probe: Probe) -> np.ndarray:
+            array = array.swapaxes(-1, -2) if transposed else array
+            whole = np.broadcast_to(array, (*probe.shape(result)[:-2], *array.shape[-2:]))
+            return whole.reshape(-1, *array.shape[-2:])
+
+        return stack
+
+    scores, context = product.outputs[0], mix.outputs[0]
+    operands = [Slot(product, 0), Slot(product, 1), Slot(mix, 1)]
+    stacks = [stack_like(scores), stack_like(scores, True), *[stack_like(context)] * 2]
+    core = Core([product], operands, stacks, scale=1.0)
+    weights = _Scores(bench, core).follow(scores, mix)
+    if weights is not mix.inputs[0] or not _is_same_stack(bench, scores, context, 1):
+        raise Unproved("its weights do not multiply the values from the left, head by head")
+    core.nodes.append(mix)
+    return core
+
+
+def _is_same_stack(bench: Bench, first: Tensor, second: Tensor, axes: int = 2) -> bool:
+    """Whether two tensors are as many matrices, which agree in their rows, or in both axes."""
+    forms = (
+        [(math.prod(shape[:-2]), shape[-2:][:axes]) for shape in map(probe.shape, (first, second))]
+        for probe in bench.pair
+    )
+    return all(one == other for one, other in forms)
+
+
+class _Scores:
+    """Follows the scores forwards, and notes in a Core what is done to them."""
+
+    def __init__(self, bench: Bench, core: Core) -> None:
+        self.bench, self.core = bench, core
+        self.is_normalized = False
+
+    def follow(self, tensor: Tensor, mix: Node) -> Tensor:
+        """Returns the weights."""
+        while True:
+            if tensor.is_output or tensor in self.bench.changed:
+                raise Unproved(f"'{tensor.name}' inside it is rounded, or is an output")
+            readers = value_readers(tensor)
+            if readers == [mix] and self.is_normalized:
+                return tensor
+            if self.is_normalized and (pair := self._nan_to_zero(tensor, readers)):
+                readers = pair
+            elif len(readers) != 1:
+                raise Unproved("its scores are read elsewhere")
+            elif not self._take(readers[0], tensor):
+                raise Unproved(f"the fused op has nothing like its {readers[0].op} node")
+            self.core.nodes += readers
+            if not _is_same_stack(self.bench, tensor, tensor := readers[-1].outputs[0]):
+                raise Unproved("its scores are rearranged")
+
+    def _nan_to_zero(self, tensor: Tensor, readers: list[Node]) -> list[Node] | None:
+        """Where(IsNaN(x), 0, x), for a query that sees nothing. The op gives zeros there too."""
+        pair = sorted(readers, key=lambda node: node.op)
+        if [node.op for node in pair] != ["IsNaN", "Where"]:
+            return None
+        condition, replacement, kept = pair[1].inputs
+        is_exact = condition is pair[0].outputs[0] and kept is tensor
+        return pair if is_exact and number(self.bench, replacement) == 0 else None
+
+    def _take(self, node: Node, tensor: Tensor) -> bool:
+        bench, core = self.bench, self.core
+        if is_view(bench, node) or (node.is_op("Dropout") and self._is_idle_dropout(node)):
+            return True
+        if self.is_normalized or node.domain or node.inputs.count(tensor) != 1:
+            return False
+        if scaled := scaling(bench, node):
+            self._scale(scaled[1])
+            return True
+        position = node.inputs.index(tensor)
+        if node.op == "Tanh" and not core.softcap and not core.terms:
+            core.softcap = 1.0
+        elif node.op == "Add":
+            core.terms.append((Term(Feed(Slot(node, 1 - position)), "add"), tensor))
+        elif node.op == "Where" and position and self._is_hiding(node.inputs[3 - position]):
+            use: Any = "keep" if position == 1 else "hide"
+            core.terms.append((Term(Feed(Slot(node, 0)), use), tensor))
+        elif node.op == "Max" and len(node.inputs) == 2:  # a floor, which keeps the scores finite
+            return self._is_hiding(node.inputs[1 - position])
+        elif node.op == "Softmax":
+            rank = len(bench.pair[0].shape(tensor))
+            axis = node.attrs.get("axis", -1 if bench.model.opset >= 13 else 1)
+            self.is_normalized = axis in (-1, rank - 1)
+            return self.is_normalized
+        else:
+            return False
+        return True
+
+    def _scale(self, factor: float) -> None:
+        """cap × tanh(x / cap), multiplied, is the same with the cap and x both multiplied."""
+        core = self.core
+        core.scale, core.softcap = core.scale * factor, core.softcap * factor
+        core.terms = [(t._replace(factor=t.factor * factor), scores) for t, scores in core.terms]
+
+    def _is_hiding(self, tensor: Tensor) -> bool:
+        """Far enough down to stay hidden if the scale comes later."""
+        value = number(self.bench, tensor)
+        return value is not None and value <= 9 * HIDDEN
+
+    def _is_idle_dropout(self, node: Node) -> bool:
+        training = node.input(2)
+        return training is None or number(self.bench, training) == 0

@@ -1,0 +1,74 @@
+"""What the plan says of each attention."""
+
+from dataclasses import dataclass, field
+from typing import Any, Literal, NamedTuple
+
+import numpy as np
+
+from onnxq.graph import Node, Tensor
+from onnxq.rewriter.targets.attention import AttentionForm
+
+
+class Unproved(Exception):
+    """Why a part of a graph cannot be taken for what it seems to be."""
+
+
+class Step(NamedTuple):
+    """One node that brings a tensor into the form that the op takes, or back from it."""
+
+    kind: Literal["transpose", "reshape", "squeeze", "unsqueeze", "take", "cast", "repeat"]
+    # A permutation, a shape, an axis, a (stop, step) on the last axis, a type, or a node that is
+    # applied again with another first input.
+    argument: Any
+
+
+class Slot(NamedTuple):
+    """One of a node's inputs. It names a value even after a rounding has been put there."""
+
+    node: Node
+    position: int
+
+    @property
+    def tensor(self) -> Tensor:
+        return self.node.inputs[self.position]
+
+
+class Feed(NamedTuple):
+    source: Slot
+    steps: tuple[Step, ...] = ()
+
+
+class Term(NamedTuple):
+    """Something added to the scores, or a condition under which they are kept or hidden."""
+
+    feed: Feed
+    use: Literal["add", "keep", "hide"]
+    factor: float = 1.0
+
+
+@dataclass(frozen=True, eq=False)
+class FusedAttention:
+    layer: int | None
+    node: Node  # the attention node, or the product of the weights with the values
+    op: str  # "Attention" or "GroupQueryAttention"
+    form: AttentionForm
+    dtype: np.dtype
+    feeds: dict[str, Feed]  # by the names of the op's inputs
+    gains: dict[str, np.ndarray]
+    bias: list[Term]
+    # The (node, output index) that the op's outputs replace: the context, then any presents.
+    results: list[tuple[Node, int]]
+    result_steps: tuple[Step, ...] = ()
+
+
+@dataclass(frozen=True, eq=False)
+class LeftAttention:
+    layer: int | None
+    node: Node
+    reason: str
+
+
+@dataclass(frozen=True)
+class AttentionPlan:
+    fused: list[FusedAttention] = field(default_factory=list)
+    left: list[LeftAttention] = field(default_factory=list)

@@ -1,0 +1,194 @@
+"""Find out what the terms added to the scores mean.
+
+They become the op's `causal`, `window` and `mask` only if they hide the same slots on every probe.
+One probe is longer than any length that the graph's constants could make special. Any other terms
+are passed as the op's bias.
+"""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from functools import reduce
+
+import numpy as np
+
+from onnxq.graph import Tensor
+from onnxq.rewriter.plan.attention.arms import Context
+from onnxq.rewriter.plan.attention.cores import HIDDEN, Core
+from onnxq.rewriter.plan.attention.data import Feed, Slot, Step, Term, Unproved
+from onnxq.rewriter.plan.attention.probes import Bench, Probe, Sizes, is_mask
+
+# A step, a prompt and a further prompt, with each kind of padding as the first row.
+_SIZES = (Sizes(1, 1, 9), Sizes(4, 6, 0), Sizes(4, 1, 0), Sizes(4, 8, 13), Sizes(4, 1, 14))
+_LONG_TOKENS = 3  # Probe gives such a batch a whole first row
+_MARGIN = 40
+_SMALL_CONSTANT = 8  # elements; a larger one is a table, such as a ready-made triangle
+_ENDLESS = 2**31 - 1
+_COMPARISONS = ("Less", "LessOrEqual", "Greater", "GreaterOrEqual", "Equal", "Clip", "Min", "Max")
+
+
+@dataclass(frozen=True)
+class Visibility:
+    causal: bool = False
+    window: int = 0
+    mask: Feed | None = None
+    bias: list[Term] = field(default_factory=list)
+
+
+class Masks:
+    """Remembers its verdicts, since the layers of a model share their masks."""
+
+    def __init__(self, bench: Bench) -> None:
+        self._bench = bench
+        self._verdicts: dict[tuple[object, ...], Visibility | None] = {}
+
+    def read(self, core: Core, context: Context, past: Tensor | None) -> Visibility:
+        terms = [self._with_four_axes(term, scores, context, past) for term, scores in core.terms]
+        hiding = [term for term in terms if self._only_hides(term)]
+        if not hiding:
+            return Visibility(core.causal, core.window, bias=terms)
+        forms = [(t.feed.source.tensor, t.feed.steps, t.use, t.factor) for t in hiding]
+        key = (*forms, core.causal, past is None)
+        if key not in self._verdicts:
+            try:
+                self._verdicts[key] = self._meaning(hiding, core.causal, context, past)
+            except Unproved:
+                self._verdicts[key] = None
+        proved = self._verdicts[key]
+        if proved is None:
+            return Visibility(core.causal, bias=terms)
+        rest = [term for term in terms if term not in hiding]
+        return Visibility(proved.causal, proved.window, proved.mask, rest)
+
+    def _with_four_axes(
+        self, term: Term, scores: Tensor | None, context: Context, past: Tensor | None
+    ) -> Term:
+        """As [batch or 1, heads or 1, tokens or 1, slots]."""
+        options = set()
+        for probe in self._bench.pair:
+            batch, tokens = context.rows(probe)
+            whole = (batch, context.heads, tokens, tokens + (probe.shape(past)[2] if past else 0))
+            blank = np.broadcast_to(0, probe.shape(term.feed.source.tensor))
+            shape = probe.stepped(blank, term.feed.steps).shape
+            is_plain = scores is None or probe.shape(scores) == whole or set(shape[:-2]) <= {1}
+            if shape[-1:] != whole[-1:]:
+                raise Unproved("its mask does not have a column for each slot")
+            if is_plain:
+                extra = len(shape) - 4
+                options.add((Step("squeeze", 0),) * extra + (Step("unsqueeze", 0),) * -extra)
+            elif shape[:-2] == (batch * context.heads,):
+                options.add((Step("unsqueeze", 0), Step("reshape", (-1, context.heads, 0, 0))))
+            else:
+                options.add(None)
+        if len(options) > 1 or None in options:
+            raise Unproved("its mask is not laid out by batch, head, token and slot")
+        return term._replace(feed=Feed(term.feed.source, (*term.feed.steps, *options.pop())))
+
+    def _only_hides(self, term: Term) -> bool:
+        if term.feed.source.tensor in self._bench.data:
+            return False
+        try:
+            _kept(term, self._bench.pair[0])
+        except Unproved:
+            return False
+        return True
+
+    def _meaning(
+        self, terms: Sequence[Term], causal: bool, context: Context, past: Tensor | None
+    ) -> Visibility | None:
+        bench = self._bench
+        behind = {t: None for term in terms for t in bench.behind(term.feed.source.tensor)}
+        inputs = [tensor for tensor in bench.inputs if tensor in behind]
+        if len(inputs) > 1 or not all(map(_is_padding_mask, inputs)):
+            return None
+        mask = inputs[0] if inputs else None
+        probes = [*bench.pair, *map(bench.probe, _SIZES), *self._long_probes(list(behind), past)]
+        trials = [_Trial(probe, terms, causal, mask, context, past) for probe in probes]
+        window = max(trial.window() for trial in trials)
+        # With one token at a time, a causal mask cannot be told from none. Both are then right.
+        options = [(True, window), (False, 0)][:: 1 if past or causal or window else -1]
+        for is_causal, size in options:
+            if all(trial.shows(is_causal, size) for trial in trials):
+                return Visibility(is_causal, size, mask and _mask_feed(mask))
+        return None
+
+    def _long_probes(self, behind: list[Tensor], past: Tensor | None) -> list[Probe]:
+        bench, first = self._bench, self._bench.pair[0]
+        numbers, tables = set(), set()
+        for tensor in filter(bench.model.constants.is_fixed, behind):
+            dtype, shape = first.type(tensor)
+            if np.prod(shape) > _SMALL_CONSTANT:
+                tables.add((max(shape), np.prod(shape) > max(shape)))
+            elif dtype.kind in "iu":
+                numbers.update(abs(value) for value in first.value(tensor).ravel().tolist())
+            elif any(reader.op in _COMPARISONS for reader in tensor.outputs):
+                numbers.update(first.value(tensor).ravel().tolist())
+        reach = 2 * int(sum(value for value in numbers if 0 < value < _ENDLESS)) + _MARGIN
+        # The graph itself takes nothing longer than a table, and a square one is tried whole.
+        lengths = {*tables} | ({(reach, False)} if all(reach < n for n, _ in tables) else set())
+        is_growing = past is not None and not isinstance(past.shape[2], int)
+        probes = []
+        for total, is_square in sorted(lengths):
+            tokens = _LONG_TOKENS if is_growing and not is_square else total
+            probes.append(bench.probe(Sizes(2, int(tokens), int(total - tokens))))
+        return probes
+
+
+def _is_padding_mask(tensor: Tensor) -> bool:
+    """A float might mean more than yes or no."""
+    return is_mask(tensor) and len(tensor.shape) == 2 and tensor.dtype.kind in "iub"
+
+
+def _mask_feed(mask: Tensor) -> Feed:
+    reader = mask.outputs[0]
+    is_taken = mask.dtype in (np.int64, np.int32, bool)
+    steps = () if is_taken else (Step("cast", np.dtype(bool)),)
+    return Feed(Slot(reader, reader.inputs.index(mask)), steps)
+
+
+def _kept(term: Term, probe: Probe) -> np.ndarray:
+    """Where a term leaves the scores as they are. Everywhere else it must hide them."""
+    values = probe.fed(term.feed)
+    if term.use != "add":
+        return (values != 0) == (term.use == "keep")
+    kept = values == 0
+    if not np.all(kept | (values <= HIDDEN / term.factor)):
+        raise Unproved("it does more than hide")
+    return kept
+
+
+class _Trial:
+    """What the graph lets each query see on one probe."""
+
+    def __init__(
+        self,
+        probe: Probe,
+        terms: Sequence[Term],
+        causal: bool,
+        mask: Tensor | None,
+        context: Context,
+        past: Tensor | None,
+    ) -> None:
+        self.seen = reduce(np.logical_and, (_kept(term, probe) for term in terms))
+        start, total = probe.shape(past)[2] if past else 0, self.seen.shape[-1]
+        batch, tokens = context.rows(probe)
+        self.real = np.ones((1, total), bool) if mask is None else probe.value(mask) != 0
+        if total != start + tokens or (mask and self.real.shape != (batch, total)):
+            raise Unproved("the mask is not as wide as the cache")
+        self.start = start
+        self.age = np.arange(start, total)[:, None] - np.arange(total)  # of each slot to each query
+        if causal:
+            self.seen = self.seen & (self.age >= 0)
+
+    def window(self) -> int:
+        """How many slots the first row's last query sees, if that is not all that it could."""
+        count = int(self.seen[0, 0, -1].sum())
+        return count if self.real[0].all() and count < self.seen.shape[-1] else 0
+
+    def shows(self, causal: bool, window: int) -> bool:
+        expected = self.real[:, None, None, :]
+        if causal:
+            expected = expected & (self.age >= 0) & (self.age < (window or _ENDLESS))
+        # Padding that sees nothing gets a result that means nothing, and graphs differ in it.
+        is_blind = ~expected.any(-1, keepdims=True) | ~self.seen.any(-1, keepdims=True)
+        is_padding = ~self.real[:, None, self.start :, None]
+        return bool(np.all((self.seen == expected) | (is_blind & is_padding)))

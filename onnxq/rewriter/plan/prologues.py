@@ -1,0 +1,87 @@
+"""Decide which norms go into the products that read them.
+
+A norm goes if planned products read its output, perhaps reshaped, and nothing else reads more than
+its shape. It stays if its output or a value inside it is rounded or is a graph output.
+"""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+
+from onnxq.graph import Model, Node, Tensor, Use
+from onnxq.graph.ir import producer
+from onnxq.rewriter.plan.edges import RoundedEdge, is_read_alike
+from onnxq.rewriter.plan.norms import Norm, find_norm
+
+_VIEWS = ("Reshape", "Flatten")
+
+
+@dataclass(frozen=True, eq=False)
+class FusedNorm:
+    norm: Norm
+    products: list[Node]
+
+
+def plan_prologues(
+    model: Model, uses: Sequence[Use], edges: Mapping[Tensor, RoundedEdge]
+) -> list[FusedNorm]:
+    """`uses` are the products that can have a prologue."""
+    planned = {use.node: use for use in uses}
+    fused = []
+    for output, use in {_unviewed(use.input): use for use in uses}.items():
+        assert use.dtype is not None
+        products = _only_products(output, planned, edges)
+        norm = products and find_norm(model, output, use.dtype)
+        if not products or not norm or not _is_private(norm, edges):
+            continue
+        if all(_has_width(norm, planned[product]) for product in products):
+            fused.append(FusedNorm(norm, products))
+    return fused
+
+
+def _unviewed(tensor: Tensor) -> Tensor:
+    while (node := producer(tensor)) and node.is_op(*_VIEWS):
+        tensor = node.inputs[0]
+    return tensor
+
+
+def _only_products(
+    tensor: Tensor, planned: Mapping[Node, Use], edges: Mapping[Tensor, RoundedEdge]
+) -> list[Node] | None:
+    """The products that read a tensor or its views, or None if its values go elsewhere too."""
+    if tensor.is_output or tensor in edges:
+        return None
+    products = []
+    for node in tensor.outputs:
+        if node in planned and planned[node].input is tensor and node.inputs.count(tensor) == 1:
+            products.append(node)
+        elif node.is_op(*_VIEWS):
+            further = _only_products(node.outputs[0], planned, edges)
+            if further is None:
+                return None
+            products += further
+        elif not node.is_op("Shape", "Size"):
+            return None
+    return products
+
+
+def _is_private(norm: Norm, edges: Mapping[Tensor, RoundedEdge]) -> bool:
+    if norm.skip:
+        statistics = norm.skip.outputs[1:3]
+        inside = [t for node in norm.nodes for t in node.outputs[:1]]
+        if any(tensor.outputs or tensor.is_output for tensor in statistics):
+            return False
+        # The norm reads the sum inside the node, where it is never rounded.
+        if edges.keys() & norm.skip.outputs[3:]:
+            return False
+    else:
+        inside = [tensor for node in norm.nodes for tensor in node.outputs]
+    if any(tensor.is_output or tensor in edges for tensor in inside):
+        return False
+    return bool(norm.skip) or is_read_alike(edges.get(norm.input), norm.nodes)
+
+
+def _has_width(norm: Norm, use: Use) -> bool:
+    """Whether the product's rows are the norm's, which a view might have regrouped."""
+    widths = {*norm.gain.shape, *norm.shift.shape, *(norm.input.shape or ())[-1:]}
+    known = {width for width in widths if isinstance(width, int)}
+    return known == {use.k} or (not known and use.input is norm.output)

@@ -1,0 +1,71 @@
+"""Add an `ai.onnxq` node, with the function that stock ONNX Runtime runs in its place."""
+
+import hashlib
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+import onnx
+from onnx import helper, numpy_helper
+
+from onnxq.graph import Graph, Model, Tensor, Variable, node_to_proto
+from onnxq.graph.edit import Builder
+from onnxq.graph.products import DOMAIN
+
+Inputs = dict[str, Tensor | None]
+Body = Callable[[Builder, dict[str, Any]], Sequence[Tensor]]
+
+
+class _BodyBuilder(Builder):
+    """Builds a function's nodes. A function has its own names, and no initializers."""
+
+    def __init__(self, model: Model) -> None:
+        super().__init__(model, Graph(onnx.GraphProto(), None), "")
+        self._count = 0
+
+    def fresh_name(self, word: str) -> str:
+        self._count += 1
+        return f"{word.lower()}{self._count}"
+
+    def constant(self, values: np.ndarray) -> Tensor:
+        return self.op("Constant", value=numpy_helper.from_array(values))
+
+
+def call(
+    b: Builder,
+    op: str,
+    inputs: Inputs,
+    attrs: dict[str, Any],
+    types: Sequence[np.dtype],
+    body: Body | None,
+    variant: object = None,
+) -> list[Tensor]:
+    """Add a node with outputs of these types, and its function if the model lacks it.
+
+    `variant` is whatever else the body depends on.
+    """
+    node = b.node(op, list(inputs.values()), len(types), DOMAIN, **attrs)
+    for output, dtype in zip(node.outputs, types, strict=True):
+        output.dtype, output.declare = dtype, True
+    if body is None:
+        return list(node.outputs)
+    # A body is written for one signature, so that it needs no branches. Overloads tell them apart.
+    present = [name for name, tensor in inputs.items() if tensor]
+    signature = repr((present, sorted(attrs.items()), types[0].name, variant, b.opset))
+    node.overload = hashlib.sha256(signature.encode()).hexdigest()[:12]
+    key = (DOMAIN, op, node.overload)
+    if key not in b.model.functions:
+        inner = _BodyBuilder(b.model)
+        outputs = body(inner, {name: tensor and Variable(name) for name, tensor in inputs.items()})
+        domains = sorted({"", *(inner_node.domain for inner_node in inner.graph.nodes)})
+        b.model.functions[key] = helper.make_function(
+            DOMAIN,
+            op,
+            list(inputs)[: len(node.inputs)],
+            [output.name for output in outputs],
+            [node_to_proto(inner_node) for inner_node in inner.graph.nodes],
+            [helper.make_opsetid(domain, b.model.opsets[domain]) for domain in domains],
+            attributes=sorted(attrs),
+            overload=node.overload,
+        )
+    return list(node.outputs)

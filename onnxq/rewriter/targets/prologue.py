@@ -1,0 +1,31 @@
+"""What a product does to its input first: a norm, a gain and a shift. See docs/ops.md."""
+
+from dataclasses import dataclass
+
+import numpy as np
+
+from onnxq.graph import Tensor
+from onnxq.graph.edit import Builder
+
+
+@dataclass(frozen=True)
+class Prologue:
+    norm: str = ""  # or "rms" or "layer"
+    epsilon: float = 0.0
+    gain: Tensor | None = None  # float32, like the shift
+    shift: Tensor | None = None
+
+
+def apply_prologue(b: Builder, x: Tensor, dtype: np.dtype, prologue: Prologue) -> Tensor:
+    """With standard ops, in the spelling that ONNX Runtime's optimizer makes one node of."""
+    x = b.cast(x, dtype, np.float32)
+    if prologue.norm == "layer":
+        x = b.op("Sub", x, b.reduce_last("ReduceMean", x))
+    if prologue.norm:
+        mean_square = b.reduce_last("ReduceMean", b.op("Pow", x, 2.0))
+        x = b.op("Div", x, b.op("Sqrt", b.op("Add", mean_square, prologue.epsilon)))
+    if prologue.gain:
+        x = b.op("Mul", x, prologue.gain)
+    if prologue.shift:
+        x = b.op("Add", x, prologue.shift)
+    return b.cast(x, np.float32, dtype)
