@@ -185,8 +185,8 @@ def attention(
 
 
 def greedy(logits: torch.Tensor) -> torch.Tensor:
-    """The first largest column of each row, or -1 if the row holds a NaN."""
-    return logits.argmax(-1).masked_fill(logits.isnan().any(-1), -1)
+    """The first largest column of each row, or -1 if the largest value is not finite."""
+    return logits.argmax(-1).masked_fill(~logits.amax(-1).isfinite(), -1)
 
 
 def quantize_dequantize(

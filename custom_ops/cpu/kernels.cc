@@ -85,7 +85,8 @@ constexpr size_t kScratchAlignment = 64;
 }  // namespace
 
 // Aligned by hand: the aligned allocators bypass malloc's fast per-thread cache.
-Scratch::Scratch(size_t bytes) : allocation_(new unsigned char[bytes + kScratchAlignment]) {
+Scratch::Scratch(size_t bytes)
+    : allocation_(bytes > 0 ? new unsigned char[bytes + kScratchAlignment] : nullptr) {
   data = allocation_ + -reinterpret_cast<uintptr_t>(allocation_) % kScratchAlignment;
 }
 

@@ -110,7 +110,7 @@ typedef struct {
   OnnxqCache cache;
 } OnnxqAttention;
 
-/* Greedy: the column of each row's largest value. */
+/* Greedy: the column of each row's first largest value; -1 if that is a NaN or infinite. */
 typedef struct {
   size_t size;
   const void* logits; /* [rows, columns] */

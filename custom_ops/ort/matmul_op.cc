@@ -95,7 +95,7 @@ OnnxqMatMul read_product(const Attributes& attributes, OnnxqType type, int32_t b
   require(widths.size() != 1 && widths.size() <= ONNXQ_MAX_OUTPUTS &&
               std::count(widths.begin(), widths.end(), 0) == 0,
           "split must hold two or three positive widths");
-  if (widths.empty()) widths = {op.gate == ONNXQ_GATE_NONE ? op.weight.n : op.weight.n / 2};
+  if (widths.empty()) widths.push_back(op.gate == ONNXQ_GATE_NONE ? op.weight.n : op.weight.n / 2);
   require(attributes.output_count() == widths.size(),
           "the node must have one output, or one for each width of split");
   std::copy(widths.begin(), widths.end(), op.widths);

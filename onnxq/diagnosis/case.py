@@ -122,7 +122,7 @@ def _logits(
         if "edges" in traits:
             row[0 if i % 2 else -1] = 1
         if "infinity" in traits:
-            row[places if i % 2 else slice(None)] = np.inf if i % 2 else -np.inf
+            row[slice(None) if i % 3 == 2 else places] = np.inf if i % 3 == 1 else -np.inf
         if "nan" in traits and i % 4 < 3:
             row[(places[0], 0, -1)[i % 4]] = np.nan
     return logits

@@ -22,7 +22,7 @@ def outputs(case: Case, inputs: dict[str, Any]) -> list[np.ndarray]:
             return attention.outputs(case, inputs)
         if case.op == "Greedy":
             logits = inputs["logits"]
-            return [np.where(np.isnan(logits).any(-1), -1, logits.argmax(-1)).astype(np.float32)]
+            return [np.where(np.isfinite(logits.max(-1)), logits.argmax(-1), -1).astype(np.float32)]
         if case.op == "QuantizeDequantize":
             result = _rounded(inputs["X"], case.attributes)
         elif case.op.endswith("MatMul"):

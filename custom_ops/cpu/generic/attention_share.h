@@ -60,19 +60,16 @@ struct Share {
     return {first, end};
   }
 
-  // Calls use(query, values) for each query, times the scale.
-  template <class Use>
-  ONNXQ_INLINE void read_queries(Use use) const {
-    float values[kLargestHead];
+  // Writes each query, times the scale, `stride` apart.
+  void read_queries(float* values, int stride) const {
     const int size = op.head_size;
     const float scale = op.scale;
     for (int query = 0; query < queries;) {
       const TokenReader reader(op, batch, token(query));
       const int64_t end = (kv_head + 1) * group();
-      for (int64_t h = head(query); h < end && query < queries; ++h, ++query) {
+      for (int64_t h = head(query); h < end && query < queries; ++h, ++query, values += stride) {
         reader.query(h, values);
         for (int i = 0; i < size; ++i) values[i] *= scale;
-        use(query, values);
       }
     }
   }

@@ -129,11 +129,10 @@ struct Int8Rows {
 void read_rows(const OnnxqAttention& op, const uint8_t* rows, int count, float* values,
                int stride) {
   const int size = op.head_size, bytes = cache_row_bytes(op);
+  if (op.cache != ONNXQ_CACHE_INT8) {
+    return read_floats(rows, cache_float_type(op), 0, size, values, {count, stride, size});
+  }
   for (; count > 0; --count, rows += bytes, values += stride) {
-    if (op.cache != ONNXQ_CACHE_INT8) {
-      read_floats(rows, cache_float_type(op), 0, size, values);
-      continue;
-    }
     const float scale = cache_scale(load<uint32_t>(rows + size));
     int i = 0;
     for (; i + kLanes <= size; i += kLanes) store(values + i, Int8Rows::read(rows, i) * scale);

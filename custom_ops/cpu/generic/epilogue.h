@@ -18,21 +18,29 @@ ONNXQ_INLINE void add_to(float* __restrict sums, const float* __restrict values,
   for (int i = 0; i < count; ++i) sums[i] += values[i];
 }
 
+// Leaves each row's results at its start. It takes whole vectors, whatever the patch's width.
 template <OnnxqGate kGate>
-void gate_pairs(const float* __restrict sums, int pairs, float* __restrict gated) {
-  for (int i = 0; i < pairs; ++i) gated[i] = apply_gate(kGate, sums[2 * i]) * sums[2 * i + 1];
+void gate_pairs(const Patch& patch, float* sums) {
+  for (int first = 0; 2 * first < patch.columns; first += kLanes) {
+    for (float* row = sums; row != sums + patch.rows * kSpan; row += kSpan) {
+      const float* pairs = row + 2 * first;
+      float gated[kLanes];
+      ONNXQ_NO_UNROLL
+      for (int i = 0; i < kLanes; ++i)
+        gated[i] = apply_gate(kGate, pairs[2 * i]) * pairs[2 * i + 1];
+      store(row + first, load<Floats>(gated));
+    }
+  }
 }
 
-void write_gated(const OnnxqMatMul& op, const Patch& patch, const float* sums) {
+void write_gated(const OnnxqMatMul& op, const Patch& patch, float* sums) {
   const auto gate = op.gate == ONNXQ_GATE_SILU   ? gate_pairs<ONNXQ_GATE_SILU>
                     : op.gate == ONNXQ_GATE_GELU ? gate_pairs<ONNXQ_GATE_GELU>
                                                  : gate_pairs<ONNXQ_GATE_GELU_TANH>;
-  float gated[kSpan / 2];
-  for (int row = 0; row < patch.rows; ++row) {
-    gate(sums + row * kSpan, patch.columns / 2, gated);
-    write_floats(gated, patch.columns / 2, op.outputs[0], op.type,
-                 (patch.first_row + row) * op.widths[0] + patch.first_column / 2);
-  }
+  gate(patch, sums);
+  write_floats(sums, patch.columns / 2, op.outputs[0], op.type,
+               patch.first_row * op.widths[0] + patch.first_column / 2,
+               {patch.rows, kSpan, op.widths[0]});
 }
 
 void write_split(const OnnxqMatMul& op, const Patch& patch, const float* sums) {
@@ -41,10 +49,21 @@ void write_split(const OnnxqMatMul& op, const Patch& patch, const float* sums) {
     const int64_t first = larger(start, patch.first_column);
     const int64_t count = smaller(start + op.widths[i], patch.first_column + patch.columns) - first;
     if (count <= 0) continue;
-    for (int row = 0; row < patch.rows; ++row) {
-      write_floats(sums + row * kSpan + (first - patch.first_column), count, op.outputs[i], op.type,
-                   (patch.first_row + row) * op.widths[i] + (first - start));
-    }
+    write_floats(sums + (first - patch.first_column), count, op.outputs[i], op.type,
+                 patch.first_row * op.widths[i] + (first - start),
+                 {patch.rows, kSpan, op.widths[i]});
+  }
+}
+
+// A patch's rows are short and far apart, which no hardware prefetcher follows.
+ONNXQ_INLINE void prefetch_patch(const OnnxqMatMul& op, const Patch& patch) {
+  const int gated = op.gate != ONNXQ_GATE_NONE, bytes = type_bytes(op.type);
+  const int64_t column = patch.first_column >> gated, length = (patch.columns >> gated) * bytes;
+  if (column >= op.widths[0]) return;
+  for (int64_t row = patch.first_row; row < patch.first_row + patch.rows; ++row) {
+    const int64_t offset = (row * op.widths[0] + column) * bytes;
+    prefetch(address_of(op.outputs[0]) + offset, length);
+    if (op.residual) prefetch(address_of(op.residual) + offset, length);
   }
 }
 

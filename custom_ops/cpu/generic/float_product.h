@@ -80,7 +80,7 @@ struct FloatKernels : FloatTiles {
       for (int run = 0; run < chunk.block_size; run += kRun) {
         prefetch(ahead, kLanes * kRunBytes);
         for_each_element(codes, chunk.codes.stride, affine.zero,
-                         [&](int i, Floats w) __attribute__((always_inline)) {
+                         [&](int i, Floats w) ONNXQ_INLINE_LAMBDA {
                            ONNXQ_UNROLL
                            for (int row = 0; row < kHeight; ++row) {
                              Floats& sum = partial[row][i % kChains];
@@ -109,7 +109,7 @@ struct FloatKernels : FloatTiles {
       for (int run = 0; run < chunk.block_size; run += kRun) {
         for_each_element(codes, chunk.codes.stride, chunk.affines[block].zero,
                          [=](int i, Floats w)
-                             __attribute__((always_inline)) { out[i * kStrips] = w * scale; });
+                             ONNXQ_INLINE_LAMBDA { out[i * kStrips] = w * scale; });
         codes += kRunBytes;
         out += kRun * kStrips;
       }

@@ -1,4 +1,4 @@
-// Greedy: the column of each row's first largest value.
+// Greedy: the column of each row's first largest value, or -1 if that is not finite.
 #pragma once
 
 #include "elements.h"
@@ -26,7 +26,7 @@ int64_t pick_in_row(const OnnxqGreedy& op, int64_t row) {
       pick = first + i;
     }
   }
-  return pick;
+  return __builtin_isinf(best) ? -1 : pick;
 }
 
 void run_greedy(const OnnxqGreedy& op, const ThreadPool& pool) {

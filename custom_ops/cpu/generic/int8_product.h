@@ -8,11 +8,15 @@
 namespace onnxq::cpu {
 namespace {
 
+// Added to code - zero, so that 4-bit codes stay unsigned.
+constexpr int kCodeOffset = 16;
+
 template <int kBlock>
 struct RoundedBlock {
   int8_t codes[kBlock];
   float step;
   float negated_sum;
+  int32_t offset_sum;  // times kCodeOffset
 };
 
 // The absolute maximum is taken on the bits, where NaN is largest and so reaches the step.
@@ -50,13 +54,9 @@ ONNXQ_INLINE void round_block(const float* values, RoundedBlock<kBlock>& block) 
                                      b[8], b[10], b[12], b[14], b[9], b[11], b[13], b[15]};
     store(block.codes + first, kBits == 4 ? in_nibble_order : b);
   }
-  block.negated_sum = -reduce_lanes<Ints4>(sum, [](Ints4 a, Ints4 b) { return a + b; });
-}
-
-ONNXQ_INLINE Floats add_block(Floats total, Ints products, const Affine& affine, Floats step,
-                              Floats negated_sum) {
-  const Floats centered = multiply_add(affine.zero, negated_sum, to_floats(products));
-  return multiply_add(centered, affine.scale * step, total);
+  const int32_t negated = -reduce_lanes<Ints4>(sum, [](Ints4 a, Ints4 b) { return a + b; });
+  block.negated_sum = negated;
+  block.offset_sum = negated * kCodeOffset;
 }
 
 template <int kBits, int kBlock>
@@ -66,6 +66,9 @@ struct Int8Kernels {
   // Where sums are narrow, an 8-bit code is multiplied as two planes: its low and high nibbles.
   static constexpr int kPlanes = kBits == 8 && kNarrowSums ? 2 : 1;
   static constexpr bool kRecentered = kBits == 8 && kSignedCodes;
+  // Where sums are wide, a panel holds code - zero + kCodeOffset. What must then be taken off is
+  // the same in every lane, and the sums start from it, which spares a multiply-add a block.
+  static constexpr bool kCenteredPanel = kBits == 4 && !kNarrowSums;
   static constexpr int kRows = kTileRows;
   static constexpr int kStrips = kTileVectors / kPlanes;
   static constexpr int kDepth = smaller(kChunk, kPanelBytes / (kTileVectors * kLanes));
@@ -84,20 +87,25 @@ struct Int8Kernels {
     for (int b = 0; b < blocks; ++b) round_block<kBits>(values + b * kBlock, packed[b * rows]);
   }
 
-  // Calls use(step, plane, codes) for a run of a strip, with codes as `dot` takes them.
+  // Calls use(step, plane, codes) for word i of a run, with codes as `dot` takes them.
+  template <class Use>
+  static ONNXQ_INLINE void split_word(int i, Words word, Use use) {
+    if (kBits == 8 && kPlanes == 1) {
+      use(i, 0, kRecentered ? word ^ 0x80808080 : word);
+    } else {
+      use(kBits == 4 ? 2 * i : i, 0, nibbles(word, 0));
+      use(kBits == 4 ? 2 * i + 1 : i, kPlanes - 1, nibbles(word, 1));
+    }
+  }
+
+  // Likewise for a whole run of a strip.
   template <class Use>
   static ONNXQ_INLINE void for_each_step(const uint8_t* codes, int64_t stride, Use use) {
     Words words[4];
     ONNXQ_UNROLL
     for (int i = 0; i < kRunBytes / 4; ++i) {
       if (i % 4 == 0) load_transposed(codes + 4 * i, stride, words);
-      const Words word = words[i % 4];
-      if (kBits == 8 && kPlanes == 1) {
-        use(i, 0, kRecentered ? word ^ 0x80808080 : word);
-      } else {
-        use(kBits == 4 ? 2 * i : i, 0, nibbles(word, 0));
-        use(kBits == 4 ? 2 * i + 1 : i, kPlanes - 1, nibbles(word, 1));
-      }
+      split_word(i, words[i % 4], use);
     }
   }
 
@@ -125,21 +133,22 @@ struct Int8Kernels {
         prefetch(ahead, kLanes * kRunBytes);
         ahead += kLanes * kRunBytes;
         Ints partial[kHeight][kPlanes] = {};
-        for_each_step(codes, stride,
-                      [&](int step, int plane, Words w) __attribute__((always_inline)) {
-                        ONNXQ_UNROLL
-                        for (int row = 0; row < kHeight; ++row) {
-                          partial[row][plane] =
-                              dot(partial[row][plane], w, load_quad(a[row].codes + run + 4 * step));
-                        }
-                      });
+        for_each_step(codes, stride, [&](int step, int plane, Words w) ONNXQ_INLINE_LAMBDA {
+          ONNXQ_UNROLL
+          for (int row = 0; row < kHeight; ++row) {
+            partial[row][plane] =
+                dot(partial[row][plane], w, load_quad(a[row].codes + run + 4 * step));
+          }
+        });
         ONNXQ_UNROLL
         for (int row = 0; row < kHeight; ++row) products[row] += join_planes(partial[row]);
       }
       ONNXQ_UNROLL
       for (int row = 0; row < kHeight; ++row) {
-        totals[row] = add_block(totals[row], products[row], as_multiplied(chunk.affines[block]),
-                                splat(a[row].step), splat(a[row].negated_sum));
+        const Affine affine = as_multiplied(chunk.affines[block]);
+        const Floats centered =
+            multiply_add(affine.zero, splat(a[row].negated_sum), to_floats(products[row]));
+        totals[row] = multiply_add(centered, affine.scale * a[row].step, totals[row]);
       }
     }
     ONNXQ_UNROLL
@@ -151,12 +160,17 @@ struct Int8Kernels {
     Words* out = static_cast<Words*>(panel) + strip * kPlanes;
     const uint8_t* codes = chunk.codes.bytes;
     const int64_t stride = chunk.codes.stride;
-    for (int runs = chunk.blocks * (kBlock / kRun); runs > 0; --runs) {
-      for_each_step(codes, stride,
-                    [out](int step, int plane, Words w)
-                        __attribute__((always_inline)) { out[step * kTileVectors + plane] = w; });
-      codes += kRunBytes;
-      out += kRunSteps * kTileVectors;
+    for (int block = 0; block < chunk.blocks; ++block) {
+      const Ints zero = __builtin_convertvector(chunk.affines[block].zero, Ints);
+      const Words centering = kCenteredPanel ? Words(kCodeOffset - zero) * 0x01010101 : Words{};
+      ONNXQ_NO_UNROLL
+      for (int run = 0; run < kBlock; run += kRun) {
+        for_each_step(codes, stride, [=](int step, int plane, Words w) ONNXQ_INLINE_LAMBDA {
+          out[step * kTileVectors + plane] = w + centering;
+        });
+        codes += kRunBytes;
+        out += kRunSteps * kTileVectors;
+      }
     }
   }
 
@@ -184,7 +198,12 @@ struct Int8Kernels {
       prefetch(ahead.address, kStrips * kLanes * kBlockBytes);
       ahead.address += ahead.bytes_per_block;
 
-      Ints products[kHeight][kStrips] = {};
+      Ints products[kHeight][kStrips];
+      ONNXQ_UNROLL
+      for (int i = 0; i < kHeight * kStrips; ++i) {
+        products[i / kStrips][i % kStrips] =
+            Ints{} + (kCenteredPanel ? a[i / kStrips].offset_sum : 0);
+      }
       ONNXQ_NO_UNROLL
       for (int run = 0; run < kBlock; run += kRun, w += kRunSteps * kTileVectors) {
         if constexpr (kNarrowSums) {
@@ -209,8 +228,10 @@ struct Int8Kernels {
         ONNXQ_UNROLL
         for (int s = 0; s < kStrips; ++s) {
           float* total = sums + row * kSpan + s * kLanes;
-          store(total,
-                add_block(load<Floats>(total), products[row][s], affines[s], step, negated_sum));
+          const Floats product = to_floats(products[row][s]);
+          const Floats centered =
+              kCenteredPanel ? product : multiply_add(affines[s].zero, negated_sum, product);
+          store(total, multiply_add(centered, affines[s].scale * step, load<Floats>(total)));
         }
       }
       reread_memory();

@@ -1,9 +1,9 @@
-// A shortcut for decoding with 4-bit weights and compute=int8.
+// A shortcut for decoding with compute=int8.
 //
 // With very few rows of A, gathering a strip's codes, scales and zeros from many rows of W costs
-// more than multiplying them. Here the lanes run along one row of W instead, which takes only
-// plain loads. A row is covered by long stretches of four vectors of codes, then by short ones of
-// one vector. Any blocks that remain go the usual way.
+// more than multiplying them. Here W is read as it lies, row after row without a pause, in
+// stretches of four vectors. A lane takes a piece of 16 bytes, and a row may end at any lane. A is
+// laid out to match: repeated until it ends where a stretch does.
 #pragma once
 
 #include <utility>
@@ -13,207 +13,193 @@
 namespace onnxq::cpu {
 namespace {
 
-// The elements in a quarter of a vector of codes.
-constexpr int kPiece = 32;
+constexpr int kPieceBytes = 16, kStretchBytes = kLanes * kPieceBytes;
 
 // A stretch of one row of A, in the lanes where its codes will be.
 struct RoundedStretch {
-  Ints quads[kPiece / 4];
+  Ints quads[8];
   Floats step, negated_sum;
 };
 
-// A long stretch is transposed to give each lane a piece; a short one leaves a piece in four lanes.
-template <int kBlock, int kVectors, class Lanes = std::make_integer_sequence<int, kLanes>>
-struct Stretch;
+// Consecutive rows of W, with no gap after a row's zeros, and where their sums go.
+struct RowRun {
+  const uint8_t *codes, *scales, *zeros;
+  float* sums;
+};
 
-template <int kBlock, int kVectors, int... kLane>
-struct Stretch<kBlock, kVectors, std::integer_sequence<int, kLane...>> {
-  static constexpr int kBytes = kVectors * sizeof(Words), kBlocks = 2 * kBytes / kBlock;
+struct RowShape {
+  int64_t pieces;  // in a row; at least kLanes, so that a stretch ends no more than one
+  int scale_bytes;
+};
 
-  static constexpr int first_element(int lane) {
-    return kVectors == 1 ? 8 * lane : kPiece * (lane % 4 * (kLanes / 4) + lane / 4);
+// With one row of A, two runs of W take turns: a core reads two long runs of memory faster than
+// one, since each gets a hardware prefetcher. With more, multiplying is the limit.
+constexpr int runs_at_once(int64_t m) { return m == 1 ? 2 : 1; }
+
+template <int kBits, int kBlock, class Lanes = std::make_integer_sequence<int, kLanes>>
+struct RowKernels;
+
+template <int kBits, int kBlock, int... kLane>
+struct RowKernels<kBits, kBlock, std::integer_sequence<int, kLane...>> {
+  using Int8 = Int8Kernels<kBits, kBlock>;
+  static constexpr int kPiece = kPieceBytes * 8 / kBits, kBlockPieces = kBlock / kPiece;
+  static constexpr int kBlocks = kLanes / kBlockPieces, kZeroBytes = kBlocks * kBits / 8;
+
+  // The vectors are transposed in this order. The two words of a stretch's zeros then alternate
+  // from lane to lane, as a broadcast leaves them.
+  static constexpr int vector_in_lane(int lane) { return lane % 2 * 2 + lane % 4 / 2; }
+  static constexpr int piece_in_lane(int lane) {
+    return vector_in_lane(lane) * (kLanes / 4) + lane / 4;
+  }
+  static constexpr int block_in_lane(int lane) { return piece_in_lane(lane) / kBlockPieces; }
+
+  // From a tile, [block][row], to [stretch][row].
+  static void regroup(const void* tile, int rows, int64_t pieces, RoundedStretch* out) {
+    const auto* blocks = static_cast<const RoundedBlock<kBlock>*>(tile);
+    int64_t first = 0;
+    do {
+      for (int row = 0; row < rows; ++row) *out++ = stretch_at(blocks + row, rows, first, pieces);
+      first = wrapped(first + kLanes, pieces);
+    } while (first != 0);
   }
 
-  static constexpr int block_in_lane(int lane) { return first_element(lane) / kBlock; }
+  static ONNXQ_INLINE uint64_t wrapped(int64_t piece, int64_t pieces) {
+    return piece < pieces ? piece : piece - pieces;
+  }
 
-  // The blocks of this row of A are `stride` apart.
-  static void regroup(const RoundedBlock<kBlock>* blocks, int stride, RoundedStretch& out) {
-    uint8_t pieces[kLanes * kPiece] = {};
-    (memcpy(pieces + kLane * kPiece,
-            blocks[block_in_lane(kLane) * stride].codes + first_element(kLane) % kBlock,
-            8 * kVectors),
-     ...);
+  static ONNXQ_INLINE RoundedStretch stretch_at(const RoundedBlock<kBlock>* blocks, int stride,
+                                                int64_t first, int64_t pieces) {
+    uint8_t codes[kLanes * kPiece];
+    float steps[kLanes];
+    ONNXQ_UNROLL
+    for (int lane = 0; lane < kLanes; ++lane) {
+      const uint64_t piece = wrapped(first + piece_in_lane(lane), pieces);
+      const RoundedBlock<kBlock>& block = blocks[piece / kBlockPieces * stride];
+      memcpy(codes + lane * kPiece, block.codes + piece % kBlockPieces * kPiece, kPiece);
+      steps[lane] = block.step;
+    }
+    RoundedStretch stretch;
     Ints sum{};
     ONNXQ_UNROLL
-    for (int first = 0; first < 2 * kVectors; first += 4) {
+    for (int quad = 0; quad < kPiece / 4; quad += 4) {
       Words quads[4];
-      load_transposed(pieces + 4 * first, kPiece, quads);
+      load_transposed(codes + 4 * quad, kPiece, quads);
       ONNXQ_UNROLL
       for (int i = 0; i < 4; ++i) {
-        out.quads[first + i] = Ints(quads[i]);
+        stretch.quads[quad + i] = Ints(quads[i]);
         sum = dot(sum, Words{} + 0x01010101, Ints(quads[i]));
       }
     }
-    out.step = Floats{blocks[block_in_lane(kLane) * stride].step...};
-    out.negated_sum = to_floats(widen_sums(sum, -1));
+    stretch.step = load<Floats>(steps);
+    stretch.negated_sum = to_floats(widen_sums(sum, -1));
+    return stretch;
   }
 
-  static ONNXQ_INLINE Floats load_scales(const uint8_t* scales, bool are_halves) {
-    const Floats in_order = are_halves ? floats_from_halves(load_start<Halves, 2 * kBlocks>(scales))
-                                       : load_start<Floats, 4 * kBlocks>(scales);
+  static ONNXQ_INLINE Floats load_scales(const uint8_t* scales, int scale_bytes) {
+    const Floats in_order = scale_bytes == 2
+                                ? floats_from_halves(load_start<Halves, 2 * kBlocks>(scales))
+                                : load_start<Floats, 4 * kBlocks>(scales);
     return Floats{in_order[block_in_lane(kLane)]...};
   }
 
   static ONNXQ_INLINE Floats load_zeros(const uint8_t* zeros) {
-    static_assert(kBlocks % 2 == 0, "a stretch's zeros must be whole bytes");
-    constexpr int kWordBytes = smaller(kBlocks / 2, 4);
-    const Words words = {load_start<uint32_t, kWordBytes>(zeros + block_in_lane(kLane) / 8 * 4)...};
-    return to_floats((words >> Words{block_in_lane(kLane) % 8 * 4 ...}) & 15);
+    static_assert(kZeroBytes >= 1 && kZeroBytes <= 8);
+    const Words words = kZeroBytes == 8
+                            ? Words(Longs{} + load<uint64_t>(zeros))
+                            : Words{} + load_start<uint32_t, smaller(kZeroBytes, 4)>(zeros);
+    return to_floats((words >> Words{block_in_lane(kLane) * kBits % 32 ...}) & ((1 << kBits) - 1));
   }
 
+  // What each lane's piece adds to the sum of its row.
   template <int kHeight>
-  static ONNXQ_INLINE void multiply(const uint8_t* codes, const Affine& affine,
-                                    const RoundedStretch* a, Floats (&totals)[kHeight]) {
+  static ONNXQ_INLINE void multiply(const RowRun& w, int scale_bytes, const RoundedStretch* a,
+                                    Floats (&terms)[kHeight]) {
     Words words[4];
     ONNXQ_UNROLL
-    for (int i = 0; i < kVectors; ++i) words[i] = load<Words>(codes + i * sizeof(Words));
-    if (kVectors == 4) transpose_quarters(words);
-    Ints products[kHeight] = {};
+    for (int i = 0; i < 4; ++i) words[i] = load<Words>(w.codes + vector_in_lane(i) * sizeof(Words));
+    transpose_quarters(words);
+    Ints products[kHeight][Int8::kPlanes] = {};
     ONNXQ_UNROLL
-    for (int step = 0; step < 2 * kVectors; ++step) {
-      const Words w = nibbles(words[step / 2], step % 2);
-      ONNXQ_UNROLL
-      for (int row = 0; row < kHeight; ++row)
-        products[row] = dot(products[row], w, a[row].quads[step]);
+    for (int i = 0; i < 4; ++i) {
+      Int8::split_word(i, words[i], [&](int step, int plane, Words codes) ONNXQ_INLINE_LAMBDA {
+        ONNXQ_UNROLL
+        for (int row = 0; row < kHeight; ++row) {
+          products[row][plane] = dot(products[row][plane], codes, a[row].quads[step]);
+        }
+      });
     }
+    const Floats scale = load_scales(w.scales, scale_bytes);
+    const Floats zero = w.zeros ? load_zeros(w.zeros) : splat(middle_code(kBits));
     ONNXQ_UNROLL
     for (int row = 0; row < kHeight; ++row) {
-      totals[row] = add_block(totals[row], widen_sums(products[row], 1), affine, a[row].step,
-                              a[row].negated_sum);
-    }
-  }
-};
-
-// How many stretches of each kind cover a row.
-struct Cover {
-  int64_t longs = 0, shorts = 0;
-};
-
-// The rows of W that a task takes. With one row of A there are two runs of them, far apart: a core
-// reads two long runs of memory faster than one, since each gets a hardware prefetcher. With more
-// rows of A, multiplying is the limit and the registers are full.
-struct RowRuns {
-  WeightRows first;
-  int64_t gap;  // in rows, to the second run
-  int paired;   // the rows in the second run, which is no longer than the first
-};
-
-template <int kBlock>
-struct RowKernels {
-  using Long = Stretch<kBlock, 4>;
-  using Short = Stretch<kBlock, 1>;
-  static constexpr bool kHasShorts = kBlock == kPiece;
-
-  // From a tile, [block][row], to [stretch][row].
-  static void regroup(const void* tile, int rows, Cover cover, RoundedStretch* out) {
-    const auto* blocks = static_cast<const RoundedBlock<kBlock>*>(tile);
-    for (int64_t i = 0; i < cover.longs; ++i, blocks += Long::kBlocks * rows) {
-      for (int row = 0; row < rows; ++row) Long::regroup(blocks + row, rows, *out++);
-    }
-    if constexpr (kHasShorts) {
-      for (int64_t i = 0; i < cover.shorts; ++i, blocks += Short::kBlocks * rows) {
-        for (int row = 0; row < rows; ++row) Short::regroup(blocks + row, rows, *out++);
-      }
+      const Floats product = to_floats(Int8::join_planes(products[row]));
+      terms[row] = multiply_add(zero, a[row].negated_sum, product) * (scale * a[row].step);
     }
   }
 
-  // Multiplies kRuns rows of W, `gap` apart, which take turns a stretch at a time. The second
-  // run's sums go where those of a second row of A would.
-  template <int kHeight, int kRuns, bool kDefaultFormat>
-  static ONNXQ_INLINE void multiply_rows(const WeightRows& w, int64_t first, int64_t gap,
-                                         Cover cover, const RoundedStretch* a, float* sums) {
-    constexpr int kLead = kLeadBytes / kRuns;
-    const bool has_half_scales = kDefaultFormat || w.has_half_scales;
-    const bool has_zeros = kDefaultFormat || w.zeros.bytes;
-    const uint8_t* codes = w.codes.bytes + first * w.codes.stride;
-    const uint8_t* scales = w.scales.bytes + first * w.scales.stride;
-    const uint8_t* zeros = w.zeros.bytes + first * w.zeros.stride;
-    const int64_t code_gap = gap * w.codes.stride, scale_gap = gap * w.scales.stride,
-                  zero_gap = gap * w.zeros.stride;
-    Floats totals[kRuns][kHeight] = {};
-    const auto multiply = [&](auto kind, int64_t count) __attribute__((always_inline)) {
-      using Kind = decltype(kind);
-      for (const RoundedStretch* end = a + count * kHeight; a != end; a += kHeight) {
-        ONNXQ_UNROLL
-        for (int run = 0; run < kRuns; ++run) {
-          prefetch(address_of(codes) + run * code_gap + kLead, Kind::kBytes);
-          prefetch(address_of(scales) + run * scale_gap + kLead / 4);
-          const Affine affine = {Kind::load_scales(scales + run * scale_gap, has_half_scales),
-                                 has_zeros ? Kind::load_zeros(zeros + run * zero_gap) : splat(8)};
-          Kind::multiply(codes + run * code_gap, affine, a, totals[run]);
-          if (kRuns > 1) reread_memory();
-        }
-        codes += Kind::kBytes;
-        scales += Kind::kBlocks * (has_half_scales ? 2 : 4);
-        if (has_zeros) zeros += Kind::kBlocks / 2;
-      }
-    };
-    multiply(Long{}, cover.longs);
-    if constexpr (kHasShorts) multiply(Short{}, cover.shorts);
-    ONNXQ_UNROLL
-    for (int run = 0; run < kRuns; ++run) {
-      if (!kHasShorts) prefetch(address_of(codes) + run * code_gap + kLead, Long::kBytes);
-      if (has_zeros) prefetch(address_of(zeros) + run * zero_gap + kLead / 8);
-      ONNXQ_UNROLL
-      for (int row = 0; row < kHeight; ++row) {
-        sums[(row + run) * kSpan + first] = sum_of_lanes(totals[run][row]);
-      }
-    }
-  }
-
-  template <int kHeight, bool kDefaultFormat>
-  static ONNXQ_INLINE void multiply_all(const RowRuns runs, Cover cover, const RoundedStretch* a,
-                                        float* sums) {
-    int row = 0;
-    if constexpr (kHeight == 1) {
-      for (; row < runs.paired; ++row)
-        multiply_rows<1, 2, kDefaultFormat>(runs.first, row, runs.gap, cover, a, sums);
-    }
-    for (; row < runs.first.count; ++row)
-      multiply_rows<kHeight, 1, kDefaultFormat>(runs.first, row, 0, cover, a, sums);
-  }
-
-  // Unlike the other kernels this sets the sums, so it must run first.
+  // Sets the sums of `count` rows of each run, which must end where a stretch does.
   template <int kHeight>
-  static void stream(const RowRuns& runs, Cover cover, const RoundedStretch* a, float* sums) {
-    if (kBlock == 32 && runs.first.has_half_scales && runs.first.zeros.bytes) {
-      multiply_all<kHeight, true>(runs, cover, a, sums);  // the default gets loops without branches
-    } else {
-      multiply_all<kHeight, false>(runs, cover, a, sums);
+  static void stream(const RowRun* given, int count, RowShape shape, const RoundedStretch* start) {
+    constexpr int kRuns = runs_at_once(kHeight), kLead = kLeadBytes / kRuns;
+    RowRun runs[kRuns];
+    ONNXQ_UNROLL
+    for (int run = 0; run < kRuns; ++run) runs[run] = given[run];
+    Floats totals[kRuns][kHeight] = {};
+    const RoundedStretch* a = start;
+    int64_t left = shape.pieces;  // of the row in hand
+    for (int column = 0; column < count;) {
+      ONNXQ_UNROLL
+      for (int run = 0; run < kRuns; ++run) {
+        RowRun& w = runs[run];
+        prefetch(address_of(w.codes) + kLead, kStretchBytes);
+        prefetch(address_of(w.scales) + kLead / 4);
+        if (w.zeros) prefetch(address_of(w.zeros) + kLead / 8);
+        Floats terms[kHeight];
+        multiply(w, shape.scale_bytes, a, terms);
+        w.codes += kStretchBytes;
+        w.scales += kBlocks * shape.scale_bytes;
+        if (w.zeros) w.zeros += kZeroBytes;
+        ONNXQ_UNROLL
+        for (int row = 0; row < kHeight; ++row) {
+          Floats& total = totals[run][row];
+          if (left > kLanes) {
+            total += terms[row];
+            continue;
+          }
+          const Ints in_row = Ints{piece_in_lane(kLane)...} < static_cast<int32_t>(left);
+          w.sums[row * kSpan + column] = sum_of_lanes(in_row ? total + terms[row] : total);
+          total = in_row ? Floats{} : terms[row];
+        }
+        if (kRuns > 1) reread_memory();
+      }
+      left -= kLanes;
+      a = left == 0 ? start : a + kHeight;
+      if (left <= 0) left += shape.pieces, ++column;
     }
   }
 };
 
 struct RowProduct {
-  int64_t blocks = 0;  // at the start of each row; none if the shortcut does not apply
-  Cover cover;
-  void (*regroup)(const void* tile, int rows, Cover cover, RoundedStretch* out) = nullptr;
-  void (*stream)(const RowRuns& runs, Cover cover, const RoundedStretch* a, float* sums) = nullptr;
+  RowShape shape = {};
+  int64_t stretches = 0;  // in the layout of A; none if the shortcut does not apply
+  void (*regroup)(const void* tile, int rows, int64_t pieces, RoundedStretch* out) = nullptr;
+  void (*stream)(const RowRun* runs, int count, RowShape shape, const RoundedStretch* a) = nullptr;
 };
 
-template <int kBlock>
+template <int kBits, int kBlock>
 RowProduct row_product_of(const OnnxqMatMul& op) {
   // Four lanes gather a strip at no extra cost, so there would be nothing to gain.
   if constexpr (kLanes > 4) {
-    using Kernels = RowKernels<kBlock>;
+    using Kernels = RowKernels<kBits, kBlock>;
     constexpr decltype(RowProduct::stream) kStreams[kMostStreamedRows] = {
         Kernels::template stream<1>, Kernels::template stream<2>, Kernels::template stream<3>,
         Kernels::template stream<4>};
-    constexpr int kLong = Kernels::Long::kBlocks, kShort = Kernels::Short::kBlocks;
-    const int64_t blocks = blocks_per_row(op.weight);
-    Cover cover = {blocks / kLong};
-    if constexpr (Kernels::kHasShorts) cover.shorts = blocks % kLong / kShort;
-    return {cover.longs * kLong + cover.shorts * kShort, cover, Kernels::regroup,
+    const int64_t pieces = code_bytes_per_row(op.weight) / kPieceBytes;
+    if (pieces < kLanes) return {};
+    const int64_t common_factor = smaller<int64_t>(pieces & -pieces, kLanes);
+    return {{pieces, type_bytes(op.weight.scale_type)},
+            pieces / common_factor,
+            Kernels::regroup,
             kStreams[op.m - 1]};
   }
   return {};
@@ -221,9 +207,23 @@ RowProduct row_product_of(const OnnxqMatMul& op) {
 
 RowProduct row_product(const OnnxqMatMul& op) {
   const int block_size = op.weight.block_size;
-  if (op.compute != ONNXQ_COMPUTE_INT8 || op.weight.bits != 4 || block_size < kPiece) return {};
-  if (block_size == 32) return row_product_of<32>(op);
-  return block_size == 64 ? row_product_of<64>(op) : row_product_of<128>(op);
+  if (op.compute != ONNXQ_COMPUTE_INT8 || block_size < 32) return {};
+  return with_code_width(op.weight.bits, [&](auto width) {
+    constexpr int kBits = decltype(width)::kBits;
+    if (block_size == 32) return row_product_of<kBits, 32>(op);
+    return block_size == 64 ? row_product_of<kBits, 64>(op) : row_product_of<kBits, 128>(op);
+  });
+}
+
+// Copies pairs of rows that each hold an odd number of 4-bit zeros, without the unused nibbles.
+void close_up_zeros(const uint8_t* zeros, int rows, int64_t row_bytes, uint8_t* out) {
+  for (; rows > 0; rows -= 2, zeros += 2 * row_bytes, out += 2 * row_bytes - 1) {
+    const uint8_t* second = zeros + row_bytes;
+    memcpy(out, zeros, row_bytes - 1);
+    out[row_bytes - 1] = (second[-1] & 15) | second[0] << 4;
+    for (int64_t i = 1; i < row_bytes; ++i)
+      out[row_bytes - 1 + i] = second[i - 1] >> 4 | second[i] << 4;
+  }
 }
 
 }  // namespace

@@ -77,8 +77,9 @@ class PanelMatMul : Operands {
                        (width * weight.block_bytes() + tiles - 1) / tiles};
     for (int row = 0; row < patch.rows; row += product.tile_rows) {
       const int64_t first_row = patch.first_row + row;
-      product.multiply[tile_height(first_row) - 1](panel, tile_at(first_row, block), ahead,
-                                                   sums + row * kSpan);
+      const int height = tile_height(first_row);
+      if (block + panel.blocks == blocks) prefetch_patch(op, {first_row, column, height, width});
+      product.multiply[height - 1](panel, tile_at(first_row, block), ahead, sums + row * kSpan);
       ahead.address += ahead.bytes_per_block * panel.blocks;
     }
   }

@@ -14,7 +14,7 @@ constexpr int kMostStreamedQueries = 8;
 constexpr int kMostQueriesAtOnce = 3;
 
 // Consecutive rows of keys or of values.
-struct RowRun {
+struct CacheRun {
   const uint8_t* rows;
   int64_t row_bytes;
   int count, size;
@@ -35,7 +35,7 @@ ONNXQ_INLINE Floats4 four_sums(const Floats (&vectors)[4]) {
 // works, each kernel prefetches as many bytes from `ahead` as it reads.
 template <class Format, int kQueries>
 struct RowKernelsOf {
-  static void score(const RowRun keys, const float* queries, uintptr_t ahead, float* scores) {
+  static void score(const CacheRun keys, const float* queries, uintptr_t ahead, float* scores) {
     for (int key = 0; key < keys.count; key += 4, ahead += 4 * keys.row_bytes) {
       prefetch(ahead, 4 * keys.row_bytes);
       const uint8_t* rows[4];
@@ -60,7 +60,7 @@ struct RowKernelsOf {
   }
 
   template <int kVectors>
-  static ONNXQ_INLINE void add_columns(const RowRun values, const float* weights, int64_t first,
+  static ONNXQ_INLINE void add_columns(const CacheRun values, const float* weights, int64_t first,
                                        uintptr_t& ahead, float* sums) {
     constexpr int kBytes = kVectors * kLanes * Format::kElementBytes;
     Floats totals[kQueries][kVectors];
@@ -92,7 +92,8 @@ struct RowKernelsOf {
     }
   }
 
-  static void add_values(const RowRun values, const float* weights, uintptr_t ahead, float* sums) {
+  static void add_values(const CacheRun values, const float* weights, uintptr_t ahead,
+                         float* sums) {
     int first = 0;
     for (; first + 4 * kLanes <= values.size; first += 4 * kLanes) {
       add_columns<4>(values, weights, first, ahead, sums);
@@ -102,7 +103,7 @@ struct RowKernelsOf {
   }
 };
 
-using RowKernel = void (*)(RowRun run, const float* factors, uintptr_t ahead, float* results);
+using RowKernel = void (*)(CacheRun run, const float* factors, uintptr_t ahead, float* results);
 
 // Entry i takes i + 1 queries.
 struct HeadKernels {
@@ -129,11 +130,11 @@ class StreamedAttention {
     const HeadRows rows = share.cache.rows(share.batch, share.kv_head, share.slots.first);
     prefetch(address_of(rows.keys), 16 * kCacheLine);
     memset(sums_, 0, share.queries * size_ * sizeof(float));
-    share.read_queries([this](int query, const float* values) {
-      memcpy(queries_ + query * size_, values, size_ * sizeof(float));
+    share.read_queries(queries_, size_);
+    for (int query = 0; query < share.queries; ++query) {
       visible_[query] = share_.visible(query);
       tails_[query] = {kLowestScore, 0};
-    });
+    }
   }
 
   void run() {
@@ -151,8 +152,8 @@ class StreamedAttention {
     const int count = tile.end - tile.first;
     const int64_t row_bytes = share_.cache.row_bytes();
     const HeadRows rows = share_.cache.rows(share_.batch, share_.kv_head, tile.first);
-    const RowRun keys = {rows.keys, row_bytes, count, size_};
-    const RowRun values = {rows.values, row_bytes, count, size_};
+    const CacheRun keys = {rows.keys, row_bytes, count, size_};
+    const CacheRun values = {rows.values, row_bytes, count, size_};
     const bool scaled = share_.op.cache == ONNXQ_CACHE_INT8;
     float* scores = reinterpret_cast<float*>(scores_);
 
@@ -166,7 +167,7 @@ class StreamedAttention {
   }
 
   // In batches of nearly equal size: four queries go as two and two.
-  void for_queries(const RowKernel* kernels, RowRun run, const float* factors, int factor_stride,
+  void for_queries(const RowKernel* kernels, CacheRun run, const float* factors, int factor_stride,
                    uintptr_t ahead, float* results, int result_stride) const {
     for (int done = 0; done < share_.queries;) {
       const int left = share_.queries - done;
@@ -177,7 +178,7 @@ class StreamedAttention {
   }
 
   // An 8-bit row's scale applies to its score or to its weight, which is cheaper than to its codes.
-  void apply_scales(RowRun run) {
+  void apply_scales(CacheRun run) {
     uint32_t words[kSlotTile] = {};
     float scales[kSlotTile];
     for (int i = 0; i < run.count; ++i)

@@ -15,44 +15,59 @@ constexpr int64_t kStreamedTaskSize = 256 << 10;
 class StreamedMatMul : Operands {
  public:
   StreamedMatMul(const OnnxqQuantMatMul& given, const ThreadPool& pool) : Operands(given, pool) {
-    if (shortcut_.blocks > 0) {
-      shortcut_.regroup(packed.data, op.m, shortcut_.cover, stretches());
+    if (shortcut_.stretches > 0) {
+      shortcut_.regroup(packed.data, op.m, shortcut_.shape.pieces, stretches());
     }
   }
 
+  // The shortcut takes as many whole strips as its runs can share alike. The pool gives a thread
+  // consecutive tasks, so each run goes on from task to task.
   void run(const ThreadPool& pool) const {
-    // The pool gives a thread consecutive tasks, so each run of rows goes on from task to task.
-    const int runs = op.m == 1 && shortcut_.blocks > 0 ? 2 : 1;
-    const int64_t n = op.weight.n;
-    const int64_t columns = columns_per_task(kStreamedTaskSize / runs, op.weight.k);
-    const int64_t tasks = ceil_div(n, runs * columns), gap = tasks * columns;
-    parallel_for(pool, tasks, [this, n, columns, gap](int64_t task) {
-      const auto patch = [&](int64_t column) {
-        const int count = larger<int64_t>(smaller(columns, n - column), 0);
-        return Patch{0, column, static_cast<int>(op.m), count};
-      };
-      compute(patch(task * columns), patch(gap + task * columns));
+    const int64_t run_tasks = ceil_div(run_length_, columns_), rest = runs_ * run_length_;
+    parallel_for(pool, run_tasks + ceil_div(op.weight.n - rest, columns_), [&](int64_t task) {
+      if (task < run_tasks) {
+        multiply_runs(patch(task * columns_, run_length_));
+      } else {
+        multiply_strips(patch(rest + (task - run_tasks) * columns_, op.weight.n));
+      }
     });
   }
 
  private:
   RoundedStretch* stretches() const { return reinterpret_cast<RoundedStretch*>(regrouped_.data); }
 
-  // The second patch is empty, unless A has one row.
-  void compute(const Patch& first, const Patch& second) const {
-    alignas(kCacheLine) float sums[kMostStreamedRows * kSpan];
-    memset(sums, 0, larger(first.rows, 2) * kSpan * sizeof(float));
-    if (shortcut_.blocks > 0) {
-      const RowRuns runs = {weight.rows(first.first_column, first.columns),
-                            second.first_column - first.first_column, second.columns};
-      shortcut_.stream(runs, shortcut_.cover, stretches(), sums);
-    }
-    complete(first, sums);
-    if (second.columns > 0) complete(second, sums + kSpan);
+  Patch patch(int64_t first, int64_t end) const {
+    return {0, first, static_cast<int>(op.m), static_cast<int>(smaller(columns_, end - first))};
   }
 
-  void complete(const Patch& patch, float* sums) const {
-    for (int column = 0; column < patch.columns && shortcut_.blocks < blocks; column += kLanes) {
+  void multiply_runs(Patch patch) const {
+    alignas(kCacheLine) float sums[kMostStreamedRows * kSpan] = {};
+    const OnnxqWeight& w = op.weight;
+    const int64_t zero_bytes = zero_bytes_per_row(w);
+    const bool has_gaps = w.zeros && blocks * w.bits % 8 != 0;
+    const Scratch closed_up(has_gaps ? runs_ * patch.columns * zero_bytes : 0);
+    RowRun runs[runs_at_once(1)];
+    for (int i = 0; i < runs_; ++i) {
+      const int64_t row = patch.first_column + i * run_length_;
+      runs[i] = {w.codes + row * shortcut_.shape.pieces * kPieceBytes,
+                 static_cast<const uint8_t*>(w.scales) + row * blocks * shortcut_.shape.scale_bytes,
+                 w.zeros ? w.zeros + row * zero_bytes : nullptr, sums + i * kSpan};
+      if (has_gaps) {
+        uint8_t* copy = closed_up.data + i * patch.columns * zero_bytes;
+        close_up_zeros(runs[i].zeros, patch.columns, zero_bytes, copy);
+        runs[i].zeros = copy;
+      }
+    }
+    shortcut_.stream(runs, patch.columns, shortcut_.shape, stretches());
+    for (int i = 0; i < runs_; ++i, patch.first_column += run_length_) {
+      finish_patch(op, patch, runs[i].sums);
+    }
+  }
+
+  void multiply_strips(const Patch& patch) const {
+    alignas(kCacheLine) float sums[kMostStreamedRows * kSpan];
+    memset(sums, 0, patch.rows * kSpan * sizeof(float));
+    for (int column = 0; column < patch.columns; column += kLanes) {
       multiply_strip(patch.first_column + column, sums + column);
     }
     finish_patch(op, patch, sums);
@@ -61,21 +76,21 @@ class StreamedMatMul : Operands {
   void multiply_strip(int64_t column, float* sums) const {
     Affine affines[kMostChunkBlocks];
     PaddedStrip padded;
-    for (int64_t block = shortcut_.blocks; block < blocks; block += chunk_blocks) {
+    for (int64_t block = 0; block < blocks; block += chunk_blocks) {
       const int count = blocks_in_chunk(block);
       weight.read_affines(column, block, count, affines, padded);
       const StripChunk chunk = {weight.codes(column, block, count, padded), affines, count,
                                 block_size};
-      // The shortcut has already brought in the ends of its rows.
-      const uintptr_t ahead =
-          shortcut_.blocks > 0 ? address_of(sums) : weight.look_ahead(column, kLanes, block, count);
+      const uintptr_t ahead = weight.look_ahead(column, kLanes, block, count);
       product.stream[op.m - 1](chunk, tile_at(0, block), ahead, sums);
     }
   }
 
   const RowProduct shortcut_ = row_product(op);
-  const Scratch regrouped_{op.m * (shortcut_.cover.longs + shortcut_.cover.shorts) *
-                           sizeof(RoundedStretch)};
+  const int runs_ = shortcut_.stretches > 0 ? runs_at_once(op.m) : 1;
+  const int64_t run_length_ = shortcut_.stretches > 0 ? op.weight.n / (runs_ * kLanes) * kLanes : 0;
+  const int64_t columns_ = columns_per_task(kStreamedTaskSize / runs_, op.weight.k);
+  const Scratch regrouped_{op.m * shortcut_.stretches * sizeof(RoundedStretch)};
 };
 
 }  // namespace

@@ -114,13 +114,6 @@ struct StripChunk {
   int blocks, block_size;
 };
 
-// Consecutive rows in place, for kernels that read nothing past the end of a row.
-struct WeightRows {
-  Strip codes, scales, zeros;
-  bool has_half_scales;
-  int count;
-};
-
 class WeightReader {
  public:
   explicit WeightReader(const OnnxqWeight& weight)
@@ -172,14 +165,6 @@ class WeightReader {
       prefetch(address(zeros_, packed_bytes(done, weight_.bits)), packed_bytes(due, weight_.bits));
     }
     return address(codes_, done * block_bytes_);
-  }
-
-  WeightRows rows(int64_t first_row, int count) const {
-    const auto strip = [first_row](const ByteMatrix& matrix) {
-      if (!matrix.bytes) return Strip{};
-      return Strip{matrix.bytes + first_row * matrix.row_bytes, matrix.row_bytes};
-    };
-    return {strip(codes_), strip(scales_), strip(zeros_), scale_bytes_ == 2, count};
   }
 
   int block_bytes() const { return block_bytes_; }

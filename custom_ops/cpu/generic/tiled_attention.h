@@ -5,6 +5,7 @@
 #pragma once
 
 #include "attention_share.h"
+#include "strips.h"
 
 namespace onnxq::cpu {
 namespace {
@@ -30,6 +31,20 @@ ONNXQ_INLINE void add_outer_products(const float* scalars, int64_t across, int64
   }
 }
 
+// Takes whole vectors of rows, and whole fours of columns. The strides are in floats.
+void transpose(const float* from, int from_stride, int rows, int columns, float* to,
+               int to_stride) {
+  for (int row = 0; row < rows; row += kLanes) {
+    for (int column = 0; column < columns; column += 4) {
+      Words words[4];
+      load_transposed(reinterpret_cast<const uint8_t*>(from + row * from_stride + column),
+                      from_stride * sizeof(float), words);
+      ONNXQ_UNROLL
+      for (int i = 0; i < 4; ++i) store(to + (column + i) * to_stride + row, words[i]);
+    }
+  }
+}
+
 // Up to kBandQueries neighbouring queries. Its matrices are Floats[element][vector].
 struct Band {
   int first_query, queries, vectors;
@@ -45,11 +60,14 @@ class TiledAttention {
     // The products run over whole groups of broadcasts, and so read some padding.
     memset(scratch_.data, 0, scratch_bytes_);
     for (int i = 0; i < band_count_; ++i) start_band(i);
-    share.read_queries([this](int query, const float* values) {
-      const Band& band = bands_[query / kBandQueries];
-      float* column = reinterpret_cast<float*>(band.query) + query % kBandQueries;
-      for (int i = 0; i < size_; ++i) column[i * band.vectors * kLanes] = values[i];
-    });
+    // Queries on their way in, and results on their way out, lie where the tile will.
+    static_assert(kMostTiledQueries <= 2 * kSlotTile);
+    share.read_queries(keys_, stride_);
+    for (int i = 0; i < band_count_; ++i) {
+      const Band& band = bands_[i];
+      transpose(keys_ + band.first_query * stride_, stride_, band.queries, size_,
+                reinterpret_cast<float*>(band.query), band.vectors * kLanes);
+    }
   }
 
   void run() {
@@ -58,6 +76,9 @@ class TiledAttention {
       const HeadRows rows = share_.cache.rows(share_.batch, share_.kv_head, tile.first);
       read_rows(share_.op, rows.keys, tile.end - tile.first, keys_, stride_);
       read_rows(share_.op, rows.values, tile.end - tile.first, values_, stride_);
+      const int64_t bytes = (tile.end - tile.first) * share_.cache.row_bytes();
+      next_keys_ = address_of(rows.keys) + bytes;
+      next_values_ = address_of(rows.values) + bytes;
       for (int i = 0; i < band_count_; ++i) attend(bands_[i], tile);
     }
     for (int i = 0; i < band_count_; ++i) deliver(bands_[i]);
@@ -104,11 +125,20 @@ class TiledAttention {
     add_values<kVectors>(band, values_ + skipped, count, shrink);
   }
 
+  // The next tile arrives little by little, while this one is scored.
+  ONNXQ_INLINE void prefetch_more() {
+    prefetch(next_keys_, prefetch_step_);
+    prefetch(next_values_, prefetch_step_);
+    next_keys_ += prefetch_step_;
+    next_values_ += prefetch_step_;
+  }
+
   template <int kVectors>
   __attribute__((noinline)) void score(const Band& band, const float* keys, int count) {
     const int64_t stride = stride_, size = size_;
     for (int key = 0; key < count; key += kBroadcasts) {
       Floats sums[kBroadcasts][kVectors] = {};
+      prefetch_more();
       add_outer_products(keys + key * stride, stride, 1, band.query, size, sums);
       ONNXQ_UNROLL
       for (int r = 0; r < kBroadcasts; ++r) {
@@ -132,7 +162,8 @@ class TiledAttention {
       const Ints slot = Ints{} + static_cast<int32_t>(slots.first + key);
       for (int v = 0; v < vectors; ++v) {
         Floats& score = scores_[key * vectors + v];
-        score = (slot >= band.first[v]) & (slot < band.end[v]) ? score : splat(kHiddenScore);
+        const Ints seen = (slot >= band.first[v]) & (slot < band.end[v]);
+        score = seen ? score : splat(kHiddenScore);
       }
     }
   }
@@ -177,12 +208,12 @@ class TiledAttention {
   }
 
   void deliver(const Band& band) const {
-    float sums[kLargestHead];
+    transpose(reinterpret_cast<const float*>(band.sums), band.vectors * kLanes, size_, band.queries,
+              keys_, stride_);
     for (int query = 0; query < band.queries; ++query) {
-      const float* column = reinterpret_cast<const float*>(band.sums) + query;
-      for (int i = 0; i < size_; ++i) sums[i] = column[i * band.vectors * kLanes];
       const int v = query / kLanes, lane = query % kLanes;
-      share_.deliver(band.first_query + query, sums, {band.largest[v][lane], band.total[v][lane]});
+      share_.deliver(band.first_query + query, keys_ + query * stride_,
+                     {band.largest[v][lane], band.total[v][lane]});
     }
   }
 
@@ -191,12 +222,14 @@ class TiledAttention {
   // An odd number of cache lines, so that a column of values spreads over the cache's sets.
   const int stride_ = (ceil_div(size_, kCacheLine / 4) | 1) * (kCacheLine / 4);
   const int tile_floats_ = (kSlotTile + kBroadcasts) * stride_;
-  const int band_vectors_ = round_up(size_, kBroadcasts) * kBandVectors;
+  const int band_vectors_ = round_up(size_, larger(kBroadcasts, kLanes)) * kBandVectors;
   const size_t scratch_bytes_ =
       2 * (tile_floats_ * sizeof(float) + band_count_ * band_vectors_ * sizeof(Floats));
   const Scratch scratch_{scratch_bytes_};
   float* const keys_ = reinterpret_cast<float*>(scratch_.data);
   float* const values_ = keys_ + tile_floats_;
+  const int64_t prefetch_step_ = ceil_div(kBroadcasts * share_.cache.row_bytes(), band_count_);
+  uintptr_t next_keys_ = 0, next_values_ = 0;
   Band bands_[kMostTiledQueries / kBandQueries];
   Floats scores_[kSlotTile * kBandVectors];
 };

@@ -12,6 +12,7 @@
 #include "../kernel_set.h"
 
 #define ONNXQ_INLINE inline __attribute__((always_inline))
+#define ONNXQ_INLINE_LAMBDA __attribute__((always_inline))
 // For loops over arrays that must live in registers.
 #define ONNXQ_UNROLL _Pragma("GCC unroll 16")
 #define ONNXQ_NO_UNROLL _Pragma("GCC unroll 1")
@@ -70,9 +71,24 @@ ONNXQ_INLINE T load(const void* address) {
 // Reads only the first kBytes, and leaves the rest zero.
 template <class T, int kBytes>
 ONNXQ_INLINE T load_start(const void* address) {
-  T value{};
-  memcpy(&value, address, kBytes);
-  return value;
+  if constexpr (sizeof(T) > 8 && kBytes < sizeof(T)) {
+    // Word by word. A copy would go through memory, and stall the load of the whole vector.
+    typedef uint64_t Parts __attribute__((vector_size(sizeof(T))));
+    const auto part = [address](int i) {
+      const auto* start = static_cast<const uint8_t*>(address);
+      return 8 * i < kBytes ? load_start<uint64_t, (kBytes < 8 ? kBytes : 8)>(start + 8 * i) : 0;
+    };
+    static_assert(kBytes <= 32);
+    if constexpr (sizeof(T) == 16) {
+      return T(Parts{part(0)});
+    } else {
+      return T(Parts{part(0), part(1), part(2), part(3)});
+    }
+  } else {
+    T value{};
+    memcpy(&value, address, kBytes);
+    return value;
+  }
 }
 
 template <class T>

@@ -55,7 +55,7 @@ Longs multiply_low_halves(Longs lanes, uint32_t factor) {
 Words byte_of_lanes(Words words, int index) { return (words >> (8 * index)) & 0xFF; }
 
 Bytes16 narrow_to_bytes(const Ints (&values)[1]) {
-  return __builtin_convertvector(values[0], Bytes16);
+  return Bytes16(_mm512_cvtsepi32_epi8(__m512i(values[0])));
 }
 
 Ints load_widened(const uint8_t* bytes) { return Ints(_mm512_cvtepi8_epi32(load<__m128i>(bytes))); }
