@@ -71,12 +71,12 @@ def rewrite(proto, output=None, **options):
         return onnxq.rewrite(proto, output, **options)
 
 
-def run(source, feeds, *, library=False, level=LEVELS[-1]):
+def run(source, feeds, *, library=False, level=LEVELS[-1], exact=True):
     options = onnxruntime.SessionOptions()
     options.graph_optimization_level = level
     options.intra_op_num_threads, options.log_severity_level = 1, 3
-    # ONNX Runtime fuses DequantizeLinear and MatMul, and would round the activations too.
-    options.add_session_config_entry("session.qdq_matmulnbits_accuracy_level", "1")
+    if exact:  # ONNX Runtime fuses DequantizeLinear and MatMul, and rounds the activations too
+        options.add_session_config_entry("session.qdq_matmulnbits_accuracy_level", "1")
     if library:
         options.register_custom_ops_library(onnxq.library_path())
     source = source.SerializeToString() if isinstance(source, onnx.ModelProto) else str(source)
@@ -90,12 +90,14 @@ def assert_close(actual, expected, tolerance=2e-3):
         assert np.linalg.norm(got - wanted) <= tolerance * np.linalg.norm(wanted)
 
 
-def assert_runs_alike(original, rewritten, feeds, tolerance=2e-3, levels=LEVELS[-1:]):
+def assert_runs_alike(original, rewritten, feeds, tolerance=2e-3, levels=LEVELS[-1:], exact=True):
     """On stock ONNX Runtime and, if the model has our ops, on the library's kernels too."""
     expected = run(original, feeds)
     has_ours = any(entry.domain == "ai.onnxq" for entry in rewritten.opset_import)
     for level, library in itertools.product(levels, {False, has_ours}):
-        assert_close(run(rewritten, feeds, library=library, level=level), expected, tolerance)
+        assert_close(
+            run(rewritten, feeds, library=library, level=level, exact=exact), expected, tolerance
+        )
 
 
 def ops(proto):

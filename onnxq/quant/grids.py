@@ -41,7 +41,12 @@ def nearest_scale(low: np.ndarray, high: np.ndarray, format: WeightFormat) -> np
 def fits_float16(scales: np.ndarray, bits: int) -> bool:
     """Whether float16 holds every scale well enough to move no code by over half a step."""
     smallest = 2.0 ** (bits - 24)
-    return bool(np.all((scales == 0) | ((scales >= smallest) & (scales <= _FLOAT16_MAX))))
+    return spans_within_float16(scales, bits) and bool(np.all((scales == 0) | (scales >= smallest)))
+
+
+def spans_within_float16(scales: np.ndarray, bits: int) -> bool:
+    """Whether any (code − zero) × scale is finite in float16, as CUDA kernels compute it."""
+    return float(np.abs(scales).max()) * (2**bits - 1) <= _FLOAT16_MAX
 
 
 def choose_grid(

@@ -8,21 +8,27 @@ import pytest
 from onnx import helper
 
 import onnxq
+from onnxq.rewriter import rewrite_ready
+from onnxq.rewriter.plan import ReadyWeight
 from tests import graphs
 from tests.graphs import LEVELS, LOSSLESS, TARGETS, node, normal, ternary
 
 FORMATS = [{}, {"bits": 8}, {"block_size": "channel"}, {"block_size": "tensor", "bits": 8}]
 
 
+@pytest.mark.parametrize("shape", [(2, 3, 256), ("b", "l", 256), None], ids=str)
 @pytest.mark.parametrize("dtype", [np.float32, np.float16])
 @pytest.mark.parametrize("options", FORMATS, ids=str)
-@pytest.mark.parametrize("target", ["onnxq", "ort"])
-def test_int8_compute_at_every_level(target, options, dtype):
-    feeds = {"x": normal(3, 256, dtype=dtype)}
-    weight = {"w": normal(256, 48, dtype=dtype)}
-    original = graphs.model([node("MatMul", "xw", "y")], feeds, weight, dtype=dtype)
-    rewritten = onnxq.rewrite(original, target=target, **options).model
-    graphs.assert_runs_alike(original, rewritten, feeds, 0.2, LEVELS)
+@pytest.mark.parametrize("target", TARGETS)
+def test_int8_compute_at_every_level(target, options, dtype, shape):
+    """The product lies between ops without float16 kernels, where ONNX Runtime would widen it."""
+    feeds = {"x": normal(2, 3, 256, dtype=dtype)}
+    nodes = [node("Erf", "x", "a"), node("MatMul", "aw", "p"), node("Erf", "p", "y")]
+    weight = {"w": normal(256, 48, dtype=dtype) / 32}
+    original = with_free_shapes(graphs.model(nodes, feeds, weight, dtype=dtype))
+    original.graph.input[0].CopyFrom(graphs.declare("x", feeds["x"], shape))
+    rewritten = graphs.rewrite(original, target=target, compute="int8", **options).model
+    graphs.assert_runs_alike(original, rewritten, feeds, 0.2, LEVELS, exact=False)
     unfolded = onnxruntime.InferenceSession(
         rewritten.SerializeToString(), disabled_optimizers=["ConstantFolding"]
     )
@@ -32,14 +38,14 @@ def test_int8_compute_at_every_level(target, options, dtype):
 @pytest.mark.parametrize("target", TARGETS)
 def test_a_llama_at_every_level(tied_llama, target, tmp_path):
     feeds = {"input_ids": np.random.default_rng(0).integers(0, 256, (2, 9))}
-    compute = {} if target == "qdq" else {"compute": "int8"}
-    rewritten = graphs.rewrite(tied_llama, tmp_path, target=target, **compute).model
-    graphs.assert_runs_alike(rewritten, rewritten, feeds, 0.05, LEVELS)
+    rewritten = graphs.rewrite(tied_llama, tmp_path, target=target, compute="int8").model
+    graphs.assert_runs_alike(rewritten, rewritten, feeds, 0.05, LEVELS, exact=False)
 
 
 @pytest.mark.parametrize("options", [*FORMATS, {"bits": 8, "block_size": "channel"}], ids=str)
 @pytest.mark.parametrize("spelling", ["MatMul", "Gemm", "transposed"])
-def test_qdq_loads_with_a_product_in_a_branch(spelling, options):
+@pytest.mark.parametrize("sites", ["weights", "weights,linear_in"])
+def test_qdq_loads_with_a_product_in_a_branch(sites, spelling, options):
     product = {
         "MatMul": node("MatMul", "xw", "t"),
         "Gemm": node("Gemm", "xw", "t"),
@@ -50,8 +56,8 @@ def test_qdq_loads_with_a_product_in_a_branch(spelling, options):
     feeds = {"x": normal(3, 64), "flag": np.array(True)}
     choice = node("If", ["flag"], "y", then_branch=shared, else_branch=own)
     original = graphs.model([choice], feeds, {"w": ternary(64, 64)})
-    rewritten = graphs.rewrite(original, target="qdq", **LOSSLESS, **options).model
-    graphs.assert_runs_alike(original, rewritten, feeds, levels=LEVELS)
+    rewritten = graphs.rewrite(original, target="qdq", sites=sites, **LOSSLESS, **options).model
+    graphs.assert_runs_alike(original, rewritten, feeds, 0.02, LEVELS, exact=False)
 
 
 def with_free_shapes(proto):
@@ -140,3 +146,17 @@ def test_float16_weights_near_the_limit_stay_finite(options):
     for target in TARGETS:
         rewritten = graphs.rewrite(original, target=target, **options).model
         graphs.assert_runs_alike(original, rewritten, feeds, 0.2, [LEVELS[0], LEVELS[-1]])
+
+
+@pytest.mark.parametrize(("scale", "stored"), [(4364, np.float16), (-4368, np.float32)])
+def test_float16_scales_keep_every_level_within_float16(scale, stored, tmp_path):
+    """CUDA kernels multiply such scales out in float16, whatever the model's type."""
+    values = np.tile(np.float32([[0], [15 * abs(scale)]]), (32, 48))
+    assert onnxq.quantize(values, method="rtn").scales.dtype == stored
+
+    scales = np.full((48, 2), scale, np.float16)
+    weight = onnxq.QuantizedWeight(np.ones((48, 64), np.uint8), scales, None, 4, 32, 64)
+    ready = {"w": ReadyWeight(4, 32, True, lambda: weight)}
+    proto = rewrite_ready(graphs.linear()[0], tmp_path, ready).model
+    (written,) = (t for t in proto.graph.initializer if t.name == proto.graph.node[0].input[2])
+    assert onnx.numpy_helper.to_array(written).dtype == stored

@@ -202,8 +202,25 @@ def _read_dequantized(
     if key not in matrices:
         matrices[key] = target.dequantize(b, weight, _type(use))
     operand = matrices[key]
+    if _is_dequantized(operand) and _must_not_fuse(use, weight):
+        operand = b.op("Reshape", operand, [0, 0])
     if use.swapped != weight.transposed:
         operand = b.op("Transpose", operand, perm=[1, 0])
     if len(use.shape) > 2:
         operand = b.op("Reshape", operand, list(use.shape))
     use.node.inputs[use.slot] = operand
+
+
+def _must_not_fuse(use: Use, weight: StoredWeight) -> bool:
+    """Whether ONNX Runtime would make a faulty MatMulNBits of DequantizeLinear and this product.
+
+    In a subgraph it fails to load. In float16 it is wrong at the extended optimization level.
+    """
+    may_fuse = isinstance(use, Product) and not _is_dequantized(use.input)
+    is_outside = weight.codes not in use.node.graph.initializers
+    return may_fuse and (is_outside or use.dtype == np.float16)
+
+
+def _is_dequantized(tensor: Tensor) -> bool:
+    node = producer(tensor)
+    return node is not None and node.is_op("DequantizeLinear")

@@ -1,5 +1,7 @@
 """The block layout of MatMulNBits, which the `ai.onnxq` ops share."""
 
+from dataclasses import replace
+
 import numpy as np
 
 from onnxq.errors import InputError
@@ -8,6 +10,7 @@ from onnxq.graph.edit import Builder
 from onnxq.graph.save import Store
 from onnxq.quant import QuantizedWeight
 from onnxq.quant.format import BLOCK_SIZES
+from onnxq.quant.grids import spans_within_float16
 from onnxq.rewriter.targets.interface import StoredWeight, add_initializer
 
 _TOLERATED_PADDING = 1.05
@@ -26,6 +29,8 @@ def kernel_block(block_size: int, k: int) -> int:
 
 def store(b: Builder, data: Store, weight: QuantizedWeight, use: Use) -> StoredWeight:
     weight = weight.pack()
+    if not spans_within_float16(weight.scales, weight.bits):  # as a checkpoint's may not
+        weight = replace(weight, scales=weight.scales.astype(np.float32))
     n, k, packing = weight.n, weight.k, weight.packing
     size = kernel_block(weight.block_size, k)
     blocks = -(-k // size)

@@ -45,6 +45,8 @@ def matmul(
 ) -> list[Tensor]:
     working = _working_type(weight, dtype)
     x = b.cast(x, dtype, working)
+    if working == np.float16 and compute == "int8":
+        x = _kept_in_float16(b, x)
     bias = epilogue.bias and b.cast(epilogue.bias, dtype, working)
     if epilogue.gate:
         gate, up = (
@@ -63,6 +65,19 @@ def matmul(
     if b.opset < 13:
         return list(b.node("Split", [y], len(widths), axis=-1, split=widths).outputs)
     return list(b.node("Split", [y, widths], len(widths), axis=-1).outputs)
+
+
+def _kept_in_float16(b: Builder, x: Tensor) -> Tensor:
+    """A view of x, which copies nothing, and has a float16 kernel on the CPU.
+
+    ONNX Runtime widens a MatMulNBits whose neighbours all lack one. It does that after folding
+    constants, so the scales would come through a Cast, with the result that `_product` describes.
+    """
+    if x.shape:
+        return b.op("Reshape", x, [0] * len(x.shape))
+    for op in ("Unsqueeze", "Squeeze"):
+        x = b.op(op, x, axes=[0]) if b.opset < 13 else b.op(op, x, [0])
+    return x
 
 
 def _product(

@@ -76,9 +76,6 @@ def dequantize(b: Builder, weight: StoredWeight, dtype: np.dtype) -> Tensor:
     matrix: Tensor = b.op("DequantizeLinear", weight.codes, weight.scales, weight.zeros, **attrs)
     if weight.bits not in BLOCKED_BITS and weight.block_size < weight.k:
         matrix = b.op("Reshape", matrix, [weight.n, -1])
-    elif weight.codes not in b.graph.initializers:
-        # ONNX Runtime would fuse this with the product, and fail on codes in an outer graph.
-        matrix = b.op("Reshape", matrix, [0, -1])
     if weight.k % weight.block_size:
         matrix = b.slice(matrix, k_axis, 0, weight.k)
     return b.cast(matrix, weight.scale_type, dtype)
