@@ -14,8 +14,8 @@ SLOW_TESTS := tests/cuda tests/cpu/test_instruction_sets.py tests/manual/test_co
 CHECKS := $(wildcard .ci/checks/*.sh)
 
 # nvcc takes minutes, so the environment's library has no CUDA kernels unless they are asked for.
-INSTALL = $(PIP) install -q -Cbuild-dir="$(ONNXQ_BUILD)/editable" \
-  -Ccmake.define.ONNXQ_CUDA=$(or $(ONNXQ_CUDA),OFF) -e
+INSTALL = $(PIP) install -q --config-settings=build-dir="$(ONNXQ_BUILD)/editable" \
+  --config-settings=cmake.define.ONNXQ_CUDA=$(or $(ONNXQ_CUDA),OFF) -e
 
 export PATH := $(BIN):$(PATH)
 export ONNXQ_BUILD ?= $(CURDIR)/build

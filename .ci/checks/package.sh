@@ -1,6 +1,6 @@
 #!/usr/bin/env bash
 # The wheel in dist/ works outside the checkout, with no compiler on the path and no torch: first on
-# the oldest Python and ONNX Runtime that we support, and then on new ones, with onnxruntime-gpu.
+# the oldest Python and packages that it allows, and then on new ones, with onnxruntime-gpu.
 source "$(dirname "$0")/../common.sh"
 need micromamba git
 wheel="$(echo "$PWD"/dist/onnxq-*.whl)"
@@ -27,14 +27,16 @@ quietly python -m models.export "$work/tiny"
 cp demo/text.txt "$work"
 cd "$work"
 
-# run_commands PYTHON_VERSION ONNX_RUNTIME
+alone() { PATH="$bin" CUDA_VISIBLE_DEVICES="" "$@"; }
+install() { quietly alone pip install --no-compile --only-binary :all: "$@"; }
+
+# run_commands PYTHON_VERSION PIP_ARGUMENT...
 run_commands() {
-  echo "Python $1, $2"
-  local interpreter="$ONNXQ_BUILD/python-$1" bin="$work/venv-$1/bin"
+  local interpreter="$ONNXQ_BUILD/python-$1"
+  bin="$work/venv-$1/bin"
   from_conda_forge "$interpreter" "python=$1"
   "$interpreter/bin/python" -m venv "$bin/.."
-  alone() { PATH="$bin" CUDA_VISIBLE_DEVICES="" "$@"; }
-  quietly alone pip install --no-compile --only-binary :all: "$wheel" "$2"
+  install "${@:2}"
 
   alone onnxq doctor | tee report
   grep -q "cpu session" report
@@ -42,8 +44,15 @@ run_commands() {
   quietly alone onnxq rewrite tiny -o "int4-$1/model.onnx" --calibration text.txt
   quietly alone onnxq compare tiny "int4-$1" --text text.txt --windows 2 --max-kl 0.1 --html report.html
   quietly alone onnxq generate "int4-$1" "Once" --max-new-tokens 4
+  quietly alone onnxq chat "int4-$1" --max-new-tokens 4 <<< Once
   quietly alone onnxq bench "int4-$1" --rounds 1 --prompt-tokens 8 --new-tokens 2
 }
-run_commands 3.11 onnxruntime==1.20.1
-run_commands 3.14 onnxruntime-gpu
+
+# Each "name>=1.2" among the wheel's requirements becomes "name==1.2".
+sed -nE 's/^Requires-Dist: ([a-z0-9_-]+)[^;]*>=([0-9.]+).*/\1==\2/p' wheel/*.dist-info/METADATA > oldest.txt
+run_commands 3.11 "${wheel}[cpu]" --constraint oldest.txt
+install onnxruntime==1.20.1 # the library itself goes back this far
+quietly alone onnxq doctor
+
+run_commands 3.14 "$wheel" onnxruntime-gpu
 grep -q CUDAExecutionProvider report
