@@ -4,157 +4,95 @@
 
 Each contender is first checked against a float32 product. It then runs as a CUDA graph over enough
 copies of its weight to push them out of L2, in turns with the others; figures are medians. Ours has
-zero points and float16 scales. torch's kernel takes only bfloat16. Bandwidth is the bytes of our
-weight a second, as a share of what a large device-to-device copy moves.
-
-Given the emulated library, it rehearses on the CPU, and its figures mean nothing.
+zero points, float16 scales and a constant weight. torch's kernel takes only bfloat16. Bandwidth is
+the bytes of our weight a second, as a share of what a large sum reads.
 """
 
-import argparse
 import itertools
-import statistics
-import time
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import cached_property
 from importlib.util import find_spec
+from typing import Any
 
+import cuda_timing as timing
 import numpy as np
 import torch
+from cuda_timing import TYPES, Card, Timer, Weight, print_row, wall_timer
 
-import onnxq
-from onnxq.diagnosis.elements import ONNX_TYPES
-from onnxq.errors import CheckFailed
-from onnxq.running import binding
+from onnxq.diagnosis.cuda_plans import forced_plan, list_plans
 
-ROUNDS = 15
-FLOAT16 = ONNX_TYPES["float16"]
 RIVALS = ("cuBLAS", "torch INT4", "MatMulNBits")
-AIMED_SHAPE = (4096, 12288)
-
-# Runs one product on each copy of a weight, and returns the seconds that a product took.
-Timer = Callable[[], float]
 
 
 @dataclass
 class Problem:
     a: torch.Tensor
-    codes: torch.Tensor  # [N, G, block], one to a byte
-    scales: torch.Tensor  # [N, G]
-    zeros: torch.Tensor  # [N, G]
+    weight: Weight
+    block: int
 
-    @classmethod
-    def random(cls, m: int, k: int, n: int, block: int, device: str) -> "Problem":
-        def nibbles(*shape: int) -> torch.Tensor:
-            return torch.randint(0, 16, shape, dtype=torch.uint8, device=device)
+    @cached_property
+    def expected(self) -> torch.Tensor:
+        return self.a.float() @ self.weight.dense().T
 
-        scales = (torch.rand(n, k // block, device=device) + 0.5) / (8 * k**0.5)
-        a = torch.randn(m, k, device=device)
-        return cls(a.half(), nibbles(n, k // block, block), scales.half(), nibbles(n, k // block))
-
-    def dense(self) -> torch.Tensor:
-        centred = self.codes.float() - self.zeros.float()[..., None]
-        return (centred * self.scales.float()[..., None]).flatten(1)
-
-    def packed(self) -> list[torch.Tensor]:
-        """The codes, scales and zeros of docs/ops.md."""
-        zeros = torch.nn.functional.pad(self.zeros, (0, self.zeros.shape[1] % 2))
-        codes, zeros = (x[..., 0::2] | x[..., 1::2] << 4 for x in (self.codes, zeros))
-        return [codes.contiguous(), self.scales, zeros.contiguous()]
+    @cached_property
+    def copies(self) -> list[Weight]:
+        return [Weight(*tensors, bits=4) for tensors in make_copies(self.weight.tensors)]
 
     def require_close(self, name: str, y: torch.Tensor) -> None:
-        expected = self.a.float() @ self.dense().T
-        error = float((y.to(expected) - expected).norm() / expected.norm())
-        if not error < 4 * torch.finfo(y.dtype).eps:
-            raise CheckFailed(f"{name} is wrong: its relative error is {error:.2g}")
+        epsilon = max(torch.finfo(dtype).eps for dtype in (y.dtype, torch.half))
+        timing.require_close(name, y, self.expected, 4 * epsilon)
 
 
-def count_bytes(tensors: list[torch.Tensor]) -> int:
-    return sum(tensor.nbytes for tensor in tensors)
-
-
-def make_copies(tensors: list[torch.Tensor], device: torch.device) -> list[list[torch.Tensor]]:
+def make_copies(tensors: list[torch.Tensor]) -> list[list[torch.Tensor]]:
     count = 2
-    if device.type == "cuda":
-        cache_bytes = torch.cuda.get_device_properties(device).L2_cache_size
-        count = min(max(16, 4 * cache_bytes // count_bytes(tensors)), 512)
+    if tensors[0].is_cuda:
+        cache_bytes = torch.cuda.get_device_properties(0).L2_cache_size
+        count = min(max(16, 4 * cache_bytes // sum(tensor.nbytes for tensor in tensors)), 512)
     return [[tensor.clone() for tensor in tensors] for _ in range(count)]
 
 
-def wall_timer(run: Callable[[], object], products: int) -> Timer:
-    def timer() -> float:
-        start = time.perf_counter()
-        run()
-        return (time.perf_counter() - start) / products
+def time_copies(card: Card, call: Callable[..., object], tensors: list[torch.Tensor]) -> Timer:
+    copies = make_copies(tensors)
 
-    return timer
-
-
-def graph_timer(call: Callable[..., object], copies: list[list[torch.Tensor]]) -> Timer:
     def run() -> None:
         for copy in copies:
             call(*copy)
 
-    if not copies[0][0].is_cuda:
-        return wall_timer(run, len(copies))
-    run()
-    torch.cuda.synchronize()
-    graph = torch.cuda.CUDAGraph()
-    with torch.cuda.graph(graph):
-        run()
-
-    def timer(_keep_alive: object = run) -> float:
-        start, end = (torch.cuda.Event(enable_timing=True) for _ in range(2))
-        graph.replay()  # so that the timed one is queued behind work, and waits for no launch
-        start.record()
-        graph.replay()
-        end.record()
-        end.synchronize()
-        return start.elapsed_time(end) / 1000 / len(copies)
-
-    return timer
+    return card.timer(run, len(copies))
 
 
-def ours(problem: Problem, library: binding.Library) -> Timer:
-    a, (n, _, block) = problem.a, problem.codes.shape
-    y = a.new_empty(len(a), n)
+def ours(card: Card, problem: Problem, plan: int) -> Timer:
+    y = torch.empty_like(problem.expected, dtype=problem.a.dtype)
 
-    def describe(*weight: torch.Tensor) -> binding.MatMul:
-        addresses = (tensor.data_ptr() for tensor in weight)
-        op = binding.MatMul(binding.Weight(*addresses, n, a.shape[1], 4, block, FLOAT16))
-        op.a, op.outputs, op.widths = a.data_ptr(), (y.data_ptr(),), (n,)
-        op.m, op.type = len(a), FLOAT16
-        return op
+    def run() -> None:
+        with forced_plan(plan):
+            for copy in problem.copies:
+                card.run(copy.product(problem.a, y))
 
-    copies = make_copies(problem.packed(), a.device)
-    workspace = a.new_empty(library.workspace_bytes(describe(*copies[0])), dtype=torch.uint8)
-
-    def call(*weight: torch.Tensor) -> None:
-        stream = torch.cuda.current_stream().cuda_stream if a.is_cuda else None
-        device = binding.DEVICES.index("cuda")
-        context = binding.Context(device, 0, stream, workspace.data_ptr(), workspace.nbytes)
-        library.run(describe(*weight), context)
-
-    timer = graph_timer(call, copies)
+    timer = card.timer(run, len(problem.copies))
     y.fill_(torch.nan)
     timer()  # so it is the graph's result that is checked
-    problem.require_close("onnxq", y)
+    problem.require_close(f"onnxq's plan {plan}", y)
     return timer
 
 
-def cublas(problem: Problem) -> Timer:
+def cublas(card: Card, problem: Problem) -> Timer:
+    a, weight = problem.a.half(), problem.weight.dense().half()
+
     def call(weight: torch.Tensor) -> torch.Tensor:
-        return torch.nn.functional.linear(problem.a, weight)
+        return torch.nn.functional.linear(a, weight)
 
-    weight = problem.dense().half()
     problem.require_close("cuBLAS", call(weight))
-    return graph_timer(call, make_copies([weight], weight.device))
+    return time_copies(card, call, [weight])
 
 
-def torch_int4(problem: Problem) -> Timer:
+def torch_int4(card: Card, problem: Problem) -> Timer:
     """Its weight is (code − 8) × scale + offset."""
-    a, codes, block = problem.a.bfloat16(), problem.codes.flatten(1), problem.codes.shape[2]
-    offsets = (8 - problem.zeros.float()) * problem.scales.float()
-    pairs = torch.stack([problem.scales.float().T, offsets.T], -1).bfloat16().contiguous()
+    a, scales = problem.a.bfloat16(), problem.weight.scales.float()
+    blocks, zeros = problem.weight.unpacked()
+    codes, offsets = blocks.flatten(1), (8 - zeros.float()) * scales
+    pairs = torch.stack([scales.T, offsets.T], -1).bfloat16().contiguous()
     if a.is_cuda:
         inner_tiles = next(tiles for tiles in (8, 4, 2) if a.shape[1] % (16 * tiles) == 0)
         high_first = (codes[:, 0::2] << 4 | codes[:, 1::2]).contiguous()
@@ -165,27 +103,27 @@ def torch_int4(problem: Problem) -> Timer:
         multiply = torch.ops.aten._weight_int4pack_mm_for_cpu
 
     def call(packed: torch.Tensor, pairs: torch.Tensor) -> torch.Tensor:
-        return multiply(a, packed, block, pairs)
+        return multiply(a, packed, problem.block, pairs)
 
     problem.require_close("torch INT4", call(packed, pairs))
-    return graph_timer(call, make_copies([packed, pairs], a.device))
+    return time_copies(card, call, [packed, pairs])
 
 
-def matmul_nbits(problem: Problem) -> Timer:
+def matmul_nbits(card: Card, problem: Problem) -> Timer:
     """One session with a node for each copy. Its time includes one graph launch, for all nodes."""
     if not (find_spec("onnx") and find_spec("onnxruntime")):
         raise RuntimeError("needs onnx and onnxruntime-gpu")
     import onnxruntime
     from onnx import helper, numpy_helper
 
-    device = problem.a.device.type
+    device = card.device
     provider = f"{device.upper()}ExecutionProvider"
     if provider not in onnxruntime.get_available_providers():
         raise RuntimeError("needs onnxruntime-gpu")
-    (m, k), (n, _, block) = problem.a.shape, problem.codes.shape
+    (m, k), n, block = problem.a.shape, len(problem.weight.codes), problem.block
     sizes = {"K": k, "N": n, "bits": 4, "block_size": block}
     nodes, weights = [], []
-    for i, copy in enumerate(make_copies(problem.packed(), problem.a.device)):
+    for i, copy in enumerate(make_copies(problem.weight.tensors)):
         names = [f"{part}{i}" for part in ("codes", "scales", "zeros")]
         # Rolled, or ONNX Runtime might keep one copy of equal tensors.
         arrays = (tensor.roll(i, 0).cpu().numpy() for tensor in copy)
@@ -193,8 +131,10 @@ def matmul_nbits(problem: Problem) -> Timer:
         node = helper.make_node("MatMulNBits", ["a", *names], [f"y{i}"], **sizes)
         node.domain = "com.microsoft"
         nodes.append(node)
-    a = helper.make_tensor_value_info("a", FLOAT16, [m, k])
-    outputs = [helper.make_tensor_value_info(node.output[0], FLOAT16, [m, n]) for node in nodes]
+    a = helper.make_tensor_value_info("a", TYPES[torch.half], [m, k])
+    outputs = [
+        helper.make_tensor_value_info(node.output[0], TYPES[torch.half], [m, n]) for node in nodes
+    ]
     opsets = [helper.make_opsetid("", 19), helper.make_opsetid("com.microsoft", 1)]
     graph = helper.make_graph(nodes, "products", [a], outputs, weights)
     model = helper.make_model(graph, opset_imports=opsets, ir_version=9).SerializeToString()
@@ -204,7 +144,7 @@ def matmul_nbits(problem: Problem) -> Timer:
         raise RuntimeError(f"{provider} did not start")
 
     bound, value = session.io_binding(), onnxruntime.OrtValue
-    values = [value.ortvalue_from_numpy(problem.a.cpu().numpy(), device)]
+    values = [value.ortvalue_from_numpy(problem.a.half().cpu().numpy(), device)]
     bound.bind_ortvalue_input("a", values[0])
     for output in outputs:
         values.append(value.ortvalue_from_shape_and_type([m, n], np.float16, device))
@@ -219,66 +159,60 @@ def matmul_nbits(problem: Problem) -> Timer:
     return wall_timer(run, len(nodes))
 
 
-def copy_bandwidth(device: str) -> float:
-    """Bytes a second, read and written."""
-    source = torch.zeros(1 << (29 if device == "cuda" else 20), dtype=torch.uint8, device=device)
-    timer = graph_timer(torch.empty_like(source).copy_, [[source]] * 4)
-    return 2 * source.nbytes / min(timer() for _ in range(ROUNDS))
-
-
-def measure(problem: Problem, library: binding.Library, absent: dict[str, str]) -> dict[str, float]:
-    """Each contender's seconds. Why a rival did not run goes into `absent`."""
-    timers = {"onnxq": ours(problem, library)}
+def measure(
+    card: Card, problem: Problem, rivals: list[str], sweep: bool, absent: dict[str, str]
+) -> dict[str, Any]:
+    """Microseconds, by plan and by rival. Why a rival did not run goes into `absent`."""
+    plans = list_plans(card.library, problem.weight.product(problem.a, problem.expected))
+    plans = plans if sweep else plans[:1]
+    timers = {plan: ours(card, problem, index) for index, plan in enumerate(plans)}
     for name, rival in zip(RIVALS, (cublas, torch_int4, matmul_nbits), strict=True):
         try:
-            timers[name] = rival(problem)
+            if name in rivals:
+                timers[name] = rival(card, problem)
         except Exception as error:  # whatever another library raises, ours is still timed
             absent[name] = str(error).strip().split("\n")[0]
-    rounds = [{name: timer() for name, timer in timers.items()} for _ in range(ROUNDS)]
-    return {name: statistics.median(times[name] for times in rounds) for name in timers}
+    times = timing.time_in_turns(timers, 5 if sweep else timing.ROUNDS)
+    return {"plans": {plan: times.pop(plan) for plan in plans}, "rivals": times}
 
 
-def aim(m: int, k: int, n: int, ratio: float | None) -> str:
-    wanted = 3.0 if m <= 16 else 0.8 if m == 2048 else None
-    if (k, n) != AIMED_SHAPE or wanted is None or ratio is None:
-        return ""
-    return f"{wanted}× {'met' if ratio >= wanted else 'missed'}"
-
-
-def main(arguments: list[str] | None = None) -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("library", nargs="?", help="by default, the installed one")
+def main() -> None:
+    parser = timing.argument_parser(__doc__)
     parser.add_argument("--shapes", nargs="+", default=["4096x12288", "12288x4096", "4096x4096"])
-    parser.add_argument("--rows", nargs="+", type=int, default=[1, 4, 8, 16, 32, 64, 256, 2048])
-    parser.add_argument("--blocks", nargs="+", type=int, default=[32, 128])
-    options = parser.parse_args(arguments)
-    library = binding.Library(options.library or onnxq.library_path())
-    device = "cpu" if library.cuda_architectures() == ["emulated"] else "cuda"
+    parser.add_argument("--rows", nargs="+", type=int, default=[1, 8, 16, 32, 64, 128, 256, 2048])
+    parser.add_argument("--blocks", nargs="+", type=int, default=[32])
+    parser.add_argument("--rivals", nargs="+", choices=RIVALS, default=RIVALS)
+    options = parser.parse_args()
+    card = Card(options.library)
     torch.manual_seed(0)
 
-    bandwidth = copy_bandwidth(device)
-    card = torch.cuda.get_device_name() if device == "cuda" else "A rehearsal under emulation"
-    print(f"{card}; a copy moves {bandwidth / 1e9:.0f} GB/s. Ratios above 1 are in our favour.\n")
-    header = ["K×N", "Block", "M", "µs", "Bandwidth", "TFLOP/s", *RIVALS, "Aim"]
-    print("|", " | ".join(header), "|\n" + "| --- " * len(header) + "|")
-    absent: dict[str, str] = {}
+    bandwidth = card.read_bandwidth()
+    print(f"{card.name} reads {bandwidth / 1e9:.0f} GB/s. Ratios above 1 are in our favour.\n")
+    columns = ["K×N", "Block", "M", "µs", "Bandwidth", "TFLOP/s", *options.rivals, "Plan"]
+    print_row(*columns, *["Best plan"] * options.sweep, header=True)
+    rows, absent = [], {}
     for shape, block, m in itertools.product(options.shapes, options.blocks, options.rows):
         k, n = map(int, shape.split("x"))
         if k % block:
             parser.error(f"K={k} is not a multiple of the block size {block}")
-        problem = Problem.random(m, k, n, block, device)
-        seconds = measure(problem, library, absent)
-        own = seconds["onnxq"]
-        ratios = {name: seconds[name] / own for name in RIVALS if name in seconds}
-        share = count_bytes(problem.packed()) / own / bandwidth
-        cells = [f"{k}×{n}", block, m, f"{own * 1e6:.1f}", f"{share:.0%}"]
-        cells += [f"{2 * m * k * n / own / 1e12:.1f}"]
-        cells += [f"{ratios[name]:.2f}×" if name in ratios else "–" for name in RIVALS]
-        print(
-            "|", " | ".join(map(str, [*cells, aim(m, k, n, ratios.get("cuBLAS"))])), "|", flush=True
-        )
+        a = torch.randn(m, k, device=card.device).to(getattr(torch, options.dtype))
+        problem = Problem(a, Weight.random(n, k, card.device, block), block)
+        times = measure(card, problem, options.rivals, options.sweep, absent)
+        rows.append({"k": k, "n": n, "block_size": block, "m": m, **times})
+
+        plans, rivals = times["plans"], times["rivals"]
+        (chosen, own), best = next(iter(plans.items())), min(plans, key=plans.get)
+        share = problem.weight.nbytes / own * 1e6 / bandwidth
+        cells = [f"{k}×{n}", block, m, f"{own:.1f}", f"{share:.0%}"]
+        cells += [f"{2 * m * k * n / own / 1e6:.1f}"]
+        cells += [
+            f"{rivals[name] / own:.2f}×" if name in rivals else "–" for name in options.rivals
+        ]
+        print_row(*cells, chosen, *[f"{best}: {plans[best]:.1f}"] * options.sweep)
     for name, reason in absent.items():
         print(f"\n{name} was left out: {reason}")
+    figures = {"card": card.name, "dtype": options.dtype, "bytes_per_second": bandwidth}
+    timing.save(options.json, figures | {"microseconds": rows, "left_out": absent})
 
 
 if __name__ == "__main__":

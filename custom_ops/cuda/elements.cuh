@@ -1,15 +1,9 @@
 // Reading and writing float32, float16 and bfloat16, as floats.
 #pragma once
 
-#include "../common/scalar.h"
-#include "ptx.cuh"
+#include "threads.cuh"
 
 namespace onnxq::cuda {
-
-template <class Integer>
-__device__ __forceinline__ Integer lesser(Integer a, Integer b) {
-  return a < b ? a : b;
-}
 
 __device__ __forceinline__ float widen(float value) { return value; }
 __device__ __forceinline__ float widen(Float16 value) { return ptx::widen_float16(value.bits); }
@@ -17,16 +11,22 @@ __device__ __forceinline__ float widen(BFloat16 value) {
   return float_from_bits(uint32_t{value.bits} << 16);
 }
 
+// From the low end of a word.
+template <class T>
+__device__ __forceinline__ float widen_bits(uint32_t bits) {
+  if constexpr (std::is_same_v<T, float>) {
+    return float_from_bits(bits);
+  } else {
+    return widen(T{static_cast<uint16_t>(bits)});
+  }
+}
+
 template <class T>
 __device__ __forceinline__ T narrow(float value) {
   if constexpr (std::is_same_v<T, float>) {
     return value;
-  } else if constexpr (std::is_same_v<T, Float16>) {
-    return {ptx::narrow_to_float16(value)};
-  } else {  // by hand, because sm_75 has no such conversion
-    const uint32_t bits = bits_of_float(value);
-    const uint32_t rounded = (bits + 0x7FFF + (bits >> 16 & 1)) >> 16;
-    return {static_cast<uint16_t>(value != value ? 0x7FFF : rounded)};
+  } else {
+    return {static_cast<uint16_t>(ptx::narrow_pair<T>(value, 0.0f))};
   }
 }
 
@@ -63,10 +63,19 @@ __device__ __forceinline__ void store_aligned(T* destination, const Floats<kCoun
   constexpr int kLength = kVectorLength<T, kCount>;
 #pragma unroll
   for (int first = 0; first < kCount; first += kLength) {
-    Vector<T, kLength> vector;
+    if constexpr (sizeof(T) == 2 && kLength > 1) {
+      Vector<Pair, kLength / 2> pairs;
 #pragma unroll
-    for (int i = 0; i < kLength; ++i) vector.at[i] = narrow<T>(values.at[first + i]);
-    ptx::store(destination + first, vector);
+      for (int i = 0; i < kLength / 2; ++i) {
+        pairs.at[i] = ptx::narrow_pair<T>(values.at[first + 2 * i], values.at[first + 2 * i + 1]);
+      }
+      ptx::store(destination + first, pairs);
+    } else {
+      Vector<T, kLength> vector;
+#pragma unroll
+      for (int i = 0; i < kLength; ++i) vector.at[i] = narrow<T>(values.at[first + i]);
+      ptx::store(destination + first, vector);
+    }
   }
 }
 
@@ -95,6 +104,93 @@ __device__ __forceinline__ Floats<kCount> operator+(Floats<kCount> a, const Floa
 #pragma unroll
   for (int i = 0; i < kCount; ++i) a.at[i] += b.at[i];
   return a;
+}
+
+template <int kCount>
+__device__ __forceinline__ Floats<kCount> operator*(Floats<kCount> a, float factor) {
+#pragma unroll
+  for (int i = 0; i < kCount; ++i) a.at[i] *= factor;
+  return a;
+}
+
+// What one 16-byte access of floats holds.
+constexpr int kQuad = 4;
+using Quad = Floats<kQuad>;
+
+// The rest takes the element type at run time, for code that is not worth a kernel for each type.
+
+// Calls `use` with a value of the type.
+template <class Use>
+__device__ __forceinline__ void by_type(OnnxqType type, Use use) {
+  if (type == ONNXQ_FLOAT16) {
+    use(Float16{});
+  } else if (type == ONNXQ_BFLOAT16) {
+    use(BFloat16{});
+  } else {
+    use(float{});
+  }
+}
+
+// Elements just as loaded, so that a thread can have several loads in flight before it waits.
+template <int kCount>
+struct Fetched {
+  uint32_t words[kCount];  // half of them, for a 16-bit type
+};
+
+template <int kWords, int kCount>
+__device__ __forceinline__ void fetch_words(Fetched<kCount>& fetched, const void* source) {
+  constexpr int kLength = kVectorLength<uint32_t, kWords>;
+#pragma unroll
+  for (int first = 0; first < kWords; first += kLength) {
+    const auto vector =
+        ptx::load<Vector<uint32_t, kLength>>(static_cast<const uint32_t*>(source) + first);
+#pragma unroll
+    for (int i = 0; i < kLength; ++i) fetched.words[first + i] = vector.at[i];
+  }
+}
+
+template <int kCount>
+__device__ __forceinline__ Fetched<kCount> fetch_aligned(const void* start, int64_t index,
+                                                         OnnxqType type) {
+  Fetched<kCount> fetched = {};
+  if (type == ONNXQ_FLOAT32) {
+    fetch_words<kCount>(fetched, static_cast<const float*>(start) + index);
+  } else {
+    fetch_words<kCount / 2>(fetched, static_cast<const uint16_t*>(start) + index);
+  }
+  return fetched;
+}
+
+template <int kCount>
+__device__ __forceinline__ Floats<kCount> widen(const Fetched<kCount>& fetched, OnnxqType type) {
+  Floats<kCount> values;
+  by_type(type, [&](auto element) {
+    using T = decltype(element);
+#pragma unroll
+    for (int i = 0; i < kCount; ++i) {
+      const int byte = i * sizeof(T);
+      values.at[i] = widen_bits<T>(fetched.words[byte / 4] >> 8 * (byte % 4));
+    }
+  });
+  return values;
+}
+
+template <int kCount>
+__device__ __forceinline__ Floats<kCount> load_ragged(const void* start, int64_t index,
+                                                      OnnxqType type, int64_t present) {
+  Floats<kCount> values;
+  by_type(type, [&](auto element) {
+    values = load_ragged<kCount>(static_cast<const decltype(element)*>(start) + index, present);
+  });
+  return values;
+}
+
+template <int kCount>
+__device__ __forceinline__ void store_aligned(void* start, int64_t index, OnnxqType type,
+                                              const Floats<kCount>& values) {
+  by_type(type, [&](auto element) {
+    store_aligned(static_cast<decltype(element)*>(start) + index, values);
+  });
 }
 
 }  // namespace onnxq::cuda

@@ -1,4 +1,5 @@
 // From float32 sums to outputs: bias, then the residual, gate or split, and one rounding to T.
+// It takes a quad at a time: one token's sums for four features, from a multiple of four.
 #pragma once
 
 #include "../common/gates.h"
@@ -6,110 +7,125 @@
 
 namespace onnxq::cuda {
 
-// The sums of one token for four features, from a multiple of four.
-constexpr int kQuad = 4;
-using Quad = Floats<kQuad>;
-
 // The tokens first, first + step and so on, `count` of them; those past M are skipped.
 struct TokenSeries {
   int64_t first;
   int step, count;
 };
 
-template <class T>
+// Where a column of the product goes: output[token * width + column].
 struct OutputColumn {
-  T* start;
-  int64_t stride;
+  void* output;
+  int64_t width, column;
 };
 
-template <class T>
-__device__ __forceinline__ OutputColumn<T> find_column(const OnnxqMatMul& op, int64_t column) {
+__device__ __forceinline__ OutputColumn find_column(const OnnxqMatMul& op, int64_t column) {
   // Not a loop: indexing the parameter's arrays would copy them to the stack.
-  if (column < op.widths[0]) return {static_cast<T*>(op.outputs[0]) + column, op.widths[0]};
+  if (column < op.widths[0]) return {op.outputs[0], op.widths[0], column};
   column -= op.widths[0];
-  if (column < op.widths[1]) return {static_cast<T*>(op.outputs[1]) + column, op.widths[1]};
-  return {static_cast<T*>(op.outputs[2]) + (column - op.widths[1]), op.widths[2]};
+  if (column < op.widths[1]) return {op.outputs[1], op.widths[1], column};
+  return {op.outputs[2], op.widths[2], column - op.widths[1]};
 }
 
-template <class T>
-__device__ __forceinline__ void write_gated(const OnnxqMatMul& op, int64_t token, int64_t feature,
-                                            const Quad& sums) {
-  const Floats<2> gated = {
-      {apply_gate(op.gate, sums.at[0]) * sums.at[1], apply_gate(op.gate, sums.at[2]) * sums.at[3]}};
-  T* row = static_cast<T*>(op.outputs[0]) + token * op.widths[0];
-  store_ragged(row + feature / 2, gated, op.widths[0] - feature / 2);
+__device__ __forceinline__ OutputColumn find_quad(const OnnxqMatMul& op, int64_t feature) {
+  return find_column(op, op.gate == ONNXQ_GATE_NONE ? feature : feature / 2);
 }
 
-template <class T>
-__device__ __forceinline__ void write_ragged(const OnnxqMatMul& op, int64_t token, int64_t feature,
-                                             Quad sums) {
-  const int64_t present = op.weight.n - feature;
-  if (op.residual) {
-    const T* residual = static_cast<const T*>(op.residual) + token * op.weight.n + feature;
-    sums = sums + load_ragged<kQuad>(residual, present);
+__device__ __forceinline__ Floats<2> apply_gates(OnnxqGate gate, const Quad& sums) {
+  return {{apply_gate(gate, sums.at[0]) * sums.at[1], apply_gate(gate, sums.at[2]) * sums.at[3]}};
+}
+
+// For a product with aligned_quads.
+__device__ __forceinline__ void store_aligned_quad(const OnnxqMatMul& op, const OutputColumn& to,
+                                                   int64_t token, const Quad& values) {
+  const int64_t index = token * to.width + to.column;
+  if (op.gate == ONNXQ_GATE_NONE) {
+    store_aligned(to.output, index, op.type, values);
+  } else {
+    store_aligned(to.output, index, op.type, apply_gates(op.gate, values));
   }
-#pragma unroll
-  for (int i = 0; i < kQuad; ++i) {
-    if (i >= present) break;
-    const OutputColumn<T> column = find_column<T>(op, feature + i);
-    ptx::store(column.start + token * column.stride, narrow<T>(sums.at[i]));
+}
+
+__device__ __forceinline__ void store_ragged_quad(const OnnxqMatMul& op, int64_t token,
+                                                  int64_t feature, Quad values) {
+  const int features_per_output = op.gate == ONNXQ_GATE_NONE ? 1 : 2;
+  const int64_t end = lesser(feature + kQuad, op.weight.n);
+#pragma unroll 1
+  for (; feature < end; feature += features_per_output) {
+    Floats<1> value = {{values.at[0]}};
+    if (op.gate == ONNXQ_GATE_NONE) {
+      values = {{values.at[1], values.at[2], values.at[3]}};
+    } else {
+      value.at[0] = apply_gate(op.gate, values.at[0]) * values.at[1];
+      values = {{values.at[2], values.at[3]}};
+    }
+    const OutputColumn to = find_quad(op, feature);
+    store_aligned(to.output, token * to.width + to.column, op.type, value);
   }
+}
+
+// That row of the bias or the residual, or zeros if there is none.
+__device__ __forceinline__ Quad load_addend(const OnnxqMatMul& op, const void* addend, int64_t row,
+                                            int64_t feature) {
+  if (!addend) return {};
+  return load_ragged<kQuad>(addend, row * op.weight.n + feature, op.type, op.weight.n - feature);
+}
+
+__device__ __forceinline__ float token_scale(const Product& product, int64_t token) {
+  return product.token_scales ? ptx::load<float>(product.token_scales + token) : 1.0f;
 }
 
 // Writes the four features from `feature` for each of `tokens`, whose ith sums are sums_of(i).
-// kBatch must divide their count; that many residuals are in flight at once.
-template <class T, int kBatch, class Sums>
+// What kBatch tokens need is in flight at once.
+template <int kBatch, class Sums>
 __device__ __forceinline__ void write_outputs(const Product& product, int64_t feature,
                                               const TokenSeries& tokens, Sums sums_of) {
   const OnnxqMatMul& op = product.op;
   if (feature >= op.weight.n) return;
-  Quad bias = {};
-  if (op.bias) {
-    bias = load_ragged<kQuad>(static_cast<const T*>(op.bias) + feature, op.weight.n - feature);
-  }
-  if (op.gate != ONNXQ_GATE_NONE || !product.aligned_quads) {
+  const Quad bias = load_addend(op, op.bias, 0, feature);
+  const auto token_at = [&](int i) { return tokens.first + i * tokens.step; };
+  const auto exists = [&](int i) { return i < tokens.count && token_at(i) < op.m; };
+  if (!product.aligned_quads) {
 #pragma unroll 1
-    for (int i = 0; i < tokens.count; ++i) {
-      const int64_t token = tokens.first + i * tokens.step;
-      if (token >= op.m) return;
-      const Quad sums = sums_of(i) + bias;
-      if (op.gate != ONNXQ_GATE_NONE) {
-        write_gated<T>(op, token, feature, sums);
-      } else {
-        write_ragged<T>(op, token, feature, sums);
-      }
+    for (int i = 0; exists(i); ++i) {
+      const Quad addend = bias + load_addend(op, op.residual, token_at(i), feature);
+      const Quad sums = sums_of(i) * token_scale(product, token_at(i));
+      store_ragged_quad(op, token_at(i), feature, sums + addend);
     }
     return;
   }
 
-  const OutputColumn<T> column = find_column<T>(op, feature);
+  const OutputColumn column = find_quad(op, feature);
 #pragma unroll 1
-  for (int batch = 0; batch < tokens.count; batch += kBatch) {
-    const int64_t first = tokens.first + batch * tokens.step;
-    if (first >= op.m) return;
-    Quad residuals[kBatch] = {};
-    if (op.residual) {
+  for (int first = 0; exists(first); first += kBatch) {
+    Fetched<kQuad> residuals[kBatch] = {};
+    Quad sums[kBatch];
+    float scales[kBatch];
 #pragma unroll
-      for (int i = 0; i < kBatch; ++i) {
-        const int64_t token = lesser(first + i * tokens.step, op.m - 1);
-        residuals[i] =
-            load_aligned<kQuad>(static_cast<const T*>(op.residual) + token * op.weight.n + feature);
+    for (int i = 0; i < kBatch; ++i) {
+      const int index = exists(first + i) ? first + i : first;
+      const int64_t token = token_at(index);
+      if (op.residual) {
+        residuals[i] = fetch_aligned<kQuad>(op.residual, token * op.weight.n + feature, op.type);
       }
+      scales[i] = token_scale(product, token);
+      sums[i] = sums_of(index);
     }
 #pragma unroll
     for (int i = 0; i < kBatch; ++i) {
-      const int64_t token = first + i * tokens.step;
-      if (token >= op.m) break;
-      store_aligned(column.start + token * column.stride, sums_of(batch + i) + bias + residuals[i]);
+      if (!exists(first + i)) break;
+      Quad values = sums[i] * scales[i] + bias;
+      if (op.residual) values = values + widen(residuals[i], op.type);
+      store_aligned_quad(op, column, token_at(first + i), values);
     }
   }
 }
 
 // The same, unless K is split: then the sums go to the workspace, for add_splits to finish.
-template <class T, int kBatch, class Sums>
+template <int kBatch, class Sums>
 __device__ __forceinline__ void write_sums(const Product& product, int64_t feature,
                                            const TokenSeries& tokens, Sums sums_of) {
-  if (!product.partials) return write_outputs<T, kBatch>(product, feature, tokens, sums_of);
+  if (!product.partials) return write_outputs<kBatch>(product, feature, tokens, sums_of);
   if (feature >= product.weight.n) return;
   float* split = product.partials + blockIdx.y * product.op.m * product.partial_stride;
 #pragma unroll 1

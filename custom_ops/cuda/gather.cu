@@ -27,6 +27,8 @@ __device__ __forceinline__ int64_t source_row(const Lookup& lookup, int64_t posi
 
 template <class T>
 __global__ void __launch_bounds__(kThreads) gather_rows(const Lookup lookup) {
+  ptx::let_next_kernel_start();
+  ptx::wait_for_previous_kernel();
   const Weight& weight = lookup.weight;
   // Stepping both coordinates keeps 64-bit division out of the loop.
   const uint32_t first = blockIdx.x * kThreads + threadIdx.x, stride = gridDim.x * kThreads;
@@ -63,7 +65,8 @@ void gather(const OnnxqGather& op, const Launch& on) {
   const bool aligned = op.weight.k % kRun == 0 && is_aligned(op.output, 16);
   const Lookup lookup = {Weight(op.weight), op.indices,     op.output, op.count,
                          runs_per_row,      op.index_bytes, aligned};
-  const Geometry geometry = striding_geometry(op.count * runs_per_row, kThreads, kThreads);
+  Geometry geometry = striding_geometry(op.count * runs_per_row, kThreads, kThreads);
+  geometry.start = Start::kEarlyMakingRoom;
   with_type(op.type, [&](auto element) {
     launch("the lookup", gather_rows<decltype(element)>, geometry, on.stream, lookup);
   });

@@ -1,48 +1,32 @@
-// What the tensor-core GEMMs share: everything but the multiplying.
+// All of the tensor-core GEMM but the multiplying.
 //
 // Each warp takes 32 features and all of the tile's tokens, so every weight is dequantized once a
-// tile. The warps share the activations, which arrive by cp.async a stage ahead of their use.
+// tile. The warps share the activations, which arrive by cp.async three stages ahead of their use.
 #pragma once
 
 #include "warp_tile.cuh"
 
 namespace onnxq::cuda {
 
-// Long enough for one stage of arithmetic to hide the next one's latency, and a barrier's cost.
-constexpr int kStageLength = 128;
-constexpr int kStageSteps = kStageLength / kStep;
-// A stage is two panels, each [token][64 of K], with the chunks of each row swizzled.
-constexpr int kPanelRowBytes = 128;
+// A stage is [token][64 of K], with the chunks of each row swizzled.
+constexpr int kStages = 4, kStageLength = 64;
+constexpr int kStageSteps = kStageLength / kStep, kStageRowBytes = kStageLength * sizeof(Float16);
 
-template <int kWarpCount, int kTokenCount, int kStageCount>
+template <int kWarpCount, int kTokenCount>
 struct TileShape {
-  static constexpr int kWarps = kWarpCount, kTokens = kTokenCount, kStages = kStageCount;
+  static constexpr int kWarps = kWarpCount, kTokens = kTokenCount;
   static constexpr int kThreads = kWarps * kWarpSize, kFeatures = kWarps * kWarpFeatures;
-  static constexpr int kGroups = kTokens / kMmaTokens;
-  static constexpr int kPanelBytes = kTokens * kPanelRowBytes, kStageBytes = 2 * kPanelBytes;
+  static constexpr int kGroups = kTokens / kMmaTokens, kStageBytes = kTokens * kStageRowBytes;
 
   static int shared_bytes(const OnnxqWeight& weight) {
     return kStages * kStageBytes + kWarps * stream_bytes(weight);
   }
 };
 
-template <class S>
-void launch_gemm(void (*kernel)(Product), const Product& product, const Tiling& tiling,
-                 void* stream) {
-  launch("the tensor-core GEMM", kernel,
-         tile_geometry(product, tiling, S::kThreads, S::shared_bytes(product.weight)), stream,
-         product);
-}
-
-// The large tile, with folded scales, on a card that has wgmma.
-void launch_wgmma_gemm(const Product& product, const Tiling& tiling, void* stream);
-
 #ifdef ONNXQ_TENSOR_CORES
 
 template <class F, class S>
 class GemmPipeline {
-  using T = typename F::T;
-
  public:
   __device__ __forceinline__ explicit GemmPipeline(const Product& product)
       : product_(product),
@@ -50,50 +34,46 @@ class GemmPipeline {
         k_(static_cast<uint32_t>(tile_.k_begin) - kStageLength),
         k_end_(static_cast<uint32_t>(tile_.k_end)),
         stream_(product.weight, feature(), k_end_,
-                S::kStages * S::kStageBytes + threadIdx.x / kWarpSize * WeightStream<F>::kBytes) {
+                kStages * S::kStageBytes + threadIdx.x / kWarpSize * WeightStream<F>::kBytes) {
     const int64_t token = tile_.token + threadIdx.x / kChunksPerToken;
     source_ = ptx::opaque(static_cast<const uint8_t*>(product.op.a) + token * token_stride());
     tokens_left_ =
         ptx::opaque(static_cast<uint32_t>(lesser<int64_t>(product.op.m - token, S::kTokens)));
 
     const uint32_t k_begin = k_ + kStageLength;
-    ptx::wait_for_previous_kernel();
+    ptx::let_next_kernel_start();
+    wait_unless_weight_is_constant(product);
     stream_.copy_codes(k_begin, buffer_of(k_begin));
-    copy_activations(k_begin, 0);
-    ptx::commit_copies();
     stream_.fetch_table(k_begin);
+    ptx::wait_for_previous_kernel();
+#pragma unroll
+    for (int stage = 0; stage < kStages - 1; ++stage) {
+      copy_activations(k_begin + stage * kStageLength);
+      ptx::commit_copies();
+    }
   }
 
-  // Waits for the next stage, and starts to fetch the one after it, into the place of the stage
-  // kStages - 1 before it. `before_barrier` runs once this thread's own copies have landed.
-  template <class Action>
-  __device__ __forceinline__ bool next_stage(Action before_barrier) {
+  // Waits for the next stage, and starts to refill the place of the last.
+  __device__ __forceinline__ bool next_stage() {
     k_ += kStageLength;
     if (k_ >= k_end_) return false;
-    stage_ = stage_after(stage_);
-    // A slice of 4-bit codes lasts two stages, and the next may stay in flight for both.
+    // A slice's codes are requested as the slice before it starts: at 8 bits, only two stages ago.
     const bool starts_slice = slice_step(0) == 0;
-    if (starts_slice) {
-      ptx::wait_for_copies<0>();
-    } else {
+    if (F::kBits == 8 && starts_slice) {
       ptx::wait_for_copies<1>();
+    } else {
+      ptx::wait_for_copies<kStages - 2>();
     }
-    before_barrier();
-    __syncthreads();  // this stage is complete, and the oldest is free
-    copy_activations(k_ + kStageLength, stage_after(stage_));
-    ptx::commit_copies();
+    __syncthreads();  // this stage is complete, and the last is free
+    copy_activations(k_ + (kStages - 1) * kStageLength);
     if (starts_slice) {
       stream_.copy_codes(k_ + F::kSliceLength, buffer() ^ 1);
-      ptx::commit_copies();
       stream_.publish_table();
       __syncwarp();  // the table is complete
       stream_.fetch_table(k_ + F::kSliceLength);
     }
+    ptx::commit_copies();
     return true;
-  }
-
-  __device__ __forceinline__ bool next_stage() {
-    return next_stage([] {});
   }
 
   __device__ __forceinline__ const WeightStream<F>& stream() const { return stream_; }
@@ -103,18 +83,13 @@ class GemmPipeline {
     return k_ % F::kSliceLength / kStageLength * kStageSteps | step;
   }
 
-  __device__ __forceinline__ uint32_t stage_address() const {
-    return ptx::shared_address(ptx::shared_memory()) + stage_ * S::kStageBytes;
-  }
-
   // Chunk `common + own` of a token, where only `own` depends on the lane.
   __device__ __forceinline__ const uint8_t* activations(int token, int common, int own) const {
-    const uint32_t offset = lane_offset(token, own) ^ common % 8 * kChunkBytes;
-    return shared_at(offset + stage_ * S::kStageBytes) + common / 8 * S::kPanelBytes;
+    return shared_at((lane_offset(token, own) ^ common * kChunkBytes) + stage_offset(k_));
   }
 
   __device__ __forceinline__ void write(const WarpSums<S::kGroups>& sums) const {
-    constexpr int kStride = kWarpSize / kWarpQuads, kResidualsInFlight = 8;
+    constexpr int kStride = kWarpSize / kWarpQuads, kResidualsInFlight = 4;
     const int quad = lane() % kWarpQuads, first = lane() / kWarpQuads;
 #pragma unroll
     for (int done = 0; done < S::kTokens; done += kScratchTokens) {
@@ -122,7 +97,7 @@ class GemmPipeline {
       stash_sums(stream_.scratch(), sums, done / kMmaTokens);
       __syncwarp();  // the sums are stashed
       const TokenSeries tokens = {tile_.token + done + first, kStride, kScratchTokens / kStride};
-      write_sums<T, kResidualsInFlight>(product_, feature() + quad * kQuad, tokens, [&](int i) {
+      write_sums<kResidualsInFlight>(product_, feature() + quad * kQuad, tokens, [&](int i) {
         return load_aligned<kQuad>(scratch_quad(stream_.scratch(), first + i * kStride, quad));
       });
     }
@@ -133,17 +108,19 @@ class GemmPipeline {
 
   __device__ __forceinline__ static int buffer_of(uint32_t k) { return k / F::kSliceLength % 2; }
 
-  __device__ __forceinline__ static int stage_after(int stage) {
-    return stage == S::kStages - 1 ? 0 : stage + 1;
+  __device__ __forceinline__ static uint32_t stage_offset(uint32_t k) {
+    return k / kStageLength % kStages * S::kStageBytes;
   }
 
-  // In the first stage.
+  // In the first stage. Eight lanes read four chunks each of two tokens at once, so odd tokens swap
+  // halves of the banks.
   __device__ __forceinline__ static uint32_t lane_offset(uint32_t token, uint32_t chunk) {
-    return ptx::opaque(chunk / 8 * S::kPanelBytes + token * kPanelRowBytes +
-                       (chunk % 8 ^ S::swizzle(token)) * kChunkBytes);
+    return ptx::opaque(token * kStageRowBytes + (chunk ^ token % 2 * 4) * kChunkBytes);
   }
 
-  __device__ __forceinline__ int64_t token_stride() const { return product_.weight.k * sizeof(T); }
+  __device__ __forceinline__ int64_t token_stride() const {
+    return product_.weight.k * sizeof(Float16);
+  }
 
   __device__ __forceinline__ int64_t feature() const {
     return tile_.feature + threadIdx.x / kWarpSize * kWarpFeatures;
@@ -151,16 +128,15 @@ class GemmPipeline {
 
   // Starts to copy the stage at `k`, with zeros past K. Tokens past M stay garbage, which reaches
   // only outputs that are never written.
-  __device__ __forceinline__ void copy_activations(uint32_t k, int stage) const {
+  __device__ __forceinline__ void copy_activations(uint32_t k) const {
     constexpr int kTokensAtOnce = S::kThreads / kChunksPerToken;
     const uint32_t chunk = threadIdx.x % kChunksPerToken, own_k = k + chunk * kRun;
     const int tokens = ptx::opaque(k < k_end_ ? tokens_left_ : 0);
-    const uint32_t first =
-        lane_offset(threadIdx.x / kChunksPerToken, chunk) + stage * S::kStageBytes;
-    const uint8_t* source = source_ + (own_k < k_end_ ? own_k : 0) * sizeof(T);
+    const uint32_t first = lane_offset(threadIdx.x / kChunksPerToken, chunk) + stage_offset(k);
+    const uint8_t* source = source_ + (own_k < k_end_ ? own_k : 0) * sizeof(Float16);
 #pragma unroll
     for (int ahead = 0; ahead < S::kTokens; ahead += kTokensAtOnce) {
-      ptx::copy_async_if(ahead < tokens, shared_at(first) + ahead * kPanelRowBytes, source,
+      ptx::copy_async_if(ahead < tokens, shared_at(first) + ahead * kStageRowBytes, source,
                          own_k >= k_end_);
       source = ptx::opaque(source + kTokensAtOnce * token_stride());
     }
@@ -173,7 +149,6 @@ class GemmPipeline {
   WeightStream<F> stream_;
   const uint8_t* source_;
   int tokens_left_;
-  int stage_ = S::kStages - 1;
 };
 
 #endif  // ONNXQ_TENSOR_CORES

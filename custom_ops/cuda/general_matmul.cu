@@ -20,15 +20,6 @@ __device__ __forceinline__ Floats<kRun> load_activations(const Product& product,
 constexpr int kGemvMostWarps = 8;
 constexpr int kGemvTokens = 4;
 
-__device__ __forceinline__ Quad sum_across_warp(Quad sums) {
-#pragma unroll
-  for (int distance = kWarpSize / 2; distance > 0; distance /= 2) {
-#pragma unroll
-    for (int i = 0; i < kQuad; ++i) sums.at[i] += __shfl_xor_sync(kWholeWarp, sums.at[i], distance);
-  }
-  return sums;
-}
-
 template <class T, int kBits, int kTokens>
 __global__ void __launch_bounds__(kGemvMostWarps* kWarpSize) plain_gemv(const Product product) {
   ptx::wait_for_previous_kernel();
@@ -67,14 +58,16 @@ __global__ void __launch_bounds__(kGemvMostWarps* kWarpSize) plain_gemv(const Pr
   float* of_warps = reinterpret_cast<float*>(ptx::shared_memory());  // [warp, token, quad]
 #pragma unroll
   for (int token = 0; token < kTokens; ++token) {
-    const Quad total = sum_across_warp(sums[token]);
-    if (threadIdx.x % kWarpSize == 0) {
+    Quad total;
+#pragma unroll
+    for (int i = 0; i < kQuad; ++i) total.at[i] = combine_lanes(sums[token].at[i], Sum{});
+    if (lane() == 0) {
       store_aligned(of_warps + (threadIdx.x / kWarpSize * kTokens + token) * kQuad, total);
     }
   }
   __syncthreads();
   if (threadIdx.x >= kTokens) return;
-  write_sums<T, 1>(product, tile.feature, {tile.token + threadIdx.x, 1, 1}, [&](int) {
+  write_sums<1>(product, tile.feature, {tile.token + threadIdx.x, 1, 1}, [&](int) {
     Quad total = {};
 #pragma unroll 1
     for (unsigned warp = 0; warp < blockDim.x / kWarpSize; ++warp) {
@@ -98,10 +91,10 @@ Tiling plan_gemv(const OnnxqMatMul& op, const Card& card) {
 void launch_gemv(const Product& product, const Tiling& tiling, void* stream) {
   const Geometry geometry = tile_geometry(product, tiling, tiling.warps * kWarpSize,
                                           tiling.warps * tiling.tokens * sizeof(Quad));
-  with_type(product.op.type, [&](auto element) {
-    with_either<4, 8>(product.weight.bits == 4, [&](auto bits) {
+  with_type(product.a_type, [&](auto element) {
+    with_code_width(product.weight.bits, [&](auto width) {
       using T = decltype(element);
-      constexpr int kBits = decltype(bits)::value;
+      constexpr int kBits = decltype(width)::kBits;
       launch("the general GEMV",
              tiling.tokens == 1 ? plain_gemv<T, kBits, 1> : plain_gemv<T, kBits, kGemvTokens>,
              geometry, stream, product);
@@ -176,8 +169,8 @@ __global__ void __launch_bounds__(kGemmThreads) plain_gemm(const Product product
   float* own = weights + threadIdx.x * kQuad;
 #pragma unroll
   for (int i = 0; i < kQuad; ++i) store_aligned(own + i * kGemmThreads * kQuad, sums[i]);
-  write_sums<T, kQuad>(product, tile.feature + own_features, {tile.token + own_tokens, 1, kQuad},
-                       [&](int i) { return load_aligned<kQuad>(own + i * kGemmThreads * kQuad); });
+  write_sums<1>(product, tile.feature + own_features, {tile.token + own_tokens, 1, kQuad},
+                [&](int i) { return load_aligned<kQuad>(own + i * kGemmThreads * kQuad); });
 }
 
 Tiling plan_gemm(const OnnxqMatMul& op, const Card& card) {
@@ -190,14 +183,14 @@ Tiling plan_gemm(const OnnxqMatMul& op, const Card& card) {
 void launch_gemm(const Product& product, const Tiling& tiling, void* stream) {
   const Geometry geometry =
       tile_geometry(product, tiling, kGemmThreads, 2 * kPanelFloats * sizeof(float));
-  with_type(product.op.type, [&](auto element) {
+  with_type(product.a_type, [&](auto element) {
     launch("the general GEMM", plain_gemm<decltype(element)>, geometry, stream, product);
   });
 }
 
 }  // namespace
 
-Method general_gemv() { return {plan_gemv, launch_gemv}; }
-Method general_gemm() { return {plan_gemm, launch_gemm}; }
+Method general_gemv() { return {"general-gemv", Reads::kAnyType, plan_gemv, launch_gemv}; }
+Method general_gemm() { return {"general-gemm", Reads::kAnyType, plan_gemm, launch_gemm}; }
 
 }  // namespace onnxq::cuda

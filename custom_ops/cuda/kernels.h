@@ -13,11 +13,14 @@ struct Launch {
   void* workspace;  // workspace_bytes(op) of uninitialized device memory, aligned to 16 bytes
 };
 
-size_t workspace_bytes(const OnnxqMatMul& op);
+size_t workspace_bytes(const OnnxqQuantMatMul& op);
 size_t workspace_bytes(const OnnxqRound& op);
+size_t workspace_bytes(const OnnxqAttention& op);
 
-void matmul(const OnnxqMatMul& op, const Launch& launch);
+void matmul(const OnnxqQuantMatMul& op, const Launch& launch);
 void gather(const OnnxqGather& op, const Launch& launch);
 void quantize_dequantize(const OnnxqRound& op, const Launch& launch);
+void attention(const OnnxqAttention& op, const Launch& launch);
+void greedy(const OnnxqGreedy& op, const Launch& launch);
 
 }  // namespace onnxq::cuda

@@ -1,4 +1,5 @@
 #include <algorithm>
+#include <cstdlib>
 #include <map>
 #include <mutex>
 #include <stdexcept>
@@ -27,10 +28,19 @@ Card describe(int device) {
   cudaFuncAttributes probe = {};
   check(cudaFuncGetAttributes(&probe, reinterpret_cast<const void*>(architecture_probe)),
         "loading the kernels");
-  return {probe.ptxVersion, probe.maxThreadsPerBlock == kBoundWithWgmma,
+  return {probe.ptxVersion,
+          probe.ptxVersion >= 90,
+          probe.maxThreadsPerBlock == kBoundWithWgmma,
           attribute(cudaDevAttrMultiProcessorCount),
           attribute(cudaDevAttrMaxSharedMemoryPerBlockOptin),
           attribute(cudaDevAttrMaxSharedMemoryPerMultiprocessor)};
+}
+
+bool keeps_to_basic_kernels() {
+  const char* setting = std::getenv("ONNXQ_CUDA_KERNELS");
+  const std::string kernels = setting ? setting : "";
+  if (kernels.empty() || kernels == "basic") return !kernels.empty();
+  throw std::runtime_error("ONNXQ_CUDA_KERNELS must be basic or empty, not " + kernels);
 }
 
 }  // namespace
@@ -49,7 +59,9 @@ Card current_card() {
   check(cudaGetDevice(&device), "finding the GPU");
   const std::lock_guard<std::mutex> lock(mutex);
   const auto known = cards.find(device);
-  return known != cards.end() ? known->second : cards[device] = describe(device);
+  Card card = known != cards.end() ? known->second : cards[device] = describe(device);
+  if (keeps_to_basic_kernels()) card.has_clusters = card.has_wgmma = false;
+  return card;
 }
 
 Geometry striding_geometry(int64_t items, int items_per_block, int threads) {
@@ -60,7 +72,7 @@ Geometry striding_geometry(int64_t items, int items_per_block, int threads) {
 }
 
 cudaLaunchConfig_t configure(const char* name, const void* kernel, const Geometry& geometry,
-                             void* stream, cudaLaunchAttribute& attribute) {
+                             void* stream, cudaLaunchAttribute (&attributes)[2]) {
   constexpr int kDefaultSharedBytes = 48 << 10;
   if (geometry.blocks > INT32_MAX) {
     throw std::runtime_error(std::string("too many tiles for ") + name);
@@ -77,11 +89,19 @@ cudaLaunchConfig_t configure(const char* name, const void* kernel, const Geometr
   config.blockDim = dim3(geometry.threads);
   config.dynamicSmemBytes = geometry.shared_bytes;
   config.stream = static_cast<cudaStream_t>(stream);
-  if (geometry.start == Start::kEarly && card.architecture >= 90) {
-    attribute.id = cudaLaunchAttributeProgrammaticStreamSerialization;
-    attribute.val.programmaticStreamSerializationAllowed = 1;
-    config.attrs = &attribute;
-    config.numAttrs = 1;
+  config.attrs = attributes;
+  if (geometry.start == Start::kEarlyMakingRoom && card.has_clusters) {
+    check(cudaFuncSetAttribute(kernel, cudaFuncAttributePreferredSharedMemoryCarveout, 100), name);
+  }
+  if (geometry.start != Start::kAfterPrevious && card.has_clusters) {
+    cudaLaunchAttribute& early = attributes[config.numAttrs++];
+    early.id = cudaLaunchAttributeProgrammaticStreamSerialization;
+    early.val.programmaticStreamSerializationAllowed = 1;
+  }
+  if (geometry.cluster > 1) {
+    cudaLaunchAttribute& cluster = attributes[config.numAttrs++];
+    cluster.id = cudaLaunchAttributeClusterDimension;
+    cluster.val.clusterDim = {static_cast<unsigned>(geometry.cluster), 1, 1};
   }
   return config;
 }

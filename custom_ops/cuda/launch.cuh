@@ -1,18 +1,18 @@
 // What the host knows about the card, and the one way in which kernels are launched.
 #pragma once
 
-#include "../common/layout.h"
-#include "ptx.cuh"
+#include <stdexcept>
+
+#include "threads.cuh"
 
 namespace onnxq::cuda {
-
-constexpr int kWarpSize = 32;
-constexpr uint32_t kWholeWarp = 0xFFFFFFFF;
 
 struct Card {
   // What the code that runs here was compiled for, such as 80. The card itself may be newer.
   int architecture;
-  bool has_wgmma;
+  // The first is from sm_90 on, with bulk copies and overlapping kernels; the second is sm_90a's
+  // alone. ONNXQ_CUDA_KERNELS=basic turns both off.
+  bool has_clusters, has_wgmma;
   int multiprocessors;
   int shared_bytes_per_block, shared_bytes_per_multiprocessor;
 
@@ -26,8 +26,10 @@ struct Card {
 Card current_card();
 
 // From sm_90 a kernel can be set up while the one ahead of it ends, which matters when both take
-// microseconds. It must then call ptx::wait_for_previous_kernel() before it touches memory.
-enum class Start { kAfterPrevious, kEarly };
+// microseconds. It must then call ptx::wait_for_previous_kernel() before it touches any memory that
+// is not constant. A multiprocessor cannot divide L1 and shared memory anew while it is busy, so a
+// kernel makes room for the next by running with all the shared memory that there is.
+enum class Start { kAfterPrevious, kEarly, kEarlyMakingRoom };
 
 struct Geometry {
   int64_t blocks;
@@ -35,6 +37,7 @@ struct Geometry {
   int shared_bytes = 0;
   int layers = 1;  // gridDim.y
   Start start = Start::kAfterPrevious;
+  int cluster = 1;  // neighbouring blocks
 };
 
 // Enough blocks to fill the card, for a kernel that strides over `items`.
@@ -42,16 +45,16 @@ Geometry striding_geometry(int64_t items, int items_per_block, int threads);
 
 void check(cudaError_t status, const char* what);
 
-// `attribute` is storage that the result may point to.
+// `attributes` is storage that the result may point to.
 cudaLaunchConfig_t configure(const char* name, const void* kernel, const Geometry& geometry,
-                             void* stream, cudaLaunchAttribute& attribute);
+                             void* stream, cudaLaunchAttribute (&attributes)[2]);
 
 template <class Parameters>
 void launch(const char* name, void (*kernel)(Parameters), const Geometry& geometry, void* stream,
             const Parameters& parameters) {
-  cudaLaunchAttribute attribute = {};
+  cudaLaunchAttribute attributes[2] = {};
   const cudaLaunchConfig_t config =
-      configure(name, reinterpret_cast<const void*>(kernel), geometry, stream, attribute);
+      configure(name, reinterpret_cast<const void*>(kernel), geometry, stream, attributes);
   check(cudaLaunchKernelEx(&config, kernel, parameters), name);
 }
 
@@ -70,9 +73,15 @@ void with_type(OnnxqType type, Use use) {
   type == ONNXQ_FLOAT32 ? use(float{}) : with_half_type(type, use);
 }
 
-template <int kFirst, int kSecond, class Use>
-void with_either(bool first, Use use) {
-  first ? use(std::integral_constant<int, kFirst>{}) : use(std::integral_constant<int, kSecond>{});
+template <int... kChoices, class Use>
+void with_one_of(int value, Use use) {
+  const auto use_if_equal = [&](auto choice) {
+    if (value == choice) use(choice);
+    return value == choice;
+  };
+  if (!(use_if_equal(std::integral_constant<int, kChoices>{}) || ...)) {
+    throw std::logic_error("no CUDA kernel was compiled for this case");
+  }
 }
 
 }  // namespace onnxq::cuda

@@ -1,9 +1,12 @@
-// Int4MatMul and Int8MatMul: the choice of kernel, and the sum over splits of K.
+// The products: the choice of kernel, the workspace, and the sum over splits of K.
 #include <algorithm>
+#include <cstdlib>
+#include <optional>
+#include <string>
 
+#include "../entry/guard.h"
 #include "epilogue.cuh"
 #include "kernels.h"
-#include "weight_stream.cuh"
 
 namespace onnxq::cuda {
 namespace {
@@ -11,12 +14,12 @@ namespace {
 constexpr int kSumThreads = 128;
 
 // Adds the splits in a fixed order, so that results do not depend on which block ended first.
-template <class T>
 __global__ void __launch_bounds__(kSumThreads) add_splits(const Product product) {
+  ptx::let_next_kernel_start();
   ptx::wait_for_previous_kernel();
   const Tile tile = locate_tile(product, kSumThreads * kQuad, 1);
   const int64_t feature = tile.feature + threadIdx.x * kQuad;
-  write_outputs<T, 1>(product, feature, {tile.token, 1, 1}, [&](int) {
+  write_outputs<1>(product, feature, {tile.token, 1, 1}, [&](int) {
     const float* partial = product.partials + tile.token * product.partial_stride + feature;
     Quad sums = {};
 #pragma unroll 4
@@ -30,39 +33,103 @@ __global__ void __launch_bounds__(kSumThreads) add_splits(const Product product)
 void launch_add_splits(Product product, void* stream) {
   const Tiling tiling = {kSumThreads * kQuad, 1};
   product.feature_tiles = static_cast<uint32_t>(ceil_div(product.weight.n, tiling.features));
-  with_type(product.op.type, [&](auto element) {
-    launch("the sum over K", add_splits<decltype(element)>,
-           tile_geometry(product, tiling, kSumThreads, 0), stream, product);
-  });
-}
-
-bool has_aligned_tokens(const OnnxqMatMul& op) {
-  return op.weight.k % kRun == 0 && is_aligned(op.a, 16);
+  launch("the sum over K", add_splits, tile_geometry(product, tiling, kSumThreads, 0), stream,
+         product);
 }
 
 bool has_aligned_quads(const OnnxqMatMul& op) {
-  const int quad_bytes = kQuad * type_bytes(op.type);
+  const int outputs = op.gate == ONNXQ_GATE_NONE ? kQuad : kQuad / 2;  // from a quad
+  const int bytes = outputs * type_bytes(op.type);
   for (int i = 0; i < ONNXQ_MAX_OUTPUTS && op.widths[i] != 0; ++i) {
-    if (op.widths[i] % kQuad != 0 || !is_aligned(op.outputs[i], quad_bytes)) return false;
+    if (op.widths[i] % outputs != 0 || !is_aligned(op.outputs[i], bytes)) return false;
   }
-  return is_aligned(op.residual, quad_bytes);
+  return is_aligned(op.residual, bytes);
 }
 
 bool suits_tensor_cores(const OnnxqMatMul& op, const Card& card) {
   constexpr int64_t kLongestRow = 1 << 23;  // offsets within a tile are 32-bit
-  return card.architecture >= 80 && op.type != ONNXQ_FLOAT32 && op.weight.k <= kLongestRow &&
-         op.weight.k % kStep == 0 && is_aligned(op.a, 16) && is_aligned(op.weight.codes, 16);
+  return card.architecture >= 80 && op.weight.k <= kLongestRow && op.weight.k % kStep == 0 &&
+         is_aligned(op.weight.codes, kChunkBytes);
 }
 
-Method choose_method(const OnnxqMatMul& op, const Card& card) {
+Method choose_method(const OnnxqQuantMatMul& whole, const Card& card) {
+  const OnnxqMatMul& op = whole.product;
+  if (!suits_tensor_cores(op, card)) {
+    return op.m <= 16 && Weight(op.weight).aligned_runs ? general_gemv() : general_gemm();
+  }
+  if (suits_row_gemv(whole, card)) return row_gemv();
+  const int64_t work_per_multiprocessor = op.weight.n * op.weight.k / card.multiprocessors;
+  if (suits_hopper_gemm(op, card)) {
+    const bool large = work_per_multiprocessor >= 1 << 18;
+    return op.m > (large ? 8 : 16) ? hopper_gemm() : tensor_gemv();
+  }
   // A GEMV takes a few tokens at a time, and dequantizes again for the next few. That still wins
   // for a product so small that a GEMM's tiles would leave most of the card idle.
-  const int64_t work_per_multiprocessor = op.weight.n * op.weight.k / card.multiprocessors;
-  if (suits_tensor_cores(op, card)) {
-    const bool small = op.m <= 256 && op.m * work_per_multiprocessor <= 1 << 22;
-    return op.m <= 32 || small ? tensor_gemv() : tensor_gemm();
+  const bool small = op.m <= 256 && op.m * work_per_multiprocessor <= 1 << 22;
+  return op.m <= 32 || small ? tensor_gemv() : tensor_gemm();
+}
+
+struct Plan {
+  Method method;
+  Tiling tiling;
+
+  std::string describe() const {
+    std::string text = method.name;
+    for (const int number : {tiling.tokens, tiling.features, tiling.splits, tiling.warps,
+                             tiling.stages, tiling.token_stages}) {
+      text += " " + std::to_string(number);
+    }
+    return text;
   }
-  return op.m <= 16 && Weight(op.weight).aligned_runs ? general_gemv() : general_gemm();
+};
+
+Plan best_plan(const OnnxqQuantMatMul& op, const Card& card) {
+  const Method method = choose_method(op, card);
+  return {method, method.plan(op.product, card)};
+}
+
+// The best plan, and then the others that are worth timing beside it.
+std::vector<Plan> list_plans(const OnnxqQuantMatMul& whole, const Card& card) {
+  const OnnxqMatMul& op = whole.product;
+  std::vector<Plan> plans = {best_plan(whole, card)};
+  const auto add = [&](const Method& method) {
+    std::vector<Tiling> tilings;
+    if (method.alternatives) tilings = method.alternatives(op, card);
+    tilings.insert(tilings.begin(), method.plan(op, card));
+    for (const Tiling& tiling : tilings) {
+      const Plan plan = {method, tiling};
+      const auto is_same = [&](const Plan& other) { return other.describe() == plan.describe(); };
+      if (std::none_of(plans.begin(), plans.end(), is_same)) plans.push_back(plan);
+    }
+  };
+  if (!suits_tensor_cores(op, card)) return plans;
+  if (suits_row_gemv(whole, card)) add(row_gemv());
+  if (op.m <= 64) add(tensor_gemv());
+  if (op.m >= 4 && suits_hopper_gemm(op, card)) add(hopper_gemm());
+  if (op.m >= 32) add(tensor_gemm());
+  return plans;
+}
+
+// ONNXQ_CUDA_PLAN is for sweeps and tests: an index into the list of onnxq_cuda_plans.
+Plan choose_plan(const OnnxqQuantMatMul& op) {
+  const Card card = current_card();
+  const char* forced = std::getenv("ONNXQ_CUDA_PLAN");
+  if (!forced) return best_plan(op, card);
+  const std::vector<Plan> plans = list_plans(op, card);
+  const size_t index = std::strtoul(forced, nullptr, 10);
+  if (index >= plans.size()) throw std::runtime_error("ONNXQ_CUDA_PLAN names no plan");
+  return plans[index];
+}
+
+// The type of the copy of A' that the method needs, if it needs one.
+std::optional<OnnxqType> staged_type(const OnnxqQuantMatMul& op, Reads reads) {
+  const bool plain = op.norm == ONNXQ_NORM_NONE && !op.gain && !op.shift;
+  const OnnxqType type = op.product.type;
+  if (reads == Reads::kAnyTypeWithPrologue) return {};
+  if (reads == Reads::kAnyType) return plain ? std::nullopt : std::optional(ONNXQ_FLOAT32);
+  const bool readable = reads == Reads::kHalves ? type != ONNXQ_FLOAT32 : type == ONNXQ_FLOAT16;
+  if (plain && readable && is_aligned(op.product.a, kChunkBytes)) return {};
+  return ONNXQ_FLOAT16;
 }
 
 int64_t split_length(int64_t k, int64_t splits) {
@@ -70,6 +137,21 @@ int64_t split_length(int64_t k, int64_t splits) {
 }
 
 int64_t partial_stride(const OnnxqMatMul& op) { return round_up(op.weight.n, kQuad); }
+
+// Offsets in the workspace, where the staged tokens come first.
+struct Workspace {
+  std::optional<OnnxqType> staged;
+  size_t token_scales, partials, end;
+
+  Workspace(const OnnxqQuantMatMul& whole, const Plan& plan)
+      : staged(staged_type(whole, plan.method.reads)) {
+    const OnnxqMatMul& op = whole.product;
+    const int splits = plan.method.adds_own_splits ? 1 : plan.tiling.splits;
+    token_scales = staged ? round_up(op.m * op.weight.k * type_bytes(*staged), kChunkBytes) : 0;
+    partials = token_scales + (staged == ONNXQ_FLOAT16 ? round_up(op.m, kQuad) * sizeof(float) : 0);
+    end = partials + (splits > 1 ? splits * op.m * partial_stride(op) * sizeof(float) : 0);
+  }
+};
 
 }  // namespace
 
@@ -86,29 +168,51 @@ Geometry tile_geometry(const Product& product, const Tiling& tiling, int threads
           tiling.splits, Start::kEarly};
 }
 
-size_t workspace_bytes(const OnnxqMatMul& op) {
-  if (op.m == 0) return 0;
-  const Card card = current_card();
-  const int splits = choose_method(op, card).plan(op, card).splits;
-  return splits == 1 ? 0 : splits * op.m * partial_stride(op) * sizeof(float);
+size_t workspace_bytes(const OnnxqQuantMatMul& op) {
+  return op.product.m == 0 ? 0 : Workspace(op, choose_plan(op)).end;
 }
 
-void matmul(const OnnxqMatMul& op, const Launch& on) {
+void matmul(const OnnxqQuantMatMul& whole, const Launch& on) {
+  const OnnxqMatMul& op = whole.product;
   if (op.m == 0) return;
-  const Card card = current_card();
-  const Method method = choose_method(op, card);
-  const Tiling tiling = method.plan(op, card);
-  const Product product = {Weight(op.weight),
-                           op,
-                           static_cast<uint32_t>(ceil_div(op.weight.n, tiling.features)),
-                           split_length(op.weight.k, tiling.splits),
-                           tiling.splits > 1 ? static_cast<float*>(on.workspace) : nullptr,
-                           partial_stride(op),
-                           tiling.splits,
-                           has_aligned_tokens(op),
-                           has_aligned_quads(op)};
-  method.launch(product, tiling, on.stream);
-  if (tiling.splits > 1) launch_add_splits(product, on.stream);
+  const Plan plan = choose_plan(whole);
+  const Workspace workspace(whole, plan);
+  const auto floats = [&](size_t begin, size_t end) {
+    return begin == end ? nullptr : static_cast<float*>(on.workspace) + begin / sizeof(float);
+  };
+
+  Product product = {Weight(op.weight), op, op.type, prologue_of(whole)};
+  product.constant_weight = whole.constant_weight;
+  product.feature_tiles = static_cast<uint32_t>(ceil_div(op.weight.n, plan.tiling.features));
+  product.split_length = split_length(op.weight.k, plan.tiling.splits);
+  product.partials = floats(workspace.partials, workspace.end);
+  product.partial_stride = partial_stride(op);
+  product.splits = plan.tiling.splits;
+  product.aligned_quads = has_aligned_quads(op);
+  if (workspace.staged) {
+    float* scales = floats(workspace.token_scales, workspace.partials);
+    stage_tokens(product, *workspace.staged, on.workspace, scales, on.stream);
+    product.op.a = on.workspace;
+    product.a_type = *workspace.staged;
+    product.prologue = {};
+    product.token_scales = scales;
+  }
+  product.aligned_tokens = has_aligned_rows(product.op, {});
+  plan.method.launch(product, plan.tiling, on.stream);
+  if (product.partials) launch_add_splits(product, on.stream);
 }
 
 }  // namespace onnxq::cuda
+
+// For sweeps and tests, and no part of the C interface. Gives a line for each plan of a valid op:
+// its kernel, tokens, features, splits, warps, stages, and stages of tokens.
+extern "C" [[gnu::visibility("default")]] const char* onnxq_cuda_plans(const OnnxqQuantMatMul* op,
+                                                                       const char** lines) {
+  using namespace onnxq::cuda;
+  thread_local std::string text;
+  return onnxq::guarded([&] {
+    text.clear();
+    for (const Plan& plan : list_plans(*op, current_card())) text += plan.describe() + "\n";
+    *lines = text.c_str();
+  });
+}

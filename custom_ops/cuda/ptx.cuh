@@ -1,6 +1,6 @@
-// Every instruction that C++ cannot spell, each behind a thin wrapper. The emulator in
-// tests/cuda/emulator supplies the same functions for the host, so this is the only device code
-// that its tests do not run.
+// The instructions that C++ cannot spell, each behind a thin wrapper; ptx_mma.cuh and
+// ptx_hopper.cuh have the rest. The emulator in tests/cuda/emulator supplies the same functions for
+// the host, so these three files are the only device code that its tests do not run.
 #pragma once
 
 #include <cuda_runtime.h>
@@ -21,7 +21,8 @@ struct BFloat16 {
 // Two 16-bit floats in a register, the first in the low half.
 using Pair = uint32_t;
 
-// A lane's share of the operands of mma.m16n8k16, with r = lane / 4 and c = 2 (lane % 4).
+// A lane's share of the operands of mma.m16n8k16, with r = lane / 4 and c = 2 (lane % 4). In
+// mma.m16n8k8, each Pair of A and B is one float instead.
 struct FragmentA {
   Pair pairs[4];  // from [r][c], [r + 8][c], [r][c + 8] and [r + 8][c + 8]
 };
@@ -38,9 +39,12 @@ struct FragmentC {
 #include "emulated_ptx.h"
 #else
 
-// Older targets compile the tensor-core kernels empty, and never launch them.
+// A target compiles empty the kernels that need more than it has, and never launches them.
 #if !defined(__CUDA_ARCH__) || __CUDA_ARCH__ >= 800
 #define ONNXQ_TENSOR_CORES
+#endif
+#if !defined(__CUDA_ARCH__) || __CUDA_ARCH__ >= 900
+#define ONNXQ_CLUSTERS  // and mbarriers, and bulk copies
 #endif
 // Only the target sm_90a has wgmma.
 #if !defined(__CUDA_ARCH__) || defined(__CUDA_ARCH_FEAT_SM90_ALL)
@@ -95,6 +99,19 @@ __device__ __forceinline__ uint16_t narrow_to_float16(float value) {
   return result;
 }
 
+// sum + the dot product of four unsigned bytes and four signed ones.
+__device__ __forceinline__ int32_t dot_bytes(uint32_t codes, uint32_t values, int32_t sum) {
+  asm("dp4a.u32.s32 %0, %1, %2, %0;" : "+r"(sum) : "r"(codes), "r"(values));
+  return sum;
+}
+
+// Within two units in the last place.
+__device__ __forceinline__ float power_of_two(float exponent) {
+  float result;
+  asm("ex2.approx.ftz.f32 %0, %1;" : "=f"(result) : "f"(exponent));
+  return result;
+}
+
 // Hides where a value came from. Otherwise the compiler would rather work out a lane's address
 // again at each use than keep it in a register, which doubles the instructions of an inner loop.
 __device__ __forceinline__ uint32_t opaque(uint32_t value) {
@@ -129,8 +146,88 @@ __device__ __forceinline__ void wait_for_previous_kernel() {
 #endif
 }
 
+// Once every block has called this, the next kernel may start, and run as far as its own wait.
+__device__ __forceinline__ void let_next_kernel_start() {
+#if __CUDA_ARCH__ >= 900
+  asm volatile("griddepcontrol.launch_dependents;");
+#endif
+}
+
+// Reads what an earlier kernel may still be writing, so the result is good only as a hint.
+__device__ __forceinline__ int32_t peek(const int32_t* source) {
+  int32_t value;
+  asm volatile("ld.relaxed.gpu.global.s32 %0, [%1];" : "=r"(value) : "l"(source));
+  return value;
+}
+
+// A barrier for some of a block's warps. __syncthreads has the number 0.
+template <int kNumber>
+__device__ __forceinline__ void sync_threads(int count) {
+  asm volatile("bar.sync %0, %1;" ::"n"(kNumber), "r"(count) : "memory");
+}
+
 __device__ __forceinline__ void prefetch(const void* source) {
   asm volatile("prefetch.global.L2 [%0];" ::"l"(__cvta_generic_to_global(source)));
+}
+
+// If `wanted`, starts a copy of 16 bytes from global to shared memory, past L1. With `blank` it
+// reads nothing and writes zeros. On sm_75 the copy is done at once.
+__device__ __forceinline__ void copy_async_if(bool wanted, void* destination, const void* source,
+                                              bool blank = false) {
+#ifdef ONNXQ_TENSOR_CORES
+  asm volatile(
+      "{ .reg .pred p; setp.ne.b32 p, %3, 0; @p cp.async.cg.shared.global [%0], [%1], 16, %2; }" ::
+          "r"(shared_address(destination)),
+      "l"(source), "r"(blank ? 0 : 16), "r"(int{wanted})
+      : "memory");
+#else
+  uint4 bytes = {};
+  load_if(wanted && !blank, bytes, source);
+  if (wanted) store(destination, bytes);
+#endif
+}
+
+__device__ __forceinline__ void commit_copies() {
+#ifdef ONNXQ_TENSOR_CORES
+  asm volatile("cp.async.commit_group;" ::: "memory");
+#endif
+}
+
+// Waits for this thread's committed groups of copies, but for the newest kPending.
+template <int kPending>
+__device__ __forceinline__ void wait_for_copies() {
+#ifdef ONNXQ_TENSOR_CORES
+  asm volatile("cp.async.wait_group %0;" ::"n"(kPending) : "memory");
+#endif
+}
+
+template <class T>
+__device__ __forceinline__ Pair narrow_pair(float low, float high) {
+#ifdef ONNXQ_TENSOR_CORES
+  Pair result;
+  if constexpr (std::is_same_v<T, Float16>) {
+    asm("cvt.rn.f16x2.f32 %0, %1, %2;" : "=r"(result) : "f"(high), "f"(low));
+  } else {
+    asm("cvt.rn.bf16x2.f32 %0, %1, %2;" : "=r"(result) : "f"(high), "f"(low));
+  }
+  return result;
+#else
+  const auto narrow = [](float value) -> Pair {
+    if (std::is_same_v<T, Float16>) return narrow_to_float16(value);
+    const uint32_t bits = __float_as_uint(value);
+    return value != value ? 0x7FFF : (bits + 0x7FFF + (bits >> 16 & 1)) >> 16;
+  };
+  return narrow(low) | narrow(high) << 16;
+#endif
+}
+
+// One half of a pair, twice. As an operand of add or multiply_float16 this costs no instruction.
+template <int kHalf>
+__device__ __forceinline__ Pair repeat_half(Pair pair) {
+  uint16_t halves[2];
+  asm("mov.b32 {%0, %1}, %2;" : "=h"(halves[0]), "=h"(halves[1]) : "r"(pair));
+  asm("mov.b32 %0, {%1, %1};" : "=r"(pair) : "h"(halves[kHalf]));
+  return pair;
 }
 
 #ifdef ONNXQ_TENSOR_CORES
@@ -152,106 +249,7 @@ __device__ __forceinline__ Pair multiply_float16(Pair a, Pair b) {
   return result;
 }
 
-// If `wanted`, starts a copy of 16 bytes from global to shared memory, past L1. With `blank` it
-// reads nothing and writes zeros.
-__device__ __forceinline__ void copy_async_if(bool wanted, void* destination, const void* source,
-                                              bool blank = false) {
-  asm volatile(
-      "{ .reg .pred p; setp.ne.b32 p, %3, 0; @p cp.async.cg.shared.global [%0], [%1], 16, %2; }" ::
-          "r"(shared_address(destination)),
-      "l"(source), "r"(blank ? 0 : 16), "r"(int{wanted})
-      : "memory");
-}
-
-__device__ __forceinline__ void commit_copies() {
-  asm volatile("cp.async.commit_group;" ::: "memory");
-}
-
-// Waits for this thread's committed groups of copies, but for the newest kPending.
-template <int kPending>
-__device__ __forceinline__ void wait_for_copies() {
-  asm volatile("cp.async.wait_group %0;" ::"n"(kPending) : "memory");
-}
-
-// Lane 8j + r names row r, of 16 bytes, of matrix j. Lane 4r + q gets word q of each row r.
-__device__ __forceinline__ uint4 load_matrices(const void* row) {
-  uint4 words;
-  asm volatile("ldmatrix.sync.aligned.m8n8.x4.shared.b16 {%0, %1, %2, %3}, [%4];"
-               : "=r"(words.x), "=r"(words.y), "=r"(words.z), "=r"(words.w)
-               : "r"(shared_address(row))
-               : "memory");
-  return words;
-}
-
-#define ONNXQ_MMA(type)                                                                     \
-  asm volatile("mma.sync.aligned.m16n8k16.row.col.f32." type "." type                       \
-               ".f32 {%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%0, %1, %2, %3};"       \
-               : "+f"(c.values[0]), "+f"(c.values[1]), "+f"(c.values[2]), "+f"(c.values[3]) \
-               : "r"(a.pairs[0]), "r"(a.pairs[1]), "r"(a.pairs[2]), "r"(a.pairs[3]),        \
-                 "r"(b.pairs[0]), "r"(b.pairs[1]))
-
-// c [16 x 8] += a [16 x 16] times b [16 x 8], across the warp.
-template <class T>
-__device__ __forceinline__ void mma(const FragmentA& a, const FragmentB& b, FragmentC& c) {
-  if constexpr (std::is_same_v<T, Float16>) {
-    ONNXQ_MMA("f16");
-  } else {
-    ONNXQ_MMA("bf16");
-  }
-}
-
-#undef ONNXQ_MMA
-
 #endif  // ONNXQ_TENSOR_CORES
-
-#ifdef ONNXQ_WARP_GROUPS
-
-// Lets wgmma see what this thread wrote to shared memory. A block barrier must follow.
-__device__ __forceinline__ void publish_to_wgmma() {
-  asm volatile("fence.proxy.async.shared::cta;" ::: "memory");
-}
-
-// These stop the compiler from moving a register's ordinary uses across a wgmma's fence or wait.
-__device__ __forceinline__ void pin(float& value) { asm volatile("" : "+f"(value)::"memory"); }
-__device__ __forceinline__ void pin(Pair& value) { asm volatile("" : "+r"(value)::"memory"); }
-
-// Must come between ordinary writes of registers and a wgmma that uses them.
-__device__ __forceinline__ void begin_wgmmas() {
-  asm volatile("wgmma.fence.sync.aligned;" ::: "memory");
-}
-
-#define ONNXQ_SUMS(i) \
-  "+f"(c[i].values[0]), "+f"(c[i].values[1]), "+f"(c[i].values[2]), "+f"(c[i].values[3])
-
-// Starts c [64 x 128] += a [64 x 16] times the transpose of b [128 x 16] in float16, across four
-// warps. Each holds 16 rows, as for mma. No operand may be touched until wait_for_wgmmas.
-__device__ __forceinline__ void wgmma(const FragmentA& a, uint64_t b, FragmentC (&c)[16]) {
-  asm volatile(
-      "{ .reg .pred accumulate; setp.ne.b32 accumulate, 1, 0;"
-      "wgmma.mma_async.sync.aligned.m64n128k16.f32.f16.f16 {"
-      "%0, %1, %2, %3, %4, %5, %6, %7, %8, %9, %10, %11, %12, %13, %14, %15, "
-      "%16, %17, %18, %19, %20, %21, %22, %23, %24, %25, %26, %27, %28, %29, %30, %31, "
-      "%32, %33, %34, %35, %36, %37, %38, %39, %40, %41, %42, %43, %44, %45, %46, %47, "
-      "%48, %49, %50, %51, %52, %53, %54, %55, %56, %57, %58, %59, %60, %61, %62, %63}, "
-      "{%64, %65, %66, %67}, %68, accumulate, 1, 1, 0; }"
-      : ONNXQ_SUMS(0), ONNXQ_SUMS(1), ONNXQ_SUMS(2), ONNXQ_SUMS(3), ONNXQ_SUMS(4), ONNXQ_SUMS(5),
-        ONNXQ_SUMS(6), ONNXQ_SUMS(7), ONNXQ_SUMS(8), ONNXQ_SUMS(9), ONNXQ_SUMS(10), ONNXQ_SUMS(11),
-        ONNXQ_SUMS(12), ONNXQ_SUMS(13), ONNXQ_SUMS(14), ONNXQ_SUMS(15)
-      : "r"(a.pairs[0]), "r"(a.pairs[1]), "r"(a.pairs[2]), "r"(a.pairs[3]), "l"(b));
-}
-
-#undef ONNXQ_SUMS
-
-__device__ __forceinline__ void commit_wgmmas() {
-  asm volatile("wgmma.commit_group.sync.aligned;" ::: "memory");
-}
-
-template <int kPending>
-__device__ __forceinline__ void wait_for_wgmmas() {
-  asm volatile("wgmma.wait_group.sync.aligned %0;" ::"n"(kPending) : "memory");
-}
-
-#endif  // ONNXQ_WARP_GROUPS
 
 }  // namespace onnxq::cuda::ptx
 

@@ -6,16 +6,9 @@
 namespace onnxq::cuda {
 namespace {
 
-template <int kWarps, int kTokens>
-struct MmaTile : TileShape<kWarps, kTokens, 2> {
-  // Eight lanes read four chunks each of two tokens at once, so odd tokens swap halves of the
-  // banks.
-  __device__ __forceinline__ static int swizzle(int token) { return token % 2 * 4; }
-};
-
 // Tiles are wider than tall because a feature takes a quarter of a token's bytes from L2.
-using SmallTile = MmaTile<4, 64>;
-using LargeTile = MmaTile<8, 128>;
+using SmallTile = TileShape<4, 64>;
+using LargeTile = TileShape<8, 128>;
 
 // How many blocks registers allow a multiprocessor. Blocks of 16 hold twice the scales.
 template <class S, int kSpan>
@@ -37,7 +30,7 @@ __global__ void __launch_bounds__(S::kThreads, kResident<S, F::kSpan>)
       const uint8_t* runs = pipeline.activations(lane() / 4, 4 * step, lane() % 4);
 #pragma unroll
       for (int group = 0; group < S::kGroups; ++group) {
-        weights.multiply(ptx::load<uint4>(runs + group * kMmaTokens * kPanelRowBytes), sums, group);
+        weights.multiply(ptx::load<uint4>(runs + group * kMmaTokens * kStageRowBytes), sums, group);
       }
     }
   }
@@ -45,15 +38,27 @@ __global__ void __launch_bounds__(S::kThreads, kResident<S, F::kSpan>)
 #endif
 }
 
-// Folding spares four float32 operations for every two mma. With float16 scales and elements it
-// gives just the weights that Dequantize would; any other pair would lose range or precision.
-bool folds_scales(const OnnxqMatMul& op) {
-  return op.type == ONNXQ_FLOAT16 && op.weight.scale_type == ONNXQ_FLOAT16;
+// Folding spares four float32 operations for every two mma. With float16 scales it gives just the
+// weights that Dequantize would in float16; float32 scales would lose their range.
+bool folds_scales(const OnnxqWeight& weight) { return weight.scale_type == ONNXQ_FLOAT16; }
+
+// Only folded scales leave the registers that it needs.
+bool has_large_tile(const OnnxqWeight& weight, const Card& card) {
+  return folds_scales(weight) && LargeTile::shared_bytes(weight) <= card.shared_bytes_per_block;
 }
 
-// Unfolded blocks of 16 would not fit in the registers of the large tile.
-template <class F>
-constexpr bool kHasLargeTile = F::kFolded || F::kSpan == kStep;
+Tiling small_tiling(const OnnxqMatMul& op, const Card& card) {
+  constexpr int64_t kShortestSplit = 512;
+  const int by_registers =
+      entry_span(op.weight) == kStep ? kResident<SmallTile, kStep> : kResident<SmallTile, 16>;
+  const int resident =
+      std::min(by_registers, card.resident_blocks(SmallTile::shared_bytes(op.weight)));
+  const int64_t tiles = count_tiles(op, SmallTile::kFeatures, SmallTile::kTokens);
+  return {SmallTile::kFeatures, SmallTile::kTokens,
+          count_splits(op.weight.k, tiles, resident * card.multiprocessors, kShortestSplit)};
+}
+
+constexpr Tiling kLargeTiling = {LargeTile::kFeatures, LargeTile::kTokens};
 
 Tiling plan_gemm(const OnnxqMatMul& op, const Card& card) {
   const int64_t small_tiles = count_tiles(op, SmallTile::kFeatures, SmallTile::kTokens);
@@ -61,43 +66,37 @@ Tiling plan_gemm(const OnnxqMatMul& op, const Card& card) {
   // A large tile does the work of four small ones in about the time of three.
   const bool large_is_faster = 3 * ceil_div(large_tiles, card.multiprocessors) <=
                                ceil_div(small_tiles, card.multiprocessors);
-  if (large_is_faster && (folds_scales(op) || entry_span(op.weight) == kStep) &&
-      LargeTile::shared_bytes(op.weight) <= card.shared_bytes_per_block) {
-    return {LargeTile::kFeatures, LargeTile::kTokens};
-  }
-  constexpr int64_t kShortestSplit = 512;
-  const int by_registers =
-      entry_span(op.weight) == kStep ? kResident<SmallTile, kStep> : kResident<SmallTile, 16>;
-  const int resident =
-      std::min(by_registers, card.resident_blocks(SmallTile::shared_bytes(op.weight)));
-  return {SmallTile::kFeatures, SmallTile::kTokens,
-          count_splits(op.weight.k, small_tiles, resident * card.multiprocessors, kShortestSplit)};
+  return large_is_faster && has_large_tile(op.weight, card) ? kLargeTiling : small_tiling(op, card);
 }
 
-template <class F>
-void launch_format(const Product& product, const Tiling& tiling, void* stream) {
-  if constexpr (F::kIsFloat16 && !F::kFolded) {
-    using Folded = Format<Float16, F::kBits, F::kSpan, true>;
-    if (folds_scales(product.op)) return launch_format<Folded>(product, tiling, stream);
-  }
-  if constexpr (kHasLargeTile<F>) {
-    if (tiling.tokens == LargeTile::kTokens) {
-      return launch_gemm<LargeTile>(mma_gemm<F, LargeTile>, product, tiling, stream);
-    }
-  }
-  launch_gemm<SmallTile>(mma_gemm<F, SmallTile>, product, tiling, stream);
+std::vector<Tiling> both_tilings(const OnnxqMatMul& op, const Card& card) {
+  if (!has_large_tile(op.weight, card)) return {};
+  return {small_tiling(op, card), kLargeTiling};
 }
 
-void launch_tiles(const Product& product, const Tiling& tiling, void* stream) {
-  if (tiling.tokens == LargeTile::kTokens && folds_scales(product.op) && current_card().has_wgmma) {
-    return launch_wgmma_gemm(product, tiling, stream);
+template <class S, bool kFolded>
+void launch_shape(const Product& product, const Tiling& tiling, void* stream) {
+  const Geometry geometry =
+      tile_geometry(product, tiling, S::kThreads, S::shared_bytes(product.weight));
+  with_format<Float16, kFolded>(product.weight, [&](auto format) {
+    launch("the tensor-core GEMM", mma_gemm<decltype(format), S>, geometry, stream, product);
+  });
+}
+
+void launch_gemm(const Product& product, const Tiling& tiling, void* stream) {
+  if (tiling.tokens == LargeTile::kTokens) {
+    launch_shape<LargeTile, true>(product, tiling, stream);
+  } else if (folds_scales(product.weight)) {
+    launch_shape<SmallTile, true>(product, tiling, stream);
+  } else {
+    launch_shape<SmallTile, false>(product, tiling, stream);
   }
-  with_format(product.op,
-              [&](auto format) { launch_format<decltype(format)>(product, tiling, stream); });
 }
 
 }  // namespace
 
-Method tensor_gemm() { return {plan_gemm, launch_tiles}; }
+Method tensor_gemm() {
+  return {"tensor-gemm", Reads::kFloat16, plan_gemm, launch_gemm, both_tilings};
+}
 
 }  // namespace onnxq::cuda

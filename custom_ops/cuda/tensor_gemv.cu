@@ -30,11 +30,18 @@ __global__ void __launch_bounds__(kMostWarps<F::kSpan>* kWarpSize)
   constexpr uint32_t kWarpBytes = WeightStream<F>::kBytes;
   WeightStream<F> stream(product.weight, tile.feature, k_end, warp * kWarpBytes);
 
-  // Everything that the first slice needs is asked for ahead of the second's codes.
-  ptx::wait_for_previous_kernel();
+  ptx::let_next_kernel_start();
+  wait_unless_weight_is_constant(product);
   stream.copy_codes(k_begin, 0);
   ptx::commit_copies();
   stream.fetch_table(k_begin);
+  stream.copy_codes(k_begin + stride, 1);
+  ptx::commit_copies();
+  if (product.op.bias && threadIdx.x == 0) {
+    ptx::prefetch(static_cast<const uint8_t*>(product.op.bias) +
+                  tile.feature * type_bytes(product.op.type));
+  }
+  ptx::wait_for_previous_kernel();
 
   // Tokens past M repeat the last. A step past K keeps an earlier run, which meets a zero scale.
   const uint8_t* activations[kGroups];
@@ -52,11 +59,6 @@ __global__ void __launch_bounds__(kMostWarps<F::kSpan>* kWarpSize)
   };
 #pragma unroll
   for (int i = 0; i < kLookahead * kGroups; ++i) load_run(k_begin, i / kGroups, i % kGroups);
-  stream.copy_codes(k_begin + stride, 1);
-  ptx::commit_copies();
-  if (product.op.bias && threadIdx.x == 0) {
-    ptx::prefetch(static_cast<const T*>(product.op.bias) + tile.feature);
-  }
 
   WarpSums<kGroups> sums = {};
 #pragma unroll 1
@@ -86,7 +88,7 @@ __global__ void __launch_bounds__(kMostWarps<F::kSpan>* kWarpSize)
   const int step = blockDim.x / kWarpQuads;
   const TokenSeries tokens = {tile.token + first, step,
                               (kGroups * kMmaTokens - first + step - 1) / step};
-  write_sums<T, 1>(product, tile.feature + quad * kQuad, tokens, [&](int i) {
+  write_sums<1>(product, tile.feature + quad * kQuad, tokens, [&](int i) {
     Quad total = {};
 #pragma unroll 4
     for (int owner = 0; owner < warps; ++owner) {
@@ -118,18 +120,32 @@ Tiling plan_gemv(const OnnxqMatMul& op, const Card& card) {
   return tiling;
 }
 
+std::vector<Tiling> other_tilings(const OnnxqMatMul& op, const Card& card) {
+  std::vector<Tiling> tilings;
+  Tiling tiling = plan_gemv(op, card);
+  for (const int warps : {2, 3, 4, 6, 8}) {
+    tiling.warps = warps;
+    if (warps * stream_bytes(op.weight) <= card.shared_bytes_per_block) tilings.push_back(tiling);
+  }
+  return tilings;
+}
+
 void launch_gemv(const Product& product, const Tiling& tiling, void* stream) {
   const Geometry geometry = tile_geometry(product, tiling, tiling.warps * kWarpSize,
                                           tiling.warps * stream_bytes(product.weight));
-  with_format(product.op, [&](auto format) {
-    using F = decltype(format);
-    launch("the tensor-core GEMV", tiling.tokens == kMmaTokens ? mma_gemv<F, 1> : mma_gemv<F, 2>,
-           geometry, stream, product);
+  with_half_type(product.a_type, [&](auto element) {
+    with_format<decltype(element)>(product.weight, [&](auto format) {
+      using F = decltype(format);
+      launch("the tensor-core GEMV", tiling.tokens == kMmaTokens ? mma_gemv<F, 1> : mma_gemv<F, 2>,
+             geometry, stream, product);
+    });
   });
 }
 
 }  // namespace
 
-Method tensor_gemv() { return {plan_gemv, launch_gemv}; }
+Method tensor_gemv() {
+  return {"tensor-gemv", Reads::kHalves, plan_gemv, launch_gemv, other_tilings};
+}
 
 }  // namespace onnxq::cuda

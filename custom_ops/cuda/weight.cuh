@@ -8,6 +8,7 @@ namespace onnxq::cuda {
 
 // A run never straddles two blocks, and lies within its row's padding if it starts before K.
 constexpr int kRun = 8;
+constexpr int kStep = 32;  // of K: a run for each of the four lanes that share a row of an mma
 
 // The strides are worked out on the host, where dividing is cheap.
 struct Weight : OnnxqWeight {
@@ -23,6 +24,14 @@ struct Weight : OnnxqWeight {
         block_shift(0),
         aligned_runs(is_aligned(weight.codes, weight.bits * kRun / 8)) {
     while (block_size >> (block_shift + 1)) ++block_shift;
+  }
+
+  // Whether the scales and zeros can be read in aligned units of that size, with none overhanging.
+  bool has_tables_in_units(int bytes) const {
+    const auto is_whole = [&](const void* table, int64_t stride) {
+      return is_aligned(table, bytes) && n * stride % bytes == 0;
+    };
+    return is_whole(scales, scale_stride) && (!zeros || is_whole(zeros, zero_stride));
   }
 };
 

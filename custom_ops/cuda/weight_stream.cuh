@@ -6,12 +6,11 @@
 #pragma once
 
 #include "product.cuh"
+#include "ptx_mma.cuh"
 
 namespace onnxq::cuda {
 
 constexpr int kWarpFeatures = 32;
-constexpr int kStep = 32;  // of K: a run for each of the four lanes that share a row of an mma
-constexpr int kChunkBytes = 16;
 constexpr int kSliceRowBytes = 128;
 constexpr int kSliceBytes = kWarpFeatures * kSliceRowBytes;
 constexpr int kTableEntryBytes = 2 * kWarpFeatures * 4;  // the features' scales, then their zeros
@@ -36,14 +35,12 @@ constexpr int stream_bytes(const OnnxqWeight& weight) {
   return 2 * kSliceBytes + slice_length(weight) / entry_span(weight) * kTableEntryBytes;
 }
 
-// Calls `use` with the Format of the op.
-template <class Use>
-void with_format(const OnnxqMatMul& op, Use use) {
-  with_half_type(op.type, [&](auto element) {
-    with_either<4, 8>(op.weight.bits == 4, [&](auto bits) {
-      with_either<16, kStep>(entry_span(op.weight) == 16, [&](auto span) {
-        use(Format<decltype(element), decltype(bits)::value, decltype(span)::value>{});
-      });
+// Calls `use` with the Format of the weight.
+template <class T, bool kFolded = false, class Use>
+void with_format(const OnnxqWeight& weight, Use use) {
+  with_code_width(weight.bits, [&](auto width) {
+    with_one_of<16, kStep>(entry_span(weight), [&](auto span) {
+      use(Format<T, decltype(width)::kBits, decltype(span)::value, kFolded>{});
     });
   });
 }
@@ -84,12 +81,6 @@ struct Unpacker {
     }
   }
 };
-
-__device__ __forceinline__ int lane() { return threadIdx.x % kWarpSize; }
-
-__device__ __forceinline__ uint8_t* shared_at(uint32_t offset) {
-  return ptx::shared_memory() + offset;
-}
 
 // One word for each of a lane's features. Lanes 4r to 4r + 3 have the features 4r to 4r + 3.
 using FeatureWords = Vector<uint32_t, 4>;

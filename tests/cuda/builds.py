@@ -1,10 +1,11 @@
 """Builds of the op library for the CUDA checks. They are incremental, and take a lock."""
 
-import fcntl
 import os
 import subprocess
 from functools import cache
 from pathlib import Path
+
+from filelock import FileLock
 
 ROOT = Path(__file__).resolve().parents[2]
 KERNELS = ROOT / "custom_ops" / "cuda"
@@ -25,8 +26,7 @@ def build(name, target, *options):
     """Builds a target in a folder of that name, which is returned."""
     folder = Path(os.environ.get("ONNXQ_BUILD", ROOT / "build")) / name
     folder.mkdir(parents=True, exist_ok=True)
-    with open(folder / "lock", "w") as lock:
-        fcntl.flock(lock, fcntl.LOCK_EX)
+    with FileLock(folder / "lock"):
         run("cmake", "-S", ROOT / "custom_ops", "-B", folder, *options)
         cores = len(os.sched_getaffinity(0))
         run("cmake", "--build", folder, "--target", target, "--parallel", cores)

@@ -23,13 +23,13 @@ void compare(const char* name, Layout theirs, Ours ours) {
 // CuTe counts the elements of A [M, K], B [N, K] and C [M, N] down their columns.
 int down_columns(simt::Element at, int rows) { return at.row + rows * at.column; }
 
-template <class Instruction>
+template <class Instruction, auto kMapOfA = simt::mma_a, auto kMapOfB = simt::mma_b>
 void compare_mma() {
   using Traits = cute::MMA_Traits<Instruction>;
   compare("mma.a", typename Traits::ALayout{},
-          [](int lane, int value) { return down_columns(simt::mma_a(lane, value), 16); });
+          [](int lane, int value) { return down_columns(kMapOfA(lane, value), 16); });
   compare("mma.b", typename Traits::BLayout{}, [](int lane, int value) {
-    const simt::Element at = simt::mma_b(lane, value);
+    const simt::Element at = kMapOfB(lane, value);
     return down_columns({at.column, at.row}, 8);
   });
   compare("mma.c", typename Traits::CLayout{},
@@ -37,11 +37,12 @@ void compare_mma() {
 }
 
 // Both of CuTe's layouts number the bits that are moved.
-void compare_ldmatrix() {
-  using Traits = cute::Copy_Traits<cute::SM75_U32x4_LDSM_N>;
-  compare("ldmatrix", Traits::DstLayout{}, [](int lane, int bit) {
-    const simt::Element at = simt::ldmatrix_word(lane, bit / 32);
-    return Traits::SrcLayout{}(at.row, 32 * at.column + bit % 32);
+template <class Instruction>
+void compare_ldmatrix(bool transposed) {
+  using Traits = cute::Copy_Traits<Instruction>;
+  compare("ldmatrix", typename Traits::DstLayout{}, [&](int lane, int bit) {
+    const simt::Element at = simt::ldmatrix_element(lane, bit / 16, transposed);
+    return typename Traits::SrcLayout{}(at.row, 16 * at.column + bit % 16);
   });
 }
 
@@ -90,7 +91,9 @@ void compare_wgmma_operand() {
 int main() {
   compare_mma<cute::SM80_16x8x16_F32F16F16F32_TN>();
   compare_mma<cute::SM80_16x8x16_F32BF16BF16F32_TN>();
-  compare_ldmatrix();
+  compare_mma<cute::SM80_16x8x8_F32TF32TF32F32_TN, simt::tf32_mma_a, simt::tf32_mma_b>();
+  compare_ldmatrix<cute::SM75_U32x4_LDSM_N>(false);
+  compare_ldmatrix<cute::SM75_U16x8_LDSM_T>(true);
   compare_wgmma_registers();
   compare_wgmma_operand();
 }

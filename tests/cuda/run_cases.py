@@ -1,6 +1,6 @@
 """Run the CUDA cases in a process of their own, as a sanitizer needs. Exits 1 if any is wrong.
 
-python -m tests.cuda.run_cases LIBRARY [--multiprocessors N] [--only TEXT] [--every N]
+python -m tests.cuda.run_cases LIBRARY [--multiprocessors N] [--only TEXT] [--every N] [--from I]
 """
 
 import argparse
@@ -13,6 +13,7 @@ from onnxq.diagnosis.harness import Host, check_case
 from onnxq.errors import CheckFailed
 from onnxq.running.binding import Library
 from onnxq.running.driver import Gpu
+from tests.cuda.plans import check_every_plan
 from tests.cuda.shapes import card_cases, split_cases
 
 
@@ -21,33 +22,35 @@ def main():
     parser.add_argument("library")
     parser.add_argument("--multiprocessors", type=int, default=1, help="of the card")
     parser.add_argument("--only", default="", help="run the cases whose name holds this")
-    parser.add_argument("--every", type=int, default=1, help="of the shared cases, run one in N")
-    parser.add_argument("--every-large", type=int, default=1, help="likewise, of the card's cases")
+    parser.add_argument("--every", type=int, default=1, help="run one case in N")
+    parser.add_argument("--from", type=int, default=0, dest="first", help="the first of those")
     parser.add_argument("--torch", action="store_true", help="judge by torch rather than numpy")
     options = parser.parse_args()
 
     library = Library(options.library)
     memory = Host("cuda") if library.cuda_architectures() == ["emulated"] else Gpu()
     judge = checking.torch_outputs if options.torch else oracle.outputs
-    large = list(card_cases(options.multiprocessors))[:: options.every_large]
-    cases = [*all_cases()[:: options.every], *split_cases(), *large]
-    cases = [case for case in cases if options.only in case.name]
+    cases = [(check_case, case) for case in (*all_cases(), *split_cases())]
+    cases += [(check_every_plan, case) for case in card_cases(options.multiprocessors)]
+    cases = [(check, case) for check, case in cases if options.only in case.name]
+    cases = cases[options.first :: options.every]
     failures = 0
-    for case in cases:
+    for check, case in cases:
         try:
-            check_case(library, case, memory, judge=judge)
+            check(library, case, memory, judge=judge)
         except CheckFailed as error:
             failures += 1
             print(error, flush=True)
     print(f"{len(cases) - failures} of {len(cases)} cases are right")
 
-    if not options.only and find_spec("ml_dtypes"):
+    with_turbomind = not options.only and options.first == 0
+    if with_turbomind and find_spec("ml_dtypes"):
         from tests.cuda.turbomind import TURBOMIND_SHAPES, check_turbomind
 
         for shape in TURBOMIND_SHAPES:
             check_turbomind(library, memory, *shape)
         print("the TurboMind operations are right")
-    elif not options.only:
+    elif with_turbomind:
         print("skipped the TurboMind operations: onnxq.layouts needs ml_dtypes")
     return 1 if failures or not cases else 0
 

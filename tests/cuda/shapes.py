@@ -1,13 +1,14 @@
-"""Cases on top of the shared list, for the paths that depend on the size of the card."""
+"""Cases on top of the shared list, for the paths that depend on the card and on a plan."""
 
 import itertools
 
-from onnxq.diagnosis.cases import Case
+from onnxq.diagnosis.attention.cases import attention
+from onnxq.diagnosis.case import Case
 
 _EPILOGUES = ("", "residual", "silu", "split", "gelu")
 
 
-def product(m, k, n, *traits, dtype="float16", bits=4, block_size=32, epilogue=""):
+def product(m, k, n, *traits, dtype="float16", bits=4, block_size=32, epilogue="", norm=""):
     attributes = {"K": k, "N": n, "block_size": block_size, "compute": "float"}
     if epilogue == "residual":
         traits += ("residual",)
@@ -15,7 +16,14 @@ def product(m, k, n, *traits, dtype="float16", bits=4, block_size=32, epilogue="
         attributes["split"] = [n - 24, 8, 16]
     elif epilogue:
         attributes["gate"] = epilogue
-    return Case(f"Int{bits}MatMul", dtype, (m,), attributes, traits)
+    if not norm and "constant" not in traits:
+        return Case(f"Int{bits}MatMul", dtype, (m,), attributes, traits)
+    attributes |= {"bits": bits} | ({"norm": norm} if norm else {})
+    return Case("QuantMatMul", dtype, (m,), attributes, traits)
+
+
+def decode(context, heads, *traits, **options):
+    return attention((1, 1), context, heads, "tables", "last", "in_place", *traits, **options)
 
 
 def rounding(shape, dtype="float16", **attributes):
@@ -23,27 +31,43 @@ def rounding(shape, dtype="float16", **attributes):
 
 
 def card_cases(multiprocessors):
-    """Each tensor-core kernel in each format, with ragged ends and several turns of its loop."""
-    wide = 256 * max(1, multiprocessors // 2) - 4
+    """Each tensor-core kernel in each format, with ragged ends and several turns of its loop.
+
+    They are meant to be run in each of their plans.
+    """
     shapes = [
+        (1, 48 * multiprocessors + 16, 6688),  # rows that go round their ring of stages
         (5, 32 * multiprocessors + 4, 6688),  # a GEMV whose warps take three slices or more
         (11, 36, 3360),
-        (257, 100, 544 if multiprocessors > 1 else 288),  # small tiles
-        (250, wide, 672),  # large tiles
+        (30, 70, 1056),
+        (60, 200, 800),
+        (250, 256 * max(1, multiprocessors // 2) - 4, 672),  # large tiles, and several a block
     ]
-    elements = [("float16", ()), ("float16", ("scales32",)), ("bfloat16", ())]
-    epilogues, block_sizes = itertools.cycle(_EPILOGUES), itertools.cycle((32, 64, 128, 32))
-    optional = itertools.cycle([("zeros", "bias"), ("zeros",), ("bias",), ("zeros", "outliers")])
+    elements = [("float16", ()), ("float16", ("scales32",)), ("bfloat16", ()), ("float32", ())]
+    epilogues, block_sizes = itertools.cycle(_EPILOGUES), itertools.cycle((32, 64, 128, 32, 128))
+    optional = itertools.cycle(
+        [
+            ("zeros", "bias", "constant"),
+            ("zeros",),
+            ("bias", "constant"),
+            ("zeros", "outliers"),
+            ("zeros", "gain", "constant"),
+            ("gain", "shift", "constant"),
+            ("zeros", "constant"),
+        ]
+    )
     for (dtype, scales), bits, short in itertools.product(elements, (4, 8), (True, False)):
-        block_size = 16 if short else next(block_sizes)
-        next(optional)  # so that each shape meets each
+        if short and dtype == "float32":  # it is staged, and then just like float16
+            continue
+        options = {"dtype": dtype, "bits": bits, "block_size": 16 if short else next(block_sizes)}
         for m, n, k in shapes:
-            options = {"dtype": dtype, "bits": bits, "block_size": block_size}
-            yield product(m, k, n, *scales, *next(optional), epilogue=next(epilogues), **options)
+            traits = next(optional)
+            norm = "layer" if "shift" in traits else "rms" if "gain" in traits else ""
+            yield product(m, k, n, *scales, *traits, epilogue=next(epilogues), norm=norm, **options)
 
 
 def split_cases():
-    """Products so narrow and deep that K is split between blocks, and groups cut into parts."""
+    """Work so narrow and deep that blocks share it: K, a group to round, or a context."""
     for m, dtype, epilogue in [
         (1, "float16", "residual"),
         (13, "bfloat16", "silu"),
@@ -52,6 +76,8 @@ def split_cases():
     ]:
         yield product(m, 8480, 42, "zeros", "bias", dtype=dtype, epilogue=epilogue)
     yield product(260, 1312, 36, "zeros", "bias", epilogue="residual")
+    for dtype, size in itertools.product(("float32", "float16", "bfloat16"), (64, 128, 256)):
+        yield decode(600, (4, 2, size), dtype=dtype)
     for dtype, columns in itertools.product(("float32", "float16", "bfloat16"), (40000, 40001)):
         noise = {"stochastic": 1, "seed": 5, "site": 2}
         yield rounding((2, columns), dtype, scope="group", group_size=30000, **noise)

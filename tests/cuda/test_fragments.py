@@ -11,5 +11,5 @@ def test_the_fragment_maps_are_those_of_cute(tmp_path):
     # This is host code; nvcc only knows where the headers are that CuTe includes.
     builds.run(tools.program("nvcc"), "-std=c++17", "-w", f"-I{include}", source, "-o", program)
     disagreements = [line.split() for line in builds.run(program).splitlines()]
-    assert len(disagreements) == 11
+    assert len(disagreements) == 15
     assert [name for name, count in disagreements if count != "0"] == []

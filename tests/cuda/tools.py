@@ -1,18 +1,10 @@
 """Outside tools that some tests need."""
 
-import os
 import shutil
 from importlib import metadata
 from pathlib import Path
 
-import pytest
-
-
-def lacking(reason):
-    """Skips the test; but CI must not pass by skipping."""
-    if os.environ.get("CI"):
-        pytest.fail(reason)
-    pytest.skip(reason)
+from tests.needs import lacking
 
 
 def packaged_file(package, name):

@@ -2,7 +2,7 @@
 #   cmake -S custom_ops -B BUILD -DONNXQ_CUDA_SOURCE_DIR=$PWD/tests/cuda/emulator
 set(kernel_dir ${PROJECT_SOURCE_DIR}/cuda)
 file(GLOB kernels CONFIGURE_DEPENDS ${kernel_dir}/*.cu)
-set(emulator instructions.cc runtime.cc simt.cc)
+set(emulator bulk_copies.cc constants.cc instructions.cc mbarriers.cc runtime.cc simt.cc)
 
 add_library(onnxq_cuda OBJECT ${kernels} ${emulator})
 target_include_directories(onnxq_cuda PRIVATE . ${kernel_dir})
@@ -15,6 +15,8 @@ target_compile_options(onnxq_cuda PRIVATE --param=asan-stack=0 -fno-sanitize=und
 set_source_files_properties(simt.cc PROPERTIES COMPILE_OPTIONS -fno-sanitize=all)
 set_source_files_properties(${kernels} PROPERTIES LANGUAGE CXX COMPILE_OPTIONS -O1)
 set_source_files_properties(${emulator} PROPERTIES COMPILE_FLAGS -O2)
+# constants.cc takes its name, and calls it.
+set_source_files_properties(${kernel_dir}/matmul.cu PROPERTIES COMPILE_DEFINITIONS matmul=launch_matmul)
 
 # Just the C entry point over these kernels, which is much quicker to build than the whole library.
 file(GLOB entry CONFIGURE_DEPENDS ${PROJECT_SOURCE_DIR}/entry/*.cc)

@@ -1,6 +1,7 @@
 // Stands in for the toolkit's header: as much of the CUDA language and runtime as the kernels use.
 #pragma once
 
+#include <cmath>
 #include <cstddef>
 #include <cstdint>
 #include <functional>
@@ -11,6 +12,7 @@
 #define __device__
 #define __forceinline__ inline
 #define __launch_bounds__(...)
+#define __grid_constant__
 
 struct alignas(8) uint2 {
   uint32_t x, y;
@@ -32,14 +34,32 @@ inline const dim3& blockDim = simt::position.block_size;
 inline const dim3& gridDim = simt::position.grid_size;
 
 inline void __syncthreads(simt::Line line = {}) {
-  if (!simt::is_omitted(line)) simt::block_barrier();
+  if (!simt::is_omitted(line)) simt::block_barrier(0, blockDim.x);
 }
 
 inline void __syncwarp(simt::Line line = {}) {
   if (!simt::is_omitted(line)) simt::warp_barrier();
 }
 
-float __shfl_xor_sync(uint32_t mask, float value, int lane_mask);
+namespace simt {
+uint32_t shuffle(uint32_t mask, uint32_t value, int source_lane);
+}
+
+template <class Value>
+Value __shfl_sync(uint32_t mask, Value value, int lane, int width = simt::kWarpSize) {
+  const int source = threadIdx.x % simt::kWarpSize / width * width + lane % width;
+  return __builtin_bit_cast(Value,
+                            simt::shuffle(mask, __builtin_bit_cast(uint32_t, value), source));
+}
+
+template <class Value>
+Value __shfl_xor_sync(uint32_t mask, Value value, int lane_mask) {
+  return __shfl_sync(mask, value, threadIdx.x ^ lane_mask);
+}
+
+uint32_t __ballot_sync(uint32_t mask, bool vote);
+
+inline float rsqrtf(float value) { return 1 / std::sqrt(value); }
 
 enum cudaError_t { cudaSuccess, cudaErrorLaunchFailure };
 enum cudaDeviceAttr {
@@ -47,8 +67,16 @@ enum cudaDeviceAttr {
   cudaDevAttrMaxSharedMemoryPerBlockOptin,
   cudaDevAttrMaxSharedMemoryPerMultiprocessor,
 };
-enum cudaFuncAttribute { cudaFuncAttributeMaxDynamicSharedMemorySize };
-enum cudaLaunchAttributeID { cudaLaunchAttributeProgrammaticStreamSerialization };
+enum cudaFuncAttribute {
+  cudaFuncAttributeMaxDynamicSharedMemorySize,
+  cudaFuncAttributePreferredSharedMemoryCarveout,
+};
+enum cudaLaunchAttributeID {
+  cudaLaunchAttributeProgrammaticStreamSerialization,
+  cudaLaunchAttributeClusterDimension,
+};
+enum cudaDriverEntryPointQueryResult {};
+enum { cudaEnableDefault };
 using cudaStream_t = struct CUstream_st*;
 
 struct cudaFuncAttributes {
@@ -60,6 +88,7 @@ struct cudaLaunchAttribute {
   cudaLaunchAttributeID id;
   struct {
     int programmaticStreamSerializationAllowed;
+    dim3 clusterDim;
   } val;
 };
 
@@ -77,6 +106,9 @@ cudaError_t cudaGetDevice(int* device);
 cudaError_t cudaDeviceGetAttribute(int* value, cudaDeviceAttr attribute, int device);
 cudaError_t cudaFuncGetAttributes(cudaFuncAttributes* attributes, const void* kernel);
 cudaError_t cudaFuncSetAttribute(const void* kernel, cudaFuncAttribute attribute, int value);
+cudaError_t cudaGetDriverEntryPointByVersion(const char* name, void** function, unsigned version,
+                                             uint64_t flags,
+                                             cudaDriverEntryPointQueryResult* found);
 
 namespace simt {
 cudaError_t launch(const cudaLaunchConfig_t& config, const void* kernel,

@@ -1,4 +1,4 @@
-// The host's version of the wrappers in custom_ops/cuda/ptx.cuh, which includes this.
+// The host's version of the wrappers in ptx.cuh, which includes this, and in ptx_mma.cuh.
 #pragma once
 
 #include <cstring>
@@ -6,6 +6,7 @@
 #include "simt.h"
 
 #define ONNXQ_TENSOR_CORES
+#define ONNXQ_CLUSTERS
 #define ONNXQ_WARP_GROUPS
 
 namespace onnxq::cuda::ptx {
@@ -17,11 +18,11 @@ inline uint32_t shared_address(const void* pointer) {
 }
 
 // Not inlined, so that its return address tells one instruction from another.
-void check_access(const void* address, size_t bytes);
+void check_access(const void* address, size_t bytes, simt::Access kind);
 
 template <class V>
 [[gnu::always_inline]] inline V load(const void* source) {
-  check_access(source, sizeof(V));
+  check_access(source, sizeof(V), simt::Access::kRead);
   V value;
   std::memcpy(&value, source, sizeof value);
   return value;
@@ -29,7 +30,7 @@ template <class V>
 
 template <class V>
 [[gnu::always_inline]] inline void store(void* destination, V value) {
-  check_access(destination, sizeof(V));
+  check_access(destination, sizeof(V), simt::Access::kWrite);
   std::memcpy(destination, &value, sizeof value);
 }
 
@@ -41,6 +42,17 @@ inline uint32_t and_or(uint32_t value, uint32_t mask, uint32_t bits) {
 float widen_float16(uint16_t bits);
 uint16_t narrow_to_float16(float value);
 
+template <class T>
+Pair narrow_pair(float low, float high);
+
+template <int kHalf>
+Pair repeat_half(Pair pair) {
+  return (pair >> 16 * kHalf & 0xFFFF) * 0x00010001;
+}
+
+int32_t dot_bytes(uint32_t codes, uint32_t values, int32_t sum);
+inline float power_of_two(float exponent) { return exponent < -126 ? 0.0f : exp2f(exponent); }
+
 template <class Value>
 Value opaque(Value value) {
   return value;
@@ -48,7 +60,9 @@ Value opaque(Value value) {
 
 template <class Stored>
 void load_if(bool wanted, uint32_t& value, const void* source) {
-  if (wanted) value = load<Stored>(source);
+  using Bits = std::conditional_t<sizeof(Stored) == 1, uint8_t,
+                                  std::conditional_t<sizeof(Stored) == 2, uint16_t, uint32_t>>;
+  if (wanted) value = load<Bits>(source);
 }
 
 inline void load_if(bool wanted, uint4& value, const void* source) {
@@ -59,6 +73,19 @@ inline void wait_for_previous_kernel(simt::Line line = {}) {
   if (!simt::is_omitted(line)) simt::thread_state().awaited_previous_grid = true;
 }
 
+// Every kernel is emulated as if the one before it had called this at once.
+inline void let_next_kernel_start() {}
+
+// The worst that an unfinished kernel could have left there, for every other warp.
+inline int32_t peek(const int32_t* source) {
+  return threadIdx.x / simt::kWarpSize % 2 ? INT32_MAX - (*source & 1) : *source;
+}
+
+template <int kNumber>
+void sync_threads(int count, simt::Line line = {}) {
+  if (!simt::is_omitted(line)) simt::block_barrier(kNumber, count);
+}
+
 // Reads the byte, so that AddressSanitizer checks the address.
 inline void prefetch(const void* source) { (void)*static_cast<const volatile uint8_t*>(source); }
 
@@ -66,7 +93,13 @@ template <class T>
 Pair add(Pair a, Pair b);
 Pair multiply_float16(Pair a, Pair b);
 
-void copy_async_if(bool wanted, void* destination, const void* source, bool blank = false);
+void start_copy(void* destination, const void* source, size_t bytes, bool blank);
+
+[[gnu::always_inline]] inline void copy_async_if(bool wanted, void* destination, const void* source,
+                                                 bool blank = false) {
+  if (wanted) start_copy(destination, source, 16, blank);
+}
+
 inline void commit_copies(simt::Line line = {}) {
   if (!simt::is_omitted(line)) simt::thread_state().copies.commit();
 }
@@ -77,31 +110,9 @@ void wait_for_copies(simt::Line line = {}) {
 }
 
 uint4 load_matrices(const void* row);
+uint4 load_transposed_matrices(const void* row);
 
 template <class T>
 void mma(const FragmentA& a, const FragmentB& b, FragmentC& c);
-
-inline void publish_to_wgmma(simt::Line line = {}) {
-  if (!simt::is_omitted(line)) simt::thread_state().unpublished_copies = false;
-}
-
-// On a GPU this follows each ordinary write of a wgmma's operand.
-template <class Register>
-void pin(Register&) {
-  simt::thread_state().unfenced_registers = true;
-}
-
-inline void begin_wgmmas(simt::Line line = {}) {
-  if (!simt::is_omitted(line)) simt::thread_state().unfenced_registers = false;
-}
-void wgmma(const FragmentA& a, uint64_t b, FragmentC (&c)[16]);
-inline void commit_wgmmas(simt::Line line = {}) {
-  if (!simt::is_omitted(line)) simt::thread_state().wgmmas.commit();
-}
-
-template <int kPending>
-void wait_for_wgmmas(simt::Line line = {}) {
-  if (!simt::is_omitted(line)) simt::thread_state().wgmmas.wait(kPending);
-}
 
 }  // namespace onnxq::cuda::ptx

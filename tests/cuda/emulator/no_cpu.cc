@@ -6,8 +6,10 @@
 namespace onnxq::cpu {
 
 const char* instruction_set() { throw std::runtime_error("this build has no CPU kernels"); }
-void matmul(const OnnxqMatMul&, const ThreadPool&) { instruction_set(); }
+void matmul(const OnnxqQuantMatMul&, const ThreadPool&) { instruction_set(); }
 void gather(const OnnxqGather&, const ThreadPool&) { instruction_set(); }
 void quantize_dequantize(const OnnxqRound&, const ThreadPool&) { instruction_set(); }
+void attention(const OnnxqAttention&, const ThreadPool&) { instruction_set(); }
+void greedy(const OnnxqGreedy&, const ThreadPool&) { instruction_set(); }
 
 }  // namespace onnxq::cpu

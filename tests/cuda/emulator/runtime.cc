@@ -5,7 +5,8 @@
 //   ONNXQ_EMULATED_ORDER  forward (default), reverse or shuffled
 //   ONNXQ_EMULATED_BANKS  if set, a bank conflict fails the launch
 //   ONNXQ_EMULATED_OMIT   FILE:LINE of a barrier, wait or fence to leave out, as a planted fault
-//   ONNXQ_EMULATED_TAIL   if set, only the last block of a grid runs, so that its shape can be vast
+//   ONNXQ_EMULATED_TAIL   if set, only the last cluster of a grid runs, so that its shape can be
+//   vast
 #include <cstdlib>
 #include <cstring>
 #include <map>
@@ -22,11 +23,13 @@ struct Card {
   int architecture, multiprocessors, shared_kib_per_block, shared_kib_per_multiprocessor;
 };
 
-// On the "small" cards, shapes that are quick to emulate fill the chip as large ones would.
+// On the "small" cards, shapes that are quick to emulate fill the chip as large ones would. On the
+// "vast" one, no block has a second tile.
 constexpr Card kCards[] = {
-    {"h100", 90, 132, 227, 228},   {"a100", 80, 108, 163, 164},     {"a10", 80, 72, 99, 100},
-    {"t4", 75, 40, 64, 64},        {"small-h100", 90, 1, 227, 228}, {"small-a100", 80, 1, 163, 164},
-    {"small-a10", 80, 2, 99, 100},
+    {"h100", 90, 132, 227, 228},     {"a100", 80, 108, 163, 164},
+    {"a10", 80, 72, 99, 100},        {"t4", 75, 40, 64, 64},
+    {"small-h100", 90, 1, 227, 228}, {"small-a100", 80, 1, 163, 164},
+    {"small-a10", 80, 2, 99, 100},   {"vast-h100", 90, 1 << 24, 227, 228},
 };
 constexpr size_t kDefaultSharedBytes = 48 << 10;
 
@@ -49,6 +52,11 @@ const Card& current_card() {
   int device = 0;
   cudaGetDevice(&device);
   return kCards[device];
+}
+
+// The basic kernels must do without them on any card.
+bool has_hopper_features() {
+  return current_card().architecture >= 90 && setting("ONNXQ_CUDA_KERNELS", "") != "basic";
 }
 
 }  // namespace
@@ -80,7 +88,8 @@ cudaError_t cudaFuncGetAttributes(cudaFuncAttributes* attributes, const void*) {
   return cudaSuccess;
 }
 
-cudaError_t cudaFuncSetAttribute(const void* kernel, cudaFuncAttribute, int value) {
+cudaError_t cudaFuncSetAttribute(const void* kernel, cudaFuncAttribute attribute, int value) {
+  if (attribute != cudaFuncAttributeMaxDynamicSharedMemorySize) return cudaSuccess;
   if (value > current_card().shared_kib_per_block << 10) return refuse("invalid argument");
   const std::lock_guard<std::mutex> lock(mutex);
   shared_limits[kernel] = value;
@@ -100,8 +109,17 @@ cudaError_t simt::launch(const cudaLaunchConfig_t& config, const void* kernel,
   if (config.dynamicSmemBytes > std::min(allowed, available)) {
     return refuse("too much shared memory");
   }
-  const bool starts_early = config.numAttrs > 0;
-  if (starts_early && current_card().architecture < 90) return refuse("operation not supported");
+  bool starts_early = false;
+  unsigned cluster = 1;
+  for (const cudaLaunchAttribute& attribute :
+       std::vector(config.attrs, config.attrs + config.numAttrs)) {
+    if (!has_hopper_features()) return refuse("operation not supported");
+    if (attribute.id == cudaLaunchAttributeClusterDimension) {
+      cluster = attribute.val.clusterDim.x;
+    } else {
+      starts_early = attribute.val.programmaticStreamSerializationAllowed;
+    }
+  }
 
   const std::map<std::string, Order> orders = {
       {"forward", Order::kForward}, {"reverse", Order::kReverse}, {"shuffled", Order::kShuffled}};
@@ -109,9 +127,11 @@ cudaError_t simt::launch(const cudaLaunchConfig_t& config, const void* kernel,
   if (order == orders.end()) return refuse("unknown thread order");
 
   launched_kernels.insert(kernel);
-  const size_t skipped = std::getenv("ONNXQ_EMULATED_TAIL") ? size_t{blocks.x} * blocks.y - 1 : 0;
+  const size_t skipped =
+      std::getenv("ONNXQ_EMULATED_TAIL") ? size_t{blocks.x} * blocks.y - cluster : 0;
   const Grid grid = {blocks,
                      threads,
+                     cluster,
                      config.dynamicSmemBytes,
                      order->second,
                      starts_early,

@@ -12,10 +12,12 @@
 #include <vector>
 
 #include "banks.h"
+#include "mbarriers.h"
 
 namespace simt {
 
 Position position;
+thread_local std::vector<Span> constants;
 
 namespace {
 
@@ -24,7 +26,9 @@ constexpr size_t kStackBytes = 64 << 10;
 constexpr size_t kSharedGuardBytes = 256 << 10;
 constexpr size_t kLargestSharedBytes = 256 << 10;
 
-enum class State { kReady, kAtWarpCollective, kAtBlockBarrier, kDone };
+constexpr unsigned kLargestCluster = 8, kBlockBarriers = 16;
+
+enum class State { kReady, kAtWarpCollective, kWaiting, kDone };
 
 // swapcontext makes a system call on each switch, so a ucontext only starts a fiber.
 using Resumption = void* [5];
@@ -34,6 +38,8 @@ struct Fiber : ThreadState {
   Resumption resumption;
   bool started = false;
   State state;
+  const uint64_t* awaited;
+  uint64_t seen;
 };
 
 struct Warp {
@@ -42,17 +48,38 @@ struct Warp {
   int arrived;
 };
 
-alignas(1024) uint8_t shared_arena[2 * kSharedGuardBytes + kLargestSharedBytes];
+struct Meeting {
+  unsigned arrived;
+  uint64_t rounds;
+};
+
+struct Block {
+  Meeting barriers[kBlockBarriers];
+  bool started;
+  unsigned running;  // threads
+};
+
+using Arena = uint8_t[2 * kSharedGuardBytes + kLargestSharedBytes];
+alignas(1024) Arena arenas[kLargestCluster];
+
+// Those of the running cluster, block after block.
 std::vector<Fiber> fibers;
 std::vector<Warp> warps;
+std::vector<Block> blocks;
+Meeting cluster_meeting;
+size_t first_block;
+unsigned rank;  // of the running thread's block
+
 Resumption scheduler;
 const Grid* grid;
 const std::function<void()>* kernel;
 const char* fault;
+bool yielded;  // the warps are to start again from the first of the order
 BankAudit banks;
 std::mt19937 shuffler;
 
-Fiber& current() { return fibers[position.thread.x]; }
+unsigned in_cluster() { return rank * grid->threads.x + position.thread.x; }
+Fiber& current() { return fibers[in_cluster()]; }
 
 [[gnu::noinline, noreturn]] void jump(Resumption to) { __builtin_longjmp(to, 1); }
 
@@ -64,9 +91,11 @@ Fiber& current() { return fibers[position.thread.x]; }
 void fiber_main() {
   while (true) {
     (*kernel)();
-    if (!current().copies.empty()) fail("a thread ended with a cp.async that it never waited for");
+    if (!current().copies.empty() || current().handed_over_copies) {
+      fail("a thread ended with a cp.async that it never waited for");
+    }
     if (!current().wgmmas.empty()) fail("a thread ended with a wgmma that it never waited for");
-    if (!current().awaited_previous_grid) fail("a thread never waited for the previous kernel");
+    --blocks[rank].running;
     suspend(State::kDone);
   }
 }
@@ -82,7 +111,7 @@ void fiber_main() {
 }
 
 [[gnu::noinline]] void resume(unsigned thread) {
-  position.thread = {thread, 0, 0};
+  position.thread = {thread % grid->threads.x, 0, 0};
   if (__builtin_setjmp(scheduler)) return;
   if (current().started) jump(current().resumption);
   start(current());
@@ -96,45 +125,97 @@ std::vector<unsigned> arrange(size_t count) {
   return order;
 }
 
-// Runs a warp until all of it has ended or reached a block barrier.
-void run_warp(unsigned warp) {
-  const std::vector<unsigned> lanes = arrange(kWarpSize);
+bool can_run(const Fiber& fiber) {
+  return fiber.state == State::kReady ||
+         (fiber.state == State::kWaiting && *fiber.awaited != fiber.seen);
+}
+
+// Each of these two runs its threads until none can go on, and returns whether any did.
+bool run_warp(unsigned warp) {
   Fiber* const members = &fibers[warp * kWarpSize];
+  if (std::none_of(members, members + kWarpSize, can_run)) return false;
+  const std::vector<unsigned> lanes = arrange(kWarpSize);
   while (true) {
     for (unsigned lane : lanes) {
-      if (members[lane].state == State::kReady) resume(warp * kWarpSize + lane);
-      if (fault) return;
+      if (can_run(members[lane])) resume(warp * kWarpSize + lane);
+      if (fault || yielded) return true;
     }
-    if (warps[warp].arrived == 0) return;
-    if (warps[warp].arrived < kWarpSize) {
-      fault = "only part of a warp reached a warp-wide instruction";
-      return;
-    }
+    if (warps[warp].arrived < kWarpSize) return true;
     warps[warp].instruction(warps[warp].operands);
     warps[warp].arrived = 0;
     for (unsigned lane : lanes) members[lane].state = State::kReady;
   }
 }
 
-void run_block() {
-  const auto begin = fibers.begin(), end = begin + grid->threads.x;
-  std::memset(shared_memory(), kGarbage, grid->shared_bytes);
-  std::for_each(begin, end, [](Fiber& fiber) {
-    fiber.awaited_previous_grid = !grid->starts_early;
-    fiber.unpublished_copies = fiber.unfenced_registers = false;
-  });
-  while (true) {
-    std::for_each(begin, end, [](Fiber& fiber) { fiber.state = State::kReady; });
-    for (unsigned warp : arrange(warps.size())) {
-      if (!fault) run_warp(warp);
+bool run_block() {
+  const size_t block = first_block + rank;
+  position.block = {unsigned(block % grid->blocks.x), unsigned(block / grid->blocks.x), 0};
+  blocks[rank].started = true;
+  const unsigned count = grid->threads.x / kWarpSize;
+  for (bool ran = false;; ran = true) {
+    bool went_on = false;
+    for (unsigned warp : arrange(count)) {
+      if (!fault && !yielded) went_on |= run_warp(rank * count + warp);
     }
-    const auto done = std::count_if(begin, end, [](Fiber& f) { return f.state == State::kDone; });
-    if (fault || done == end - begin) return;
-    if (done > 0) {
-      fault = "only part of a block reached a barrier";
-      return;
+    yielded = false;
+    if (!went_on) return ran;
+  }
+}
+
+const char* why_stuck() {
+  for (size_t warp = 0; warp < warps.size(); ++warp) {
+    if (warps[warp].arrived) return "deadlock: only part of a warp reached a warp-wide instruction";
+  }
+  return "deadlock: threads wait at a barrier that nothing will complete";
+}
+
+void run_cluster() {
+  const auto begin = fibers.begin(), end = begin + grid->cluster * grid->threads.x;
+  std::for_each(begin, end, [](Fiber& fiber) {
+    fiber.state = State::kReady;
+    fiber.awaited_previous_grid = !grid->starts_early;
+    fiber.unfenced_registers = false;
+  });
+  blocks.assign(grid->cluster, {{}, false, grid->threads.x});
+  cluster_meeting = {};
+  for (rank = 0; rank < grid->cluster; ++rank) {
+    std::memset(shared_memory(), kGarbage, grid->shared_bytes);
+  }
+  for (bool went_on = true; went_on && !fault;) {
+    went_on = false;
+    for (unsigned next : arrange(grid->cluster)) {
+      rank = next;
+      went_on |= run_block();
     }
   }
+  const bool copies_in_flight = forget_mbarriers();
+  if (fault) return;
+  if (std::any_of(begin, end, [](Fiber& fiber) { return fiber.state != State::kDone; })) {
+    fault = why_stuck();
+  } else if (copies_in_flight) {
+    fault = "a block ended with a bulk copy that it never waited for";
+  } else if (std::none_of(begin, end, [](Fiber& fiber) { return fiber.awaited_previous_grid; })) {
+    // The next kernel could then start before the previous one has ended.
+    fault = "a block never waited for the previous kernel";
+  }
+}
+
+void meet(Meeting& meeting, unsigned threads) {
+  if (++meeting.arrived < threads) return wait_for_change(meeting.rounds);
+  meeting.arrived = 0;
+  ++meeting.rounds;
+  // The last to come must not always be the first to leave.
+  current().awaited = &meeting.rounds;
+  current().seen = meeting.rounds - 1;
+  yielded = true;
+  suspend(State::kWaiting);
+}
+
+bool is_constant(const void* address, size_t bytes) {
+  return std::any_of(constants.begin(), constants.end(), [&](const Span& span) {
+    const size_t offset = uintptr_t(address) - uintptr_t(span.start);
+    return offset < span.bytes && offset + bytes <= span.bytes;
+  });
 }
 
 }  // namespace
@@ -144,21 +225,24 @@ Outcome run(const Grid& launched, const std::function<void()>& thread) {
       launched.blocks.z != 1) {
     return {"the emulator runs rows of whole warps, in grids of two dimensions", 0};
   }
+  if (launched.cluster > kLargestCluster || launched.blocks.x % launched.cluster) {
+    return {"invalid cluster size", 0};
+  }
   grid = &launched;
   kernel = &thread;
   fault = nullptr;
   shuffler.seed(launched.blocks.x);
   position.block_size = launched.threads;
   position.grid_size = launched.blocks;
-  fibers.resize(std::max<size_t>(fibers.size(), launched.threads.x));
-  warps.assign(launched.threads.x / kWarpSize, {});
+  const size_t threads = launched.cluster * launched.threads.x;
+  fibers.resize(std::max(fibers.size(), threads));
+  warps.assign(threads / kWarpSize, {});
 
   int64_t conflicts = 0;
-  const size_t blocks = size_t{launched.blocks.x} * launched.blocks.y;
-  for (unsigned block : arrange(blocks - launched.skipped_blocks)) {
-    block += launched.skipped_blocks;
-    position.block = {block % launched.blocks.x, block / launched.blocks.x, 0};
-    run_block();
+  const size_t count = size_t{launched.blocks.x} * launched.blocks.y - launched.skipped_blocks;
+  for (unsigned cluster : arrange(count / launched.cluster)) {
+    first_block = launched.skipped_blocks + size_t{cluster} * launched.cluster;
+    run_cluster();
     conflicts += banks.take_conflicts();
     if (fault) {
       fibers.clear();  // they stopped in the middle of the kernel
@@ -180,14 +264,25 @@ bool is_omitted(Line line) {
          (folder_end ? folder_end + 1 : line.file) + (":" + std::to_string(line.number));
 }
 
-void block_barrier() { suspend(State::kAtBlockBarrier); }
+void block_barrier(int number, unsigned threads) {
+  if (threads % kWarpSize) fail("a barrier for part of a warp");
+  meet(blocks[rank].barriers[number], threads);
+}
+
+void cluster_barrier() { meet(cluster_meeting, grid->cluster * grid->threads.x); }
+
+void wait_for_change(const uint64_t& counter) {
+  current().awaited = &counter;
+  current().seen = counter;
+  suspend(State::kWaiting);
+}
 
 void warp_barrier() {
   warp_collective([](void* const*) {}, nullptr);
 }
 
 void warp_collective(Instruction instruction, void* operands) {
-  Warp& warp = warps[position.thread.x / kWarpSize];
+  Warp& warp = warps[in_cluster() / kWarpSize];
   if (warp.arrived++ && warp.instruction != instruction) {
     fail("the lanes of a warp reached different warp-wide instructions");
   }
@@ -196,22 +291,38 @@ void warp_collective(Instruction instruction, void* operands) {
   suspend(State::kAtWarpCollective);
 }
 
-uint8_t* shared_memory() { return shared_arena + kSharedGuardBytes; }
+uint8_t* shared_memory() { return arenas[rank] + kSharedGuardBytes; }
 
 bool is_shared(const void* address) {
-  return reinterpret_cast<uintptr_t>(address) - reinterpret_cast<uintptr_t>(shared_arena) <
-         sizeof shared_arena;
+  return uintptr_t(address) - uintptr_t(arenas) < sizeof arenas;
 }
 
-void access(const void* address, size_t bytes, const void* site) {
-  if (reinterpret_cast<uintptr_t>(address) & (bytes - 1)) fail("misaligned address");
-  if (!is_shared(address)) {
-    if (!current().awaited_previous_grid) fail("global memory was used before the previous kernel");
-    return;
+void* in_block(const void* own, unsigned other) {
+  if (other >= grid->cluster) fail("the cluster has no block of that rank");
+  if (!blocks[other].started || blocks[other].running == 0) {
+    fail("the shared memory of a block was used while that block was not running");
   }
-  const ptrdiff_t offset = static_cast<const uint8_t*>(address) - shared_memory();
-  if (offset < 0 || offset + bytes > grid->shared_bytes) fail("shared memory overrun");
-  if (grid->count_conflicts && site) banks.record(site, position.thread.x, offset, bytes);
+  return arenas[other] + (static_cast<const uint8_t*>(own) - arenas[rank]);
+}
+
+void check_range(const void* address, size_t bytes, Access kind) {
+  if (is_shared(address)) {
+    const ptrdiff_t offset = static_cast<const uint8_t*>(address) - shared_memory();
+    if (offset < 0 || offset + bytes > grid->shared_bytes) fail("shared memory overrun");
+  } else if (!current().awaited_previous_grid) {
+    if (kind == Access::kWrite) fail("global memory was written before the previous kernel ended");
+    if (!is_constant(address, bytes)) {
+      fail("global memory was read before the previous kernel ended");
+    }
+  }
+}
+
+void access(const void* address, size_t bytes, Access kind, const void* site) {
+  if (uintptr_t(address) & (bytes - 1)) fail("misaligned address");
+  check_range(address, bytes, kind);
+  if (grid->count_conflicts && site && is_shared(address)) {
+    banks.record(site, in_cluster(), static_cast<const uint8_t*>(address) - shared_memory(), bytes);
+  }
 }
 
 ThreadState& thread_state() { return current(); }

@@ -1,14 +1,15 @@
-// Runs a CUDA grid on the host: one block at a time, one fiber a thread.
+// Runs a CUDA grid on the host: one cluster of blocks at a time, one fiber a thread.
 //
-// A thread runs until it must wait for others, and a warp runs until all of it waits at a block
-// barrier. Threads therefore drift as far apart as the kernel's synchronization allows, and a
-// missing barrier gives a wrong result in at least one of the orders.
+// A thread runs until it must wait for others, a warp until all of it waits, and a block likewise.
+// Threads therefore drift as far apart as the kernel's synchronization allows, and a missing
+// barrier gives a wrong result in at least one of the orders. When none can go on, that is a fault.
 #pragma once
 
 #include <cstddef>
 #include <cstdint>
 #include <functional>
 #include <string>
+#include <utility>
 #include <vector>
 
 namespace simt {
@@ -28,11 +29,20 @@ extern Position position;
 
 enum class Order { kForward, kReverse, kShuffled };
 
+struct Span {
+  const void* start;
+  size_t bytes;
+};
+
+// What the caller of the library has promised that no earlier kernel writes.
+extern thread_local std::vector<Span> constants;
+
 struct Grid {
   Dimensions blocks, threads;
+  unsigned cluster;  // its blocks, along x
   size_t shared_bytes;
   Order order;
-  bool starts_early;      // then no thread may touch global memory until it has waited
+  bool starts_early;      // then until a thread has waited, it may only read constants
   bool count_conflicts;   // slow
   size_t skipped_blocks;  // from the start
   std::string omitted;    // FILE:LINE of a barrier, wait or fence that is to do nothing
@@ -59,8 +69,12 @@ struct Line {
 };
 bool is_omitted(Line line);
 
-void block_barrier();
+void block_barrier(int number, unsigned threads);
+void cluster_barrier();
 void warp_barrier();
+
+// Lets other threads run until the counter is no longer what it is now.
+void wait_for_change(const uint64_t& counter);
 
 // Waits for the whole warp, then calls `instruction` once with each lane's operands.
 using Instruction = void (*)(void* const operands[kWarpSize]);
@@ -70,9 +84,17 @@ void warp_collective(Instruction instruction, void* operands);
 uint8_t* shared_memory();
 bool is_shared(const void* address);
 
+// The same place in the shared memory of another block of the cluster, which must be running.
+void* in_block(const void* own, unsigned rank);
+
+enum class Access { kRead, kWrite };
+
 // Checks an access: its alignment, and its bounds if it is to shared memory. The lanes of a warp
 // that come here from one `site` for the nth time count as one instruction, for bank conflicts.
-void access(const void* address, size_t bytes, const void* site);
+void access(const void* address, size_t bytes, Access kind, const void* site);
+
+// The same for a run of any length and alignment.
+void check_range(const void* address, size_t bytes, Access kind);
 
 // Asynchronous instructions, in the groups that they were committed in. Each completes as late as
 // the hardware might: only when it is waited for.
@@ -89,6 +111,13 @@ class AsyncQueue {
     pending_.erase(pending_.begin(), next);
   }
 
+  // For when something else will tell that they are complete.
+  std::function<void()> hand_over() {
+    return [operations = std::exchange(pending_, {})] {
+      for (const Operation& operation : operations) operation.complete();
+    };
+  }
+
  private:
   struct Operation {
     std::function<void()> complete;
@@ -101,7 +130,8 @@ class AsyncQueue {
 struct ThreadState {
   AsyncQueue copies, wgmmas;
   bool awaited_previous_grid;
-  bool unpublished_copies, unfenced_registers;  // either would make a wgmma undefined
+  bool handed_over_copies;  // and has not waited for them since
+  bool unfenced_registers;  // which would make a wgmma undefined
 };
 ThreadState& thread_state();
 
