@@ -9,6 +9,7 @@ from onnxq.quant.packing import KERNEL_BITS, Packing
 BLOCK_SIZES = (16, 32, 64, 128)
 METHODS = ("search", "rtn", "gptq")
 _USUAL_CLIP_FROM = 95
+_FINE_BITS = 8
 # For `auto`: the block size of a weight with fewer than so many elements.
 _AUTO_BLOCKS = ((512, 16), (4096, 32), (32768, 64))
 
@@ -49,6 +50,11 @@ class WeightFormat:
     @property
     def packing(self) -> Packing:
         return Packing(self.bits)
+
+    @property
+    def is_fine(self) -> bool:
+        """Whether rounding loses so little that zero points and other refinements buy nothing."""
+        return self.bits >= _FINE_BITS
 
     @property
     def needs_data(self) -> bool:

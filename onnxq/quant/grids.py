@@ -10,6 +10,7 @@ from functools import reduce
 import numpy as np
 
 from onnxq.quant.format import WeightFormat
+from onnxq.quant.packing import Packing
 
 # Candidate grids, as how many steps a block's range spans beyond what round-to-nearest gives it.
 _EXTRA_STEPS = (-0.75, -0.5, -0.25, 0.25, 0.5, 0.75, 1.0, 1.5)
@@ -46,7 +47,7 @@ def fits_float16(scales: np.ndarray, bits: int) -> bool:
 
 def spans_within_float16(scales: np.ndarray, bits: int) -> bool:
     """Whether any (code − zero) × scale is finite in float16, as CUDA kernels compute it."""
-    return float(np.abs(scales).max()) * (2**bits - 1) <= _FLOAT16_MAX
+    return float(np.abs(scales).max()) * Packing(bits).top <= _FLOAT16_MAX
 
 
 def choose_grid(
@@ -129,8 +130,9 @@ def round_to_grid(
 
     A grid may reach a little past its block's range. No code stands for more than `largest`.
     """
-    reach = np.minimum(np.floor(largest / scales.astype(np.float64)), 2**bits).astype(np.float32)
-    lowest, highest = np.maximum(-zeros, -reach), np.minimum(2**bits - 1 - zeros, reach)
+    top = Packing(bits).top
+    reach = np.minimum(np.floor(largest / scales.astype(np.float64)), top).astype(np.float32)
+    lowest, highest = np.maximum(-zeros, -reach), np.minimum(top - zeros, reach)
     with np.errstate(over="ignore"):  # a clipped outlier may be any number of steps away
         steps = np.clip(blocks / scales.astype(np.float32), -1e15, 1e15)
     levels = np.clip(np.rint(steps), lowest, highest)

@@ -1,5 +1,6 @@
 """Where a rewrite's files go. Whatever must be refused is refused before the work starts."""
 
+import json
 import os
 from collections.abc import Iterable
 from dataclasses import dataclass
@@ -10,6 +11,8 @@ from onnxq.files import PathLike, check_outputs, free_name
 from onnxq.graph import Model
 from onnxq.graph.output import check_model_name, choose_data_path, outdated_data, usual_data_path
 from onnxq.rewriter.recipes import is_untouched
+
+_GENAI_CONFIG = "genai_config.json"
 
 
 @dataclass(frozen=True)
@@ -24,7 +27,7 @@ def choose_destination(
     model: Model, output: PathLike | None, inputs: Iterable[PathLike], with_recipe: bool
 ) -> Destination | None:
     """None if the result stays in memory."""
-    path = _model_path(model, output)
+    path = _output_path(model, output)
     if path is None:
         return None
     check_model_name(path)
@@ -37,7 +40,7 @@ def choose_destination(
     return Destination(path, data, recipe, outdated)
 
 
-def _model_path(model: Model, output: PathLike | None) -> Path | None:
+def _output_path(model: Model, output: PathLike | None) -> Path | None:
     name = f"{model.path.stem if model.path else 'model'}.int4.onnx"
     if output is None:
         return model.path.with_name(name) if model.path else None
@@ -53,3 +56,22 @@ def _recipe_path(model: Path) -> Path:
     if chosen != usual:
         warn(f"kept {usual}, which may hold your own work: the new recipe is {chosen.name}")
     return chosen
+
+
+def copy_companions(files: Iterable[Path], model: Path, output: Path, scratch: Path) -> list[str]:
+    """Stage the files that an output in another folder lacks. Returns the names that it has."""
+    if output.parent.samefile(model.parent):
+        return []
+    copied = []
+    for file in files:
+        content, destination = file.read_bytes(), output.parent / file.name
+        if file.name == _GENAI_CONFIG:
+            old, new = (json.dumps(path.name).encode() for path in (model, output))
+            content = content.replace(old, new)
+        if not destination.exists():
+            (scratch / file.name).write_bytes(content)
+        elif not destination.is_file() or destination.read_bytes() != content:
+            warn(f"kept {destination}, which differs from the model's own {file}")
+            continue
+        copied.append(file.name)
+    return copied

@@ -22,7 +22,7 @@ def make_settings(options: Options, recipe: str | os.PathLike[str] | None = None
     """Options that are not None win over the recipe's own, and its rules win over both."""
     base, rules = read_recipe(Path(recipe)) if recipe is not None else ({}, [])
     given = [checked_option(k, v, MODEL_OPTIONS) for k, v in options.items() if v is not None]
-    if len(dict(given)) < len(set(map(repr, given))):
+    if len({value for name, value in given if name == "symmetric"}) > 1:
         raise InputError("symmetric and asymmetric contradict each other")
     return Settings(merge_options(base, dict(given)), tuple(rules), frozenset(dict(given)))
 
@@ -101,7 +101,8 @@ def _rule_starts(lines: list[str]) -> Iterator[int]:
         if re.match(r"""\s*\[\[\s*["']?rule["']?\s*\]\]""", code):
             yield index
         else:
-            yield from [index] * len(re.findall(r"(?:^|[\[,])\s*\{", code))
+            inline_tables = re.findall(r"(?:^|[\[,])\s*\{", code)
+            yield from (index for _ in inline_tables)
     while True:  # never run out, whatever the layout
         yield 0
 
@@ -112,9 +113,8 @@ def recipe_text(settings: Settings, *, with_folders: bool = True) -> str:
     for name in PATH_OPTIONS:
         if name in options and options[name] != "self" and Path(options[name]).exists():
             path = Path(os.path.abspath(options[name]))
-            options[name] = os.fsencode(path if with_folders else path.name).decode(
-                errors="replace"
-            )
+            shown = path if with_folders else path.name
+            options[name] = os.fsencode(shown).decode(errors="replace")
     parts = [tomli_w.dumps({"version": FORMAT_VERSION, **options})]
     parts += [f"[[rule]]\n{tomli_w.dumps(dict(rule.options))}" for rule in settings.rules]
     return "\n".join(parts)

@@ -13,8 +13,7 @@ from onnxq.files import PathLike, staged
 from onnxq.graph import Model, ModelSource, load
 from onnxq.graph.save import Store, save_proto, store_at
 from onnxq.rewriter import quantizing, summary, tensorrt
-from onnxq.rewriter.companions import copy_companions
-from onnxq.rewriter.destination import choose_destination
+from onnxq.rewriter.destination import choose_destination, copy_companions
 from onnxq.rewriter.options import PATH_OPTIONS, Keywords
 from onnxq.rewriter.passes.pipeline import apply_plan
 from onnxq.rewriter.plan import Plan, ReadyWeight, make_plan

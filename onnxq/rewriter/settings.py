@@ -80,8 +80,7 @@ class Settings:
         format = WeightFormat(
             bits=bits,
             block_size=options.get("block_size", 32),
-            # At 8 bits a zero point buys almost no accuracy, and it costs bytes and time.
-            symmetric=options.get("symmetric", self.target == "qdq" or bits == 8),
+            symmetric=options.get("symmetric", self.target == "qdq" or WeightFormat(bits).is_fine),
             method=options.get("method", "gptq" if self.calibration else "search"),
             clip_percentile=options.get("clip_percentile"),
         )

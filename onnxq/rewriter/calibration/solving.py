@@ -91,7 +91,7 @@ def _fit(
 def _input_scale(
     jobs: list[WeightJob], parts: list[np.ndarray], factors: list[Factors]
 ) -> np.ndarray | None:
-    if all(job.format.bits == 8 for job in jobs):
+    if all(job.format.is_fine for job in jobs):
         return None
     scales = channel_scales(np.concatenate(parts), factors[0])
     plain = scaled = 0.0

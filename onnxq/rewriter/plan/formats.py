@@ -11,6 +11,7 @@ from onnxq.quant import WeightFormat
 from onnxq.quant.weight import row_chunks
 from onnxq.rewriter.plan.data import ReadyWeight, WeightJob
 from onnxq.rewriter.plan.outliers import has_outlier_gains
+from onnxq.rewriter.plan.routers import is_router
 from onnxq.rewriter.plan.selection import Picked, is_weight_site
 from onnxq.rewriter.settings import Settings
 from onnxq.rewriter.targets.blocks import kernel_block
@@ -45,6 +46,9 @@ def plan_weights(
             continue
         own_sites = [site_of[use.node] for use in uses]
         options = [picked.get(site, {}) for site in own_sites]
+        if not given and not any(options) and any(map(is_router, uses)):
+            skipped[weight] = "a router among experts, where a slip changes the choice"
+            continue
         formats = [
             settings.weight_format(own, table=site.name in TABLE_SITES)
             for site, own in zip(own_sites, options, strict=True)

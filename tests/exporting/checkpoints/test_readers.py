@@ -2,7 +2,6 @@
 
 import importlib.util
 import json
-import os
 from pathlib import Path
 
 import numpy as np
@@ -12,14 +11,14 @@ import torch
 from onnxq import InputError, OnnxqWarning, layouts
 from onnxq.exporting.checkpoints import Checkpoint, recognise
 from tests.exporting.checkpoints.build import CONFIGS, PACKERS, SCHEME, random_weight, save
+from tests.needs import lacking
 
 N, K = 64, 96
 
 
 def find_package(name):
-    missing = pytest.fail if os.environ.get("CI") else pytest.skip
     hint = f"{name} is missing: pip install --no-deps -r tests/exporting/checkpoints/writers.txt"
-    return importlib.util.find_spec(name) or missing(hint)
+    return importlib.util.find_spec(name) or lacking(hint)
 
 
 def their_module(package, file):
