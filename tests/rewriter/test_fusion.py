@@ -94,25 +94,24 @@ def test_a_value_that_is_returned_or_rounded_is_not_swallowed(seen):
 @pytest.mark.parametrize(
     ("options", "fusions", "products"),
     [
-        ({}, (2, 2, 2), 8),
-        ({"block_size": "channel"}, (2, 2, 2), 8),
-        ({"block_size": "tensor"}, (0, 0, 2), 14),
-        ({"sites": "weights,linear_in"}, (2, 2, 2), 8),
-        ({"sites": "weights,attn_q_in"}, (2, 2, 2), 10),
-        ({"sites": "weights,mlp_act_in@0"}, (1, 3, 2), 8),
-        ({"sites": "weights,add_mlp_in_fx"}, (2, 2, 0), 8),
-        ({"sites": "weights,add_mlp_in_re,attn_k_out"}, (2, 2, 2), 8),
-        ({"exclude": "mlp_up@1,attn_k"}, (1, 2, 2), 8),
+        ({}, (2, 2, 4), 9),
+        ({"block_size": "channel"}, (2, 2, 4), 9),
+        ({"block_size": "tensor"}, (0, 0, 4), 15),
+        ({"sites": "weights,linear_in"}, (2, 2, 4), 9),
+        ({"sites": "weights,attn_q_in"}, (2, 2, 4), 11),
+        ({"sites": "weights,mlp_act_in@0"}, (1, 3, 4), 9),
+        ({"sites": "weights,add_mlp_in_fx"}, (2, 2, 2), 9),
+        ({"sites": "weights,add_mlp_in_re,attn_k_out"}, (2, 2, 4), 9),
+        ({"exclude": "mlp_up@1,attn_k"}, (1, 2, 4), 9),
     ],
     ids=str,
 )
 def test_fused_and_unfused_llamas_agree(tied_llama, tmp_path, options, fusions, products):
-    # Only mlp_down takes its residual: this exporter leaves attention's output shape unknown.
     fused = graphs.rewrite(tied_llama, tmp_path / "fused.onnx", **options)
     unfused = graphs.rewrite(tied_llama, tmp_path / "unfused.onnx", fuse=False, **options)
     assert tuple(fused["fusions"][kind] for kind in ("gate", "split", "residual")) == fusions
     assert not any(unfused["fusions"].values())
-    assert graphs.ops(fused.model).count("Int4MatMul") == products
+    assert sum(op in ("Int4MatMul", "QuantMatMul") for op in graphs.ops(fused.model)) == products
     # A last-bit difference can move a rounded activation by a whole step.
     tolerance = 5e-3 if fused["activations"] else 1e-5
     graphs.assert_runs_alike(unfused.model, fused.model, IDS, tolerance)

@@ -80,6 +80,8 @@ def _apply(b: Builder, x: Tensor, step: Step) -> Tensor:
         return b.op("Reshape", x, list(argument))
     if kind == "take":
         return b.slice(x, -1, 0, *argument)
+    if kind == "rows":
+        return b.op("Gather", x, argument)
     if kind == "cast":
         return b.op("Cast", x, to=helper.np_dtype_to_tensor_dtype(argument))
     if kind == "repeat":
@@ -103,8 +105,8 @@ def _hand_over(b: Builder, fused: FusedAttention, results: list[Tensor]) -> list
     for result, (old_node, index) in zip(results, fused.results, strict=False):
         output = old_node.outputs[index]
         old_node.outputs[index] = Variable(b.fresh_name("replaced"))
-        if result.declare:
-            output.dtype, output.declare = result.dtype, True
+        # A runtime cannot infer what a custom op returns.
+        output.dtype, output.declare = result.dtype or fused.dtype, True
         take_over(result, output)
         outputs.append(output)
     node.name = fused.node.name or node.name

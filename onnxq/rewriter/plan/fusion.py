@@ -9,7 +9,8 @@ Nothing is fused across a rounded edge, nor if another node or a graph output re
 """
 
 from collections import defaultdict
-from collections.abc import Container, Hashable, Sequence
+from collections.abc import Callable, Container, Hashable, Sequence
+from typing import NamedTuple
 
 from onnxq.graph import Model, Node, Product, Tensor
 from onnxq.graph.constants import CannotFold
@@ -31,10 +32,16 @@ _STEPPED_SLICE_OPSET = 10  # the body of a gated node takes every second row
 Edges = dict[Tensor, RoundedEdge]
 
 
+class Sums(NamedTuple):
+    """What tells a residual Add."""
+
+    skip_norms: Container[Node | None]  # plain Adds, once a product has taken their norm
+    have_one_shape: Callable[[Tensor, Tensor], bool]  # where the graph does not declare it
+
+
 def plan_fusions(
-    model: Model, jobs: Sequence[WeightJob], edges: Edges, sums: Container[Node | None]
+    model: Model, jobs: Sequence[WeightJob], edges: Edges, sums: Sums
 ) -> list[WeightGroup]:
-    """`sums` are the skip norms that will be plain Adds, once a product has taken their norm."""
     groups = []
     siblings: dict[Hashable, list[Member]] = defaultdict(list)
     for job in jobs:
@@ -64,13 +71,13 @@ def constant_bias(model: Model, tensor: Tensor, n: int, rank: int) -> bool:
 
 
 def _next_add(
-    tensor: Tensor, after: Node, edges: Edges, sums: Container[Node | None] = ()
+    tensor: Tensor, after: Node, edges: Edges, skip_norms: Container[Node | None] = ()
 ) -> tuple[Node, Tensor] | None:
     """The Add that alone reads a tensor, unrounded, and its other operand."""
     add = only_reader(tensor)
     if add is None or add.graph is not after.graph or tensor in edges:
         return None
-    if not add.is_op("Add") and add not in sums:
+    if not add.is_op("Add") and add not in skip_norms:
         return None
     return add, add.inputs[add.inputs[0] is tensor]
 
@@ -113,11 +120,7 @@ def _sibling_key(member: Member, edges: Edges) -> Hashable:
 
 
 def _fuse(
-    model: Model,
-    members: list[Member],
-    edges: Edges,
-    taken: set[Node],
-    sums: Container[Node | None],
+    model: Model, members: list[Member], edges: Edges, taken: set[Node], sums: Sums
 ) -> WeightGroup:
     by_role = {member.job.sites[0].name: member for member in members}
     if len(members) == 2 and set(by_role) == {"mlp_gate", "mlp_up"}:
@@ -127,15 +130,16 @@ def _fuse(
     group = WeightGroup([member.job for member in members], members)
     if len(members) == 1 and by_role.keys() & {"attn_proj", "mlp_down"}:
         output = members[0].last.outputs[0]
-        following = _next_add(output, members[0].last, edges, sums)
+        following = _next_add(output, members[0].last, edges, sums.skip_norms)
         # A parallel block adds two products together, and only one can take the Add.
-        if following and following[0] not in taken and _same_shape(output, following[1]):
+        if following and following[0] not in taken and _same_shape(output, following[1], sums):
             group.tail = [following[0]]
     return group
 
 
-def _same_shape(a: Tensor, b: Tensor) -> bool:
-    return a.shape is not None and a.shape == b.shape and not {None, "", "?", -1} & set(a.shape)
+def _same_shape(a: Tensor, b: Tensor, sums: Sums) -> bool:
+    is_known = a.shape is not None and not {None, "", "?", -1} & set(a.shape)
+    return (is_known and a.shape == b.shape) or sums.have_one_shape(a, b)
 
 
 def _gated(model: Model, gate: Member, up: Member, edges: Edges) -> WeightGroup | None:

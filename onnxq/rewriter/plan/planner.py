@@ -7,10 +7,10 @@ from onnxq.errors import InputError
 from onnxq.graph import Model, find_weights, infer_types
 from onnxq.graph.opset import raise_opset
 from onnxq.rewriter.plan.activations import plan_activations
-from onnxq.rewriter.plan.attention import plan_attention
+from onnxq.rewriter.plan.attention import Bench, plan_attention
 from onnxq.rewriter.plan.data import Plan, ReadyWeight, WeightGroup, is_direct
 from onnxq.rewriter.plan.formats import plan_weights
-from onnxq.rewriter.plan.fusion import plan_fusions
+from onnxq.rewriter.plan.fusion import Sums, plan_fusions
 from onnxq.rewriter.plan.notes import notes_on
 from onnxq.rewriter.plan.prologues import plan_prologues
 from onnxq.rewriter.plan.selection import is_weight_site, pick_sites
@@ -49,9 +49,11 @@ def _plan_as_is(model: Model, settings: Settings, ready: Mapping[str, ReadyWeigh
     opsets = [*map(target.rounding_opset, formats), target.WEIGHT_OPSET if jobs else 0]
     rounded = {edge.tensor: edge for edge in edges}
     uses = [use for job in jobs for use in job.uses]
+    bench = Bench(model, weights, uses, rounded)
     if settings.fuses_products:
         norms = plan_prologues(model, [use for use in uses if is_direct(use)], rounded)
-        groups = plan_fusions(model, jobs, rounded, {fused.norm.skip for fused in norms})
+        skips = {fused.norm.skip for fused in norms}
+        groups = plan_fusions(model, jobs, rounded, Sums(skips, bench.have_one_shape))
     else:
         norms, groups = [], [WeightGroup([job]) for job in jobs]
     plan = Plan(
@@ -63,7 +65,7 @@ def _plan_as_is(model: Model, settings: Settings, ready: Mapping[str, ReadyWeigh
         edges=edges,
         rounded_sites=roundings,
         hidden_sites=hidden,
-        attention=plan_attention(model, attentions, weights, uses, rounded, settings),
+        attention=plan_attention(bench, attentions, settings, has_weights=bool(jobs)),
         norms=norms,
         opset=max(opsets),
     )

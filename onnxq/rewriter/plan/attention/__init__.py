@@ -3,9 +3,11 @@
 from onnxq.rewriter.plan.attention.choosing import attention_notes, plan_attention
 from onnxq.rewriter.plan.attention.data import AttentionPlan, FusedAttention
 from onnxq.rewriter.plan.attention.describing import describe_attention
+from onnxq.rewriter.plan.attention.probes import Bench
 
 __all__ = [
     "AttentionPlan",
+    "Bench",
     "FusedAttention",
     "attention_notes",
     "describe_attention",

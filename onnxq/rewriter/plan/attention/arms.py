@@ -5,9 +5,7 @@ tensor on it is taken for which the probes show that the op computes what the co
 lies before that tensor stays in the graph.
 """
 
-from collections.abc import Iterator
 from dataclasses import dataclass, replace
-from itertools import permutations
 from typing import NamedTuple
 
 import numpy as np
@@ -34,12 +32,12 @@ class Context(NamedTuple):
     dtype: np.dtype
     heads: int
     size: int
-    token_axis: int
+    order: tuple[int, ...]
 
     def rows(self, probe: Probe) -> tuple[int, int]:
         """The batch and the tokens."""
         shape = probe.shape(self.tensor)
-        return shape[0], shape[self.token_axis]
+        return shape[0], shape[self.order[1]]
 
 
 @dataclass(frozen=True)
@@ -64,25 +62,24 @@ class Arm:
 
 
 def find_context(bench: Bench, core: Core) -> Context:
-    """The last tensor after the core that is [batch, tokens, width], or else has four axes."""
-    moved = list(moves_after(bench, core.context))
-    size = core.stacks[3](bench.pair[0].noise(core.context), bench.pair[0]).shape[-1]
-    for rank in (3, 4):
-        for tensor in reversed(moved):
-            # A stack of heads is not taken for a batch of single heads if it might be merged later.
-            if len(bench.pair[0].shape(tensor)) != rank or (rank == 3 and _is_stack(tensor, moved)):
-                continue
-            for order in [_MERGED] if rank == 3 else [(0, 2, 1, 3), _MERGED]:
-                if heads := _merged_heads(bench, core, tensor, order, size):
-                    steps = (Step("reshape", (0, 0, heads, size)), *_transposed(order))
-                    nodes = [producer(t) for t in moved[1 : moved.index(tensor) + 1]]
-                    dtype = bench.pair[0].type(tensor).dtype
-                    return Context(tensor, steps * (rank == 4), nodes, dtype, heads, size, order[1])
+    """The last tensor after the core that is [batch, tokens, width], or has those heads apart."""
+    moved, first = list(moves_after(bench, core.context)), bench.pair[0]
+    size = core.stacks[3](first.noise(core.context), first).shape[-1]
+    for count, tensor in reversed(list(enumerate(moved))):
+        dtype, shape = first.type(tensor)
+        for order in _orders(len(shape)):
+            if heads := _merged_heads(bench, core, tensor, order, size):
+                back = tuple(order.index(axis) for axis in _MERGED)
+                split = (Step("reshape", (0, 0, heads, size)), *_transposed(back))
+                steps = split if len(shape) == 4 else ()
+                nodes = [t.inputs[0] for t in moved[1 : count + 1]]
+                return Context(tensor, steps, nodes, dtype, heads, size, order)
     raise Unproved("its result never takes the shape [batch, tokens, heads × size]")
 
 
-def _is_stack(tensor: Tensor, moved: list[Tensor]) -> bool:
-    return tensor is moved[0] and len(moved) > 1 and producer(tensor).op == "MatMul"
+def _orders(rank: int) -> list[tuple[int, ...]]:
+    """The permutations that might bring a tensor's axes into the merged order."""
+    return {3: [_MERGED], 4: [_MERGED, (0, 2, 1, 3), (0, 3, 1, 2)]}.get(rank, [])
 
 
 def _transposed(order: tuple[int, ...]) -> tuple[Step, ...]:
@@ -107,7 +104,7 @@ def _merged_heads(
 def _as_heads(array: np.ndarray, order: tuple[int, ...], size: int) -> np.ndarray | None:
     """[batch, heads, tokens, size], where `order` would bring four axes into the merged order."""
     array = array.transpose(order) if array.ndim == 4 else array
-    if array.ndim not in (3, 4) or array[0, 0].size % size:
+    if array[0, 0].size % size or (array.ndim == 4 and array.shape[3] != size):
         return None
     return array.reshape(*array.shape[:2], -1, size).swapaxes(1, 2)
 
@@ -126,7 +123,7 @@ class Arms:
         join = producer(arm.source.tensor)
         if not join or not join.is_op("Concat") or len(join.inputs) != 2:
             return None
-        if join.inputs[0] not in self.bench.pasts or join.attrs["axis"] not in (2, -2):
+        if join.inputs[0] not in self.bench.inputs.pasts or join.attrs["axis"] not in (2, -2):
             return None
         for probe in self.bench.pair:
             noise = probe.noise(join.outputs[0])
@@ -156,11 +153,9 @@ class Arms:
             found.append(arm)
         return found
 
-    def earliest(self, way: list[Arm], role: int, packed: bool = False) -> Arm | None:
-        for arm in reversed(way):
-            for proved in self._readings(arm, role, packed):
-                return proved
-        return None
+    def earliest(self, way: list[Arm], role: int, packed: bool) -> Arm | None:
+        """The first tensor on a way from which the op would compute what the graph does."""
+        return next(filter(None, (self._proved(arm, role, packed) for arm in way[::-1])), None)
 
     def _rope(self, arm: Arm) -> Rope | None:
         def heads(probe: Probe, tensor: Tensor, values: np.ndarray) -> np.ndarray:
@@ -178,20 +173,20 @@ class Arms:
             return None
         return norm if self.bench.pair[0].shape(tensor)[-1] == self.context.size else None
 
-    def _readings(self, arm: Arm, role: int, packed: bool) -> Iterator[Arm]:
-        """The layouts of an arm's source under which the op computes what the graph does."""
-        bench, context, source = self.bench, self.context, arm.source.tensor
+    def _proved(self, arm: Arm, role: int, packed: bool) -> Arm | None:
+        bench, source = self.bench, arm.source.tensor
         dtype, shape = bench.pair[0].type(source)
-        if dtype != context.dtype or not bench.is_read_alike(source, {*arm.nodes, arm.source.node}):
-            return
-        orders = permutations(_MERGED) if len(shape) == 4 and not packed else [_MERGED]
-        for order in orders if len(shape) == 3 or (len(shape) == 4 and not packed) else ():
-            counts = {self._count(arm, probe, order, role, packed) for probe in bench.pair[:1]}
-            if 0 in counts or {self._count(arm, bench.pair[1], order, role, packed)} != counts:
-                continue
-            heads = counts.pop()
-            merge = (*_transposed(order), Step("reshape", (0, 0, heads * context.size)))
-            yield replace(arm, heads=heads, packed=packed, steps=merge if len(shape) == 4 else ())
+        if dtype != self.context.dtype or (packed and len(shape) != 3):
+            return None
+        if not bench.is_read_alike(source, {*arm.nodes, arm.source.node}):
+            return None
+        for order in _orders(len(shape)):
+            counts = (self._count(arm, probe, order, role, packed) for probe in bench.pair)
+            if (heads := next(counts)) and heads == next(counts):
+                merge = (*_transposed(order), Step("reshape", (0, 0, heads * self.context.size)))
+                steps = merge if len(shape) == 4 else ()
+                return replace(arm, heads=heads, packed=packed, steps=steps)
+        return None
 
     def _count(
         self, arm: Arm, probe: Probe, order: tuple[int, ...], role: int, packed: bool

@@ -1,13 +1,12 @@
 """From the options to the op that each attention becomes, and the type of its cache."""
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
 import numpy as np
 
 from onnxq.errors import InputError
-from onnxq.graph import Model, Product, Tensor, Use, Weight
-from onnxq.graph.matrices import FLOAT_TYPES
+from onnxq.graph import Tensor
 from onnxq.graph.products import DOMAIN, MICROSOFT
 from onnxq.rewriter.plan.attention.data import (
     AttentionPlan,
@@ -19,9 +18,7 @@ from onnxq.rewriter.plan.attention.masks import Masks
 from onnxq.rewriter.plan.attention.moves import value_readers
 from onnxq.rewriter.plan.attention.probes import Bench
 from onnxq.rewriter.plan.attention.reading import read_attention
-from onnxq.rewriter.plan.edges import RoundedEdge
 from onnxq.rewriter.settings import Settings
-from onnxq.rewriter.targets.attention import OPSET
 from onnxq.tagging import Attention
 
 _OURS, _GROUPED = "Attention", "GroupQueryAttention"
@@ -29,41 +26,24 @@ _GROUPED_HEAD_STEP = 8
 
 
 def plan_attention(
-    model: Model,
-    found: Sequence[Attention],
-    weights: Sequence[Weight],
-    quantized: Sequence[Use],
-    edges: Mapping[Tensor, RoundedEdge],
-    settings: Settings,
+    bench: Bench, found: Sequence[Attention], settings: Settings, has_weights: bool
 ) -> AttentionPlan:
-    plan, op, cache = AttentionPlan(), _wanted_op(settings, bool(quantized)), _cache(settings)
-    is_asked = settings.options.get("attention") == "gqa"
-    pending = [a for a in found if op and not a.node.is_op(op, domain=_domain(op))]
-    if op and pending:
-        uses = (use for weight in weights for use in weight.uses)
-        products = {use.node for use in uses if isinstance(use, Product) and use.k > 1}
-        bench = Bench(model, products, [use.output for use in quantized], edges)
-        masks = Masks(bench)
-        for attention in pending:
-            try:
-                if model.opset < OPSET:
-                    raise Unproved(f"the model's opset is under {OPSET}")
-                fused = read_attention(bench, masks, attention, op)
-                if fused.dtype not in FLOAT_TYPES:
-                    raise Unproved(f"its type is {fused.dtype}")
-                if op == _GROUPED:
-                    _check_grouped(bench, fused, is_asked)
-                plan.fused.append(_with_cache(bench, fused, cache))
-            except Unproved as reason:
-                plan.left.append(LeftAttention(attention.layer, attention.node, str(reason)))
+    plan, op, cache = AttentionPlan(), _wanted_op(settings, has_weights), _cache(settings)
+    masks, is_asked = Masks(bench), settings.options.get("attention") == "gqa"
+    for attention in found:
+        if op is None or attention.node.is_op(op, domain=DOMAIN if op == _OURS else MICROSOFT):
+            continue
+        try:
+            fused = read_attention(bench, masks, attention, op)
+            if op == _GROUPED:
+                _check_grouped(bench, fused, is_asked)
+            plan.fused.append(_with_cache(bench, fused, cache))
+        except Unproved as reason:
+            plan.left.append(LeftAttention(attention.layer, attention.node, str(reason)))
     if cache and not any("past_key" in fused.feeds for fused in plan.fused):
         cause = f" ({plan.left[0].reason})" if plan.left else ""
         raise InputError(f"--cache {cache} found no attention with a cache to fuse{cause}")
     return plan
-
-
-def _domain(op: str) -> str:
-    return DOMAIN if op == _OURS else MICROSOFT
 
 
 def _cache(settings: Settings) -> str:
@@ -124,19 +104,14 @@ def _with_cache(bench: Bench, fused: FusedAttention, cache: str) -> FusedAttenti
 
 def _ends_here(bench: Bench, present: Tensor, fused: FusedAttention) -> bool:
     """Whether all that is computed from a present, but for its shape, goes into this attention."""
-    context = fused.results[0][0]
-    pending, seen = value_readers(present), {context}
+    pending, seen = value_readers(present), {fused.node}
     while pending:
         node = pending.pop()
-        if node in seen:
-            continue
-        seen.add(node)
-        if any(
-            t.is_output or bench.data.get(t, -1) > bench.data[context.outputs[0]]
-            for t in node.outputs
-        ):
-            return False
-        pending += [reader for tensor in node.outputs for reader in tensor.outputs]
+        if node not in seen:
+            seen.add(node)
+            if node in bench.products or any(tensor.is_output for tensor in node.outputs):
+                return False
+            pending += [reader for tensor in node.outputs for reader in tensor.outputs]
     return True
 
 

@@ -16,9 +16,9 @@ class Unproved(Exception):
 class Step(NamedTuple):
     """One node that brings a tensor into the form that the op takes, or back from it."""
 
-    kind: Literal["transpose", "reshape", "squeeze", "unsqueeze", "take", "cast", "repeat"]
-    # A permutation, a shape, an axis, a (stop, step) on the last axis, a type, or a node that is
-    # applied again with another first input.
+    kind: Literal["transpose", "reshape", "squeeze", "unsqueeze", "take", "rows", "cast", "repeat"]
+    # A permutation, a shape, an axis, a (stop, step) on the last axis, a tensor of row numbers, a
+    # type, or a node that is applied again with another first input.
     argument: Any
 
 

@@ -15,11 +15,12 @@ from onnxq.graph import Tensor
 from onnxq.rewriter.plan.attention.arms import Context
 from onnxq.rewriter.plan.attention.cores import HIDDEN, Core
 from onnxq.rewriter.plan.attention.data import Feed, Slot, Step, Term, Unproved
-from onnxq.rewriter.plan.attention.probes import Bench, Probe, Sizes, is_mask
+from onnxq.rewriter.plan.attention.inputs import Sizes, is_mask, is_size
+from onnxq.rewriter.plan.attention.probes import Bench, Probe
 
-# A step, a prompt and a further prompt, with each kind of padding as the first row.
-_SIZES = (Sizes(1, 1, 9), Sizes(4, 6, 0), Sizes(4, 1, 0), Sizes(4, 8, 13), Sizes(4, 1, 14))
-_LONG_TOKENS = 3  # Probe gives such a batch a whole first row
+# Steps and prompts. Each kind of padding is a first row once, for a graph that has only one row.
+_SIZES = (Sizes(1, 1, 9), Sizes(4, 6, 0, 3), Sizes(4, 1, 0), Sizes(4, 8, 13, 1), Sizes(4, 1, 14, 2))
+_LONG_TOKENS = 3
 _MARGIN = 40
 _SMALL_CONSTANT = 8  # elements; a larger one is a table, such as a ready-made triangle
 _ENDLESS = 2**31 - 1
@@ -97,21 +98,31 @@ class Masks:
     ) -> Visibility | None:
         bench = self._bench
         behind = {t: None for term in terms for t in bench.behind(term.feed.source.tensor)}
-        inputs = [tensor for tensor in bench.inputs if tensor in behind]
+        inputs = [tensor for tensor in bench.inputs.tensors if tensor in behind]
         if len(inputs) > 1 or not all(map(_is_padding_mask, inputs)):
             return None
         mask = inputs[0] if inputs else None
-        probes = [*bench.pair, *map(bench.probe, _SIZES), *self._long_probes(list(behind), past)]
-        trials = [_Trial(probe, terms, causal, mask, context, past) for probe in probes]
-        window = max(trial.window() for trial in trials)
+
+        def trial(sizes: Sizes) -> _Trial:
+            return _Trial(bench.probe(sizes), terms, causal, mask, context, past)
+
+        tables, beyond = self._long_sizes(list(behind), past)
+        trials = [*map(trial, (*_SIZES, *tables))]
+        try:
+            trials.append(trial(beyond))
+        except Unproved:  # as it should, if the graph takes nothing longer than its table
+            if not any(table.tokens + table.past < beyond.tokens + beyond.past for table in tables):
+                raise
+        window = max(tried.window() for tried in trials)
         # With one token at a time, a causal mask cannot be told from none. Both are then right.
         options = [(True, window), (False, 0)][:: 1 if past or causal or window else -1]
         for is_causal, size in options:
-            if all(trial.shows(is_causal, size) for trial in trials):
+            if all(tried.shows(is_causal, size) for tried in trials):
                 return Visibility(is_causal, size, mask and _mask_feed(mask))
         return None
 
-    def _long_probes(self, behind: list[Tensor], past: Tensor | None) -> list[Probe]:
+    def _long_sizes(self, behind: list[Tensor], past: Tensor | None) -> tuple[list[Sizes], Sizes]:
+        """The length of each table among a mask's constants, and one beyond all their numbers."""
         bench, first = self._bench, self._bench.pair[0]
         numbers, tables = set(), set()
         for tensor in filter(bench.model.constants.is_fixed, behind):
@@ -123,14 +134,13 @@ class Masks:
             elif any(reader.op in _COMPARISONS for reader in tensor.outputs):
                 numbers.update(first.value(tensor).ravel().tolist())
         reach = 2 * int(sum(value for value in numbers if 0 < value < _ENDLESS)) + _MARGIN
-        # The graph itself takes nothing longer than a table, and a square one is tried whole.
-        lengths = {*tables} | ({(reach, False)} if all(reach < n for n, _ in tables) else set())
-        is_growing = past is not None and not isinstance(past.shape[2], int)
-        probes = []
-        for total, is_square in sorted(lengths):
+        is_growing = past is not None and not is_size(past.shape[2])
+
+        def sizes(total: int, is_square: bool) -> Sizes:
             tokens = _LONG_TOKENS if is_growing and not is_square else total
-            probes.append(bench.probe(Sizes(2, int(tokens), int(total - tokens))))
-        return probes
+            return Sizes(2, tokens, total - tokens)
+
+        return [sizes(*table) for table in sorted(tables)], sizes(reach, is_square=False)
 
 
 def _is_padding_mask(tensor: Tensor) -> bool:

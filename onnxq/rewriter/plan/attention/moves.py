@@ -47,7 +47,7 @@ def is_move(bench: Bench, node: Node) -> bool:
 
 def _ignores_input_values(bench: Bench, node: Node) -> bool:
     behind = (source for tensor in node.inputs[1:] for source in bench.behind(tensor))
-    return not any(tensor in bench.data or tensor in bench.inputs for tensor in behind)
+    return not any(tensor in bench.data or tensor in bench.inputs.tensors for tensor in behind)
 
 
 def _cuts_fixed_axes(bench: Bench, node: Node) -> bool:

@@ -6,31 +6,22 @@ weight lies behind, such as masks and angles, and can follow values of its own t
 
 import math
 from collections.abc import Container, Iterable, Mapping
-from functools import cached_property
-from typing import NamedTuple, TypeGuard
+from contextlib import suppress
+from functools import cached_property, reduce
 
 import numpy as np
 from onnx import helper
 
-from onnxq.graph import Model, Node, Tensor
+from onnxq.graph import Model, Node, Product, Tensor, Use, Weight
 from onnxq.graph.constants import CannotFold, ancestors, stored_proto
 from onnxq.graph.ir import producer
 from onnxq.rewriter.plan.attention.data import Feed, Step, Unproved
 from onnxq.rewriter.plan.attention.evaluation import SHAPING_INPUTS, Evaluator, Type, widened
+from onnxq.rewriter.plan.attention.inputs import Inputs, Sizes, is_size
 from onnxq.rewriter.plan.edges import RoundedEdge, is_read_alike
 
 _MOST_ELEMENTS = 1 << 25
 _KEPT_ELEMENTS = 1 << 16  # larger values are computed again, and larger constants are not widened
-_PLAIN_POSITIONS = 12  # few, since a table may be short
-_CACHE_READERS = ("Concat", "Attention", "GroupQueryAttention", "MultiHeadAttention")
-
-
-class Sizes(NamedTuple):
-    """For the axes that a graph leaves free."""
-
-    batch: int
-    tokens: int
-    past: int
 
 
 def reads_only_shape(node: Node) -> bool:
@@ -43,25 +34,28 @@ class Bench:
     def __init__(
         self,
         model: Model,
-        products: Container[Node],
-        quantized: Iterable[Tensor],
+        weights: Iterable[Weight],
+        quantized: Iterable[Use],
         edges: Mapping[Tensor, RoundedEdge],
     ) -> None:
-        self.model, self.products, self._edges = model, products, edges
-        self.changed = {
-            *quantized,
-            *edges,
-        }  # by the rewrite, so that no probe may know their values
-        self.evaluator = Evaluator(model.opset)
-        self.inputs = [t for t in model.graph.inputs if not model.constants.is_constant(t)]
-        self.pasts = [tensor for tensor in self.inputs if _is_past(tensor)]
-        # The tensors that projections and caches flow into, each with its place in the graph.
-        self.data = dict.fromkeys(self.pasts, -1)
-        for place, node in enumerate(model.nodes()):
-            reads_data = not reads_only_shape(node) and any(t in self.data for t in read_by(node))
-            if reads_data or node in products:
-                self.data.update(dict.fromkeys(node.outputs, place))
+        self.model, self._edges = model, edges
+        uses = (use for weight in weights for use in weight.uses)
+        # One that sums nothing is an outer product, such as of positions by RoPE's frequencies.
+        self.products = {use.node for use in uses if isinstance(use, Product) and use.k > 1}
+        # The rewrite alters these values, so no probe may rely on them.
+        self.changed = {*(use.output for use in quantized), *edges}
+        self.evaluator, self.inputs = Evaluator(model.opset), Inputs(model)
         self._probes: dict[Sizes, Probe] = {}
+
+    @cached_property
+    def data(self) -> dict[Tensor, int]:
+        """The tensors that projections and caches flow into, each with its place in the graph."""
+        data = dict.fromkeys(self.inputs.pasts, -1)
+        for place, node in enumerate(self.model.nodes()):
+            reads_data = not reads_only_shape(node) and any(t in data for t in read_by(node))
+            if reads_data or node in self.products:
+                data.update(dict.fromkeys(node.outputs, place))
+        return data
 
     def probe(self, sizes: Sizes) -> "Probe":
         if sizes not in self._probes:
@@ -71,14 +65,15 @@ class Bench:
     @cached_property
     def pair(self) -> tuple["Probe", "Probe"]:
         """Two probes that differ in every free size, so that no coincidence holds in both."""
-        return self.probe(Sizes(3, 5, 6)), self.probe(Sizes(2, 7, 3))
+        return self.probe(Sizes(3, 5, 6)), self.probe(Sizes(2, 7, 3, 2))
 
-    @cached_property
-    def has_one_length(self) -> bool:
-        """Whether the axes to which a probe gives the number of tokens are declared equal."""
-        sequences = [t for t in self.inputs if not is_mask(t) and not _is_own_past(self, t)]
-        lengths = [size for t in sequences for size in (t.shape or ())[1:] if not _is_size(size)]
-        return len(lengths) <= 1 or (len(set(lengths)) == 1 and None not in lengths)
+    def have_one_shape(self, first: Tensor, second: Tensor) -> bool:
+        if not (self.inputs.has_one_batch and self.inputs.has_one_length):
+            return False
+        try:
+            return all(probe.shape(first) == probe.shape(second) for probe in self.pair)
+        except Unproved:
+            return False
 
     def is_read_alike(self, tensor: Tensor, nodes: Container[Node]) -> bool:
         return is_read_alike(self._edges.get(tensor), nodes)
@@ -106,27 +101,19 @@ def read_by(node: Node) -> list[Tensor]:
     return node.inputs[:1] if node.is_op("CastLike") else list(node.reads())
 
 
-def _is_past(tensor: Tensor) -> bool:
-    is_joined = any(reader.op in _CACHE_READERS for reader in tensor.outputs)
-    return len(tensor.shape or ()) == 4 and is_joined and not is_mask(tensor)
-
-
-def _is_own_past(bench: Bench, tensor: Tensor) -> bool:
-    return tensor in bench.pasts and "encoder" not in tensor.name
-
-
-def is_mask(tensor: Tensor) -> bool:
-    """A name only decides which values are tried. What an input means is read from the results."""
-    return "mask" in tensor.name.lower()
-
-
 class Probe:
     def __init__(self, bench: Bench, sizes: Sizes) -> None:
         self._bench, self._constants, self._sizes = bench, bench.model.constants, sizes
         self._random = np.random.default_rng(sizes)
         self._values: dict[Tensor, np.ndarray] = {}
         self._types: dict[Tensor, Type | None] = {
-            tensor: self._input_type(tensor) for tensor in bench.inputs
+            tensor: bench.inputs.type(tensor, sizes) for tensor in bench.inputs.tensors
+        }
+        self._named_sizes = {
+            dim: size
+            for tensor, type in self._types.items()
+            for dim, size in zip(tensor.shape or (), type.shape if type else (), strict=False)
+            if isinstance(dim, str) and dim != "?"
         }
 
     def type(self, tensor: Tensor) -> Type:
@@ -166,65 +153,29 @@ class Probe:
         return self.stepped(self.value(feed.source.tensor), feed.steps)
 
     def stepped(self, array: np.ndarray, steps: tuple[Step, ...]) -> np.ndarray:
-        for kind, argument in steps:
-            if kind == "transpose":
-                array = array.transpose(argument)
-            elif kind == "reshape":
-                array = array.reshape([size or array.shape[i] for i, size in enumerate(argument)])
-            elif kind == "squeeze":
-                array = array.squeeze(argument)
-            elif kind == "unsqueeze":
-                array = np.expand_dims(array, argument)
-            elif kind == "take":
-                array = array[..., : argument[0] : argument[1]]
-            elif kind == "repeat":
-                others = map(self.value, argument.inputs[1:])
-                (array,) = self._bench.evaluator.values(argument, [array, *others])
-        return array
+        try:
+            return reduce(self._step, steps, array)
+        except (ValueError, IndexError) as error:
+            raise Unproved("a tensor does not have the shape that it seemed to") from error
 
-    def _input_type(self, tensor: Tensor) -> Type | None:
-        if tensor.dtype is None or tensor.shape is None:
-            return None
-        batch, tokens, past = self._sizes
-        rank, is_float = len(tensor.shape), tensor.dtype.kind not in "iub"
-        free = [batch, *[tokens] * rank]
-        if tensor in self._bench.pasts:
-            free = [batch, 1, past if _is_own_past(self._bench, tensor) else tokens, 1]
-        elif is_mask(tensor) and rank > 1:
-            free[rank - 1] = tokens if "encoder" in tensor.name else self._slots()
-            free[1] = 1 if rank == 4 else free[1]
-        elif is_float and rank == 4:  # images
-            free = [batch, 3, 32 * (tokens + 2), 32 * (tokens + 2)]
-        elif is_float and rank == 2:  # sound
-            free = [batch, 1000 * tokens]
-        shape = (size if _is_size(size) else free[axis] for axis, size in enumerate(tensor.shape))
-        return Type(np.dtype(tensor.dtype), tuple(shape))
-
-    def _slots(self) -> int:
-        """The past and the new tokens together, either of which the graph may fix."""
-        bench = self._bench
-        texts = [t for t in bench.inputs if len(t.shape or ()) in (2, 3) and not is_mask(t)]
-        pasts = [t for t in bench.pasts if _is_own_past(bench, t)]
-        tokens = next((t.shape[1] for t in texts if "encoder" not in t.name), None)
-        past = pasts[0].shape[2] if pasts else 0
-        fixed_past = past if _is_size(past) else self._sizes.past
-        return (tokens if _is_size(tokens) else self._sizes.tokens) + fixed_past
-
-    def _input_value(self, tensor: Tensor) -> np.ndarray:
-        dtype, shape = self.type(tensor)
-        if is_mask(tensor) and len(shape) == 2:
-            return widened(self._padding(*shape).astype(dtype))
-        if dtype.kind not in "iub":
-            return self.noise(tensor)
-        if len(shape) < 2:
-            return np.ones(shape, dtype)
-        return self._random.integers(0, 2 if dtype.kind == "b" else _PLAIN_POSITIONS, shape, dtype)
-
-    def _padding(self, batch: int, width: int) -> np.ndarray:
-        """Rows that are whole, have holes, or are padded on the left or on the right."""
-        slot, pad = np.arange(width), max(width // 4, 1)
-        rows = [slot >= 0, self._random.random(width) < 0.7, slot >= pad, slot < width - pad]
-        return np.stack([rows[(row + self._sizes.tokens + 1) % 4] for row in range(batch)])
+    def _step(self, array: np.ndarray, step: Step) -> np.ndarray:
+        kind, argument = step
+        if kind == "transpose":
+            return array.transpose(argument)
+        if kind == "reshape":
+            return array.reshape([size or array.shape[i] for i, size in enumerate(argument)])
+        if kind == "squeeze":
+            return array.squeeze(argument)
+        if kind == "unsqueeze":
+            return np.expand_dims(array, argument)
+        if kind == "take":
+            return array[..., : argument[0] : argument[1]]
+        if kind == "rows":
+            return widened(array[self.value(argument)])
+        if kind == "repeat":
+            others = map(self.value, argument.inputs[1:])
+            return self._bench.evaluator.values(argument, [array, *others])[0]
+        return array  # a cast, since every float is a float64 here
 
     def _infer(self, tensor: Tensor) -> None:
         node, stored = producer(tensor), stored_proto(tensor)
@@ -232,12 +183,19 @@ class Probe:
             dtype = helper.tensor_dtype_to_np_dtype(stored.data_type)
             self._types[tensor] = Type(dtype, tuple(stored.dims))
             return
-        self._types.update(dict.fromkeys(node.outputs if node else [tensor]))
-        try:
-            if node:
-                self._types.update(zip(node.outputs, self._output_types(node), strict=False))
-        except Unproved:
-            pass  # it matters only if someone asks for the type
+        outputs = node.outputs if node else [tensor]
+        self._types.update(dict.fromkeys(outputs))
+        with suppress(Unproved):  # which matters only if someone asks for the type
+            self._types.update(zip(outputs, self._output_types(node) if node else (), strict=False))
+        for output in outputs:
+            self._types[output] = self._types[output] or self._declared_type(output)
+
+    def _declared_type(self, tensor: Tensor) -> Type | None:
+        """For what follows a loop, an unknown op or a size that depends on the data."""
+        sizes = [dim if is_size(dim) else self._named_sizes.get(dim) for dim in tensor.shape or ()]
+        if tensor.dtype is None or tensor.shape is None or None in sizes:
+            return None
+        return Type(np.dtype(tensor.dtype), tuple(filter(is_size, sizes)))
 
     def _output_types(self, node: Node) -> list[Type | None]:
         if node.is_op("If"):
@@ -271,10 +229,9 @@ class Probe:
             return {tensor: self._constant(tensor)}
         self._affordable(tensor)
         if node is None:
-            if tensor not in self._bench.inputs:
+            if tensor not in self._bench.inputs.tensors:
                 raise Unproved(f"a caller may override '{tensor.name}'")
-            self._values[tensor] = self._input_value(tensor)  # whatever its size: it is random
-            return {tensor: self._values[tensor]}
+            return {tensor: self._bench.inputs.value(tensor, self.type(tensor), self._sizes)}
         if node.is_op("If"):
             return {tensor: values[self._branch(node)[node.outputs.index(tensor)]]}
         inputs = [values.get(t) for t in node.inputs]
@@ -296,10 +253,6 @@ class Probe:
         if math.prod(shape) > _MOST_ELEMENTS:
             raise Unproved(f"'{tensor.name}' is too large to try out")
         return shape
-
-
-def _is_size(dim: object) -> TypeGuard[int]:
-    return isinstance(dim, int) and dim >= 0
 
 
 def agree(actual: np.ndarray, expected: np.ndarray) -> bool:

@@ -5,12 +5,13 @@ import numpy as np
 from onnxq.graph import Node, Tensor
 from onnxq.graph.constants import ancestors
 from onnxq.graph.ir import producer
+from onnxq.graph.matrices import FLOAT_TYPES
 from onnxq.rewriter.plan.attention.arms import KEY, QUERY, VALUE, Arm, Arms, find_context
 from onnxq.rewriter.plan.attention.cores import Core, read_core
 from onnxq.rewriter.plan.attention.data import Feed, FusedAttention, Slot, Unproved
 from onnxq.rewriter.plan.attention.masks import Masks
 from onnxq.rewriter.plan.attention.probes import Bench, Probe
-from onnxq.rewriter.targets.attention import AttentionForm
+from onnxq.rewriter.targets.attention import OPSET, AttentionForm
 from onnxq.rewriter.targets.attention.form import LARGEST_HEAD
 from onnxq.tagging import Attention
 
@@ -20,10 +21,14 @@ _BOOL = np.dtype(bool)
 
 def read_attention(bench: Bench, masks: Masks, found: Attention, op: str) -> FusedAttention:
     """Raises Unproved. For GroupQueryAttention, RoPE and the heads' norms stay in the graph."""
-    if not (found.is_self or bench.has_one_length):
+    if bench.model.opset < OPSET:
+        raise Unproved(f"the model's opset is under {OPSET}")
+    if not (found.is_self or bench.inputs.has_one_length):
         raise Unproved("its keys may be other tokens than its queries")
     core = read_core(bench, found.node, found.scores)
     context = find_context(bench, core)
+    if context.dtype not in FLOAT_TYPES:
+        raise Unproved(f"its type is {context.dtype}")
     if context.size > LARGEST_HEAD:
         raise Unproved(f"its heads are wider than {LARGEST_HEAD}")
     arms = Arms(bench, core, context)
@@ -142,7 +147,7 @@ def _prove(arms: Arms, starts: list[Arm], cached: bool, is_ours: bool) -> list[A
             proved = [arm for arm in found if arm]
             if len(proved) == 3 and _fit_together(arms, proved, cached):
                 return proved
-    raise Unproved("its query, key and value are not heads of one size, for the same tokens")
+    raise Unproved("its keys are other tokens than its queries, or its heads differ in size")
 
 
 def _fit_together(arms: Arms, proved: list[Arm], cached: bool) -> bool:

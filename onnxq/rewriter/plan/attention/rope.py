@@ -2,8 +2,8 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
-from functools import partial
-from itertools import product
+from itertools import chain, product
+from typing import NamedTuple
 
 import numpy as np
 
@@ -35,9 +35,12 @@ class Rope:
         return 2 * next(iter(self.angles.values()))[0].shape[-1]
 
     def is_like(self, other: "Rope") -> bool:
-        pairs = (zip(self.angles[probe], other.angles[probe], strict=True) for probe in self.angles)
-        is_same = all(agree(ours, theirs) for pair in pairs for ours, theirs in pair)
-        return is_same and self.interleaved == other.interleaved
+        """Equal angles on the probes would not do: two sources may part at a later position."""
+        ours, theirs = (
+            {name: (feed.source.tensor, feed.steps) for name, feed in rope.feeds.items()}
+            for rope in (self, other)
+        )
+        return ours == theirs and self.interleaved == other.interleaved
 
 
 def rotated(heads: np.ndarray, cos: np.ndarray, sin: np.ndarray, interleaved: bool) -> np.ndarray:
@@ -68,27 +71,23 @@ def find_rope(bench: Bench, output: Tensor, heads: Heads, dtype: np.dtype) -> Ro
 def _one_node(bench: Bench, node: Node, heads: Heads, dtype: np.dtype) -> Rope | None:
     cos, sin, positions = (Slot(node, i) for i in ((2, 3, 1) if node.domain else (1, 2, 3)))
     has_tables = node.input(positions.position) is not None
+    rows = (Step("rows", positions.tensor),) if has_tables else ()
     angles: Angles = {}
     for probe in bench.pair:
         batch, _, tokens, _ = heads(probe, node.outputs[0], probe.noise(node.outputs[0])).shape
-        given = [probe.value(slot.tensor) for slot in (cos, sin)]
-        if has_tables:
-            given = [_rows(table, probe.value(positions.tensor)) for table in given]
-        if given[0].shape[:-1] not in ((batch, tokens), (1, tokens)):
+        cosines, sines = (probe.fed(Feed(slot, rows)) for slot in (cos, sin))
+        if cosines.shape[:-1] not in ((batch, tokens), (1, tokens)):
             return None
-        angles[probe] = (*(np.broadcast_to(x, (batch, *x.shape[1:])) for x in given),)
+        whole = (batch, *cosines.shape[1:])
+        angles[probe] = np.broadcast_to(cosines, whole), np.broadcast_to(sines, whole)
     if has_tables:
-        feeds = _table_feeds(bench, cos, sin, positions, (), dtype)
+        feeds = {"cos": Feed(cos), "sin": Feed(sin), "positions": Feed(positions)}
+        types = {"cos": dtype, "sin": dtype, "positions": np.dtype(np.int64)}
+        feeds = {name: bench.as_type(feed, types[name]) for name, feed in feeds.items()}
     else:
         feeds = _feeds(bench, [cos, sin], angles, dtype)
     interleaved = bool(node.attrs.get("interleaved"))
     return Rope(Slot(node, 0), [node], interleaved, angles, feeds)
-
-
-def _rows(table: np.ndarray, positions: np.ndarray) -> np.ndarray:
-    if positions.dtype != np.int64 or not 0 <= positions.min() <= positions.max() < len(table):
-        raise Unproved("the positions are not rows of the table")
-    return table[positions].astype(np.float64)
 
 
 def _spelled_out(bench: Bench, output: Tensor, heads: Heads, dtype: np.dtype) -> Rope | None:
@@ -152,93 +151,80 @@ def _measured(
     return angles
 
 
+class _Origin(NamedTuple):
+    """A tensor that a factor is made from."""
+
+    slot: Slot
+    lookup: tuple[Step, ...] = ()  # if it is a table, the step that reads its rows
+    arithmetic: tuple[Step, ...] = ()  # what is then done to each value, such as the cosine
+
+
 def _feeds(bench: Bench, factors: list[Slot], angles: Angles, dtype: np.dtype) -> dict[str, Feed]:
-    origins = [origin for factor in factors for origin in _origins(bench, factor)]
-    lookups = [
-        lookup for slot, repeats in origins if not repeats and (lookup := _lookup(bench, slot))
-    ]
+    """cos and sin as [batch or 1, tokens, pairs]."""
+    ways = [_origins(bench, factor) for factor in factors]
     pairs = next(iter(angles.values()))[0].shape[-1]
+    ranks = [(), (Step("unsqueeze", 0),), (Step("squeeze", 1),), (Step("squeeze", 2),)]
     takes = [(), (Step("take", (pairs, 1)),), (Step("take", (2 * pairs, 2)),)]
 
-    def gives(index: int, values: Callable[[Probe], np.ndarray]) -> bool:
-        try:
-            return all(_is_broadcast(values(probe), angles[probe][index]) for probe in bench.pair)
-        except (Unproved, ValueError, IndexError):  # a step that does not fit the shape
-            return False
+    def holding(index: int) -> tuple[_Origin, Feed]:
+        for origin, rank, take in product(chain(*ways), ranks, takes):
+            feed = Feed(origin.slot, (*origin.lookup, *rank, *take, *origin.arithmetic))
+            if all(_holds(probe, feed, angles[probe][index]) for probe in bench.pair):
+                return origin, bench.as_type(feed, dtype)
+        raise Unproved("no tensor holds its angles for each token")
 
-    for (cos, positions), (sin, _), take in product(lookups, lookups, takes):
-        if all(
-            gives(index, _table_reader(Feed(table, take), positions))
-            for index, table in enumerate((cos, sin))
-        ):
-            return _table_feeds(bench, cos, sin, positions, take, dtype)
-    # The op takes [batch, tokens, pairs].
-    ranks = [(), (Step("unsqueeze", 0),), (Step("squeeze", 1),), (Step("squeeze", 2),)]
-    options = [
-        Feed(slot, (*rank, *take, *repeats))
-        for (slot, repeats), rank, take in product(origins, ranks, takes)
-    ]
-    feeds = {}
-    for index, name in enumerate(("cos", "sin")):
-        feed = next((f for f in options if gives(index, partial(Probe.fed, feed=f))), None)
-        if feed is None:
-            raise Unproved(f"no tensor holds its {name} for each token")
-        feeds[name] = bench.as_type(feed, dtype)
-    return feeds
+    (cos_origin, cos), (sin_origin, sin) = holding(0), holding(1)
+    # A further factor, such as a temperature, may be 1 on every probe and grow at long positions.
+    sources = {cos_origin.slot.tensor, sin_origin.slot.tensor}
+    for factor, way in zip(factors, ways, strict=True):
+        is_angle = any(origin.slot.tensor in sources for origin in way)
+        if not is_angle and not bench.model.constants.is_fixed(factor.tensor):
+            raise Unproved("it has a factor besides cos and sin")
+    return {"cos": cos, "sin": sin}
 
 
-def _is_broadcast(given: np.ndarray, whole: np.ndarray) -> bool:
-    fits = given.shape in (whole.shape, (1, *whole.shape[1:]))
-    return fits and agree(np.broadcast_to(given, whole.shape), whole)
+def _holds(probe: Probe, feed: Feed, expected: np.ndarray) -> bool:
+    try:
+        given = probe.fed(feed)
+    except Unproved:
+        return False
+    fits = given.shape in (expected.shape, (1, *expected.shape[1:]))
+    return fits and agree(np.broadcast_to(given, expected.shape), expected)
 
 
-def _table_reader(table: Feed, positions: Slot) -> Callable[[Probe], np.ndarray]:
-    return lambda probe: _rows(probe.fed(table), probe.value(positions.tensor))
-
-
-def _origins(bench: Bench, slot: Slot) -> list[tuple[Slot, tuple[Step, ...]]]:
-    """The tensors that a factor is made from, earliest first, each with the arithmetic after it.
+def _origins(bench: Bench, slot: Slot) -> list[_Origin]:
+    """Earliest first.
 
     Most graphs double the angles to a head's width before they take the cosine. Starting from
     before that leaves nothing to cut in half again.
     """
-    found = [(slot, ())]
-    repeats: tuple[Step, ...] = ()
+    found = [_Origin(slot)]
+    arithmetic: tuple[Step, ...] = ()
     while (node := producer(slot.tensor)) and slot.tensor not in bench.changed:
         factor = number(bench, node.inputs[1]) if node.is_op("Mul") else None
         if node.is_op("Cos", "Sin") or factor not in (None, 1):
-            repeats = (Step("repeat", node), *repeats)
-        elif node.is_op("Cast") and repeats:
+            arithmetic = (Step("repeat", node), *arithmetic)
+        elif table := _table(bench, node):
+            found.append(_Origin(table, (Step("rows", node.inputs[1]),), arithmetic))
+            break
+        elif node.is_op("Cast", "CastLike") and arithmetic:
             break  # the arithmetic must stay in its type
         elif factor is None and not is_move(bench, node):
             break
         slot = Slot(node, 0)
-        found.append((slot, repeats))
+        found.append(_Origin(slot, (), arithmetic))
     return found[::-1]
 
 
-def _lookup(bench: Bench, slot: Slot) -> tuple[Slot, Slot] | None:
-    """The constant table and the positions of a Gather, which may read the table's first rows."""
-    gather = producer(slot.tensor)
-    if not gather or not gather.is_op("Gather") or gather.attrs.get("axis", 0) != 0:
+def _table(bench: Bench, gather: Node) -> Slot | None:
+    """The constant whose rows a node looks up. Older graphs cut it to length in every layer."""
+    if not gather.is_op("Gather") or gather.attrs.get("axis", 0) != 0:
         return None
     table, is_fixed = Slot(gather, 0), bench.model.constants.is_fixed
     while not is_fixed(table.tensor):
         node = producer(table.tensor)
-        if node is None or not (node.is_op("Slice") or is_view(bench, node)):
-            return None
-        if node.is_op("Slice") and not is_fixed(node.inputs[1]):
+        is_cut = node and node.is_op("Slice") and is_fixed(node.inputs[1])
+        if node is None or not (is_cut or is_view(bench, node)):
             return None
         table = Slot(node, 0)
-    is_matrix = len(bench.pair[0].shape(table.tensor)) == 2
-    return (table, Slot(gather, 1)) if is_matrix else None
-
-
-def _table_feeds(
-    bench: Bench, cos: Slot, sin: Slot, positions: Slot, take: tuple[Step, ...], dtype: np.dtype
-) -> dict[str, Feed]:
-    return {
-        "cos": bench.as_type(Feed(cos, take), dtype),
-        "sin": bench.as_type(Feed(sin, take), dtype),
-        "positions": Feed(positions),
-    }
+    return table
