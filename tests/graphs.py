@@ -71,7 +71,7 @@ def rewrite(proto, output=None, **options):
         return onnxq.rewrite(proto, output, **options)
 
 
-def run(source, feeds, *, library=False, level=LEVELS[-1], exact=True):
+def session(source, *, library=False, level=LEVELS[-1], exact=True):
     options = onnxruntime.SessionOptions()
     options.graph_optimization_level = level
     options.intra_op_num_threads, options.log_severity_level = 1, 3
@@ -80,7 +80,11 @@ def run(source, feeds, *, library=False, level=LEVELS[-1], exact=True):
     if library:
         options.register_custom_ops_library(onnxq.library_path())
     source = source.SerializeToString() if isinstance(source, onnx.ModelProto) else str(source)
-    return onnxruntime.InferenceSession(source, options).run(None, feeds)
+    return onnxruntime.InferenceSession(source, options)
+
+
+def run(source, feeds, **options):
+    return session(source, **options).run(None, feeds)
 
 
 def assert_close(actual, expected, tolerance=2e-3):

@@ -8,7 +8,6 @@ from onnxq.graph import Tensor
 from onnxq.graph.edit import Builder
 from onnxq.rewriter.targets.attention.form import AttentionForm
 
-_LARGEST_FLOAT16 = 65504.0
 _SMALLEST_SCALE = 2.0**-119
 # More than the error of a logarithm. If it lifts an exponent too high, the scale lies so close
 # under a power of two that it rounds up to that anyway.
@@ -17,8 +16,6 @@ _LOG_MARGIN = 1e-3
 
 def to_cache(b: Builder, rows: Tensor, form: AttentionForm, dtype: np.dtype) -> Tensor:
     """From float32."""
-    if form.cache == "float16":
-        rows = b.op("Clip", rows, -_LARGEST_FLOAT16, _LARGEST_FLOAT16)
     if form.cache != "int8":
         return b.cast(rows, np.float32, form.cache_type(dtype))
     wanted = b.op("Div", b.reduce_last("ReduceMax", b.op("Abs", rows)), 127.0)
