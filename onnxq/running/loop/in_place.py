@@ -112,7 +112,8 @@ class InPlaceSteps:
     def _run_prompt(self, ids: Sequence[int], start: int) -> None:
         binding, name = self._prompt_binding, self._logits_port.name
         mask = np.ones((1, start + len(ids)), np.int64)
-        for input_name, array in self._inputs.step_feeds(np.array([ids]), mask).items():
+        feeds = self._inputs.step_feeds(np.array([ids]), mask)  # must outlive the run
+        for input_name, array in feeds.items():
             binding.bind_ortvalue_input(input_name, runtime.host_value(array))
         rows = self._logits_port.size(1) or len(ids)
         self._latest_logits = self._logits if rows == 1 else self._logits_block(rows)

@@ -71,7 +71,7 @@ class Loop:
 
     @property
     def cache_type(self) -> str | None:
-        return self.inputs.state[0].past.dtype.name if self.inputs.state else None
+        return next((s.past.dtype.name for s in self.inputs.state if s.kind == "cache"), None)
 
     def begin(self, ids: Sequence[int], room: int = 0) -> int:
         """Make `ids` the text, with `room` for more. Returns how many the cache held already."""
