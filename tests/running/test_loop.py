@@ -150,3 +150,14 @@ def test_a_step_binds_nothing(monkeypatch):
     for token in text(8):
         loop.append([token])
     assert len(loop.tokens) == 13
+
+
+@pytest.mark.parametrize("shape", [[], [1]])
+def test_a_count_of_logits_to_keep_is_fed(shape):
+    ending = """negated = Neg(num_logits_to_keep) start = Reshape(negated, ones)
+        end = Constant<value_ints = [999]>() kept = Slice(normed, start, end, ones)
+        logits = MatMul(kept, head)"""
+    model = decoder("ours", ending=ending)
+    count = onnx.helper.make_tensor_value_info("num_logits_to_keep", onnx.TensorProto.INT64, shape)
+    model.graph.input.append(count)
+    assert_follows(opened(model), model, 15)
