@@ -37,6 +37,13 @@ def command(
         typer.Option(metavar="SOURCE", help="A file, folder or hub id, if not beside a model."),
     ] = None,
     seed: Annotated[int, typer.Option(metavar="N", help="Seed of the random inputs.")] = 0,
+    cache: Annotated[
+        str | None,
+        typer.Option(
+            metavar="auto|model|float16|int8",
+            help="Run the candidate in steps, through the cache that generate's --cache gives.",
+        ),
+    ] = None,
     max_kl: Annotated[
         float | None, typer.Option(metavar="X", help="Exit 1 if KL is above this.")
     ] = None,
@@ -63,6 +70,7 @@ def command(
         tokenizer=tokenizer,
         seed=seed,
         provider=provider,
+        cache=cache,
         max_kl=max_kl,
         min_cosine=min_cosine,
         by_site=by_site,

@@ -56,6 +56,7 @@ class SiteTotals:
         self._own: dict[Point, Difference] = defaultdict(Difference)
         self._accumulated: dict[Point, Difference] = defaultdict(Difference)
         self._norms: dict[Point, float] = defaultdict(float)
+        self._routed: set[Point] = set()  # experts, which the two models send different tokens
         self._probes: list[Sample] = []
 
     def add(self, sample: Sample) -> None:
@@ -70,11 +71,14 @@ class SiteTotals:
             alone = self._alone[index].run(expected)
             for point in group:
                 exact, name = expected[point.expected.name], point.actual.name
-                if exact.shape != actual[name].shape:
+                if exact.shape != alone[name].shape:
                     raise InputError(f"the tensor '{name}' has another shape in the candidate")
+                if exact.shape != actual[name].shape:
+                    self._routed.add(point)
                 exact = real_rows(exact, sample)
                 self._own[point].add(exact, real_rows(alone[name], sample))
-                self._accumulated[point].add(exact, real_rows(actual[name], sample))
+                if point not in self._routed:
+                    self._accumulated[point].add(exact, real_rows(actual[name], sample))
                 rows = real_rows(expected[point.yardstick.name], sample)
                 self._norms[point] += float(np.einsum("ij,ij", rows, rows, dtype=np.float64))
 
@@ -96,6 +100,7 @@ class SiteTotals:
         return sorted(entries, key=lambda entry: -np.nan_to_num(entry["own_error"], nan=np.inf))
 
     def _entry(self, point: Point, site: Site) -> dict[str, Any]:
+        accumulated = self._accumulated[point].relative_error
         return {
             "site": site.name,
             "layer": site.layer,
@@ -103,7 +108,7 @@ class SiteTotals:
             "tensor": point.expected.name,
             "measured_with": [other.label for other in point.sites if other is not site],
             "own_error": ratio(self._own[point].error, self._norms[point]),
-            "accumulated_error": self._accumulated[point].relative_error,
+            "accumulated_error": None if point in self._routed else accumulated,
             "bits_per_weight": None,
             "bytes": 0,
         }

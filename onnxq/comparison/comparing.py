@@ -43,6 +43,7 @@ def compare(
     tokenizer: FilePath | None = None,
     seed: int = 0,
     provider: str = "cpu",
+    cache: str | None = None,
     max_kl: float | None = None,
     min_cosine: float | None = None,
     by_site: bool = False,
@@ -64,7 +65,7 @@ def compare(
         raise InputError("--by-site and --html need the ONNX file that was rewritten as REFERENCE")
     sites = SiteTotals(original, quantized, provider) if original and (by_site or html) else None
 
-    run_actual = OnnxRunner(quantized, provider)
+    run_actual = OnnxRunner(quantized, provider, cache)
     run_expected: Runner
     if original:
         run_expected = OnnxRunner(original, provider)
@@ -104,7 +105,7 @@ def compare(
         "reference_bytes": _size(original) if original else None,
         "candidate_bytes": _size(quantized),
         "data": "text" if text is not None else "random" if inputs is None else "inputs",
-        "cached_steps": run_actual.cached_steps,
+        "cache": run_actual.loop and run_actual.loop.cache_type,
         **totals.figures(),
     }
     failures = missing_evidence(totals, original, quantized)

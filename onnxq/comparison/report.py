@@ -21,9 +21,8 @@ _HEAT_RANGE = 300  # the palest cell is at most this many times below the darkes
 def data_text(result: Entry) -> str:
     what = {"text": "text window", "inputs": "given sample", "random": "random sample"}
     text = f"{result['samples']:,} {what[result['data']]}{'s' * (result['samples'] != 1)}"
-    counts = {"predictions": result["predictions"], "cached steps": result["cached_steps"]}
-    details = ", ".join(f"{count:,} {name}" for name, count in counts.items() if count)
-    return f"{text} ({details})" if details else text
+    text += f" ({result['predictions']:,} predictions)" if result["predictions"] else ""
+    return text + (f", in steps through its {result['cache']} cache" if result["cache"] else "")
 
 
 def headline(result: Entry) -> list[tuple[str, str]]:
@@ -55,7 +54,7 @@ def site_row(site: Entry) -> tuple[str, ...]:
         _selector(site),
         f"{site['bits_per_weight']:.2f}" if site["weight"] else "",
         f"{site['own_error']:.2%}",
-        f"{site['accumulated_error']:.2%}",
+        "" if site["accumulated_error"] is None else f"{site['accumulated_error']:.2%}",
         f"together with {', '.join(site['measured_with'])}" if site["measured_with"] else "",
     )
 
@@ -134,6 +133,7 @@ def _colour(heat: float) -> str:
 
 def _heat_map(sites: Sequence[Entry], key: str, style: str) -> dict[str, Any]:
     """Layers across and sites down, on a logarithmic scale. A cell shows its worst site."""
+    sites = [site for site in sites if site[key] is not None]
     values = sorted(site[key] for site in sites if 0 < site[key] < math.inf) or [1.0]
     # The lowest tenth, such as 8-bit sites, would use up the colours on what does not matter.
     low, high = max(values[len(values) // 10], values[-1] / _HEAT_RANGE), values[-1]

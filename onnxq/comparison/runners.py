@@ -13,13 +13,13 @@ from onnxq.data.companions import companion_file
 from onnxq.errors import InputError, require
 from onnxq.graph import Model, ModelSource
 from onnxq.running import runtime
-from onnxq.running.decoder import Decoder
 from onnxq.running.interface import IDS, MASK, Interface, Sample
+from onnxq.running.loop import open_loop
 from onnxq.running.probing.opening import open_model
 
 Runner = Callable[[Sample], dict[str, np.ndarray]]
 
-_SINGLE_STEPS = 32
+_TOKENS_A_STEP = 8
 
 
 def is_torch_source(source: ModelSource) -> bool:
@@ -31,10 +31,16 @@ def is_torch_source(source: ModelSource) -> bool:
 
 
 class OnnxRunner:
-    def __init__(self, model: Model, provider: str) -> None:
+    """With a `cache`, or if the file's own is narrow, logits come through real cached steps."""
+
+    def __init__(self, model: Model, provider: str, cache: str | None = None) -> None:
         self._session, self.interface = open_model(model, provider)
         self._failure = f"{model.path or 'the model'} fails on this input"
-        self.cached_steps = 0
+        if cache and not self.interface.decodes_with_state:
+            raise InputError("--cache needs a causal language model that has a cache")
+        self.loop = None
+        if cache or _has_narrow_cache(self.interface):
+            self.loop = open_loop(model, provider, cache=cache or "model", every_token=True)
 
     def __call__(self, sample: Sample) -> dict[str, np.ndarray]:
         names, feeds = self.interface.results, self.interface.feeds(sample)
@@ -43,27 +49,22 @@ class OnnxRunner:
         return _numeric(dict(zip(names, results, strict=True)))
 
     def through_cache(self, sample: Sample) -> dict[str, np.ndarray]:
-        """The same, but if the cache rounds, the logits come from steps that really read it."""
-        if not _has_narrow_cache(self.interface) or not sample.keys() <= {IDS, MASK}:
-            return self(sample)
-        outputs = self(sample) if len(self.interface.results) > 1 else {}
-        ids, decoder = sample[IDS], Decoder(self._session, self.interface)
-        mask = sample.get(MASK, np.ones_like(ids))
-        # A prompt, an answer token by token, and the next prompt: each has kernels of its own.
-        length = ids.shape[1]
-        cuts = range(max(length // 2, 1), min(length // 2 + _SINGLE_STEPS + 1, length))
-        steps = zip(np.split(ids, cuts, axis=1), np.split(mask, cuts, axis=1), strict=True)
-        with runtime.ort_errors(self._failure):
-            logits = [np.array(decoder.step(*step)) for step in steps]
-        self.cached_steps += len(cuts)
-        return outputs | {str(self.interface.logits_name()): np.concatenate(logits, axis=1)}
+        outputs, name = self(sample), self.interface.logits_name()
+        if self.loop is None or name is None:
+            return outputs
+        if any(np.size(sample.get(state.past.name, [])) for state in self.interface.state):
+            raise InputError("cached steps start from an empty cache: leave it out of --inputs")
+        ids = sample[IDS]
+        for row, is_real in enumerate(sample.get(MASK, np.ones_like(ids)) != 0):
+            if is_real.any():
+                outputs[name][row, is_real] = self.loop.score(ids[row, is_real], _TOKENS_A_STEP)
+        return outputs
 
 
 def _has_narrow_cache(interface: Interface) -> bool:
-    logits, tokens = interface.logits_name(), interface.tokens
-    if not logits or not tokens or tokens.others or tokens.fixed_length:
+    if not interface.decodes_with_state:
         return False
-    width = interface.outputs[logits].dtype.itemsize
+    width = interface.outputs[str(interface.logits_name())].dtype.itemsize
     return any(s.kind == "cache" and s.past.dtype.itemsize < width for s in interface.state)
 
 

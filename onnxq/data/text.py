@@ -1,6 +1,5 @@
 """Reading text and JSONL files, however they were saved, a part at a time."""
 
-import codecs
 import json
 import os
 from collections.abc import Iterable, Iterator
@@ -10,12 +9,6 @@ from pathlib import Path
 from onnxq.errors import InputError, suggestion
 
 _PART = 1 << 16  # characters
-_MARKS = (  # UTF-32's little-endian mark begins with UTF-16's
-    (codecs.BOM_UTF32_LE, "utf-32"),
-    (codecs.BOM_UTF32_BE, "utf-32"),
-    (codecs.BOM_UTF16_LE, "utf-16"),
-    (codecs.BOM_UTF16_BE, "utf-16"),
-)
 
 
 def read_documents(
@@ -50,7 +43,8 @@ def _without_blank_lines(parts: Iterable[str]) -> Iterator[str]:
 
 def _lines(path: Path, limit: int = -1) -> Iterator[str]:
     """Lines that end in a bare newline. One longer than `limit` comes in several parts."""
-    encoding = _encoding(path)
+    with path.open("rb") as start:
+        encoding = json.detect_encoding(start.read(4))  # UTF-8, 16 or 32, for any text
     try:
         with path.open(encoding=encoding) as file:
             for line in iter(partial(file.readline, limit), ""):
@@ -59,19 +53,6 @@ def _lines(path: Path, limit: int = -1) -> Iterator[str]:
                 yield line.lstrip("\ufeff")  # joined files have a mark at each joint
     except UnicodeError as error:
         raise InputError(f"{path} is not {encoding.upper()} text; save it as UTF-8") from error
-
-
-def _encoding(path: Path) -> str:
-    with path.open("rb") as file:
-        start = file.read(4096)
-    for mark, encoding in _MARKS:
-        if start.startswith(mark):
-            return encoding
-    # Unmarked UTF-16 shows by its zero bytes, nearly all on one side of each pair.
-    even, odd = start[::2].count(0), start[1::2].count(0)
-    if max(even, odd) > max(4 * min(even, odd), len(start) // 32):
-        return "utf-16-be" if even > odd else "utf-16-le"
-    return "utf-8"
 
 
 def _text_field(line: str, place: str) -> str:

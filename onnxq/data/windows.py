@@ -7,6 +7,7 @@ from itertools import islice
 import numpy as np
 from tokenizers import Encoding, Tokenizer
 
+from onnxq.data.tokenizer import tokenizer_errors
 from onnxq.errors import InputError
 from onnxq.running.interface import IDS, MASK, Interface, Sample
 
@@ -43,10 +44,8 @@ def added_tokens(tokenizer: Tokenizer) -> tuple[list[int], list[int]]:
 
 
 def _encode(tokenizer: Tokenizer, text: str, *, special_tokens: bool) -> Encoding:
-    try:
+    with tokenizer_errors():
         return tokenizer.encode(text, add_special_tokens=special_tokens)
-    except Exception as error:  # tokenizers raises nothing more specific
-        raise InputError(f"the tokenizer cannot encode the text: {error}") from error
 
 
 def _passages(parts: Iterable[str]) -> Iterator[str]:

@@ -37,12 +37,8 @@ def export(
     check_choice("compute", compute or "float", ("float", "int8"))
     if target == "qdq" and compute:
         raise InputError("--compute does not go with --target qdq, where the runtime decides")
-    if not isinstance(output, str | os.PathLike):
-        raise InputError(f"output must be the path of a folder; got {type(output).__name__}")
     if dynamic_axes is not None and example_inputs is None:
         raise InputError("dynamic_axes goes with example_inputs")
-    if not isinstance(dynamic_axes, Mapping | None):
-        raise InputError(f"dynamic_axes must be a dict; got {type(dynamic_axes).__name__}")
     if revision is not None:
         source = _at_revision(source, revision)
     if isinstance(source, str | os.PathLike):
@@ -67,7 +63,7 @@ def export(
 def _at_revision(source: Any, revision: str) -> str:
     if not is_hub_id(source) or "@" in source:
         raise InputError("--revision goes with a plain hub id, not with a folder or a module")
-    if not isinstance(revision, str) or not is_hub_id(f"{source}@{revision}"):
+    if not is_hub_id(f"{source}@{revision}"):
         raise InputError(f"--revision must name a branch, tag or commit; got {revision!r}")
     return f"{source}@{revision}"
 

@@ -6,9 +6,9 @@ from typing import Any
 
 import numpy as np
 
-from onnxq.errors import CheckFailed, require
-from onnxq.exporting.quiet import first_line
+from onnxq.errors import CheckFailed, InputError, require
 from onnxq.exporting.subject import Subject, Trial
+from onnxq.running.runtime import ort_errors
 
 # Limits on the relative error. In float16, rounding alone takes a 30-layer model to about 0.02.
 _TOLERANCES = {"float32": 1e-3, "float16": 0.1}
@@ -31,12 +31,11 @@ def check(path: Path, subject: Subject, dtype: str) -> list[dict[str, Any]]:
     tolerance = _TOLERANCES[dtype]
     errors: dict[str, float] = {}
     try:
-        for trial in subject.trials(stock_session(path)):
-            errors[trial.case] = max(errors.get(trial.case, 0.0), _judge(trial, tolerance))
-    except CheckFailed:
-        raise
-    except Exception as error:  # ONNX Runtime's exceptions share no other base
-        raise CheckFailed(f"the exported model does not run: {first_line(error)}") from error
+        with ort_errors("the exported model does not run"):
+            for trial in subject.trials(stock_session(path)):
+                errors[trial.case] = max(errors.get(trial.case, 0.0), _judge(trial, tolerance))
+    except InputError as error:  # the fault is the export's, and not the user's
+        raise CheckFailed(str(error)) from error
     return [{"case": case, "error": error} for case, error in errors.items()]
 
 

@@ -13,7 +13,7 @@ import transformers
 
 from onnxq.data.companions import companion_json
 from onnxq.errors import InputError, warn
-from onnxq.exporting import checking, folder, modules, pretrained, source
+from onnxq.exporting import checking, folder, modules, pretrained, source, support
 from onnxq.exporting.checkpoints import Checkpoint, recognise
 from onnxq.exporting.packed import (
     PackedModel,
@@ -72,7 +72,7 @@ def run(request: Request) -> dict[str, Any]:
         "architecture": type(model).__name__,
         "dtype": request.dtype,
         "opset": graph.opset_imports[""],
-        "cache": "past_key_values.0.key" in subject.inputs,
+        "cache": any(name.startswith("past_key_values.") for name in subject.inputs),
         "inputs": list(subject.inputs),
         "outputs": subject.outputs,
     } | result
@@ -116,7 +116,8 @@ def _check_module(module: Any, example_inputs: Any) -> None:
     if example_inputs is None:
         if not isinstance(module, transformers.PreTrainedModel):
             raise InputError("a torch module needs example_inputs")
-        source.check_supported(module.config, module)
+        support.check_config(module.config)
+        support.check_class(module.config, module)
 
 
 @contextmanager
@@ -131,7 +132,7 @@ def _evaluating(model: torch.nn.Module) -> Iterator[None]:
 
 
 def _trace(
-    model: torch.nn.Module, request: Request, placeholders: Collection[str] = ()
+    model: torch.nn.Module, request: Request, hollow: Collection[str] = ()
 ) -> tuple[Subject, ir.Model]:
     if request.example_inputs is not None:
         dtype = getattr(torch, request.dtype)
@@ -143,12 +144,12 @@ def _trace(
         named = isinstance(request.source, str)
         preprocessor = companion_json(request.source, "preprocessor_config.json") if named else {}
         subject = pretrained.encoder_subject(model, preprocessor)
-    elif request.cache:
-        subject, fused = pretrained.cached_subject(model), _runtime_has_attention()
     else:
-        subject = pretrained.causal_subject(model)
+        pretrained.check_causal(model)
+        fused = request.cache and _runtime_has_attention()
+        subject = (pretrained.cached_subject if request.cache else pretrained.causal_subject)(model)
     with substituted(model, lambda: subject.call(list(subject.inputs.values())), fused=fused):
-        return subject, trace(subject, FUSED_OPSET if fused else PLAIN_OPSET, placeholders)
+        return subject, trace(subject, FUSED_OPSET if fused else PLAIN_OPSET, hollow)
 
 
 def _runtime_has_attention() -> bool:

@@ -8,19 +8,19 @@ from typing import Any
 
 import numpy as np
 import torch
-import transformers
 
-from onnxq.errors import InputError
 from onnxq.exporting.quiet import first_line
+from onnxq.exporting.state import KEY, VALUE, Tensors, TracedCache, part_of
 from onnxq.exporting.subject import Subject, Trial, to_numpy
+from onnxq.exporting.substitutes import substituted, traceable_recurrences
+from onnxq.exporting.support import check_layers, check_rehearsal, refuse
 from onnxq.running.decoder import Decoder
-
-Tensors = dict[str, torch.Tensor]
 
 # The traced sizes differ from each other and from every checked size, so none is pinned unseen.
 _BATCH, _LENGTH, _PAST = 2, 5, 4
 _LONG_TEXT = 37
 _TOKEN_AXES = {0: "batch", 1: "sequence"}
+_CACHE_ARGUMENTS = ("cache", "past_key_values", "cache_params")
 
 
 def _accepted(model: Any, inputs: Tensors) -> Tensors:
@@ -50,15 +50,12 @@ def _run(model: Any, inputs: dict[str, Any]) -> Tensors:
     return {name: value for name, value in result.items() if isinstance(value, torch.Tensor)}
 
 
-def _first_run(model: Any, inputs: dict[str, Any], hint: str = "") -> Tensors:
+def _first_run(model: Any, inputs: dict[str, Any]) -> Tensors:
     try:
         return _run(model, inputs)
     except Exception as error:  # the model's own code
         names = ", ".join(name for name in inputs if name != "use_cache")
-        raise InputError(
-            f"unsupported architecture '{model.config.model_type}': it does not run on "
-            f"{names} ({first_line(error)}){hint}"
-        ) from error
+        refuse(model.config, f"it does not run on {names} ({first_line(error)})")
 
 
 def _causal_inputs(model: Any, ids: torch.Tensor, mask: torch.Tensor) -> Tensors:
@@ -86,10 +83,21 @@ def _causal_trials(model: Any, session: Any) -> Iterator[Trial]:
             yield Trial(case, "logits", actual[real], to_numpy(expected[new])[real])
 
 
+def check_causal(model: Any) -> None:
+    """Refuses a model that could not be traced even without a cache."""
+
+    def run(length: int) -> None:
+        ids = _random_ids(model, _BATCH, length)
+        _first_run(model, _causal_inputs(model, ids, torch.ones_like(ids)) | {"use_cache": False})
+
+    check_layers(model)
+    with substituted(model, lambda: None, fused=False):
+        check_rehearsal(model, run)
+
+
 def causal_subject(model: Any) -> Subject:
     ids = _random_ids(model, _BATCH, _LENGTH)
     inputs = _causal_inputs(model, ids, torch.ones_like(ids))
-    _first_run(model, inputs | {"use_cache": False})
 
     def call(values: list[torch.Tensor]) -> list[torch.Tensor]:
         return [_run(model, dict(zip(inputs, values, strict=True), use_cache=False))["logits"]]
@@ -100,50 +108,44 @@ def causal_subject(model: Any) -> Subject:
 
 def cached_subject(model: Any) -> Subject:
     parameters = inspect.signature(model.forward).parameters
-    cache_argument = "cache" if "cache" in parameters else "past_key_values"
-    past = _example_cache(model, cache_argument)
+    cache_argument = next((name for name in _CACHE_ARGUMENTS if name in parameters), "cache")
+    past = _example_state(model, cache_argument)
+    growing = [name for name in past if part_of(name) in (KEY, VALUE)]
     mask = torch.ones(_BATCH, _PAST + _LENGTH, dtype=torch.int64)
     tokens = _causal_inputs(model, _random_ids(model, _BATCH, _LENGTH), mask)
 
     def call(values: list[torch.Tensor]) -> list[torch.Tensor]:
-        # Without a config the cache keeps every token, and masks alone apply sliding windows.
-        cache, pasts = transformers.DynamicCache(), values[len(tokens) :]
-        for layer, pair in enumerate(zip(pasts[0::2], pasts[1::2], strict=True)):
-            cache.update(*pair, layer)
-        arguments = dict(zip(tokens, values, strict=False), use_cache=True)
-        logits = _run(model, arguments | {cache_argument: cache})["logits"]
-        return [logits, *_cache_tensors(cache).values()]
+        cache = TracedCache(dict(zip(past, values[len(tokens) :], strict=True)))
+        arguments: dict[str, Any] = dict(zip(tokens, values, strict=False))
+        if not growing and "attention_mask" in arguments:  # it then masks new tokens only
+            length = arguments["input_ids"].shape[1]
+            arguments["attention_mask"] = arguments["attention_mask"][:, -length:]
+        logits = _run(model, arguments | {"use_cache": True, cache_argument: cache})["logits"]
+        return [logits, *map(cache.tensors().__getitem__, past)]
 
+    axes = dict.fromkeys([*tokens, "logits"], _TOKEN_AXES)
+    axes["attention_mask"] = {0: "batch", 1: "total_sequence"}
+    for name in past:
+        for stem, length in (("past_key_values", "past_sequence"), ("present", "total_sequence")):
+            axes[f"{stem}.{name}"] = {0: "batch", 2: length} if name in growing else {0: "batch"}
     pasts = {f"past_key_values.{name}": value for name, value in past.items()}
-    presents = [f"present.{name}" for name in past]
-    axes = (
-        dict.fromkeys([*tokens, "logits"], _TOKEN_AXES)
-        | {"attention_mask": {0: "batch", 1: "total_sequence"}}
-        | {name: {0: "batch", 2: "past_sequence"} for name in pasts}
-        | {name: {0: "batch", 2: "total_sequence"} for name in presents}
-    )
-    outputs = ["logits", *presents]
+    outputs = ["logits", *(f"present.{name}" for name in past)]
     return Subject(model, tokens | pasts, outputs, call, lambda s: _causal_trials(model, s), axes)
 
 
-def _cache_tensors(cache: Any) -> Tensors:
-    return {
-        f"{index}.{part}": tensor
-        for index, layer in enumerate(cache.layers)
-        for part, tensor in (("key", layer.keys), ("value", layer.values))
-    }
-
-
-def _example_cache(model: Any, argument: str) -> Tensors:
-    cache, hint = transformers.DynamicCache(), "; --no-cache may work"
-    ids = _random_ids(model, _BATCH, _PAST)
-    _first_run(model, {"input_ids": ids, "use_cache": True, argument: cache}, hint)
-    tensors = _cache_tensors(cache)
-    if not tensors or any(
-        t is None or t.ndim != 4 or t.shape[2] != _PAST for t in tensors.values()
-    ):
-        kind = model.config.model_type
-        raise InputError(f"unsupported architecture '{kind}': it has no plain KV cache{hint}")
+def _example_state(model: Any, argument: str) -> Tensors:
+    cache, inputs = TracedCache({}), {"input_ids": _random_ids(model, _BATCH, _PAST)}
+    try:
+        with traceable_recurrences(model):
+            _run(model, inputs | {"use_cache": True, argument: cache})
+        tensors = cache.tensors()
+        growing = [tensors[name] for name in tensors if part_of(name) in (KEY, VALUE)]
+        is_plain = tensors and all(t.ndim == 4 and t.shape[2] == _PAST for t in growing)
+    except Exception:  # the model's own code, which wants a cache of another kind
+        is_plain = False
+    if not is_plain:
+        reason = "its cache is neither keys and values nor a recurrent state that onnxq knows"
+        refuse(model.config, reason, "Leave the cache out with --no-cache")
     return {name: tensor.contiguous() for name, tensor in tensors.items()}
 
 

@@ -8,9 +8,8 @@ from transformers.models.auto import modeling_auto
 
 from onnxq.data import hub
 from onnxq.errors import InputError, warn
+from onnxq.exporting import support
 from onnxq.exporting.quiet import first_line
-
-_MAIN_INPUTS = ("input_ids", "pixel_values")
 
 
 def load_config(source: str, raw: dict[str, Any], trust_remote_code: bool) -> Any:
@@ -32,21 +31,8 @@ def load_config(source: str, raw: dict[str, Any], trust_remote_code: bool) -> An
         )
     except Exception as error:  # each config class validates in its own way
         raise InputError(f"cannot load the config of {source}: {first_line(error)}") from error
-    check_supported(config)
+    support.check_config(config)
     return config
-
-
-def check_supported(config: Any, model: Any = None) -> None:
-    if getattr(config, "is_encoder_decoder", False):
-        reason = "it is an encoder-decoder"
-    elif model is not None and model.main_input_name not in _MAIN_INPUTS:
-        reason = f"it reads {model.main_input_name}"
-    else:
-        return
-    raise InputError(
-        f"unsupported architecture '{config.model_type}': {reason}. onnxq exports causal language "
-        "models and text and image encoders; for others, give onnxq.export example inputs"
-    )
 
 
 def model_class(source: str, config: Any, trust_remote_code: bool) -> Any:
@@ -79,7 +65,7 @@ def load_model(
     cls: Any, source: str, config: Any, dtype: torch.dtype, tensors: Any = None
 ) -> tuple[torch.nn.Module, list[str]]:
     """The model, from `source` or else from `tensors`, and the stored tensors it has no use for."""
-    check_supported(config, cls)
+    support.check_class(config, cls)
     place, options = hub.locate(source) if tensors is None else (None, {})
     try:
         model, info = cls.from_pretrained(
@@ -107,6 +93,8 @@ def load_model(
 
 
 def is_causal(model: Any) -> bool:
+    """A model that also reads images counts, and is exported for text alone."""
     name = type(model).__name__
-    known = modeling_auto.MODEL_FOR_CAUSAL_LM_MAPPING_NAMES.values()
+    known = [*modeling_auto.MODEL_FOR_CAUSAL_LM_MAPPING_NAMES.values()]
+    known += modeling_auto.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING_NAMES.values()
     return name in known or name.endswith("ForCausalLM")

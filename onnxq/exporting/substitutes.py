@@ -18,6 +18,8 @@ from torch.nn import functional
 from transformers.masking_utils import eager_mask
 from transformers.pytorch_utils import Conv1D
 
+from onnxq.exporting import experts, recurrences, support
+
 FUSED_OPSET = 23
 
 _IMPLEMENTATION = "onnxq"
@@ -48,7 +50,7 @@ def _attention(
         return eager(module, query, key, value, attention_mask, **options)
     shape = (*query.shape[:-1], value.shape[-1])
     output = _operator("Attention", [query, key, value, attention_mask], shape, scale=float(scale))
-    return output.transpose(1, 2), None
+    return output.transpose(1, 2).contiguous(), None
 
 
 def _mask(*arguments: Any, **options: Any) -> torch.Tensor | None:
@@ -122,14 +124,27 @@ def _attention_implementation(model: Any, name: str) -> Iterator[None]:
 
 
 @contextmanager
+def traceable_recurrences(model: Any) -> Iterator[None]:
+    with ExitStack() as undo:
+        for home in support.homes(model):
+            for name, stand_in in recurrences.STAND_INS.items():
+                if hasattr(home, name):
+                    undo.enter_context(patch.object(home, name, stand_in))
+        yield
+
+
+@contextmanager
 def substituted(model: Any, rehearse: Callable[[], Any], *, fused: bool) -> Iterator[None]:
     """Prepare `model` for tracing. Unless `fused`, it traces to basic operators only."""
     with ExitStack() as undo:
         home = sys.modules[type(model).__module__]
+        undo.enter_context(traceable_recurrences(model))
         if fused and hasattr(home, _ROPE) and _has_plain_rope(home, rehearse):
             undo.enter_context(patch.object(home, _ROPE, _rope))
         for module in model.modules():
-            if isinstance(module, Conv1D):
+            if experts.is_stacked_experts(module):
+                undo.enter_context(patch.object(module, "forward", partial(experts.routed, module)))
+            elif isinstance(module, Conv1D):
                 undo.enter_context(patch.object(module, "forward", partial(_conv1d, module)))
             elif fused and (epsilon := _rms_epsilon(module)) is not None:
                 forward = partial(_rms_norm, module, epsilon)

@@ -13,7 +13,9 @@ from onnx_ir.passes import common as passes
 
 from onnxq import __version__
 from onnxq.errors import InputError
+from onnxq.exporting import experts, recurrences
 from onnxq.exporting.attention import simplify_attention
+from onnxq.exporting.placeholders import expand_placeholders
 from onnxq.exporting.quiet import first_line, no_output, root_cause
 from onnxq.exporting.subject import Subject
 
@@ -34,8 +36,8 @@ class _Flat(torch.nn.Module):
         return tuple(self._call(inputs))
 
 
-def trace(subject: Subject, opset: int, placeholders: Collection[str] = ()) -> ir.Model:
-    """`placeholders` name weights whose values mean nothing, so that nothing may fold them."""
+def trace(subject: Subject, opset: int, hollow: Collection[str] = ()) -> ir.Model:
+    """`hollow` names weights whose values mean nothing, so that nothing may fold them."""
     model = _capture(subject, opset)
     graph = model.graph
     passes.InlinePass()(model)
@@ -48,9 +50,10 @@ def trace(subject: Subject, opset: int, placeholders: Collection[str] = ()) -> i
         # A Transpose that is left reads a tied weight, which must stay one tensor.
         names = {value.name for value in node.inputs if value and value.is_initializer()}
         tied = node.op_type == "Transpose" and any(str(name).endswith("weight") for name in names)
-        return False if tied or not names.isdisjoint(placeholders) else None
+        return False if tied or not names.isdisjoint(hollow) else None
 
     onnxscript.optimizer.optimize_ir(model, should_fold=should_fold)
+    expand_placeholders(graph, experts.EXPANSIONS | recurrences.EXPANSIONS)
     simplify_attention(graph)
     passes.RemoveUnusedNodesPass()(model)
     passes.CommonSubexpressionEliminationPass()(model)

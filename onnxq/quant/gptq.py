@@ -21,7 +21,8 @@ from onnxq.quant.quantizer import quantize_rows
 from onnxq.quant.weight import QuantizedWeight
 
 # The grids that a block tries, as the share of its range that they span.
-_SPANS = {4: np.linspace(1.08, 0.8, 12), 8: np.array([1.01, 1.0])}
+_SPANS = np.linspace(1.08, 0.8, 12)
+_FINE_SPANS = np.array([1.01, 1.0])
 _LONG_BLOCK_SPANS = np.linspace(1.04, 0.68, 12)
 _MOST_GROWTH = 1.5  # of a block's range
 _TILE = 32  # channels rounded between two matrix products, where grids are fixed
@@ -139,7 +140,8 @@ def _candidate_grids(
     block: np.ndarray, format: WeightFormat, scale_type: np.dtype
 ) -> tuple[np.ndarray, np.ndarray]:
     """Scales and zeros [1, candidates, N] for a block [length, N]."""
-    spans = _LONG_BLOCK_SPANS if len(block) > 32 and format.bits == 4 else _SPANS[format.bits]
+    coarse_spans = _LONG_BLOCK_SPANS if len(block) > 32 else _SPANS
+    spans = _FINE_SPANS if format.is_fine else coarse_spans
     low, high = grids.block_range(block, None)
     step = _range_steps(low, high, format)
     scales = grids.stored_scales(spans[:, None] * step, scale_type).astype(np.float32)

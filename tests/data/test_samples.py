@@ -43,7 +43,7 @@ def test_a_text_to_compare_on_keeps_its_blank_lines(tmp_path):
     ("name", "content", "message"),
     [
         ("a.txt", "Größe".encode("latin-1"), "not UTF-8"),
-        ("a.txt", b"\0\0\0\0abc", "NUL"),
+        ("a.txt", b"abc\0\0\0", "NUL"),
         ("a.jsonl", b'{"text": "a"}\n{oops\n', "line 2: not JSON"),
         ("a.jsonl", b'{"Text": "a"}\n', "Did you mean 'Text'"),
         ("a.jsonl", b'{"text": 3}\n', "must be a string"),

@@ -81,7 +81,7 @@ def _jobs_to_calibrate(jobs: Sequence[WeightJob]) -> list[WeightJob]:
     for job in jobs:
         products = _products(job)
         # An 8-bit table loses next to nothing, and its lookups want the nearest codes.
-        is_fine_table = len(products) < len(job.uses) and job.format.bits == 8
+        is_fine_table = len(products) < len(job.uses) and job.format.is_fine
         if not job.calibrated or not products or is_fine_table:
             continue
         if reason := next(filter(None, map(why_not_calibrated, products)), None):
@@ -133,15 +133,17 @@ def stage_moments(
 ) -> Moments:
     """A stage's input's moments; with `exact`, also the drift that the weight `rows` meets."""
     weight = np.empty((0, stage.uses[0].k), np.float32) if rows is None else rows
+    # Routing, as among experts, sends the two models different rows, which cannot be paired.
+    name = stage.input.name
+    if exact and any(a[name].shape != b[name].shape for a, b in zip(exact, states, strict=True)):
+        exact = None
 
     def batch(index: int) -> list[np.ndarray]:
         sample, state = samples[index], states[index]
         inputs = stage.rows(state, sample)
         if exact is None:
             return [inputs]
-        wanted = stage.rows(exact[index], sample)
-        # Routing, as among experts, can send the two models different rows.
-        parts = [inputs, wanted - inputs if wanted.shape == inputs.shape else 0 * inputs]
+        parts = [inputs, stage.rows(exact[index], sample) - inputs]
         if stage.residual is not None:
             ends = (real_rows(s[stage.residual.name], sample) for s in (exact[index], state))
             first, second = (end.astype(np.float32, copy=False) for end in ends)

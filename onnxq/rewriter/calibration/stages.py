@@ -33,7 +33,8 @@ class Stage:
         array = values[self.input.name]
         if self.transposed and array.ndim > 1:
             array = array.swapaxes(-1, -2)
-        return real_rows(array, sample).astype(np.float32, copy=False)
+        rows = real_rows(array, sample).reshape(-1, self.uses[0].k)  # an expert may get none
+        return rows.astype(np.float32, copy=False)
 
 
 def why_not_calibrated(use: Use) -> str | None:

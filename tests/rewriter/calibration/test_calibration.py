@@ -89,7 +89,7 @@ def test_outlier_channels_get_scales_that_the_graph_applies(tmp_path):
     x = np.random.default_rng(0).standard_normal((600, 64)) * np.tile([40, *[1] * 15], 4)
     model = linear()
     candidates = onnxq.rewrite(model).model, calibrated(model, tmp_path, {"x": x}).model
-    assert [node.op_type for node in candidates[1].graph.node][-2:] == ["Mul", "Int4MatMul"]
+    assert [node.op_type for node in candidates[1].graph.node] == ["QuantMatMul"]
     before, after = (onnxq.compare(model, c, inputs={"x": x})["relative_error"] for c in candidates)
     assert after < 0.5 * before
 
