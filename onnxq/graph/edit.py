@@ -56,7 +56,7 @@ class Builder:
         return self.op("Slice", tensor, [start], [end], [axis], None if step == 1 else [step])
 
     def reduce_last(self, op: str, tensor: Tensor) -> Tensor:
-        if self.opset < 18:
+        if self.opset < (13 if op == "ReduceSum" else 18):
             return self.op(op, tensor, axes=[-1])
         return self.op(op, tensor, [-1])
 
