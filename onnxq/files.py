@@ -46,7 +46,8 @@ def staged(main: Path, outdated: Iterable[Path] = ()) -> Iterator[Path]:
     """Yields a scratch folder. If the block succeeds, what it holds is moved to `main`'s folder.
 
     It must then hold a file of `main`'s name, which arrives last: so a model never meets another's
-    weights. The `outdated` files go with the old `main`. A second writer of `main` is refused.
+    weights. The `outdated` files, which the block may still add to, go with the old `main`.
+    A second writer of `main` is refused.
     """
     # A fixed name, so that the next run clears what a killed one left behind.
     scratch = main.with_name(f"{main.name}.onnxq-partial")

@@ -37,14 +37,19 @@ def usual_data_path(model: Path) -> Path:
 
 
 def choose_data_path(model: Path) -> Path:
-    """The usual one, unless a renamed or copied model still reads that file."""
+    """The usual one, unless a renamed or copied model still reads it, or it is no model's."""
+
+    def is_free(data: Path) -> bool:
+        # `train.data` could be anything, but `train.onnx.data` is what a deleted model left.
+        holds_weights = model.suffix == ".onnx" or data.name in _data_locations(model)
+        return not data.exists() or (holds_weights and not _other_readers(data, model))
+
     usual = usual_data_path(model)
-    chosen = free_name(usual, lambda data: not _other_readers(data, model))
+    chosen = free_name(usual, is_free)
     if chosen != usual:
         readers = some([path.name for path in _other_readers(usual, model)])
-        warn(
-            f"kept {usual}, which holds the weights of {readers}: {chosen.name} holds the new ones"
-        )
+        content = f"holds the weights of {readers}" if readers else "may be a file of your own"
+        warn(f"kept {usual}, which {content}: {chosen.name} holds the new weights")
     return chosen
 
 

@@ -66,6 +66,15 @@ def store_at(path: Path) -> Iterator[Store]:
         path.unlink()
 
 
+def rename_data(model: onnx.ModelProto, data: Path, name: str) -> None:
+    """Give the data file that a store filled, if it left one, another name in its folder."""
+    if name != data.name and data.exists():
+        data.rename(data.with_name(name))
+        for tensor, _ in storage.stored_tensors(model):
+            if storage.is_external(tensor):
+                storage.point_at(tensor, storage.extent(tensor)._replace(location=name))
+
+
 def save_proto(model: onnx.ModelProto, path: Path) -> None:
     if model.ByteSize() > _PROTOBUF_LIMIT:
         raise InputError("the graph is over protobuf's limit of 2 GB, even without its weights")

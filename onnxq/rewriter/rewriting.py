@@ -3,21 +3,24 @@
 import inspect
 import time
 from collections.abc import Mapping
+from functools import partial
+from pathlib import Path
 from typing import Any, Unpack, get_type_hints
 
 import onnx
 
 from onnxq.data.companions import find_companions
 from onnxq.errors import suggestion, warn
-from onnxq.files import PathLike, staged
+from onnxq.files import PathLike
 from onnxq.graph import Model, ModelSource, load
-from onnxq.graph.save import Store, save_proto, store_at
+from onnxq.graph.output import usual_data_path
+from onnxq.graph.save import Store
 from onnxq.rewriter import quantizing, summary, tensorrt
-from onnxq.rewriter.destination import choose_destination, copy_companions
+from onnxq.rewriter.destination import checked_output, write_output
 from onnxq.rewriter.options import PATH_OPTIONS, Keywords
 from onnxq.rewriter.passes.pipeline import apply_plan
 from onnxq.rewriter.plan import Plan, ReadyWeight, make_plan
-from onnxq.rewriter.recipes import make_settings, recipe_text, stamped
+from onnxq.rewriter.recipes import make_settings, recipe_text
 from onnxq.rewriter.settings import Settings
 from onnxq.rewriter.summary import Summary
 
@@ -75,32 +78,27 @@ def _rewrite(
     model = load(source)
     companions = find_companions(model.path) if model.path else []
     named = filter(None, (recipe, *map(settings.options.get, PATH_OPTIONS)))
-    inputs = [*model.files, *companions, *named]
-    to = choose_destination(model, output, inputs, with_recipe="max_size" in settings.options)
+    inputs = [*model.files, *companions, *map(Path, named)]
+    path = checked_output(model, output, inputs)
+    data_name = usual_data_path(path).name if path else None
     result = Summary(
         input=model.path and str(model.path),
-        output=to and str(to.model),
+        output=path and str(path),
         target=settings.target,
         dry_run=dry_run,
         input_bytes=sum(file.stat().st_size for file in model.files) or model.proto.ByteSize(),
         copied=[],
         recipe=None,
     )
-    model, plan, samples = _prepare(model, settings, ready, to and to.data.name, dry_run)
+    model, plan, samples = _prepare(model, settings, ready, data_name, dry_run)
+    make = partial(_carry_out, model, plan, samples, result)
     if dry_run:
-        _carry_out(model, plan, samples, Store(to.data.name if to else "model.onnx.data"), result)
-    elif to is None:
-        result._in_memory = _carry_out(model, plan, samples, Store(), result)
+        make(Store(data_name or "model.onnx.data"))
+    elif path is None:
+        result._in_memory = make(Store())
     else:
-        with staged(to.model, to.outdated) as scratch:
-            with store_at(scratch / to.data.name) as data:
-                proto = _carry_out(model, plan, samples, data, result)
-            save_proto(proto, scratch / to.model.name)
-            if model.path:
-                result["copied"] = copy_companions(companions, model.path, to.model, scratch)
-            if to.recipe:
-                (scratch / to.recipe.name).write_bytes(stamped(recipe_text(plan.settings)).encode())
-                result["recipe"] = str(to.recipe)
+        chosen = recipe_text(plan.settings) if "max_size" in settings.options else None
+        result.update(write_output(path, make, chosen, model.path, inputs))
     result["seconds"] = round(time.perf_counter() - started, 2)
     return result
 
@@ -133,7 +131,7 @@ def _prepare(
 
 
 def _carry_out(
-    model: Model, plan: Plan, samples: Any, data: Store, result: Summary
+    model: Model, plan: Plan, samples: Any, result: Summary, data: Store
 ) -> onnx.ModelProto:
     """Quantize and edit, and add what was done to the summary."""
     floats, reasons = summary.float_constants(model), summary.weight_reasons(model, plan)

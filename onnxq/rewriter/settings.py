@@ -111,7 +111,7 @@ class Settings:
 
 def merge_options(earlier: Options, later: Options) -> dict[str, Any]:
     """Later options win, also over earlier ones of another name that they rule out."""
-    ruled_out = set()
+    ruled_out: set[str] = set()
     if later.get("act_format", "int") != "int":
         ruled_out.update(_FLOAT8_NEEDS)
     if any(later.get(name, needed) != needed for name, needed in _FLOAT8_NEEDS.items()):

@@ -9,6 +9,8 @@ import pytest
 
 import onnxq
 from onnxq import files
+from onnxq.rewriter import rewrite_ready
+from onnxq.rewriter.plan import ReadyWeight
 from tests import graphs
 
 MODEL, FEEDS = graphs.linear(128, 128)
@@ -30,6 +32,28 @@ def test_a_renamed_or_copied_output_keeps_its_weights(keep, kept_name, tmp_path)
     kept.unlink()
     onnxq.rewrite(MODEL, output)
     assert sorted(path.name for path in tmp_path.iterdir()) == ["q.onnx", "q.onnx.data"]
+
+
+def test_an_output_renamed_during_the_next_run_keeps_its_weights(tmp_path):
+    output, kept = tmp_path / "q.onnx", tmp_path / "best.onnx"
+    before = graphs.run(onnxq.rewrite(MODEL, output)["output"], FEEDS)
+
+    def load():
+        output.rename(kept)
+        return onnxq.quantize(graphs.normal(128, 128), bits=8)
+
+    with pytest.warns(onnxq.OnnxqWarning, match="holds the weights of best"):
+        rewrite_ready(MODEL, output, {"w": ReadyWeight(8, 32, False, load)})
+    np.testing.assert_array_equal(graphs.run(kept, FEEDS), before)
+    graphs.assert_close(graphs.run(output, FEEDS), graphs.run(MODEL, FEEDS), 0.02)
+
+
+def test_a_file_that_only_has_a_data_files_name_is_kept(tmp_path):
+    (tmp_path / "train.data").write_text("mine")
+    for _ in range(2):
+        with pytest.warns(onnxq.OnnxqWarning, match="a file of your own"):
+            onnxq.rewrite(MODEL, tmp_path / "train")
+    assert (tmp_path / "train.data").read_text() == "mine" and len(list(tmp_path.iterdir())) == 3
 
 
 def test_only_an_unedited_recipe_of_ours_is_replaced(tmp_path):

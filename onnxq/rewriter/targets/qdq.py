@@ -109,7 +109,7 @@ def round(b: Builder, x: Tensor, dtype: np.dtype, rounding: Rounding) -> Tensor:
 
 def _is_float16_grid(step: float, span: float) -> bool:
     limits = np.finfo(np.float16)
-    return step >= limits.tiny and span <= limits.max / 2
+    return step >= float(limits.tiny) and span <= float(limits.max) / 2
 
 
 def _pair(
