@@ -8,12 +8,12 @@ from collections import defaultdict
 from collections.abc import Container, Iterable
 from dataclasses import dataclass
 
-from onnxq.errors import InputError, warn
+from onnxq.errors import InputError, some, warn
 from onnxq.graph import Model, Node, Tensor, find_weights
 from onnxq.graph.names import rounded_source
 from onnxq.tagging import Site, tag
 
-_MOST_STEPS = 24  # more tensors than a fusion swallows after a product
+_MOST_STEPS = 256  # more tensors than a fusion swallows, even of attention that is spelled out
 _PASSES_ERROR_ON = ("Add", "Cast", "Identity", "Reshape")
 
 
@@ -74,7 +74,7 @@ def _weight_points(
             "in the candidate's main graph. Sites compare only with the file that was rewritten"
         )
     if unmatched:
-        warn(f"these sites do not show in the candidate's main graph: {', '.join(unmatched)}")
+        warn(f"these sites do not show in the candidate's main graph: {some(unmatched)}")
     return list(points.values())
 
 
@@ -91,6 +91,7 @@ def _rounded_points(
             reached |= {edge.tensor.name} if edge.graph_output else set()
             edges[edge.tensor.name].append((site, edge.tensor, reached))
     points = []
+    sources: dict[str, bool] = {}  # each rounded tensor, and whether it has been matched
     for name, rounded in theirs.items():
         source = rounded_source(name)
         if source is None or name in ours:
@@ -99,9 +100,12 @@ def _rounded_points(
         reached = _reached(outside, ours)
         fitting = [entry for entry in edges[source] if entry[2] and entry[2] <= reached]
         widest = [entry for entry in fitting if not any(entry[2] < other[2] for other in fitting)]
+        sources[source] = sources.get(source) or bool(widest)
         if widest:
             tensor = widest[0][1]
             points.append(Point(tensor, rounded, [site for site, _, _ in widest], tensor))
+    if unmatched := [source for source, is_matched in sources.items() if not is_matched]:
+        warn(f"the roundings of {some(unmatched)} match no site, and are not listed")
     return points
 
 
@@ -117,12 +121,13 @@ def _first_shared(
     start: Tensor, shared: Container[str], barriers: Container[Node] = ()
 ) -> tuple[Tensor | None, bool]:
     """The nearest tensor from `start` on that is shared, and whether errors reach it unscaled."""
-    pending = [(start, True)]
+    pending, seen = [(start, True)], set()
     for tensor, is_unchanged in pending:
         if tensor.name in shared:
             return tensor, is_unchanged
         for node in tensor.outputs if len(pending) < _MOST_STEPS else ():
-            if node not in barriers:
+            if node not in barriers and node not in seen and not node.is_op("Shape"):
+                seen.add(node)
                 passes = is_unchanged and node.is_op(*_PASSES_ERROR_ON)
                 pending += [(output, passes) for output in node.outputs]
     return None, False

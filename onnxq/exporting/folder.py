@@ -13,9 +13,8 @@ from onnxq.data import hub
 from onnxq.data.companions import companion_file
 from onnxq.errors import warn
 from onnxq.exporting.quiet import first_line
-from onnxq.graph import storage
 from onnxq.graph.output import usual_data_path
-from onnxq.graph.save import save_proto
+from onnxq.graph.save import rename_data, save_proto
 
 MODEL = "model.onnx"
 
@@ -25,17 +24,13 @@ _VOCABULARIES = ("tokenizer.json", "vocab.txt", "vocab.json", "tokenizer.model",
 _READ_BY_GENERATE = ("tokenizer.json", "chat_template.jinja", "generation_config.json")
 
 
-def rename_data(model: Path, name: str) -> None:
+def name_data(model: Path, name: str) -> None:
     """Give a staged model's data file, if it has one, this name."""
     data = usual_data_path(model)
-    if data.name == name or not data.exists():
-        return
-    proto = onnx.load(model, load_external_data=False)
-    for tensor, _ in storage.stored_tensors(proto):
-        if storage.is_external(tensor):
-            storage.point_at(tensor, storage.extent(tensor)._replace(location=name))
-    save_proto(proto, model)
-    data.rename(data.with_name(name))
+    if data.name != name:
+        proto = onnx.load(model, load_external_data=False)
+        rename_data(proto, data, name)
+        save_proto(proto, model)
 
 
 def save_model(model: ir.Model, path: Path) -> None:

@@ -50,7 +50,8 @@ class Request:
 
 def run(request: Request) -> dict[str, Any]:
     output = request.output / folder.MODEL
-    with staged(output, outdated_data(output)) as scratch, no_library_warnings(), torch.no_grad():
+    outdated: list[Path] = []
+    with staged(output, outdated) as scratch, no_library_warnings(), torch.no_grad():
         model, checkpoint = _load(request)
         if not checkpoint and (request.target or request.compute):
             raise InputError(
@@ -62,8 +63,10 @@ def run(request: Request) -> dict[str, Any]:
             subject, graph = _trace(model, request, checkpoint.weights if checkpoint else ())
             advance(1)
             result = _write_and_check(graph, scratch / folder.MODEL, subject, checkpoint, request)
+        # Chosen only now, as the user may have renamed the old export meanwhile.
         data = choose_data_path(output).name
-        folder.rename_data(scratch / folder.MODEL, data)
+        folder.name_data(scratch / folder.MODEL, data)
+        outdated += outdated_data(output)
         files = {path.name: path.stat().st_size for path in sorted(scratch.iterdir())}
     return {
         "output": str(output),
