@@ -10,7 +10,7 @@ from typing import Any
 
 import tomli_w
 
-from onnxq.errors import InputError
+from onnxq.errors import InputError, warn
 from onnxq.rewriter.options import MODEL_OPTIONS, PATH_OPTIONS, RULE_OPTIONS, Option
 from onnxq.rewriter.settings import Options, Rule, Settings, checked_option, merge_options
 
@@ -33,6 +33,8 @@ def read_recipe(path: Path) -> tuple[dict[str, Any], list[Rule]]:
         document = tomllib.loads(text)
     except (tomllib.TOMLDecodeError, RecursionError) as error:
         raise InputError(f"{path} is not valid TOML: {error}") from error
+    if not document:
+        warn(f"the recipe {path} is empty, so it has no effect")
     lines = text.split("\n")
     version = document.pop("version", FORMAT_VERSION)
     if version != FORMAT_VERSION:

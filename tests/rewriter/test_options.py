@@ -35,7 +35,10 @@ def test_missing_calibration_data_is_refused(dry_run, options, tmp_path):
 
 def test_a_dry_run_refuses_the_data_that_a_real_one_would(tmp_path):
     np.savez(tmp_path / "data.npz", other=normal(3, 64))
-    for calibration, cause in ((tmp_path / "data.npz", "not named after"), ("self", "text cannot supply")):
+    for calibration, cause in (
+        (tmp_path / "data.npz", "not named after"),
+        ("self", "text cannot supply"),
+    ):
         with pytest.raises(InputError, match=cause):
             onnxq.rewrite(MODEL, calibration=calibration, dry_run=True)
 
@@ -66,6 +69,12 @@ def test_a_flag_that_every_rule_overrules_is_warned_of(tmp_path):
     (tmp_path / "r.toml").write_text('[[rule]]\nsites = "linear_in"\nact_bits = 4')
     with pytest.warns(OnnxqWarning, match="--act-bits had no effect: the recipe's rules"):
         onnxq.rewrite(MODEL, recipe=tmp_path / "r.toml", act_bits=6)
+
+
+def test_an_empty_recipe_is_warned_of(tmp_path):
+    (tmp_path / "r.toml").touch()
+    with pytest.warns(OnnxqWarning, match="is empty"):
+        onnxq.rewrite(MODEL, recipe=tmp_path / "r.toml")
 
 
 @pytest.mark.parametrize("bits", range(2, 9))
