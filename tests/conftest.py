@@ -30,7 +30,7 @@ def tied_llama(tmp_path_factory):
 @pytest.fixture(scope="session")
 def texts(tmp_path_factory):
     """One text to calibrate on, and another to measure on."""
-    from tests.data_graphs import prose
+    from tests.samples import prose
 
     folder = tmp_path_factory.mktemp("texts")
     (folder / "train.txt").write_text(prose(60))

@@ -1,4 +1,4 @@
-"""Small graphs, and ways to run them."""
+"""The tests' small graphs, from nodes, from text or layer by layer, and ways to run them."""
 
 import itertools
 import warnings
@@ -18,6 +18,7 @@ LEVELS = [
     getattr(onnxruntime.GraphOptimizationLevel, f"ORT_{name}")
     for name in ("DISABLE_ALL", "ENABLE_BASIC", "ENABLE_EXTENDED", "ENABLE_ALL")
 ]
+WIDTH = 32  # of Builder's layers
 node = helper.make_node
 
 
@@ -61,6 +62,90 @@ def linear(k=64, n=48, **options):
     """One MatMul, and its feeds."""
     feeds = {"x": normal(3, k)}
     return model([node("MatMul", ["x", "w"], ["y"])], feeds, {"w": normal(k, n)}, **options), feeds
+
+
+def parsed(text, **arrays):
+    """A model from a graph in ONNX's text form. An array given as a shape is a random weight."""
+    model = onnx.parser.parse_model(f'<ir_version: 10, opset_import: ["" : 21]> g {text}')
+    random = np.random.default_rng(0)
+    for name, value in arrays.items():
+        if isinstance(value, tuple):
+            value = (random.standard_normal(value) / value[0] ** 0.5).astype(np.float32)
+        model.graph.initializer.append(numpy_helper.from_array(np.asarray(value), name))
+    return model
+
+
+def square_product(**arrays):
+    return parsed(
+        "(float[n, 64] x) => (float[n, 64] y) { y = MatMul(x, w) }", **{"w": (64, 64)} | arrays
+    )
+
+
+def bigram(table, length="t", batch="b"):
+    """A language model whose logits are a row of `table`."""
+    ports = f"(int64[{batch}, {length}] input_ids) => (float[{batch}, {length}, v] logits)"
+    return parsed(ports + "{ logits = Gather(table, input_ids) }", table=table.astype(np.float32))
+
+
+class Builder:
+    """Each node is named after its first output, and a projection's weight `name.weight`."""
+
+    def __init__(self):
+        self.nodes, self.weights = [], []
+
+    def op(self, op_type, *inputs, name=None, outputs=1, site=None, **attributes):
+        domain, _, op_type = op_type.rpartition(".")
+        name = name or f"t{len(self.nodes)}"
+        results = [name, *(f"{name}.{index}" for index in range(1, outputs))]
+        inputs = [i if isinstance(i, str) else self.constant(i) for i in inputs]
+        node = helper.make_node(op_type, inputs, results, name, domain=domain, **attributes)
+        if site:
+            node.metadata_props.add(key="onnxq.site", value=site)
+        self.nodes.append(node)
+        return results if outputs > 1 else name
+
+    def constant(self, value, name=None):
+        name = name or f"c{len(self.weights)}"
+        value = np.asarray(value)
+        value = value.astype(np.float32) if value.dtype == np.float64 else value
+        self.weights.append(numpy_helper.from_array(value, name))
+        return name
+
+    def matrix(self, name, rows=WIDTH, columns=WIDTH):
+        values = np.random.default_rng(len(self.weights)).normal(size=(rows, columns))
+        return self.constant(values / rows**0.5, f"{name}.weight")
+
+    def linear(self, x, name, k=WIDTH, n=WIDTH, site=None):
+        return self.op("MatMul", x, self.matrix(name, k, n), name=name, site=site)
+
+    def norm(self, x, name=None):
+        return self.op("LayerNormalization", x, np.ones(WIDTH), name=name)
+
+    def attention(self, x, prefix=""):
+        q, k, v = (self.linear(x, prefix + role) for role in "qkv")
+        scores = self.op("MatMul", q, self.op("Transpose", k, perm=[0, 2, 1]))
+        return self.linear(self.op("MatMul", self.op("Softmax", scores), v), prefix + "o")
+
+    def mlp(self, x, prefix="", width=2 * WIDTH):
+        hidden = self.op("Relu", self.linear(x, prefix + "up", n=width))
+        return self.linear(hidden, prefix + "down", k=width)
+
+    def block(self, x, prefix=""):
+        h = self.op("Add", x, self.attention(self.norm(x), prefix))
+        return self.op("Add", h, self.mlp(self.norm(h), prefix))
+
+    def graph(self, *outputs, inputs=("x",)):
+        types = {"ids": TensorProto.INT64, "flag": TensorProto.BOOL}
+        ports = [
+            [helper.make_tensor_value_info(n, types.get(n, TensorProto.FLOAT), None) for n in names]
+            for names in (inputs, outputs)
+        ]
+        return helper.make_graph(self.nodes, "test", *ports, self.weights)
+
+    def model(self, *outputs, inputs=("x",)):
+        opsets = [helper.make_opsetid("", 21), helper.make_opsetid("com.microsoft", 1)]
+        graph = self.graph(*outputs, inputs=inputs)
+        return helper.make_model(graph, opset_imports=opsets, ir_version=10)
 
 
 def rewrite(proto, output=None, **options):

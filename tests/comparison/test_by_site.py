@@ -10,7 +10,8 @@ import pytest
 
 import onnxq
 from onnxq.cli import main
-from tests.data_graphs import correlated, graph, linear
+from tests.graphs import parsed, square_product
+from tests.samples import correlated
 
 
 def by_label(result):
@@ -20,7 +21,7 @@ def by_label(result):
 def test_own_and_accumulated_error_are_what_numpy_finds():
     first, second = (correlated(64, seed=seed) for seed in (1, 2))
     text = "(float[n, 64] x) => (float[n, 64] y) { h = MatMul(x, a) r = Relu(h) y = MatMul(r, b) }"
-    model, x = graph(text, a=first, b=second), correlated(20)
+    model, x = parsed(text, a=first, b=second), correlated(20)
     candidate = onnxq.rewrite(model, compute="float").model
     sites = onnxq.compare(model, candidate, inputs={"x": x[None]}, by_site=True)["sites"]
     last = next(site for site in sites if site["weight"] == "b")
@@ -71,7 +72,7 @@ def test_the_advised_recipe_lowers_the_loss(llama, texts, tmp_path, capsys):
 
 def test_the_page_loads_nothing_and_escapes_names(tmp_path):
     name = '"><img src=x onerror=alert(1)></pre><script>'
-    model = linear()
+    model = square_product()
     model.graph.initializer[0].name = model.graph.node[0].input[1] = name
     candidate = onnxq.rewrite(model).model
     result = onnxq.compare(model, candidate, windows=2, html=tmp_path / "page.html")
@@ -90,7 +91,7 @@ def test_the_page_loads_nothing_and_escapes_names(tmp_path):
 @pytest.mark.parametrize("name", ["model.onnx", "q.onnx.data", "tokenizer.json", "a.txt", "t.json"])
 def test_the_page_never_replaces_an_input(tmp_path, monkeypatch, name):
     monkeypatch.chdir(tmp_path)
-    onnx.save(linear(), "model.onnx")
+    onnx.save(square_product(), "model.onnx")
     onnxq.rewrite("model.onnx", "q.onnx")
     for other in ("tokenizer.json", "a.txt", "t.json"):
         (tmp_path / other).write_text("mine")
@@ -105,10 +106,12 @@ def test_a_failed_write_leaves_the_old_page(tmp_path, monkeypatch):
     (tmp_path / "page.html").write_text("old")
     monkeypatch.setattr(os, "fsync", full_disk)
     with pytest.raises(OSError, match=r"page\.html"):
-        onnxq.compare(linear(), onnxq.rewrite(linear()).model, html=tmp_path / "page.html")
+        onnxq.compare(
+            square_product(), onnxq.rewrite(square_product()).model, html=tmp_path / "page.html"
+        )
     assert [path.read_text() for path in tmp_path.iterdir()] == ["old"]
 
 
 def test_an_unrelated_candidate_is_refused(llama):
     with pytest.raises(onnxq.InputError, match="the file that was rewritten"):
-        onnxq.compare(llama, linear(), by_site=True)
+        onnxq.compare(llama, square_product(), by_site=True)

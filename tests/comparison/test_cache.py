@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 import onnxq
-from tests.data_graphs import linear
+from tests.graphs import square_product
 
 CACHED_LLAMA = Path(__file__).parents[1] / "released" / "0.1.0" / "float.onnx"
 IDS = np.random.default_rng(0).integers(256, size=(2, 40))
@@ -34,7 +34,7 @@ def test_a_narrow_cache_is_measured_in_steps_whether_asked_for_or_stored(tmp_pat
 
 def test_a_model_without_a_cache_is_refused():
     with pytest.raises(onnxq.InputError, match="that has a cache"):
-        onnxq.compare(linear(), linear(), cache="int8")
+        onnxq.compare(square_product(), square_product(), cache="int8")
 
 
 @pytest.mark.parametrize("cache", ["same", "int8"])

@@ -11,7 +11,8 @@ from tokenizers.models import WordLevel
 import onnxq
 from models.export import byte_tokenizer
 from onnxq.cli import main
-from tests.data_graphs import bigram, graph, linear, prose
+from tests.graphs import bigram, parsed, square_product
+from tests.samples import prose
 
 TABLE = np.random.default_rng(0).standard_normal((256, 256))
 NOISY = TABLE + np.random.default_rng(1).standard_normal((256, 256)) / 4
@@ -81,13 +82,13 @@ def test_limits_set_the_exit_code_and_nan_fails(tmp_path, capsys, table, limit, 
 def test_the_worst_output_is_the_headline():
     text = """(float[n, 4] x) => (float[n, 4] big, float[n, 4] small) {
         big = Mul(x, a) small = Mul(x, b) }"""
-    first, second = (graph(text, a=np.float32(1e6), b=np.float32(sign)) for sign in (1, -1))
+    first, second = (parsed(text, a=np.float32(1e6), b=np.float32(sign)) for sign in (1, -1))
     result = onnxq.compare(first, second, inputs={"x": np.ones((3, 4))})
     assert (result["cosine"], result["outputs"]["big"]["cosine"], result["kl"]) == (-1, 1, None)
 
 
 def test_a_model_that_looks_ahead_has_no_perplexity(texts, tokenizer):
-    model = graph(
+    model = parsed(
         """(int64[b, t] input_ids) => (float[b, t, 256] logits) {
             rows = Gather(table, input_ids) logits = CumSum<reverse=1>(rows, axis) }""",
         table=(256, 256),
@@ -98,7 +99,7 @@ def test_a_model_that_looks_ahead_has_no_perplexity(texts, tokenizer):
 
 
 def test_windows_shrink_to_the_models_positions(texts, tokenizer):
-    model = graph(
+    model = parsed(
         """(int64[b, t] input_ids, int64[b, t] position_ids) => (float[b, t, 256] logits) {
             a = Gather(table, input_ids) b = Gather(places, position_ids) logits = Add(a, b) }""",
         table=(256, 256),
@@ -125,12 +126,16 @@ def test_memory_does_not_grow_with_the_text(tmp_path, tokenizer):
 @pytest.mark.parametrize(
     ("models", "options", "message"),
     [
-        ((linear(), linear()), {"max_kl": 1}, "needs a model that outputs logits"),
-        ((linear(), linear()), {"text": __file__}, "text cannot supply"),
-        ((linear(), linear()), {"text": __file__, "inputs": {}}, "not both"),
-        ((linear(), linear()), {"min_cosine": float("nan")}, "cannot be NaN"),
-        ((linear(), linear()), {"inputs": {"x": [[1], [1, 2]]}}, "'x' is not an array"),
-        ((linear(), bigram(TABLE)), {}, "no data for the model's input x"),
+        ((square_product(), square_product()), {"max_kl": 1}, "needs a model that outputs logits"),
+        ((square_product(), square_product()), {"text": __file__}, "text cannot supply"),
+        ((square_product(), square_product()), {"text": __file__, "inputs": {}}, "not both"),
+        ((square_product(), square_product()), {"min_cosine": float("nan")}, "cannot be NaN"),
+        (
+            (square_product(), square_product()),
+            {"inputs": {"x": [[1], [1, 2]]}},
+            "'x' is not an array",
+        ),
+        ((square_product(), bigram(TABLE)), {}, "no data for the model's input x"),
         ((bigram(TABLE), bigram(TABLE[:, :9])), {}, "has shape"),
         ((bigram(TABLE), bigram(TABLE)), {"text": __file__}, "--tokenizer"),
     ],
@@ -165,7 +170,7 @@ def test_the_reference_may_be_a_checkpoint(tmp_path, texts):
 
 @pytest.fixture
 def folder(tmp_path):
-    onnx.save(linear(), tmp_path / "model.onnx")
+    onnx.save(square_product(), tmp_path / "model.onnx")
     return tmp_path
 
 
@@ -185,8 +190,10 @@ def test_the_candidate_in_a_folder_is_the_rewritten_file(folder, capsys, name):
 
 
 def test_a_run_that_measured_nothing_fails():
-    candidate = onnxq.rewrite(linear()).model
-    zeros = onnxq.compare(linear(), candidate, inputs={"x": np.zeros((3, 64))}, min_cosine=0.9)
+    candidate = onnxq.rewrite(square_product()).model
+    zeros = onnxq.compare(
+        square_product(), candidate, inputs={"x": np.zeros((3, 64))}, min_cosine=0.9
+    )
     padding = {"input_ids": [[1, 2]], "attention_mask": [[0, 0]]}
     masked = onnxq.compare(bigram(TABLE), bigram(NOISY), inputs=padding, max_kl=1)
     for result in (zeros, masked):
@@ -195,8 +202,8 @@ def test_a_run_that_measured_nothing_fails():
 
 def test_a_candidate_without_the_main_output_fails():
     body = "{ y = Relu(x) size = Shape(x) }"
-    reference = graph(f"(float[n, 4] x) => (float[n, 4] y, int64[2] size) {body}")
-    result = onnxq.compare(reference, graph(f"(float[n, 4] x) => (int64[2] size) {body}"))
+    reference = parsed(f"(float[n, 4] x) => (float[n, 4] y, int64[2] size) {body}")
+    result = onnxq.compare(reference, parsed(f"(float[n, 4] x) => (int64[2] size) {body}"))
     assert result["failures"] == ["the candidate lacks the reference's first output, 'y'"]
 
 

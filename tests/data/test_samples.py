@@ -13,7 +13,8 @@ from onnxq.data.windows import token_windows
 from onnxq.graph import load
 from onnxq.rewriter.calibration import load_samples
 from onnxq.running.interface import Interface
-from tests.data_graphs import bigram, graph, linear, prose
+from tests.graphs import bigram, parsed, square_product
+from tests.samples import prose
 
 TEXT = "Größe first line\nsecond 行\n"
 RECORDS = "".join(json.dumps({"text": t}, ensure_ascii=False) + "\n" for t in TEXT.splitlines())
@@ -91,7 +92,7 @@ def test_calibration_windows_come_from_all_over_a_long_file(llama, tmp_path):
     ],
 )
 def test_arrays_are_cut_into_samples(batch, shape, expected):
-    model = graph(f"(float[{batch}, 64] x) => (float[{batch}, 64] y) {{ y = Relu(x) }}")
+    model = parsed(f"(float[{batch}, 64] x) => (float[{batch}, 64] y) {{ y = Relu(x) }}")
     samples = array_samples({"x": np.ones(shape)}, Interface(model.graph))
     assert [sample["x"].shape for sample in samples] == expected
     assert samples[0]["x"].dtype == np.float32
@@ -100,10 +101,10 @@ def test_arrays_are_cut_into_samples(batch, shape, expected):
 @pytest.mark.parametrize(
     ("model", "arrays", "message"),
     [
-        (linear(), {"xx": np.ones((2, 64))}, "Did you mean 'x'"),
-        (linear(), {"x": np.ones((2, 63))}, "has shape [2, 63]"),
-        (linear(), {"x": np.full((2, 64), np.nan)}, "NaN"),
-        (linear(), {"x": np.ones((0, 64))}, "empty"),
+        (square_product(), {"xx": np.ones((2, 64))}, "Did you mean 'x'"),
+        (square_product(), {"x": np.ones((2, 63))}, "has shape [2, 63]"),
+        (square_product(), {"x": np.full((2, 64), np.nan)}, "NaN"),
+        (square_product(), {"x": np.ones((0, 64))}, "empty"),
         (bigram(np.eye(5)), {"input_ids": [[1, 5]]}, "outside the model's 0 to 4"),
         (bigram(np.eye(5)), {"input_ids": [[1.5, 2]]}, "do not fit int64"),
         (
@@ -119,7 +120,7 @@ def test_bad_arrays_are_named(model, arrays, message):
 
 
 def test_a_npz_file_is_checked(tmp_path):
-    interface = Interface(linear().graph)
+    interface = Interface(square_product().graph)
     np.savez(tmp_path / "extra.npz", x=np.ones((2, 64)), labels=np.ones(2))
     with pytest.warns(OnnxqWarning, match="no input 'labels'"):
         array_samples(tmp_path / "extra.npz", interface)
@@ -136,7 +137,7 @@ def test_a_npz_file_is_checked(tmp_path):
 def test_a_npz_file_reads_the_same_however_it_was_saved(tmp_path, save, layout, dtype):
     x = np.arange(131 * 64).reshape(131, 64)
     save(tmp_path / "a.npz", x=layout(x.astype(dtype)))
-    samples = array_samples(tmp_path / "a.npz", Interface(linear().graph))
+    samples = array_samples(tmp_path / "a.npz", Interface(square_product().graph))
     np.testing.assert_array_equal(np.concatenate([sample["x"] for sample in samples]), x)
 
 

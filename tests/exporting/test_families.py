@@ -8,15 +8,14 @@ import numpy as np
 import onnx
 import pytest
 import torch
-import transformers
 
 import onnxq
 from onnxq import InputError
 from onnxq.exporting import pipeline
 from onnxq.running.decoder import Decoder
-from tests.data_graphs import prose
-from tests.exporting.helpers import assert_close
-from tests.hub_models import FAMILIES, VOCABULARY, randomize, tiny_tokenizer
+from tests.exporting.helpers import assert_close, tiny_decoder
+from tests.hub_models import VOCABULARY, tiny_tokenizer
+from tests.samples import prose
 
 EXPERTS = {"num_local_experts": 16, "num_experts_per_tok": 2, "moe_intermediate_size": 32}
 SETTINGS = {
@@ -36,16 +35,9 @@ SETTINGS = {
 }
 
 
-def tiny(model_type, **settings):
-    sizes = FAMILIES["llama"][2] | {"num_hidden_layers": 1, "head_dim": 16}
-    config = transformers.AutoConfig.for_model(model_type, **sizes | settings)
-    torch.manual_seed(0)
-    return randomize(transformers.AutoModelForCausalLM.from_config(config))
-
-
 @functools.cache
 def _exported(family):
-    scratch, model = tempfile.TemporaryDirectory(), tiny(family, **SETTINGS[family])
+    scratch, model = tempfile.TemporaryDirectory(), tiny_decoder(family, **SETTINGS[family])
     onnxq.export(model, scratch.name)
     tiny_tokenizer().save_pretrained(scratch.name)
     return scratch, model
@@ -126,4 +118,4 @@ def test_the_rest_is_refused_by_name_before_the_trace(
 ):
     monkeypatch.delattr(pipeline, "trace")
     with pytest.raises(InputError, match=f"'{model_type}'.*{message}"):
-        onnxq.export(tiny(model_type, **settings), tmp_path)
+        onnxq.export(tiny_decoder(model_type, **settings), tmp_path)

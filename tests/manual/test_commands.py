@@ -1,5 +1,6 @@
 """Follow the README and the first pages as written, with tiny models in place of the real ones."""
 
+import io
 import re
 import shlex
 import shutil
@@ -8,9 +9,9 @@ from pathlib import Path
 import pytest
 
 from onnxq.cli import main
-from tests.data_graphs import prose
 from tests.hub_models import save_tiny_model
 from tests.manual.pages import README, ROOT, blocks, name_of
+from tests.samples import prose
 
 START = [page for page in sorted((ROOT / "docs" / "start").glob("*.md")) if blocks(page)]
 
@@ -24,6 +25,7 @@ def test_the_steps_work_in_order(page, llama, tmp_path, monkeypatch):
     save_tiny_model("sentence-transformers/all-MiniLM-L6-v2", "bert", num_hidden_layers=1)
     Path("sample.txt").write_text(prose(60))
     Path("test.txt").write_text(prose(20, seed=1))
+    monkeypatch.setattr("sys.stdin", io.TextIOWrapper(io.BytesIO(b"Hello\n/exit\n")))  # for chat
 
     commands = 0
     for language, code in blocks(page):

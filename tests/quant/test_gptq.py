@@ -4,7 +4,7 @@ import pytest
 from onnxq.quant import WeightFormat, quantize_rows
 from onnxq.quant.gptq import channel_scales, expected_cost, factorize, gptq, searched_block
 from onnxq.rewriter.calibration.moments import drift_correction, measure
-from tests.data_graphs import correlated
+from tests.samples import correlated
 
 
 def weight(n=24, k=64):

@@ -8,7 +8,8 @@ from onnxq.cli import main
 from onnxq.errors import InputError
 from onnxq.graph import find_weights, load
 from onnxq.tagging import select, tag
-from tests.tagging.graphs import Builder, readers
+from tests.graphs import Builder
+from tests.tagging.graphs import readers
 
 
 @pytest.fixture(scope="module")

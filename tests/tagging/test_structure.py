@@ -5,7 +5,8 @@ import pytest
 import torch
 
 from onnxq.errors import InputError, OnnxqWarning
-from tests.tagging.graphs import WIDTH, Builder, disguised, readers, roles, tagged
+from tests.graphs import WIDTH, Builder
+from tests.tagging.graphs import disguised, readers, roles, tagged
 
 BLOCK = {"q": "attn_q", "k": "attn_k", "v": "attn_v", "o": "attn_proj"}
 BLOCK |= {"up": "mlp_up", "down": "mlp_down"}

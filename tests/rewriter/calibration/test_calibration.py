@@ -14,7 +14,8 @@ from onnxq.rewriter.calibration import (
 )
 from onnxq.rewriter.calibration.incremental import IncrementalModel
 from onnxq.rewriter.calibration.stages import find_stages
-from tests.data_graphs import bigram, correlated, graph, linear, prose
+from tests.graphs import bigram, parsed, square_product
+from tests.samples import correlated, prose
 
 pytestmark = pytest.mark.filterwarnings("error::onnxq.OnnxqWarning", "ignore:TensorRT")
 
@@ -67,7 +68,7 @@ SPELLINGS = {
 @pytest.mark.parametrize("body", SPELLINGS.values(), ids=SPELLINGS)
 def test_any_graph_calibrates_on_arrays(tmp_path, body):
     constants = {"w": (64, 64), "v": (64, 64), "zero": 0, "yes": True}
-    model = graph(f"(float[n, 64] x) => (float[n, 64] y) {{ {body} }}", **constants)
+    model = parsed(f"(float[n, 64] x) => (float[n, 64] y) {{ {body} }}", **constants)
     candidates = onnxq.rewrite(model), calibrated(model, tmp_path, {"x": correlated(600)})
     unseen = {"x": correlated(100, seed=1)}
     before, after = (
@@ -87,7 +88,7 @@ def test_padding_is_not_calibrated_on(llama, tmp_path):
 
 def test_outlier_channels_get_scales_that_the_graph_applies(tmp_path):
     x = np.random.default_rng(0).standard_normal((600, 64)) * np.tile([40, *[1] * 15], 4)
-    model = linear()
+    model = square_product()
     candidates = onnxq.rewrite(model).model, calibrated(model, tmp_path, {"x": x}).model
     assert [node.op_type for node in candidates[1].graph.node] == ["QuantMatMul"]
     before, after = (onnxq.compare(model, c, inputs={"x": x})["relative_error"] for c in candidates)
@@ -102,7 +103,7 @@ def test_the_layers_that_write_the_residual_stream_are_found(llama):
 
 
 def test_a_weight_in_a_subgraph_falls_back_with_a_warning(tmp_path):
-    model = graph(
+    model = parsed(
         """(float[n, 64] x) => (float[n, 64] y) { h = MatMul(x, v)
             y = If(yes) <then_branch = a () => (float[n, 64] o) { o = MatMul(h, w) },
                          else_branch = b () => (float[n, 64] p) { p = Abs(h) }> }""",
@@ -117,8 +118,8 @@ def test_a_weight_in_a_subgraph_falls_back_with_a_warning(tmp_path):
 
 def test_too_little_data_says_how_much_is_wanted_and_still_works(tmp_path):
     with pytest.warns(onnxq.OnnxqWarning, match="2 tokens .* At least 256"):
-        candidate = calibrated(linear(), tmp_path, {"x": correlated(2)}).model
-    assert onnxq.compare(linear(), candidate)["relative_error"] < 0.12
+        candidate = calibrated(square_product(), tmp_path, {"x": correlated(2)}).model
+    assert onnxq.compare(square_product(), candidate)["relative_error"] < 0.12
 
 
 def test_unusable_sources_are_refused(llama, tmp_path):
@@ -126,19 +127,19 @@ def test_unusable_sources_are_refused(llama, tmp_path):
     for model, source, message in (
         (llama, tmp_path / "blank.txt", "holds no text"),
         (llama, tmp_path / "absent.txt", "no such calibration file"),
-        (linear(), "self", "text cannot supply"),
+        (square_product(), "self", "text cannot supply"),
         (bigram(np.ones((256, 9))), "self", "only a causal language model"),
         (bigram(np.eye(9)), __file__, "needs --tokenizer"),
     ):
         with pytest.raises(onnxq.InputError, match=message):
             load_samples(load(model), source)
     with pytest.raises(onnxq.InputError, match="'x' reaches NaN or infinity"):
-        calibrated(linear(), tmp_path, {"x": np.full((9, 64), np.inf)})
+        calibrated(square_product(), tmp_path, {"x": np.full((9, 64), np.inf)})
 
 
 def test_activation_ranges_cover_every_sample():
     text = "(float[n, 2] x) => (float[n, 2] y) { r = Relu(x) y = Neg(r) }"
-    model = load(graph(text))
+    model = load(parsed(text))
     x, r, y = model.graph.inputs[0], *(node.outputs[0] for node in model.graph.nodes)
     samples = [{"x": np.array([[1.0, -7.0]])}, {"x": np.array([[5.0, 2.0]])}]
     assert activation_ranges(model, [y, x, r], samples) == {x: (-7, 5), r: (0, 5), y: (-5, 0)}
@@ -171,7 +172,7 @@ def test_sampled_text_follows_the_model_and_the_seed(start, monkeypatch):
     monkeypatch.setattr(sampling, "_CACHED_LENGTH", 16)
     monkeypatch.setattr(sampling, "_INCREMENTAL_LENGTH", 16)
     eye = np.eye(32, dtype=np.float32)
-    model = load(graph(start + SUMMING, one=1, size=32, eye=eye, sure=50 * eye))
+    model = load(parsed(start + SUMMING, one=1, size=32, eye=eye, sure=50 * eye))
 
     def sampled(seed):
         samples = load_samples(model, "self", seed=seed)
@@ -191,7 +192,7 @@ def test_self_calibration_cuts_the_divergence(llama, texts, monkeypatch):
 
 
 def test_a_budget_goes_to_the_weight_that_the_output_depends_on(tmp_path):
-    model = graph(
+    model = parsed(
         """(float[n, 64] x) => (float[n, 256] y) {
             a = MatMul(x, faint) r = Neg(x) b = MatMul(r, loud)
             c = Mul(a, small) y = Sub(b, c) }""",

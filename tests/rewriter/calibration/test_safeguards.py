@@ -12,7 +12,8 @@ from onnxq import InputError, OnnxqWarning
 from onnxq.graph import load
 from onnxq.rewriter.calibration import load_samples, solving
 from onnxq.running.probing import opening
-from tests.data_graphs import correlated, graph, linear
+from tests.graphs import parsed, square_product
+from tests.samples import correlated
 
 pytestmark = pytest.mark.filterwarnings("error::onnxq.OnnxqWarning")
 
@@ -39,7 +40,7 @@ def errors(model, candidate, **options):
 
 @pytest.mark.parametrize("ids", DEGENERATE.values(), ids=DEGENERATE)
 def test_repetitive_tokens_do_no_harm_and_are_named(tmp_path, ids):
-    model = graph(
+    model = parsed(
         """(int64[b, t] input_ids) => (float[b, t, 256] logits) {
             h = Gather(table, input_ids) a = MatMul(h, up) r = Relu(a)
             logits = MatMul(r, head) }""",
@@ -55,8 +56,8 @@ def test_repetitive_tokens_do_no_harm_and_are_named(tmp_path, ids):
 
 def test_a_few_examples_over_and_over_do_no_harm(tmp_path):
     with pytest.warns(OnnxqWarning, match="they count as 5,.*'w' stayed uncalibrated"):
-        candidate = calibrated(linear(), tmp_path, {"x": np.tile(correlated(5), (200, 1))})
-    before, after = errors(linear(), candidate)
+        candidate = calibrated(square_product(), tmp_path, {"x": np.tile(correlated(5), (200, 1))})
+    before, after = errors(square_product(), candidate)
     assert after == before
 
 
@@ -70,8 +71,8 @@ def test_a_fit_that_loses_on_held_out_rows_is_dropped(tmp_path, monkeypatch):
     real = solving.gptq
     monkeypatch.setattr(solving, "gptq", lambda rows, *rest: real(1.2 * rows, *rest))
     with pytest.warns(OnnxqWarning, match="'w' stayed uncalibrated, which did better"):
-        candidate = calibrated(linear(), tmp_path, {"x": correlated(600)})
-    before, after = errors(linear(), candidate)
+        candidate = calibrated(square_product(), tmp_path, {"x": correlated(600)})
+    before, after = errors(square_product(), candidate)
     assert after == before
 
 
@@ -80,7 +81,7 @@ def test_channel_scales_never_enlarge_a_float16_input(tmp_path, target):
     weight = RANDOM.standard_normal((64, 64)) * 1e-3
     weight[1::8] *= 8
     text = "(float16[n, 64] x) => (float16[n, 64] y) { y = MatMul(x, w) }"
-    model = graph(text, w=weight.astype(np.float16))
+    model = parsed(text, w=weight.astype(np.float16))
     x = (RANDOM.standard_normal((600, 64)) * 6000).astype(np.float16)
     candidate = calibrated(model, tmp_path, {"x": x}, target=target)
     # Larger than any value that calibration saw.
@@ -91,13 +92,15 @@ def test_channel_scales_never_enlarge_a_float16_input(tmp_path, target):
 def test_channel_scales_can_be_turned_off(tmp_path):
     x = RANDOM.standard_normal((600, 64)) * np.tile([40, *[1] * 15], 4)
     for wanted in (True, False):
-        model = calibrated(linear(), tmp_path, {"x": x}, target="ort", channel_scales=wanted)
+        model = calibrated(
+            square_product(), tmp_path, {"x": x}, target="ort", channel_scales=wanted
+        )
         assert ("Mul" in [node.op_type for node in model.graph.node]) == wanted
 
 
 @pytest.mark.parametrize("options", [{}, {"max_size": "9kB"}])
 def test_a_bfloat16_model_calibrates(tmp_path, options):
-    model = graph(
+    model = parsed(
         f"""(bfloat16[n, 64] x) => (float[n, 64] y) {{ a = MatMul(x, v) r = Tanh(a)
             b = MatMul(r, w) y = Cast<to={TensorProto.FLOAT}>(b) }}""",
         **{
@@ -111,7 +114,7 @@ def test_a_bfloat16_model_calibrates(tmp_path, options):
 
 def test_a_piece_too_large_for_one_proto_gives_the_same_result(tmp_path, monkeypatch):
     text = "(float[n, 64] x) => (float[n, 64] y) { h = MatMul(x, v) y = MatMul(h, w) }"
-    model, arrays = graph(text, v=(64, 64), w=(64, 64)), {"x": correlated(600)}
+    model, arrays = parsed(text, v=(64, 64), w=(64, 64)), {"x": correlated(600)}
     expected = calibrated(model, tmp_path, arrays, sites="weight:w")
     monkeypatch.setattr(opening, "_MOST_INLINE_BYTES", 1000)
     monkeypatch.setattr(opening.tempfile, "tempdir", str(tmp_path))
@@ -123,7 +126,7 @@ def test_a_piece_too_large_for_one_proto_gives_the_same_result(tmp_path, monkeyp
 def test_a_large_npz_is_sampled_throughout_and_never_held_whole(tmp_path, save):
     rows = np.arange(400_000, dtype=np.float32)
     save(tmp_path / "data.npz", x=np.broadcast_to(rows[:, None], (len(rows), 64)))
-    model = load(linear())
+    model = load(square_product())
     tracemalloc.start()
     samples = load_samples(model, tmp_path / "data.npz")
     peak = tracemalloc.get_traced_memory()[1]
