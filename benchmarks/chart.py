@@ -7,15 +7,16 @@ _FIRST, _OTHERS = "#1f6feb", "#9aa4b0"
 
 
 def bar_chart(panels: dict[str, dict[str, float]]) -> str:
-    """Panels side by side, each with its own scale from zero. The first bar of each stands out."""
+    """Panels two abreast, each with its own scale from zero. The first bar of each stands out."""
     panel_width = _LABELS + _BARS + _VALUES
-    width, height = panel_width * len(panels), _ROW * (2 + max(map(len, panels.values())))
+    panel_height = _ROW * (2 + max(map(len, panels.values())))
+    width, height = panel_width * min(len(panels), 2), panel_height * ((len(panels) + 1) // 2)
     shapes = [f'<rect width="{width}" height="{height}" fill="white"/>']
-    for column, (title, bars) in enumerate(panels.items()):
-        left = column * panel_width + _LABELS
-        shapes.append(f'<text x="{left}" y="{_ROW}" font-weight="bold">{escape(title)}</text>')
+    for number, (title, bars) in enumerate(panels.items()):
+        left, heading = number % 2 * panel_width + _LABELS, number // 2 * panel_height + _ROW
+        shapes.append(f'<text x="{left}" y="{heading}" font-weight="bold">{escape(title)}</text>')
         for row, (name, value) in enumerate(bars.items()):
-            top, length = _ROW * (row + 1.5), round(_BARS * value / max(bars.values()))
+            top, length = heading + _ROW * (row + 0.5), round(_BARS * value / max(bars.values()))
             colour = _OTHERS if row else _FIRST
             shapes += [
                 f'<text x="{left - 8}" y="{top + 15}" text-anchor="end">{escape(name)}</text>',

@@ -5,8 +5,8 @@ from __future__ import annotations
 import os
 import re
 import sys
-from collections.abc import Iterator, Mapping, Sequence
-from contextlib import contextmanager, redirect_stdout
+from collections.abc import Mapping, Sequence
+from contextlib import redirect_stdout
 from importlib import metadata
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, NamedTuple
@@ -24,6 +24,7 @@ CPU, CUDA = "CPUExecutionProvider", "CUDAExecutionProvider"
 _SHORT_NAMES = {"cpu": CPU, "cuda": CUDA}
 _LIBRARY = {"darwin": "libonnxq.dylib", "win32": "onnxq.dll"}.get(sys.platform, "libonnxq.so")
 _NO_MEMORY = re.compile(r"bad_alloc|Failed to allocate memory|out of memory")
+_OUR_ERRORS = (InputError, CheckFailed, MemoryError)
 _files: WeakKeyDictionary[Any, str] = WeakKeyDictionary()
 
 Provider = str | tuple[str, Mapping[str, Any]]
@@ -118,16 +119,23 @@ def host_value(array: np.ndarray) -> onnxruntime.OrtValue:
     return value.ortvalue_from_numpy_with_onnx_type(raw, np_dtype_to_tensor_dtype(array.dtype))
 
 
-@contextmanager
-def ort_errors(what: str) -> Iterator[None]:
-    """Turn an error of ONNX Runtime into an InputError that reads "`what`: the cause"."""
-    try:
-        yield
-    except (InputError, CheckFailed, MemoryError):
-        raise
-    except Exception as error:  # ONNX Runtime's errors share no narrower base
-        message = f"{what}: {error_text(error)}"
-        raise (MemoryError if _NO_MEMORY.search(message) else InputError)(message) from error
+class ort_errors:
+    """Turn an error of ONNX Runtime into an InputError that reads "`what`: the cause".
+
+    A class, since a generator costs several times as much, and this surrounds each decoding step.
+    """
+
+    def __init__(self, what: str) -> None:
+        self._what = what
+
+    def __enter__(self) -> None:
+        pass
+
+    def __exit__(self, kind: object, error: BaseException | None, trace: object) -> None:
+        # ONNX Runtime's errors share no narrower base than Exception.
+        if isinstance(error, Exception) and not isinstance(error, _OUR_ERRORS):
+            message = f"{self._what}: {error_text(error)}"
+            raise (MemoryError if _NO_MEMORY.search(message) else InputError)(message) from error
 
 
 def quiet_run_options(graph_id: int = -1) -> onnxruntime.RunOptions:

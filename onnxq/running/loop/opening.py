@@ -60,7 +60,7 @@ def open_loop(
     narrowed = cache == "auto" and is_wide and may_retype and provider == runtime.CPU
     if narrowed or cache in _CHOSEN_TYPES:
         step_graph.set_cache_type(proto.graph, "float16" if narrowed else cache)
-    if provider == runtime.CUDA and in_place and not every_token:
+    if in_place and not every_token:
         step_graph.pick_greedy_token(proto, logits)
     if in_place and (session := _step_session(proto, provider, threads)):
         loop = _loop(session, proto.graph, tables)
