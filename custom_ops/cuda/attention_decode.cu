@@ -168,7 +168,7 @@ __device__ __forceinline__ Part stashed_part(int warp, int item) {
 }
 
 template <class S>
-__global__ void __launch_bounds__(kMostWarps* kWarpSize) attend_once(const Decoding decoding) {
+__global__ void __launch_bounds__(kMostWarps* kWarpSize, 1) attend_once(const Decoding decoding) {
   using Warp = Team<true>;
   constexpr int kKeys = kTileKeys<S>;
   ptx::let_next_kernel_start();
@@ -207,7 +207,7 @@ __global__ void __launch_bounds__(kMostWarps* kWarpSize) attend_once(const Decod
   const Query queries[2] = {query(lane() / 4), query(lane() / 4 + 8)};
   WarpAttention<S, kKeys> own;
   own.template attend<Warp>(job, walk, newest, queries, query_rows, key_rows, value_rows);
-  __syncwarp();  // the slice is free
+  __syncwarp();  // the tile is free; the lanes meet anyway
   stash<S>(own, warp, tile.heads);
   __syncthreads();  // every warp's sums are stashed
 
@@ -236,7 +236,6 @@ __global__ void __launch_bounds__(kMostWarps* kWarpSize) attend_once(const Decod
   }
 #ifdef ONNXQ_CLUSTERS
   if (!in_cluster) return;
-  __syncwarp();
   ptx::sync_cluster();  // the inbox is full
   for (int item = threadIdx.x * splits + rank; item < items; item += blockDim.x * splits) {
     const float* parts = inbox + (item - rank) * kPartFloats;

@@ -13,7 +13,7 @@ struct Team {
 
   __device__ __forceinline__ static void synchronize() {
     if constexpr (kOneWarp) {
-      __syncwarp();
+      __syncwarp();  // the lanes meet anyway
     } else {
       __syncthreads();
     }

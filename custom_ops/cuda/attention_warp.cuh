@@ -71,6 +71,7 @@ template <class S, int kKeys>
 class WarpAttention {
   using T = typename S::T;
   using Scores = FragmentC[kKeys / 8];
+  static constexpr int kChunkPairsAtOnce = S::kWidth == kLargestHead ? 2 : 4;  // as registers allow
 
  public:
   // The weighted values so far, as a 16 x kWidth matrix; and for each query the score that the
@@ -113,7 +114,7 @@ class WarpAttention {
                                                        Scores& scores) {
     queries += lane() % 16 * S::kStride + lane() / 16 * kChunkBytes;
     keys += (lane() / 16 * 8 + lane() % 8) * S::kStride + lane() / 8 % 2 * kChunkBytes;
-#pragma unroll 4
+#pragma unroll kChunkPairsAtOnce
     for (int offset = 0; offset < S::kBytes; offset += 2 * kChunkBytes) {
       const uint4 q = ptx::load_matrices(shared_at(queries + offset));
 #pragma unroll

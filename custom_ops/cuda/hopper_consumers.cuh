@@ -16,33 +16,38 @@ namespace onnxq::cuda {
 constexpr int kWgmmaLength = 16;
 constexpr int kFragmentTokens = 8;
 
-// One feature's part of a slice.
+// One feature's part of a slice. Its four lanes each read every fourth step's scale and zero.
 template <int kBits>
 class SliceRow {
  public:
-  // The four lanes of a feature each read every fourth step's scale and zero.
-  __device__ __forceinline__ SliceRow(const HopperProduct& job, int row, int slice, int stage) {
+  __device__ __forceinline__ SliceRow(const HopperProduct& job, uint32_t row, int slice,
+                                      int stage) {
     const Weight& weight = job.product.weight;
-    const uint32_t stage_row = stage * job.tiling.features + row;
-    codes_ = ptx::opaque(job.layout.codes + stage_row * kBoxRowBytes + row % 8 * kChunkBytes);
-    const uint32_t table = job.layout.tables + table_row_offset(stage_row);
-    const uint32_t first_k = slice * length_of_slice(kBits), first = first_k >> weight.block_shift;
-    // Where block 0 would be, from where the first that was copied is.
-    const auto origin = [&](uint32_t stride, uint32_t first_byte) {
-      return (row * stride + first_byte) % 4 - first_byte;
+    const uint32_t stage_rows = stage * job.tiling.features;
+    codes_ =
+        ptx::opaque(job.layout.codes + (stage_rows + row) * kBoxRowBytes + row % 8 * kChunkBytes);
+    const uint32_t table =
+        job.layout.tables + stage * table_row_offset(job.tiling.features) + table_row_offset(row);
+
+    // At 4 bits a slice starts on an even block, so its scales are aligned as the row's are.
+    const uint32_t shift = weight.block_shift, first_k = slice * length_of_slice(kBits);
+    const uint32_t first = first_k >> shift;
+    const auto misalignment = [&](uint32_t stride, uint32_t byte) {
+      return (row * stride + byte) % 4;
     };
-    const uint32_t scales = origin(weight.scale_stride, 2 * first);
-    const uint32_t zeros = 4 * kTableScaleWords + origin(weight.zero_stride, first * kBits / 8);
+    const uint32_t scales = table + misalignment(weight.scale_stride, kBits == 4 ? 0 : 2 * first);
+    const uint32_t zeros =
+        table + 4 * kTableScaleWords + misalignment(weight.zero_stride, first / kZerosInByte);
+    const uint32_t zero_mask = weight.zeros ? (1 << kBits) - 1 : 0;
+    const uint32_t base = kMinus1024 + (weight.zeros ? 0 : middle_code(kBits));
+    const uint32_t k_left = weight.k - first_k;
 #pragma unroll
     for (int i = 0; i < kSteps / 4; ++i) {
-      // Past K the last block's serve: they are finite, and meet activations of zero.
-      const uint32_t k = lesser<uint32_t>(first_k + (4 * i + lane() % 4) * kStep, weight.k - 1);
-      const uint32_t block = k >> weight.block_shift;
-      const uint32_t scale = ptx::load<uint16_t>(shared_at(table ^ (scales + 2 * block)));
-      const uint32_t byte = weight.zeros
-                                ? ptx::load<uint8_t>(shared_at(table ^ (zeros + block * kBits / 8)))
-                                : default_zeros(kBits);
-      entries_[i] = scale | (kMinus1024 + zero_of_block(byte, block, kBits)) << 16;
+      const uint32_t k = (4 * i + threadIdx.x % 4) * kStep, block = k >> shift;
+      const uint32_t scale = ptx::load<uint16_t>(shared_at(scales + 2 * block));
+      const uint32_t byte = ptx::load<uint8_t>(shared_at(zeros + block / kZerosInByte));
+      const uint32_t offset = ptx::and_or(byte >> block % kZerosInByte * kBits, zero_mask, base);
+      entries_[i] = k < k_left ? ptx::permute(scale, offset, 0x5410) : 0;  // else it is garbage
     }
   }
 
@@ -75,7 +80,7 @@ class SliceRow {
   }
 
  private:
-  static constexpr int kSteps = length_of_slice(kBits) / kStep;
+  static constexpr int kSteps = length_of_slice(kBits) / kStep, kZerosInByte = 8 / kBits;
   static constexpr uint32_t kMinus1024 = 0xE400;
 
   uint32_t codes_;            // chunk c is at this XOR 16c
@@ -98,7 +103,7 @@ __device__ __forceinline__ void multiply_tile(const HopperProduct& job, const Ho
   constexpr int kSliceLength = length_of_slice(kBits);
   constexpr int kStagePanels = panels_per_stage(kTokens, kBits);
   constexpr int kBatchLength = is_narrow(kTokens) ? kStep : kPanelLength;  // as registers allow
-  const int row = warp * kFeaturesOfWarp + lane() / 4 * 2;
+  const uint32_t row = warp * kFeaturesOfWarp + lane() / 4 * 2;
   // One batch's are written while the last's are in use.
   FragmentA fragments[2][kBatchLength / kWgmmaLength];
   int stage_in_use = -1;
@@ -115,7 +120,7 @@ __device__ __forceinline__ void multiply_tile(const HopperProduct& job, const Ho
         rows[i % 2].dequantize(k / kStep + i / 2, i % 2, batch + i / 2 * 2);
       }
       if (k + kBatchLength == kSliceLength) {
-        __syncwarp();  // the slice is free
+        __syncwarp();  // the slice is free; the lanes meet anyway
         weights.release(weights.stage());
       }
       const int in_stage = k % (kStagePanels * kPanelLength);
@@ -167,7 +172,7 @@ __device__ __forceinline__ void stash(uint32_t scratch, const FragmentC* sums) {
 
 // On the way out, lane 4t + q takes quad q of token t of each fragment.
 template <int kTokens>
-constexpr int kQuadsInFlight = is_narrow(kTokens) ? 2 : 4;
+constexpr int kQuadsInFlight = kTokens == kMostTokens ? 4 : 2;
 
 template <int kTokens>
 __device__ __forceinline__ void write_tile(const HopperProduct& job, Corner corner, int warp,
@@ -214,7 +219,6 @@ __device__ __forceinline__ void write_shared_tile(const HopperProduct& job, Corn
     };
     return splits == 2 ? from(0) + from(1) : (from(0) + from(1)) + (from(2) + from(3));
   });
-  __syncwarp();
   ptx::sync_cluster();  // no block ends while another reads it
 }
 

@@ -37,7 +37,7 @@ __global__ void __launch_bounds__(kMostThreads<kTokens>, is_narrow(kTokens) ? 2 
       produce_tokens<kTokens, kBits>(job, tokens);
     }
     if (shares_k) {  // as the consumers do in write_shared_tile
-      __syncwarp();
+      __syncwarp();  // the lanes meet anyway
       ptx::sync_cluster();
       ptx::sync_cluster();
     }

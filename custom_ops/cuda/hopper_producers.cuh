@@ -44,12 +44,6 @@ __device__ __forceinline__ Corner corner_of(const HopperProduct& job, uint32_t t
           (job.tokens_fastest ? fast : slow) * job.tiling.tokens};
 }
 
-// Where byte 0 of a row of the table is; XOR in the others. Every fourth row moves, so that the
-// eight rows that a warp reads together miss each other's banks.
-__device__ __forceinline__ uint32_t table_row_offset(uint32_t row) {
-  return row * kTableRowBytes ^ row / 4 % 4 * kChunkBytes;
-}
-
 // Eight lanes take a row, a word each. Every fourth row is aligned alike, so a lane keeps to those.
 template <int kBits>
 __device__ __forceinline__ void copy_table(const HopperProduct& job, uint32_t feature, int slice,
@@ -71,17 +65,16 @@ __device__ __forceinline__ void copy_table(const HopperProduct& job, uint32_t fe
   int rows = table && own_byte <= last_byte ? rows_left : 0;
 
   const uint8_t* source = table + uint64_t{feature} * stride + own_byte;
-  const uint32_t own =
-      job.layout.tables + stage * job.tiling.features * kTableRowBytes + 4 * lane();
-#pragma unroll 2
-  for (int warp = 0; warp < job.tiling.warps; ++warp, rows -= kFeaturesOfWarp) {
+  uint32_t own = job.layout.tables + table_row_offset(stage * job.tiling.features) + 4 * lane();
+#pragma unroll 1
+  for (int warp = 0; warp < job.tiling.warps; ++warp) {
 #pragma unroll
     for (int i = 0; i < kFeaturesOfWarp; i += kRowsAtOnce) {
-      const uint32_t destination = (own ^ table_row_offset(i) % kBoxRowBytes) +
-                                   (warp * kFeaturesOfWarp + i) * kTableRowBytes;
-      ptx::copy_word_async_if(i < rows, shared_at(destination), source);
+      ptx::copy_word_async_if(i < rows, shared_at(own + table_row_offset(i)), source);
       source = ptx::opaque(source + kRowsAtOnce * stride);
     }
+    rows -= kFeaturesOfWarp;
+    own += table_row_offset(kFeaturesOfWarp);
   }
 }
 
@@ -95,6 +88,7 @@ __device__ __forceinline__ void produce_weights(const HopperProduct& job, Ring r
   wait_unless_weight_is_constant(job.product);
   for (uint32_t tile = share.first_tile; tile < job.tiles; tile += share.tile_step) {
     const uint32_t feature = corner_of(job, tile).feature;
+#pragma unroll 1
     for (int slice = share.first_slice; slice < share.end_slice; ++slice, ring.advance()) {
       Barrier* filled = ring.wait_until_free();
       if (lane() == 0) {
@@ -118,6 +112,7 @@ __device__ __forceinline__ void produce_tokens(const HopperProduct& job, Ring ri
   ptx::wait_for_previous_kernel();
   for (uint32_t tile = share.first_tile; tile < job.tiles; tile += share.tile_step) {
     const uint32_t token = corner_of(job, tile).token;
+#pragma unroll 1
     for (int k = share.first_slice * length_of_slice(kBits);
          k < share.end_slice * length_of_slice(kBits); k += kPanels * kPanelLength) {
       Barrier* filled = ring.wait_until_free();

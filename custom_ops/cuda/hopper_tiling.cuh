@@ -18,6 +18,12 @@ constexpr int kPanelLength = kBoxRowBytes / sizeof(Float16);
 // Beside each row of a slice are the aligned words that hold its scales, and then its zeros.
 constexpr int kTableRowBytes = 32, kTableScaleWords = 5;
 
+// A chunk is left out after every fourth row, so that the eight rows that a warp reads together
+// miss each other's banks.
+ONNXQ_SHARED constexpr uint32_t table_row_offset(uint32_t row) {
+  return row * kTableRowBytes + row / 4 * kChunkBytes;
+}
+
 // With this many tokens, registers allow only two groups.
 constexpr int kMostTokens = 256;
 
@@ -48,7 +54,7 @@ struct HopperLayout {
     const int panel_bytes = tiling.tokens * kBoxRowBytes;
     codes = tiling.token_stages * panels_per_stage(tiling.tokens, bits) * panel_bytes;
     tables = codes + tiling.stages * tiling.features * kBoxRowBytes;
-    scratch = tables + tiling.stages * tiling.features * kTableRowBytes;
+    scratch = tables + table_row_offset(tiling.stages * tiling.features);
     // A block that shares K has one tile, and keeps all its sums where the stages were.
     const uint32_t sums = tiling.warps * tiling.tokens * kScratchRowBytes;
     weight_barriers = tiling.splits > 1 ? (sums > scratch ? sums : scratch)

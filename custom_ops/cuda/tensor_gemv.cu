@@ -77,7 +77,7 @@ __global__ void __launch_bounds__(kMostWarps<F::kSpan>* kWarpSize)
         load_run(k + ahead / kSteps * stride, ahead % kSteps, group);
       }
     }
-    __syncwarp();  // the slice is free
+    __syncwarp();  // the slice is free; the lanes meet anyway
     stream.copy_codes(k + 2 * stride, buffer);
     ptx::commit_copies();
   }

@@ -36,10 +36,12 @@ struct Weight : OnnxqWeight {
 };
 
 // The byte that stands in for absent zeros.
-__device__ __forceinline__ uint32_t default_zeros(int bits) { return bits == 4 ? 0x88 : 0x80; }
+__device__ __forceinline__ uint32_t default_zeros(int bits) {
+  return (middle_code(bits) | middle_code(bits) << bits) & 0xFF;
+}
 
 __device__ __forceinline__ uint32_t zero_of_block(uint32_t byte, int block, int bits) {
-  return bits == 4 ? byte >> (4 * (block & 1)) & 15 : byte;
+  return byte >> (block * bits & 7) & ((1 << bits) - 1);
 }
 
 __device__ __forceinline__ float scale_from_bits(uint32_t bits, OnnxqType type) {
@@ -74,7 +76,7 @@ __device__ __forceinline__ PackedRun fetch_run(const Weight& weight, int64_t row
   run.scale = weight.scale_type == ONNXQ_FLOAT16 ? ptx::load<uint16_t>(scales + 2 * block)
                                                  : ptx::load<uint32_t>(scales + 4 * block);
   if (weight.zeros) {
-    const int64_t byte = bits == 4 ? block >> 1 : block;
+    const int64_t byte = block * bits >> 3;
     run.zeros = ptx::load<uint8_t>(weight.zeros + row * weight.zero_stride + byte);
   }
   return run;

@@ -10,6 +10,7 @@ from filelock import FileLock
 ROOT = Path(__file__).resolve().parents[2]
 KERNELS = ROOT / "custom_ops" / "cuda"
 EMULATOR = ROOT / "tests" / "cuda" / "emulator"
+FOLDER = Path(os.environ.get("ONNXQ_BUILD", ROOT / "build"))
 
 _EMULATED = (f"-DONNXQ_CUDA_SOURCE_DIR={EMULATOR}", "-DONNXQ_WERROR=ON")
 
@@ -24,7 +25,7 @@ def run(*command, **options):
 
 def build(name, target, *options):
     """Builds a target in a folder of that name, which is returned."""
-    folder = Path(os.environ.get("ONNXQ_BUILD", ROOT / "build")) / name
+    folder = FOLDER / name
     folder.mkdir(parents=True, exist_ok=True)
     with FileLock(folder / "lock"):
         run("cmake", "-S", ROOT / "custom_ops", "-B", folder, *options)

@@ -1,6 +1,6 @@
 """Run the CUDA cases in a process of their own, as a sanitizer needs. Exits 1 if any is wrong.
 
-python -m tests.cuda.run_cases LIBRARY [--multiprocessors N] [--only TEXT] [--every N] [--from I]
+python -m tests.cuda.run_cases LIBRARY [--only TEXT] [--every N] [--from I]
 """
 
 import argparse
@@ -14,16 +14,16 @@ from onnxq.errors import CheckFailed
 from onnxq.running.binding import Library
 from onnxq.running.driver import Gpu
 from tests.cuda.plans import check_every_plan
-from tests.cuda.shapes import card_cases, split_cases
+from tests.cuda.shapes import planned_cases, split_cases
 
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("library")
-    parser.add_argument("--multiprocessors", type=int, default=1, help="of the card")
     parser.add_argument("--only", default="", help="run the cases whose name holds this")
     parser.add_argument("--every", type=int, default=1, help="run one case in N")
     parser.add_argument("--from", type=int, default=0, dest="first", help="the first of those")
+    parser.add_argument("--first-plan", action="store_true", help="try no other for any case")
     parser.add_argument("--torch", action="store_true", help="judge by torch rather than numpy")
     options = parser.parse_args()
 
@@ -31,7 +31,8 @@ def main():
     memory = Host("cuda") if library.cuda_architectures() == ["emulated"] else Gpu()
     judge = checking.torch_outputs if options.torch else oracle.outputs
     cases = [(check_case, case) for case in (*all_cases(), *split_cases())]
-    cases += [(check_every_plan, case) for case in card_cases(options.multiprocessors)]
+    check_planned = check_case if options.first_plan else check_every_plan
+    cases += [(check_planned, case) for case in planned_cases()]
     cases = [(check, case) for check, case in cases if options.only in case.name]
     cases = cases[options.first :: options.every]
     failures = 0

@@ -30,18 +30,18 @@ def rounding(shape, dtype="float16", **attributes):
     return Case("QuantizeDequantize", dtype, shape, attributes, ("outliers",))
 
 
-def card_cases(multiprocessors):
+def planned_cases():
     """Each tensor-core kernel in each format, with ragged ends and several turns of its loop.
 
     They are meant to be run in each of their plans.
     """
     shapes = [
-        (1, 48 * multiprocessors + 16, 6688),  # rows that go round their ring of stages
-        (5, 32 * multiprocessors + 4, 6688),  # a GEMV whose warps take three slices or more
+        (1, 112, 6688),  # on a small card, rows that go round their ring of stages
+        (5, 36, 6688),  # a GEMV whose warps take three slices or more
         (11, 36, 3360),
         (30, 70, 1056),
         (60, 200, 800),
-        (250, 256 * max(1, multiprocessors // 2) - 4, 672),  # large tiles, and several a block
+        (250, 252, 672),  # large tiles, and on a small card several a block
     ]
     elements = [("float16", ()), ("float16", ("scales32",)), ("bfloat16", ()), ("float32", ())]
     epilogues, block_sizes = itertools.cycle(_EPILOGUES), itertools.cycle((32, 64, 128, 32, 128))

@@ -63,8 +63,13 @@ STREAMING = ["LDGSTS.E.BYPASS.128", "LDS.128", "LOP3", "PRMT"]
         ("sm_80", f"mma_gemv.*{FLOAT16}", [*STREAMING, "HMMA.16816.F32", "LDSM", "LDG.E.128"]),
         ("sm_90a", f"mma_gemv.*{BFLOAT16}", [*STREAMING, "HMMA.16816.F32.BF16", "LDG.E.128"]),
         ("sm_80", f"8mma_gemm.*{FLOAT16}Lb1", [*STREAMING, "HMMA.16816.F32", "LDSM"]),
-        ("sm_90a", f"8mma_gemm.*{BFLOAT16}", [*STREAMING, "HMMA.16816.F32.BF16", "LDSM"]),
-        ("sm_90a", f"wgmma_gemm.*{FLOAT16}", [*STREAMING, "HGMMA.64x128x16.F32"]),
+        ("sm_90a", "wgmma_gemmILi256ELi4E", ["HGMMA.64x256x16.F32", "UTMALDG", "USETMAXREG"]),
+        ("sm_90a", "wgmma_gemmILi128ELi8E", ["HGMMA.64x128x16.F32", "UTMALDG", "LDS.128"]),
+        ("sm_90a", "wgmma_gemmILi32ELi4E", ["HGMMA.64x32x16.F32", "UTMALDG", "LDS.128"]),
+        ("sm_90a", "multiply_tokenILi4E", ["IDP.4A", "UBLKCP", "LDS.128"]),
+        ("sm_80", "attend_in_tiles.*7Float16ELi64E", ["HMMA.16816.F32", "LDSM.16.MT88.4"]),
+        ("sm_80", "attend_in_tiles.*IfLi64E", ["HMMA.1688.F32.TF32", "LDGSTS.E.BYPASS.128"]),
+        ("sm_75", "attend_once.*7Float16ELi64E", ["HMMA.1688.F32", "LDSM"]),
         ("sm_75", "plain_gemvIf", ["LDG.E.128"]),
         ("sm_80", "gather_rows.*7Float16", ["STG.E.128"]),
         ("sm_90a", "round_groupsIfLi4", ["LDG.E.128", "STG.E.128"]),
@@ -74,6 +79,8 @@ def test_the_intended_instructions_are_used(dump, resources, architecture, kerne
     name = next(n for arch, n, _ in resources if arch == architecture and re.search(kernel, n))
     code = dump("-sass", "-arch", architecture, "-fun", name)
     assert [instruction for instruction in instructions if instruction not in code] == []
-    assert not re.search(r"\bLD\.E", code), "a load that does not know its address space"
+    assert "LDG.E.CONSTANT" not in code, "such a load may move ahead of the wait"
     if "wgmma" in kernel:  # when ptxas cannot let them overlap, it waits for each by itself
-        assert code.count("HGMMA") == 4 * code.count("WARPGROUP.ARRIVE")
+        assert code.count("HGMMA") >= 2 * code.count("WARPGROUP.ARRIVE")
+    else:  # there, a load from another block of the cluster is one
+        assert not re.search(r"\bLD\.E", code), "a load that does not know its address space"

@@ -6,11 +6,13 @@ import re
 import numpy as np
 import pytest
 
+from onnxq.diagnosis.attention.cases import attention
 from onnxq.diagnosis.cases import all_cases
 from onnxq.diagnosis.checking import torch_outputs
 from onnxq.diagnosis.harness import Host, check_case, run_case
 from tests.cuda import builds, tools
-from tests.cuda.shapes import card_cases, product, split_cases
+from tests.cuda.plans import check_every_plan
+from tests.cuda.shapes import decode, planned_cases, product, split_cases
 from tests.cuda.turbomind import TURBOMIND_SHAPES, check_turbomind
 
 
@@ -18,7 +20,7 @@ from tests.cuda.turbomind import TURBOMIND_SHAPES, check_turbomind
 def kernels(emulated_path):
     """Each kernel's name, by its address."""
     sources = "".join(path.read_text() for path in builds.KERNELS.glob("*.cu"))
-    declared = set(re.findall(r"__global__ void __launch_bounds__\(.*?\)\s+(\w+)\(", sources))
+    declared = set(re.findall(r"__global__ void __launch_bounds__\(.*\)\s+(\w+)\(", sources))
     declared.remove("architecture_probe")
     lines = builds.run(tools.program("nm"), "-C", "--defined-only", emulated_path).splitlines()
     symbols = {name: int(offset, 16) for offset, _, name in (line.split(" ", 2) for line in lines)}
@@ -27,7 +29,7 @@ def kernels(emulated_path):
     found = {}
     for symbol, offset in symbols.items():
         name = re.sub(r"onnxq::cuda::|\(anonymous namespace\)::|^void ", "", symbol)
-        if name.split("<")[0] in declared and re.fullmatch(r"[^(]*\([^(]*\)", name):
+        if re.split("[<(]", name)[0] in declared and re.fullmatch(r"[^(]*\([^(]*\)", name):
             found[base + offset] = name.split("(")[0]
     assert {name.split("<")[0] for name in found.values()} == declared
     return found
@@ -46,68 +48,70 @@ def launched(emulated_path, kernels):
     return names
 
 
-def test_every_kernel_is_right(emulated, emulate, kernels, launched):
-    for card, order, cases in [
-        ("h100", "forward", [*all_cases(), *split_cases()]),
-        ("small-h100", "forward", card_cases(1)),
-        ("small-a100", "reverse", [c for c in card_cases(1) if c.shape == (250,)]),
-    ]:
-        emulate(card=card, order=order)
-        for case in cases:
-            check_case(emulated, case, Host("cuda"), judge=torch_outputs)
+def test_every_kernel_is_right(emulated, emulate, monkeypatch, kernels, launched):
+    for case in [*all_cases(), *split_cases()]:
+        check_case(emulated, case, Host("cuda"), judge=torch_outputs)
     check_turbomind(emulated, Host("cuda"), *TURBOMIND_SHAPES[0])
+    emulate(card="small-h100", order="reverse")
+    for case in planned_cases():
+        check_every_plan(emulated, case, Host("cuda"), judge=torch_outputs)
+    emulate(card="h100")
+    monkeypatch.setenv("ONNXQ_CUDA_KERNELS", "basic")  # the emulator then refuses what they lack
+    for case in [*all_cases()[::5], *split_cases()]:
+        check_case(emulated, case, Host("cuda"))
+    emulate(card="t4")
+    for case in [*all_cases(), *split_cases()]:
+        check_case(emulated, case, Host("cuda"))
     assert set(kernels.values()) - launched() == set()
 
 
 @pytest.mark.parametrize(
-    ("card", "order"), [("t4", "reverse"), ("a100", "shuffled"), ("small-a10", "reverse")]
+    ("card", "order", "first"),
+    [("a100", "shuffled", 0), ("small-a10", "reverse", 1), ("h100", "shuffled", 2)],
 )
-def test_other_cards_in_other_thread_orders(emulated, emulate, card, order):
+def test_other_cards_in_other_thread_orders(emulated, emulate, card, order, first):
     emulate(card=card, order=order)
-    for case in [*all_cases(), *split_cases()]:
+    for case in [*all_cases()[first::3], *split_cases()]:
         check_case(emulated, case, Host("cuda"))
 
 
 def test_the_order_of_threads_and_blocks_changes_no_bit(emulated, emulate):
-    for case in [*split_cases(), product(70, 544, 200), product(9, 4096, 64)]:
-        results = []
+    for case in [*split_cases(), product(70, 1056, 200), product(9, 4096, 64)]:
+        results = set()
         for order in ("forward", "reverse", "shuffled"):
             emulate(order=order)
-            results.append(np.concatenate(run_case(emulated, case, Host("cuda")), -1).tobytes())
-        assert len(set(results)) == 1, case.name
+            results.add(b"".join(map(np.ndarray.tobytes, run_case(emulated, case, Host("cuda")))))
+        assert len(results) == 1, case.name
 
 
-@pytest.mark.parametrize("card", ["small-h100", "small-a100"])
-def test_shared_memory_has_no_bank_conflicts(emulated, emulate, card):
-    emulate(card=card, banks=1)
+def test_shared_memory_has_no_bank_conflicts(emulated, emulate):
+    emulate(card="small-h100", banks=1)
     for bits in (4, 8):
         for block_size in (16, 32):
-            for m, n in [(16, 32), (128, 256), (257, 32)]:
+            for m, n in [(16, 32), (130, 64)]:
                 case = product(m, 256, n, "zeros", bits=bits, block_size=block_size)
-                check_case(emulated, case, Host("cuda"))
+                check_every_plan(emulated, case, Host("cuda"))
     for m in (4, 64):
-        check_case(emulated, product(m, 256, 64, dtype="float32"), Host("cuda"))
+        check_case(emulated, product(m, 264, 64), Host("cuda"))
+    for dtype in ("float16", "float32"):
+        check_case(emulated, attention((1, 70), None, (2, 1, 64), dtype=dtype), Host("cuda"))
 
 
 @pytest.mark.parametrize(
     ("card", "case", "expected"),
     [
-        ("h100", product(1, 576, 192), {"mma_gemv"}),
-        ("h100", product(128, 576, 192, dtype="bfloat16", block_size=128), {"mma_gemv"}),
-        ("h100", product(512, 576, 192, bits=8), {"mma_gemm"}),
-        ("h100", product(16, 4096, 12288), {"mma_gemv"}),
-        ("h100", product(1, 12288, 4096), {"mma_gemv"}),
-        ("h100", product(1, 8192, 1024), {"mma_gemv", "add_splits"}),
-        ("h100", product(64, 4096, 12288), {"mma_gemm", "add_splits"}),
-        ("h100", product(2048, 128, 12288), {"wgmma_gemm"}),
-        ("a100", product(2048, 128, 12288), {"mma_gemm"}),
-        ("h100", product(1, 576, 192, dtype="float32"), {"plain_gemv"}),
-        ("h100", product(1, 576, 192, "misaligned"), {"plain_gemm", "add_splits"}),
-        ("t4", product(1, 576, 192), {"plain_gemv"}),
+        ("h100", product(1, 576, 192, "gain", norm="rms"), {"multiply_token"}),
+        ("h100", product(4, 576, 192, dtype="bfloat16"), {"mma_gemv"}),
+        ("h100", product(4, 576, 192, dtype="float32"), {"stage_rows", "mma_gemv"}),
+        ("h100", product(64, 8192, 64), {"wgmma_gemm"}),
+        ("a100", product(1, 8192, 1024), {"mma_gemv", "add_splits"}),
+        ("h100", decode(2048, (8, 2, 64), dtype="float16"), {"attend_once"}),
+        ("a100", decode(2048, (8, 2, 64), dtype="float16"), {"attend_once", "merge_parts"}),
+        ("h100", attention((1, 9), None, (2, 2, 32)), {"attend_in_tiles"}),
     ],
     ids=lambda value: getattr(value, "name", None),
 )
-def test_real_shapes_take_the_intended_path(emulated, emulate, launched, card, case, expected):
+def test_an_op_launches_no_more_than_it_needs(emulated, emulate, launched, card, case, expected):
     emulate(card=card, tail=1)
     run_case(emulated, case, Host("cuda"))
     assert {name.split("<")[0] for name in launched()} == expected

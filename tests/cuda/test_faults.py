@@ -6,43 +6,84 @@ import sys
 
 import pytest
 
+from onnxq.diagnosis.attention.cases import attention
+from onnxq.diagnosis.cases import all_cases
 from onnxq.diagnosis.harness import Host, check_case
 from onnxq.errors import CheckFailed
 from tests.cuda import builds
-from tests.cuda.shapes import product, rounding
+from tests.cuda.plans import check_every_plan
+from tests.cuda.shapes import decode, product, rounding
 
 SYNCHRONIZATION = re.compile(
-    r"__sync(threads|warp)\(|ptx::(wait_for_\w+|commit_\w+|begin_wgmmas|publish_to_wgmma)\b.*;"
+    r"__sync(threads|warp)\(|ptx::(wait_for_|commit_|begin_|publish_|sync_|arrive)\w*\b.*[;,]"
 )
-# An mma or ldmatrix between the accesses makes the warp meet anyway, here and on today's cards. The
+# A warp-wide instruction between the accesses makes the warp meet anyway, here and on today's cards. The
 # barrier is there because PTX promises no ordering of memory across those instructions.
-FOLLOWS_A_WARP_WIDE_INSTRUCTION = "// the slice is free"
+FOLLOWS_A_WARP_WIDE_INSTRUCTION = "the lanes meet anyway"
 
-GEMMS = [("small-h100", product(257, 800, 32)), ("small-h100", product(128, 800, 256))]
+
+def first_of(op):
+    return next(case for case in all_cases() if case.op == op and case.shape > (1, 1))
+
+
+# A probe is a card, a case, and for a product how the plans to try begin.
+GEMMS = [
+    ("small-h100", product(128, 800, 256, "constant", bits=bits), "tensor-gemm") for bits in (4, 8)
+]
+HOPPER = [
+    ("small-h100", product(64, 1568, 400, "constant", "zeros"), "hopper-gemm 64 192 1 12 2"),
+    ("h100", product(64, 2048, 64, "constant", "zeros"), "hopper-gemm"),
+]
+ROWS = [("small-h100", product(1, 4096, 256, "constant", "residual", norm="layer"), "row-gemv")]
+ATTENTION = [
+    ("h100", decode(2500, (4, 1, 128), dtype="float16"), None),
+    ("small-h100", decode(700, (4, 1, 64), dtype="float16", cache="int8"), None),
+    ("h100", attention((1, 40), 150, (2, 1, 64), "tables", dtype="float16", causal=1), None),
+]
 # What runs the code of each file.
 PROBES = {
+    "attention_cache.cu": ATTENTION[2:],
+    "attention_decode.cu": ATTENTION[:2],
+    "attention_prefill.cu": ATTENTION[2:],
+    "attention_tiles.cuh": ATTENTION,
+    "attention_warp.cuh": ATTENTION,
+    "gather.cu": [("h100", first_of("QuantGather"), None)],
     "gemm_pipeline.cuh": GEMMS,
-    "general_matmul.cu": [("h100", product(m, 1000, 8)) for m in (1, 64)],
-    "matmul.cu": [("h100", product(1, 8192, 32))],
-    "rounding.cu": [("small-h100", rounding((130, 516), scope="token"))],
-    "tensor_gemv.cu": [("small-h100", product(8, 6400, 64))],
-    "wgmma_gemm.cu": GEMMS[1:],
+    "general_matmul.cu": [("h100", product(m, 1000, 8), None) for m in (1, 64)],
+    "greedy.cu": [("h100", first_of("Greedy"), None)],
+    "hopper_consumers.cuh": HOPPER,
+    "hopper_gemm.cu": HOPPER,
+    "hopper_producers.cuh": HOPPER,
+    "matmul.cu": [("h100", product(2, 8192, 32), None)],
+    "product.cuh": [("h100", product(2, 256, 32), None)],
+    "ring.cuh": HOPPER,
+    "rounding.cu": [("small-h100", rounding((130, 516), scope="token"), None)],
+    "row_gemv.cu": ROWS,
+    "staging.cu": [("h100", product(2, 256, 32, "constant", norm="rms"), None)],
+    "tensor_gemv.cu": [("small-h100", product(8, 6400, 64, "constant"), None)],
+    "threads.cuh": ROWS,
 }
 
 
 def synchronizing_lines():
-    for path in sorted(builds.KERNELS.glob("*.cu*")):
-        for number, line in enumerate(path.read_text().splitlines(), 1):
-            code = line.split("//")[0]
-            if SYNCHRONIZATION.search(code) and FOLLOWS_A_WARP_WIDE_INSTRUCTION not in line:
-                yield f"{path.name}:{number}"
+    """The text of each, by FILE:LINE."""
+    return {
+        f"{path.name}:{number}": line
+        for path in sorted(builds.KERNELS.glob("*.cu*"))
+        for number, line in enumerate(path.read_text().splitlines(), 1)
+        if SYNCHRONIZATION.search(line.split("//")[0])
+        and FOLLOWS_A_WARP_WIDE_INSTRUCTION not in line
+    }
 
 
 def run_probes(library, emulate, file):
     for order in ("forward", "reverse"):
-        for card, case in PROBES[file]:
+        for card, case, plans in PROBES[file]:
             emulate(card=card, order=order)
-            check_case(library, case, Host("cuda"))
+            if plans:
+                check_every_plan(library, case, Host("cuda"), starting=plans)
+            else:
+                check_case(library, case, Host("cuda"))
 
 
 @pytest.mark.parametrize("file", PROBES)
@@ -50,11 +91,28 @@ def test_the_probes_pass_with_nothing_omitted(emulated, emulate, file):
     run_probes(emulated, emulate, file)
 
 
-@pytest.mark.parametrize("line", list(synchronizing_lines()))
-def test_omitting_any_barrier_wait_or_fence_is_caught(emulated, emulate, line):
+@pytest.mark.parametrize("line", synchronizing_lines())
+def test_omitting_any_barrier_wait_arrival_or_fence_is_caught(emulated, emulate, line):
     emulate(omit=line)
     with pytest.raises(CheckFailed):
         run_probes(emulated, emulate, line.split(":")[0])
+
+
+@pytest.mark.parametrize(
+    ("file", "text", "symptom"),
+    [
+        ("ring.cuh", "arrive_if", "deadlock"),
+        ("hopper_producers.cuh", "wait_for_previous_kernel", "read before the previous kernel"),
+        ("hopper_gemm.cu", "wait_for_previous_kernel", "written before the previous kernel"),
+        ("product.cuh", "!product.constant_weight", "read before the previous kernel"),
+    ],
+)
+def test_a_fault_is_named(emulated, emulate, file, text, symptom):
+    lines = synchronizing_lines().items()
+    [line] = [place for place, code in lines if place.startswith(file) and text in code]
+    emulate(omit=line)
+    with pytest.raises(CheckFailed, match=symptom):
+        run_probes(emulated, emulate, file)
 
 
 @pytest.fixture(scope="module")
@@ -75,7 +133,7 @@ def run_sanitized(library, *options):
 
 
 def test_every_case_is_clean_under_address_sanitizer(sanitized_path):
-    status, output = run_sanitized(sanitized_path)
+    status, output = run_sanitized(sanitized_path, "--first-plan")
     assert status == 0, output[-4000:]
 
 
@@ -86,6 +144,7 @@ def test_every_case_is_clean_under_address_sanitizer(sanitized_path):
         ("gather.cu", "weight.k - column", "kRun", "Dequantize-", "wrote outside output"),
         ("gather.cu", "weight.aligned_runs", "true", "QuantGather", "misaligned address"),
         ("rounding.cu", "kWarps * sizeof", "4 * sizeof", "2x20011", "shared memory overrun"),
+        ("row_gemv.cu", "(filled, bytes)", "(filled, bytes + 16)", "-1-K=6688", "deadlock"),
     ],
 )
 def test_a_planted_memory_fault_is_caught(

@@ -1,5 +1,6 @@
 """`make gpu-check`, as far as it can be rehearsed without a GPU."""
 
+import json
 import os
 import subprocess
 import sys
@@ -29,16 +30,20 @@ def gpu_check(*arguments, **settings):
     )
 
 
-def test_the_rehearsal_needs_only_numpy_and_torch(emulated_path, tmp_path):
+def test_the_rehearsal_needs_no_onnx_package_and_writes_one_report(emulated_path, tmp_path):
     hide = f"import sys; sys.modules.update(dict.fromkeys({ABSENT}))"
     (tmp_path / "sitecustomize.py").write_text(hide)
-    done = gpu_check("--emulate", PYTHONPATH=str(tmp_path))
+    done = gpu_check("--emulate", "--json", tmp_path / "out.json", PYTHONPATH=str(tmp_path))
     assert done.returncode == 0, done.stdout + done.stderr
-    summary = done.stdout.split("== summary")[1]
-    assert "nothing ran on a GPU" in summary
-    assert summary.count("passed") == summary.count("skipped") == 2
-    assert "MatMulNBits was left out" in done.stdout
-    assert done.stdout.count("was left out") == 1
+    report = json.loads((tmp_path / "out.json").read_text())
+    assert "nothing ran on a GPU" in report["card"]
+    steps = report["steps"]
+    skipped = [title for title, step in steps.items() if step["verdict"].startswith("skipped")]
+    assert skipped == ["sanitizer", "sessions", "commands"]
+    assert all(len(row["plans"]) > 1 for row in steps["products"]["figures"]["microseconds"])
+    [step] = steps["step"]["figures"]["steps"]
+    assert set(step["sweep"]) == {"qkv", "out", "gate_up", "down", "head"}
+    assert step["step_error"] < 0.005
 
 
 def test_the_benchmark_agrees_with_every_rival(emulated_path):

@@ -1,4 +1,4 @@
-"""Tensors past 4 GB, in address space that is never touched: only a grid's last block runs."""
+"""Tensors past 4 GB, in address space that is never touched: only a grid's last cluster runs."""
 
 import mmap
 
@@ -25,7 +25,7 @@ def weight_with_last_row(n, k):
     return weight, (codes, scales)
 
 
-@pytest.mark.parametrize("card", ["h100", "a100", "t4"])
+@pytest.mark.parametrize("card", ["vast-h100", "a100", "t4"])
 @pytest.mark.parametrize(
     ("m", "n"), [(1, 2**28 + 3), (40, 2**28 + 3), (2**26 + 1, 68), (2**17 + 1, 2**16)]
 )

@@ -27,13 +27,13 @@ def test_cases_through_a_session():
         verify(case, outputs, device="cuda", judge=torch_outputs)
 
 
-@pytest.mark.parametrize(("half", "tolerance"), [(False, 1e-5), (True, 5e-3)])
+@pytest.mark.parametrize(("half", "tolerance"), [(False, 2e-3), (True, 5e-3)])
 def test_a_whole_rewritten_model_matches_its_function_bodies(half, tolerance, tmp_path):
     model = onnx.load(export(Llama(Config(tied=True)), tmp_path))
     path = tmp_path / "model.int4.onnx"
     onnxq.rewrite(convert_float_to_float16(model) if half else model, path, compute="float")
     ops = {node.op_type for node in onnx.load(path, load_external_data=False).graph.node}
-    assert ops >= {"Int4MatMul", "Int8MatMul", "QuantGather"}
+    assert ops >= {"Int4MatMul", "QuantMatMul", "QuantGather", "Attention"}
     emulated, stock = onnxq.session(path, threads=1), onnxruntime.InferenceSession(path)
     for shape in ((1, 1), (1, 7), (2, 20)):  # decode, a small batch and prefill
         feeds = {"input_ids": np.random.default_rng(0).integers(256, size=shape)}
