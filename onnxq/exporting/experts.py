@@ -4,6 +4,7 @@ Tokens are sorted by expert and split, and each expert multiplies its share by a
 So every expert is a plain MatMul, which a rewrite quantizes and calibrates like any other.
 """
 
+from collections.abc import Callable
 from functools import partial
 from typing import Any
 
@@ -16,9 +17,21 @@ from onnxq.exporting.placeholders import placeholder
 _PRODUCT = "MatMulByExpert"
 
 
-def is_stacked_experts(module: torch.nn.Module) -> bool:
+def is_stacked_experts(module: object) -> bool:
     """Whether it follows transformers' common interface for experts."""
     return all(hasattr(module, name) for name in ("has_gate", "has_bias", "is_transposed"))
+
+
+def matrix_name(parameter: str, expert: int) -> str:
+    module, _, projection = parameter.rpartition(".")
+    return f"{module}.{expert}.{projection}.weight"
+
+
+def feed_forward(experts: Any, project: Callable[..., Any], x: torch.Tensor) -> torch.Tensor:
+    """`project` multiplies by the parameter that it is given the name of."""
+    if experts.has_gate:
+        return project("down_proj", experts._apply_gate(project("gate_up_proj", x)))
+    return project("down_proj", experts.act_fn(project("up_proj", x)))
 
 
 def routed(
@@ -28,7 +41,7 @@ def routed(
     owners, order = torch.sort(top_k_index.flatten())
     counts = (owners[:, None] == torch.arange(len(experts.down_proj))).sum(0)
 
-    def project(x: torch.Tensor, name: str) -> torch.Tensor:
+    def project(name: str, x: torch.Tensor) -> torch.Tensor:
         weights = getattr(experts, name)
         shape = (x.shape[0], weights.shape[2 if experts.is_transposed else 1])
         by_rows = int(not experts.is_transposed)
@@ -36,11 +49,7 @@ def routed(
         return y + getattr(experts, f"{name}_bias")[owners] if experts.has_bias else y
 
     x = hidden_states.index_select(0, torch.div(order, chosen, rounding_mode="floor"))
-    if experts.has_gate:
-        x = experts._apply_gate(project(x, "gate_up_proj"))
-    else:
-        x = experts.act_fn(project(x, "up_proj"))
-    y = project(x, "down_proj")
+    y = feed_forward(experts, project, x)
     if getattr(experts, "has_post_expert_norm", False):
         y = experts._apply_post_expert_norm(y, owners)
     by_token = y.index_select(0, torch.argsort(order)).unflatten(0, top_k_index.shape)
@@ -58,12 +67,12 @@ def _expand_product(node: ir.Node) -> list[ir.Node]:
         values = tensor.numpy()[expert]
         return ir.Tensor(np.ascontiguousarray(values.T if by_rows else values))
 
-    module, _, projection = str(stacked.name).rpartition(".")
+    projection = str(stacked.name).rpartition(".")[2]
     scope = str(node.name).rpartition("/")[0]
     split = ir.node("Split", [x, counts], num_outputs=count, name=f"{scope}/{projection}/Split")
     products = []
     for expert, share in enumerate(split.outputs):
-        name = f"{module}.{expert}.{projection}.weight"
+        name = matrix_name(str(stacked.name), expert)
         values = ir.LazyTensor(partial(matrix, expert), tensor.dtype, shape, name=name)
         weight = ir.val(name, tensor.dtype, shape, const_value=values)
         node.graph.register_initializer(weight)

@@ -6,7 +6,7 @@ only while it runs.
 """
 
 import tempfile
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from functools import partial
@@ -24,6 +24,7 @@ from transformers.core_model_loading import WeightRenaming, rename_source_key
 from transformers.pytorch_utils import Conv1D
 
 from onnxq.errors import InputError
+from onnxq.exporting import experts, packed_experts
 from onnxq.exporting import source as sources
 from onnxq.exporting.checkpoints import SETTINGS_KEYS, Checkpoint, OrderedWeight
 from onnxq.rewriter import rewrite_ready
@@ -37,7 +38,7 @@ _UNUSED_SCALES = ("input_scale", "output_scale", "k_scale", "v_scale", "q_scale"
 class PackedModel:
     model: torch.nn.Module
     format: str
-    weights: dict[str, ReadyWeight]  # by the name of the parameter that stands for each
+    weights: dict[str, ReadyWeight]  # by the name of the initializer that stands for each
 
 
 def load_packed(
@@ -52,7 +53,15 @@ def load_packed(
     tensors, weights, biases = dict(checkpoint.floats), {}, {}
     transforms = get_model_conversion_mapping(skeleton)
     renamings = [each for each in transforms if isinstance(each, WeightRenaming)]
+    expert_layers = {}
     for layer in checkpoint.layers:
+        if place := packed_experts.find_place(skeleton, layer, transforms):
+            expert_layers[place] = layer
+            count, rows, columns = skeleton.get_parameter(place.parameter).shape
+            tensors[place.parameter] = _placeholder(rows, columns, dtype).expand(count, -1, -1)
+            if (bias := tensors.pop(f"{layer}.bias", None)) is not None and bias.any():
+                raise InputError(f"unsupported architecture: {layer} is an expert with a bias")
+            continue
         name, module = _find_linear(skeleton, layer, renamings)
         rows, columns = module.weight.shape
         n, k = (columns, rows) if isinstance(module, Conv1D) else (rows, columns)
@@ -61,13 +70,16 @@ def load_packed(
         # AutoGPTQ stores a bias even where the architecture has none.
         if module.bias is None and (bias := tensors.pop(f"{layer}.bias", None)) is not None:
             biases[name] = bias
+    hollow = [*weights, *{place.parameter for place in expert_layers}]
+    for name, read in packed_experts.matrices(skeleton, checkpoint, expert_layers):
+        weights[name] = _ready(read)
     checkpoint.warn_if_off_centre()
 
     model, unused = sources.load_model(cls, source, config, dtype, tensors)
     for name, bias in biases.items():
         if bias.any():
             model.get_submodule(name).bias = torch.nn.Parameter(bias.to(dtype))
-    _check_loaded(model, weights, unused)
+    _check_loaded(model, hollow, unused)
     return PackedModel(model, checkpoint.format.name, weights)
 
 
@@ -91,7 +103,7 @@ def _find_linear(
     )
 
 
-def _ready(read: partial[OrderedWeight]) -> ReadyWeight:
+def _ready(read: Callable[[], OrderedWeight]) -> ReadyWeight:
     stored = read()  # read once now, so that a broken weight is refused before the long trace
     weight = stored.weight
     return ReadyWeight(4, weight.block_size, weight.symmetric, lambda: read().weight, stored.order)
@@ -102,7 +114,7 @@ def _placeholder(rows: int, columns: int, dtype: torch.dtype) -> torch.Tensor:
     return (torch.linspace(-1, 1, rows) / columns).to(dtype)[:, None].expand(rows, columns)
 
 
-def _check_loaded(model: Any, weights: dict[str, ReadyWeight], unused: list[str]) -> None:
+def _check_loaded(model: Any, hollow: list[str], unused: list[str]) -> None:
     """torch and the export would both go without these, so the check could not notice."""
     for name in unused:
         if "scale" in name.rpartition(".")[2] and not name.endswith(_UNUSED_SCALES):
@@ -110,7 +122,7 @@ def _check_loaded(model: Any, weights: dict[str, ReadyWeight], unused: list[str]
     owners: dict[int, list[str]] = {}
     for name, parameter in model.named_parameters(remove_duplicate=False):
         owners.setdefault(id(parameter), []).append(name)
-    for name in weights:
+    for name in hollow:
         parameter = model.get_parameter(name)
         if len(owners[id(parameter)]) > 1 or 0 not in parameter.stride():
             raise InputError(
@@ -175,17 +187,29 @@ def with_float_compute(path: Path, compute: str) -> Iterator[Path]:
     twin.unlink()
 
 
-def _dequantized_linear(module: Any, ready: ReadyWeight, x: torch.Tensor) -> torch.Tensor:
+def _product(ready: ReadyWeight, bias: torch.Tensor | None, x: torch.Tensor) -> torch.Tensor:
     weight = torch.from_numpy(ready.load().dequantize()).to(x.dtype)
-    return functional.linear(x if ready.order is None else x[..., ready.order], weight, module.bias)
+    return functional.linear(x if ready.order is None else x[..., ready.order], weight, bias)
 
 
 @contextmanager
 def dequantizing(packed: PackedModel) -> Iterator[None]:
     """Make the torch model compute with the checkpoint's weights."""
+
+    def by_expert(module: str, expert: int, projection: str, x: torch.Tensor) -> torch.Tensor:
+        name = f"{module}.{projection}"
+        if ready := packed.weights.get(experts.matrix_name(name, expert)):
+            return _product(ready, None, x)
+        return functional.linear(x, packed.model.get_parameter(name)[expert])
+
     with ExitStack() as undo:
-        for name, ready in packed.weights.items():
-            module = packed.model.get_submodule(name.removesuffix(".weight"))
-            forward = partial(_dequantized_linear, module, ready)
+        for name, module in packed.model.named_modules():
+            own = [f"{name}.{part}" for part, _ in module.named_parameters(recurse=False)]
+            if ready := packed.weights.get(f"{name}.weight"):
+                forward = partial(_product, ready, module.bias)
+            elif any(experts.matrix_name(each, 0) in packed.weights for each in own):
+                forward = partial(packed_experts.one_at_a_time, module, partial(by_expert, name))
+            else:
+                continue
             undo.enter_context(patch.object(module, "forward", forward))
         yield

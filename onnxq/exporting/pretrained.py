@@ -12,7 +12,7 @@ import torch
 from onnxq.exporting.quiet import first_line
 from onnxq.exporting.state import KEY, VALUE, Tensors, TracedCache, part_of
 from onnxq.exporting.subject import Subject, Trial, to_numpy
-from onnxq.exporting.substitutes import substituted, traceable_recurrences
+from onnxq.exporting.substitutes import substituted
 from onnxq.exporting.support import check_layers, check_rehearsal, refuse
 from onnxq.running.decoder import Decoder
 
@@ -136,7 +136,7 @@ def cached_subject(model: Any) -> Subject:
 def _example_state(model: Any, argument: str) -> Tensors:
     cache, inputs = TracedCache({}), {"input_ids": _random_ids(model, _BATCH, _PAST)}
     try:
-        with traceable_recurrences(model):
+        with substituted(model, lambda: None, fused=False):
             _run(model, inputs | {"use_cache": True, argument: cache})
         tensors = cache.tensors()
         growing = [tensors[name] for name in tensors if part_of(name) in (KEY, VALUE)]

@@ -124,27 +124,20 @@ def _attention_implementation(model: Any, name: str) -> Iterator[None]:
 
 
 @contextmanager
-def traceable_recurrences(model: Any) -> Iterator[None]:
+def substituted(model: Any, rehearse: Callable[[], Any], *, fused: bool) -> Iterator[None]:
+    """Prepare `model` for tracing. Unless `fused`, it traces to basic operators only."""
     with ExitStack() as undo:
         for home in support.homes(model):
             for name, stand_in in recurrences.STAND_INS.items():
                 if hasattr(home, name):
                     undo.enter_context(patch.object(home, name, stand_in))
-        yield
-
-
-@contextmanager
-def substituted(model: Any, rehearse: Callable[[], Any], *, fused: bool) -> Iterator[None]:
-    """Prepare `model` for tracing. Unless `fused`, it traces to basic operators only."""
-    with ExitStack() as undo:
+        for module in filter(experts.is_stacked_experts, model.modules()):
+            undo.enter_context(patch.object(module, "forward", partial(experts.routed, module)))
         home = sys.modules[type(model).__module__]
-        undo.enter_context(traceable_recurrences(model))
         if fused and hasattr(home, _ROPE) and _has_plain_rope(home, rehearse):
             undo.enter_context(patch.object(home, _ROPE, _rope))
         for module in model.modules():
-            if experts.is_stacked_experts(module):
-                undo.enter_context(patch.object(module, "forward", partial(experts.routed, module)))
-            elif isinstance(module, Conv1D):
+            if isinstance(module, Conv1D):
                 undo.enter_context(patch.object(module, "forward", partial(_conv1d, module)))
             elif fused and (epsilon := _rms_epsilon(module)) is not None:
                 forward = partial(_rms_norm, module, epsilon)

@@ -7,9 +7,10 @@ from typing import NamedTuple
 
 import numpy as np
 import torch
+import transformers
 
 import onnxq
-from tests.hub_models import VOCABULARY, save_tiny_model
+from tests.hub_models import FAMILIES, VOCABULARY, randomize, save_tiny_model
 
 
 class Exported(NamedTuple):
@@ -35,6 +36,14 @@ def _exported(family, dtype, cache):
     model = save_tiny_model(folder / "source", family, num_hidden_layers=layers)
     result = onnxq.export(folder / "source", folder / "onnx", dtype=dtype, cache=cache)
     return Exported(folder / "source", model, result)
+
+
+def tiny_decoder(model_type, **settings):
+    """Any family, in the tiny Llama's sizes, with one block unless `settings` say otherwise."""
+    sizes = FAMILIES["llama"][2] | {"num_hidden_layers": 1, "head_dim": 16}
+    config = transformers.AutoConfig.for_model(model_type, **sizes | settings)
+    torch.manual_seed(0)
+    return randomize(transformers.AutoModelForCausalLM.from_config(config))
 
 
 def assert_close(actual, expected, dtype, tolerance=None):

@@ -69,7 +69,7 @@ def test_steps_and_greedy_text_equal_transformers(family):
 
 
 @pytest.mark.filterwarnings("ignore:.*stayed uncalibrated")
-@pytest.mark.parametrize("family", ["lfm2", "qwen3_5_text", "mamba", "qwen3_moe"])
+@pytest.mark.parametrize("family", SETTINGS)
 def test_they_rewrite_calibrate_and_compare(family, tmp_path, texts):
     path, _ = exported(family)
     (tmp_path / "a.txt").write_text(prose(120) + "a\n")

@@ -1,3 +1,4 @@
+import itertools
 import weakref
 
 import numpy as np
@@ -12,7 +13,7 @@ import onnxq
 from onnxq import InputError, layouts
 from onnxq.quant import QuantizedWeight
 from tests.exporting.checkpoints.build import CONFIGS, random_weight, save, save_checkpoint
-from tests.exporting.helpers import assert_same_logits
+from tests.exporting.helpers import assert_same_logits, tiny_decoder
 from tests.hub_models import VOCABULARY, randomize
 
 PRODUCTS = {"onnxq": "Int4MatMul", "ort": "MatMulNBits", "qdq": "DequantizeLinear"}
@@ -113,3 +114,37 @@ def test_settings_under_text_config_and_names_that_transformers_changes(tmp_path
     result = onnxq.export(tmp_path / "in", tmp_path / "out")
     assert result["checkpoint"]["weights"] == 1
     assert_same_logits(onnxq.session(result["output"]), model, "float32")
+
+
+def save_mixtral(folder, quantized_experts):
+    """With GPTQ experts in activation order. Returns the model that it stands for."""
+    tiny_decoder("mixtral", num_local_experts=4).save_pretrained(folder)
+    tensors = safetensors.torch.load_file(folder / "model.safetensors")
+    packed = dict(tensors)
+    for expert, part in itertools.product(quantized_experts, ("w1", "w2", "w3")):
+        layer = f"model.layers.0.block_sparse_moe.experts.{expert}.{part}"
+        weight, groups, values = random_weight(
+            *packed.pop(f"{layer}.weight").shape, seed=expert, act_order=True
+        )
+        factor = int(part[1])  # gate and up share their groups, but must differ
+        tensors[f"{layer}.weight"] = torch.from_numpy(values * 2.0**-factor)
+        parts = layouts.pack_gptq(*weight._replace(scales=weight.scales * 2.0**-factor))
+        packed |= {f"{layer}.{name}": x for name, x in (parts | {"g_idx": groups}).items()}
+    safetensors.torch.save_file(tensors, folder / "model.safetensors")
+    model = transformers.AutoModelForCausalLM.from_pretrained(folder)
+    config = model.config.to_dict() | {"quantization_config": CONFIGS["gptq"]}
+    save(folder / "packed", packed, config)
+    return model
+
+
+def test_quantized_experts_are_carried_over(tmp_path):
+    model = save_mixtral(tmp_path, range(4))
+    result = onnxq.export(tmp_path / "packed", tmp_path / "out")
+    assert result["checkpoint"]["weights"] == 8
+    assert_same_logits(onnxq.session(result["output"]), model, "float32")
+
+
+def test_experts_that_are_only_partly_quantized_are_refused(tmp_path):
+    save_mixtral(tmp_path, range(3))
+    with pytest.raises(InputError, match="does not quantize expert 3"):
+        onnxq.export(tmp_path / "packed", tmp_path / "out")
