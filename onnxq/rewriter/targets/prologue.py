@@ -23,7 +23,10 @@ def apply_prologue(b: Builder, x: Tensor, dtype: np.dtype, prologue: Prologue) -
         x = b.op("Sub", x, b.reduce_last("ReduceMean", x))
     if prologue.norm:
         mean_square = b.reduce_last("ReduceMean", b.op("Pow", x, 2.0))
-        x = b.op("Div", x, b.op("Sqrt", b.op("Add", mean_square, prologue.epsilon)))
+        root = b.op("Sqrt", b.op("Add", mean_square, prologue.epsilon))
+        # The optimizer would take the Cast in too, and make a node of mixed types that it refuses.
+        hides = prologue.norm == "layer" and dtype != np.float32
+        x = b.op("Mul", x, b.op("Reciprocal", root)) if hides else b.op("Div", x, root)
     if prologue.gain:
         x = b.op("Mul", x, prologue.gain)
     if prologue.shift:

@@ -15,7 +15,7 @@ from onnxq.rewriter.plan.attention.data import (
     Unproved,
 )
 from onnxq.rewriter.plan.attention.masks import Masks
-from onnxq.rewriter.plan.attention.moves import value_readers
+from onnxq.rewriter.plan.attention.moves import is_dead_end, value_readers
 from onnxq.rewriter.plan.attention.probes import Bench
 from onnxq.rewriter.plan.attention.reading import read_attention
 from onnxq.rewriter.settings import Settings
@@ -109,7 +109,8 @@ def _ends_here(bench: Bench, present: Tensor, fused: FusedAttention) -> bool:
         node = pending.pop()
         if node not in seen:
             seen.add(node)
-            if node in bench.products or any(tensor.is_output for tensor in node.outputs):
+            is_returned = any(tensor.is_output for tensor in node.outputs)
+            if is_returned or is_dead_end(node) or node in bench.products:
                 return False
             pending += [reader for tensor in node.outputs for reader in tensor.outputs]
     return True

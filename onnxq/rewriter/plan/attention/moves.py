@@ -97,6 +97,11 @@ def _reads_values(node: Node, tensor: Tensor) -> bool:
     return not reads_only_shape(node) and not is_type_only
 
 
+def is_dead_end(node: Node) -> bool:
+    """A rewrite keeps such a node, and with it all that it reads."""
+    return not any(tensor.outputs for tensor in node.outputs)
+
+
 def moves_after(bench: Bench, tensor: Tensor) -> Iterator[Tensor]:
     """A tensor, and what it is moved to for as long as nothing else needs it."""
     yield tensor

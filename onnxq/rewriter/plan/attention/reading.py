@@ -10,6 +10,7 @@ from onnxq.rewriter.plan.attention.arms import KEY, QUERY, VALUE, Arm, Arms, fin
 from onnxq.rewriter.plan.attention.cores import Core, read_core
 from onnxq.rewriter.plan.attention.data import Feed, FusedAttention, Slot, Unproved
 from onnxq.rewriter.plan.attention.masks import Masks
+from onnxq.rewriter.plan.attention.moves import is_dead_end
 from onnxq.rewriter.plan.attention.probes import Bench, Probe
 from onnxq.rewriter.targets.attention import OPSET, AttentionForm
 from onnxq.rewriter.targets.attention.form import LARGEST_HEAD
@@ -172,6 +173,11 @@ def _cached_heads(arms: Arms, arm: Arm) -> int:
     return len(arm.stack(probe.noise(arm.end), probe)) // arms.context.rows(probe)[0]
 
 
+def _outlasts(bench: Bench, node: Node) -> bool:
+    """Whether a node does more than work out a shape for another."""
+    return is_dead_end(node) or any(tensor in bench.data for tensor in node.outputs)
+
+
 def _check_replaceable(bench: Bench, fused: FusedAttention, nodes: list[Node]) -> None:
     """The old nodes must be left unread, and the op must not need its own results."""
     results = [node.outputs[index] for node, index in fused.results]
@@ -185,7 +191,7 @@ def _check_replaceable(bench: Bench, fused: FusedAttention, nodes: list[Node]) -
     while pending:
         tensor = pending.pop()
         readers = [node for node in tensor.outputs if node not in seen]
-        if tensor.is_output or any(t in bench.data for node in readers for t in node.outputs):
+        if tensor.is_output or any(_outlasts(bench, node) for node in readers):
             raise Unproved(f"'{tensor.name}' inside it is read elsewhere")
         seen.update(readers)
         pending += [output for node in readers for output in node.outputs]
