@@ -115,7 +115,7 @@ def _names(sites: Sequence[Entry]) -> list[str]:
 
 
 def _sizes(sites: Sequence[Entry], total: int) -> list[tuple[str, ...]]:
-    rows = []
+    rows: list[tuple[str, ...]] = []
     for name in _names(sites):
         stored = [site for site in sites if site["site"] == name and site["bytes"]]
         size = sum(site["bytes"] for site in stored)

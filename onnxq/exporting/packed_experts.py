@@ -5,7 +5,6 @@ from collections.abc import Callable, Iterator, Mapping
 from functools import partial
 from typing import Any, NamedTuple
 
-import numpy as np
 import torch
 from transformers.core_model_loading import WeightConverter, WeightRenaming, rename_source_key
 
@@ -60,12 +59,10 @@ def matrices(
 
 def _joined(checkpoint: Checkpoint, layers: list[str], n: int, k: int) -> OrderedWeight:
     parts = [checkpoint.read(layer, n, k) for layer in layers]
-    first = parts[0]
-    for part in parts[1:]:
-        is_alike = part.weight.block_size == first.weight.block_size
-        if not is_alike or not np.array_equal(part.order, first.order):
-            raise InputError(f"{' and '.join(layers)} differ in their groups, but are one product")
-    return OrderedWeight(stack_rows([part.weight for part in parts]), first.order)
+    groupings = {(p.weight.block_size, p.order is not None and p.order.tobytes()) for p in parts}
+    if len(groupings) > 1:
+        raise InputError(f"{' and '.join(layers)} differ in their groups, but are one product")
+    return OrderedWeight(stack_rows([part.weight for part in parts]), parts[0].order)
 
 
 def one_at_a_time(

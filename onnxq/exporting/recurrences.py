@@ -53,7 +53,7 @@ def expand_scan(node: ir.Node) -> list[ir.Node]:
         for index, (value, whole) in enumerate(zip(inner, outer, strict=True)):
             assert whole is not None and whole.shape is not None
             value.dtype, value.shape = ir.DataType.FLOAT, ir.Shape(whole.shape[min(index, 1) :])
-    attributes = {"body": body, "num_scan_inputs": len(node.inputs) - 1}
+    attributes: dict[str, Any] = {"body": body, "num_scan_inputs": len(node.inputs) - 1}
     return [ir.node("Scan", node.inputs, attributes, num_outputs=2, name=node.name)]
 
 

@@ -29,6 +29,9 @@ def check_config(config: Any) -> None:
     """What shows before any weight is downloaded."""
     if getattr(config, "is_encoder_decoder", False):
         refuse(config, "it is an encoder-decoder")
+    for kind in _layer_types(config):
+        if "indexed" in kind or "compressed" in kind:
+            refuse(config, f"its {kind} layers pick or merge the tokens that they attend to")
     if "dynamic" in _rope_types(config.get_text_config()):
         refuse(
             config,
@@ -36,6 +39,10 @@ def check_config(config: Any) -> None:
             "Set the RoPE type to 'default' in its config.json, which changes nothing "
             "within max_position_embeddings tokens",
         )
+
+
+def _layer_types(config: Any) -> set[str]:
+    return set(getattr(config.get_text_config(), "layer_types", None) or ())
 
 
 def _rope_types(config: Any) -> Iterator[str]:
@@ -57,9 +64,8 @@ def homes(model: torch.nn.Module) -> list[Any]:
 
 
 def check_layers(model: Any) -> None:
-    kinds = set(getattr(model.config.get_text_config(), "layer_types", None) or ())
     has_known_scan = any(hasattr(home, name) for home in homes(model) for name in SCANS)
-    if (scanned := kinds & _LAYER_TYPES_WITH_A_SCAN) and not has_known_scan:
+    if (scanned := _layer_types(model.config) & _LAYER_TYPES_WITH_A_SCAN) and not has_known_scan:
         reason = f"its {min(scanned)} layers are neither Mamba, Mamba-2 nor a gated delta rule"
         refuse(model.config, reason)
     for name, module in model.named_modules():

@@ -47,6 +47,7 @@ def edit_config(source, **changes):
         ({"architectures": ["UnheardOfModel"]}, "unsupported architecture 'UnheardOfModel'"),
         ({"model_type": "t5", "is_encoder_decoder": True}, "encoder-decoder"),
         ({"architectures": ["Wav2Vec2Model"]}, "reads input_values"),
+        ({"model_type": "deepseek_v32", "num_key_value_heads": 4}, "indexed_attention layers"),
         ({"model_type": None}, "no model_type"),
         ({"num_hidden_layers": 3}, "lacks 9 of its weights"),
         ({"intermediate_size": 96}, "the config says"),

@@ -40,7 +40,8 @@ class Format:
 def recognise(source: str, config: Settings) -> Format | None:
     """The format of the checkpoint with this config.json, or None for a float model."""
     places = [place for place in (config, config.get("text_config")) if isinstance(place, dict)]
-    settings = next((place[key] for place in places for key in SETTINGS_KEYS if place.get(key)), {})
+    given = (place[key] for place in places for key in SETTINGS_KEYS if place.get(key))
+    settings: Settings = next(given, {})
     for name, method in _SIDE_FILES.items():
         if not settings and (side := companion_json(source, name)):
             settings = {"quant_method": method} | side
