@@ -79,20 +79,22 @@ class Evaluator:
     def _infer(
         self, node: Node, inputs: Sequence[Type | None], shaping: dict[int, np.ndarray]
     ) -> list[Type | None]:
-        types, data = {}, {}
+        graph = helper.make_graph([_renamed(node)], "probe", [], [])
         for index, given in enumerate(inputs):
-            if given:
-                element = helper.np_dtype_to_tensor_dtype(given.dtype)
-                types[f"in{index}"] = helper.make_tensor_type_proto(element, given.shape)
             if given and index in shaping:
-                data[f"in{index}"] = numpy_helper.from_array(shaping[index].astype(given.dtype))
-        proto, schema = _renamed(node), schema_of(node.op, self._opset)
-        assert schema is not None
+                values = shaping[index].astype(given.dtype)
+                graph.initializer.append(numpy_helper.from_array(values, f"in{index}"))
+            elif given:
+                element = helper.np_dtype_to_tensor_dtype(given.dtype)
+                graph.input.append(helper.make_tensor_value_info(f"in{index}", element, given.shape))
+        # As a whole model, since some ops have no inference but that of their function's body.
+        model = helper.make_model(graph, opset_imports=[helper.make_opsetid("", self._opset)])
         try:
-            inferred = onnx.shape_inference.infer_node_outputs(schema, proto, types, data)
+            found = onnx.shape_inference.infer_shapes(model).graph.value_info
         except (onnx.shape_inference.InferenceError, onnx.checker.ValidationError, ValueError):
-            inferred = {}
-        return [_known(inferred[name]) if name in inferred else None for name in proto.output]
+            return [None] * len(node.outputs)
+        types = {info.name: _known(info.type) for info in found}
+        return [types.get(name) for name in graph.node[0].output]
 
     def _run(self, node: Node, inputs: Sequence[np.ndarray | None]) -> list[np.ndarray]:
         from onnx.reference import ReferenceEvaluator  # slow to import
