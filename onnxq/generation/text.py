@@ -23,7 +23,7 @@ class TextStream:
         emit: Callable[[str], object] | None,
     ) -> None:
         self._tokenizer, self._stops, self._emit = tokenizer, stops, emit
-        self._stream = DecodeStream(list(before[-_CONTEXT_TOKENS:]), skip_special_tokens=True)
+        self._stream = self._stream_after(before)
         self._undecoded: list[int] = []
         self._held = ""
         self._pieces: list[str] = []
@@ -35,7 +35,7 @@ class TextStream:
             piece = self._stream.step(self._tokenizer, token)
         except Exception:  # a stray byte changed how the bytes before it read; they are out already
             piece = self._tokenizer.decode(self._undecoded)
-            self._stream = DecodeStream([token], skip_special_tokens=True)
+            self._stream = self._stream_after([token])
         if piece:
             self._undecoded.clear()
             self._take(piece)
@@ -46,6 +46,13 @@ class TextStream:
             self._take(self._tokenizer.decode(self._undecoded))
         self._release(len(self._held))
         return "".join(self._pieces)
+
+    def _stream_after(self, before: Sequence[int]) -> DecodeStream:
+        context = list(before[-_CONTEXT_TOKENS:])
+        # DecodeStream would take these for an unfinished character, and give their text again.
+        if self._tokenizer.decode(context).endswith("\ufffd"):
+            context = []
+        return DecodeStream(context, skip_special_tokens=True)
 
     def _take(self, piece: str) -> None:
         held = self._held = self._held + piece

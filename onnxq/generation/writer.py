@@ -4,8 +4,7 @@ import os
 import time
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
-from functools import cached_property, partial
-from itertools import islice
+from functools import cached_property
 from typing import Any
 
 import numpy as np
@@ -38,17 +37,12 @@ class Writer:
         threads: int | None,
         cache: str,
     ) -> None:
+        self._model, self._provider, self._threads = model, provider, threads
+        file = str(find_model_file(model)) if isinstance(model, str | os.PathLike) else None
         if runtime.is_session(model):
             if threads is not None:
                 raise InputError("a session has its threads already; leave out `threads`")
             file, self._provider = runtime.file_of(model), runtime.device_of(model).kind
-            self._open = partial(loop_on, model)
-        else:
-            is_path = isinstance(model, str | os.PathLike)
-            file, self._provider = str(find_model_file(model)) if is_path else None, provider
-            self._open = lambda cache: open_loop(
-                load(model), provider, threads=threads, cache=cache
-            )
         places = [place for place in (tokenizer, file) if place is not None]
         if not places:
             raise InputError("a model in memory needs a tokenizer: name its file, folder or hub id")
@@ -63,7 +57,11 @@ class Writer:
     @cached_property
     def loop(self) -> Loop:
         """Opened when first needed, so that a bad prompt is refused without that wait."""
-        loop = self._open(cache=self._cache)
+        if runtime.is_session(self._model):
+            loop = loop_on(self._model, self._cache)
+        else:
+            model = load(self._model)
+            loop = open_loop(model, self._provider, threads=self._threads, cache=self._cache)
         if not loop.inputs.state:
             warn("the model has no KV cache, so each token rereads the whole text")
         return loop
@@ -76,7 +74,7 @@ class Writer:
     def write(self, messages: Sequence[Message], request: Request) -> dict[str, Any]:
         """The reply to `messages`. Without a template, it continues their joined contents."""
         ids = self._encode(messages)
-        limit = min(request.max_new_tokens, self._room_after(len(ids)))
+        limit = self._token_limit(len(ids), request.max_new_tokens)
         ends = self._files.end_tokens(self._tokenizer)
         before = ids if self.template is None else []  # a reply is a text of its own
         text = TextStream(self._tokenizer, before, request.stops, request.on_text)
@@ -84,12 +82,13 @@ class Writer:
         started = time.perf_counter()
         reused = self.loop.begin(ids, room=min(limit - 1, _ROOM))
         new, times = [], []
-        for token in islice(self._tokens(request), limit):
+        for token in self._tokens(request):
             times.append(time.perf_counter() - started)
             new.append(token)
-            if token not in ends:
-                text.add(token)
-            if token in ends or text.stopped:
+            if token in ends:
+                break
+            text.add(token)
+            if text.stopped or len(new) == limit:
                 break
         whole = text.finish()
 
@@ -130,12 +129,12 @@ class Writer:
             raise InputError(f"the model knows {known} tokens; the tokenizer has more")
         return ids
 
-    def _room_after(self, prompt: int) -> float:
+    def _token_limit(self, prompt: int, wanted: int) -> int:
         limits = (self.loop.longest, self._files.context_length())
-        context = min(filter(None, limits), default=np.inf)
+        context = min(filter(None, limits), default=prompt + wanted)
         if prompt > context:
             raise InputError(f"the prompt has {prompt} tokens, and the model takes {context}")
-        return context - prompt + 1  # the last token is never fed back
+        return min(wanted, context - prompt + 1)  # the last token is never fed back
 
     def _tokens(self, request: Request) -> Iterator[int]:
         sampling, rng = request.sampling, np.random.default_rng(request.seed)

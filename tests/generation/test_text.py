@@ -53,6 +53,13 @@ def test_any_tokens_and_stops_give_the_whole_text_cut_at_the_first_stop():
         assert "".join(streamed(tokenizer, ids, stops=[stop])) == whole.partition(stop)[0]
 
 
+@pytest.mark.parametrize("before", ["a", "你🙂🙂🙂", "broken \ufffd", "<|end|>"])
+def test_no_part_of_the_prompt_is_streamed(before):
+    tokenizer = tiny_tokenizer().backend_tokenizer
+    earlier, ids = (tokenizer.encode(text).ids for text in (before, "é x"))
+    assert streamed(tokenizer, ids, earlier) == list("é x")
+
+
 def test_a_stray_byte_loses_no_text():
     euro, stray = list("€".encode()), 0xFF
     assert (

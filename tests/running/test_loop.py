@@ -1,5 +1,7 @@
 """The loop's steps against one run of the unedited graph."""
 
+import copy
+
 import numpy as np
 import onnx
 import onnxruntime
@@ -110,11 +112,11 @@ def test_logits_that_are_not_finite_give_no_token():
     [
         ("logits = MatMul(normed, head)", {"mixed1", "x1"}),
         ("y = MatMul(normed, head) z = Tanh(y) logits = Add(z, zero)", {"mixed1", "x1"}),
-        ("sums = CumSum(normed, one) logits = MatMul(sums, head)", {"logits.onnxq.every_token"}),
+        ("sums = CumSum(normed, one) logits = MatMul(sums, head)", {"sums"}),
         ("y = MatMul(normed, head) logits = CumSum(y, one)", {"logits.onnxq.every_token"}),
         (
             "mean = CumSum(x2, one) y = Add(normed, mean) logits = MatMul(y, head)",
-            {"logits.onnxq.every_token"},
+            {"y"},
         ),
     ],
 )
@@ -161,3 +163,36 @@ def test_a_count_of_logits_to_keep_is_fed(shape):
     count = onnx.helper.make_tensor_value_info("num_logits_to_keep", onnx.TensorProto.INT64, shape)
     model.graph.input.append(count)
     assert_follows(opened(model), model, 15)
+
+
+def test_a_cache_that_would_slide_keeps_every_token():
+    model = decoder("genai")
+    nodes = [node for node in model.graph.node if node.op_type == "GroupQueryAttention"]
+    for node in nodes:
+        node.attribute.append(onnx.helper.make_attribute("local_window_size", 9))
+    plain = copy.deepcopy(model)
+    for node in nodes:
+        node.attribute.append(onnx.helper.make_attribute("sliding_window_cache", 1))
+    assert_follows(opened(model), plain, 15)
+
+
+def test_nodes_may_come_in_any_order():
+    model = decoder("ours")
+    shuffled = copy.deepcopy(model)
+    shuffled.graph.node.reverse()
+    assert_follows(opened(shuffled), model, 15)
+
+
+def test_a_graph_that_is_one_branching_node():
+    """As optimum merges two decoders: each branch has its own outputs of the graph's names."""
+    model = decoder("tables")
+    merged, branch = copy.deepcopy(model), copy.deepcopy(model.graph)
+    del branch.input[:], branch.initializer[:], merged.graph.node[:]
+    outputs = [value.name for value in branch.output]
+    node = onnx.helper.make_node(
+        "If", ["use_cache_branch"], outputs, then_branch=branch, else_branch=branch
+    )
+    merged.graph.node.append(node)
+    switch = onnx.helper.make_tensor_value_info("use_cache_branch", onnx.TensorProto.BOOL, [1])
+    merged.graph.input.append(switch)
+    assert_follows(opened(merged), model, 15)

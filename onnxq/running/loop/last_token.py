@@ -8,6 +8,7 @@ elsewhere; there a Gather picks the last token.
 
 from collections import Counter
 from collections.abc import Iterator
+from typing import Any
 
 import onnx
 from onnx import helper
@@ -62,15 +63,15 @@ def keep_last_token(graph: onnx.GraphProto, logits: str) -> None:
             value.type.tensor_type.shape.dim[1].dim_value = 1
 
 
-def replace_all(field: object, items: list) -> None:
+def replace_all(field: Any, items: list) -> None:
     """Set a repeated field of a proto to `items`, which may come from it."""
-    del field[:]  # type: ignore[attr-defined]
-    field.extend(items)  # type: ignore[attr-defined]
+    del field[:]
+    field.extend(items)
 
 
 def _end_with_identity(graph: onnx.GraphProto, logits: str) -> None:
     every_token = f"{logits}.onnxq.every_token"
-    for node in all_nodes(graph.node):
+    for node in graph.node:
         for names in (node.input, node.output):
             names[:] = [every_token if name == logits else name for name in names]
     graph.node.append(helper.make_node("Identity", [every_token], [logits]))
@@ -100,11 +101,12 @@ def _token_wise_nodes(graph: onnx.GraphProto) -> Iterator[tuple[int, list[int]]]
         if node.op_type == "Constant" and node.attribute[0].name == "value":
             weights[node.output[0]] = len(node.attribute[0].t.dims)
         slots = _token_slots(node, weights)
-        if slots and all(node.input[slot] in has_rows for slot in slots):
-            has_rows.update(node.output)
+        known = [node.input[slot] in has_rows for slot in slots]
+        # A lone operand has the result's axes. One of several might be a vector.
+        if len(slots) == 1 or (slots and all(known)):
             yield index, slots
-        elif node.op_type in ("Attention", "GroupQueryAttention", "QuantGather"):
-            has_rows.add(node.output[0])
+        if any(known) or node.op_type in ("Attention", "GroupQueryAttention", "QuantGather"):
+            has_rows.update(node.output)
         elif node.op_type == "Gather" and weights.get(node.input[0]) == 2:  # an embedding
             has_rows.update(node.output if _is_matrix_input(graph, node.input[1]) else ())
 
@@ -116,7 +118,8 @@ def _is_matrix_input(graph: onnx.GraphProto, name: str) -> bool:
 def _token_slots(node: onnx.NodeProto, weight_ranks: dict[str, int]) -> list[int]:
     """Empty if the node may mix tokens."""
     given = [slot for slot, name in enumerate(node.input) if name]
-    if node.domain not in _DOMAINS:
+    by_vector = node.op_type == "MatMul" and weight_ranks.get(node.input[1]) == 1  # drops an axis
+    if node.domain not in _DOMAINS or by_vector:
         return []
     if node.op_type in _TOKEN_INPUTS:
         return [slot for slot in _TOKEN_INPUTS[node.op_type] if slot in given]

@@ -8,6 +8,7 @@
 
 import os
 from collections import Counter
+from collections.abc import Iterator
 from pathlib import Path
 
 import onnx
@@ -108,14 +109,14 @@ def pick_greedy_token(model: onnx.ModelProto, logits: str) -> None:
 
 def keep_only(graph: onnx.GraphProto, outputs: set[str]) -> None:
     """Remove the other outputs, and each node, weight and input that only they need."""
-    needed, nodes = set(outputs), []
-    for node in reversed(graph.node):
-        if needed.intersection(filter(None, node.output)):
-            nodes.append(node)
-            needed.update(name for inner in storage.all_nodes([node]) for name in inner.input)
-            for inner in storage.all_nodes([node]):  # a branch may return an outer value as it is
-                needed.update(v.name for branch in storage.subgraphs(inner) for v in branch.output)
-    replace_all(graph.node, nodes[::-1])
+    # ONNX Runtime takes nodes in any order, so some files are not sorted.
+    producers = {name: node for node in graph.node for name in node.output if name}
+    needed, waiting = set(), list(outputs)
+    while waiting:
+        if (name := waiting.pop()) and name not in needed:
+            needed.add(name)
+            waiting += _reads(producers[name]) if name in producers else []
+    replace_all(graph.node, [node for node in graph.node if needed.intersection(node.output)])
     replace_all(graph.output, [value for value in graph.output if value.name in outputs])
     for field in (graph.input, graph.initializer, graph.value_info):
         for index in reversed(range(len(field))):
@@ -123,12 +124,19 @@ def keep_only(graph: onnx.GraphProto, outputs: set[str]) -> None:
                 del field[index]
 
 
+def _reads(node: onnx.NodeProto) -> Iterator[str]:
+    for inner in storage.all_nodes([node]):
+        yield from inner.input
+        for branch in storage.subgraphs(inner):  # which may return an outer value as it is
+            yield from (value.name for value in branch.output)
+
+
 def locate_weights(model: onnx.ModelProto) -> Path | None:
     """Turn a loaded model's absolute data locations into ones relative to the folder returned.
 
     ONNX Runtime refuses a link that leads out of that folder, as those of a hub's cache do.
     """
-    files = {}
+    files: dict[str, list[TensorProto]] = {}
     for tensor, may_be_external in storage.stored_tensors(model):
         if storage.is_external(tensor) and not may_be_external:
             storage.hold_inline(tensor)
