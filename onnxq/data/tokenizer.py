@@ -7,8 +7,7 @@ from pathlib import Path
 
 from tokenizers import Tokenizer
 
-from onnxq.data.companions import Source, companion_file, companion_json  # noqa: F401
-from onnxq.data.hub import is_hub_id  # noqa: F401
+from onnxq.data.companions import Source, companion_file
 from onnxq.errors import InputError
 
 
@@ -20,7 +19,7 @@ def find_tokenizer(source: Source) -> Tokenizer | None:
     if path is None:
         return None
     try:
-        tokenizer = Tokenizer.from_file(str(path))
+        tokenizer = Tokenizer.from_str(path.read_text("utf-8-sig"))
     except Exception as error:  # tokenizers raises nothing more specific
         raise InputError(f"{path} is not a tokenizer: {error}") from error
     # Some files ask to cut or pad every text; callers choose their own windows.

@@ -135,6 +135,8 @@ def test_a_tokenizer_is_found_and_never_truncates(tmp_path):
     tokenizer.save(str(tmp_path / "tokenizer.json"))
     for source in (tmp_path, tmp_path / "tokenizer.json", tmp_path / "onnx" / "model.onnx"):
         assert load_tokenizer(source).encode("aaaa").ids == [0] * 4
+    (tmp_path / "tokenizer.json").write_text(tokenizer.to_str(), "utf-8-sig")
+    assert load_tokenizer(tmp_path).encode("a").ids == [0]
     (tmp_path / "tokenizer.json").write_text("{}")
     with pytest.raises(InputError, match="not a tokenizer"):
         load_tokenizer(tmp_path)
