@@ -11,7 +11,7 @@ from onnx import helper
 from onnxq.graph import Graph, Model, Tensor, Variable
 from onnxq.graph.edit import Builder, take_over
 from onnxq.rewriter.plan import Plan
-from onnxq.rewriter.plan.attention.data import Feed, FusedAttention, Step, Term
+from onnxq.rewriter.plan.attention.data import OURS, Feed, FusedAttention, Step, Term
 from onnxq.rewriter.targets.attention import (
     AttentionForm,
     attention,
@@ -50,14 +50,15 @@ class _Shared:
 
 
 def fuse_attention(model: Model, plan: Plan) -> Caches:
-    shared, caches = _Shared(), {}
+    shared = _Shared()
+    caches: Caches = {}
     for fused in plan.attention.fused:
         b = Builder(model, fused.node.graph, fused.node.name or "attention")
         inputs: Inputs = {name: shared.fed(b, feed) for name, feed in fused.feeds.items()}
         inputs |= {name: b.constant(gain) for name, gain in fused.gains.items()}
         if fused.bias:
             inputs["bias"] = shared.bias(b, fused.bias, fused.dtype)
-        if fused.op == "Attention":
+        if fused.op == OURS:
             results = attention(b, inputs, fused.form, fused.dtype)
         else:
             key = ("slots", inputs.get("mask") or inputs["query"])

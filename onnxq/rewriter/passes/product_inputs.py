@@ -42,6 +42,7 @@ class ProductInputs:
         factors = None if scale is None else self._constant(b, scale)
         indices = None if order is None else self._constant(b, order.astype(np.int32))
         x = use.input
+        assert use.dtype is not None
         key = (b.graph, x, factors, indices)
         if key not in self._prepared:
             x = b.op("Mul", x, b.cast(factors, factors.dtype, use.dtype)) if factors else x

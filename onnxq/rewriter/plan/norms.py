@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 from onnx import helper
@@ -139,7 +140,7 @@ class _Reader:
                 break
         return _original(tensor)
 
-    def is_last_axis(self, axes: list[int]) -> bool:
+    def is_last_axis(self, axes: list[Any]) -> bool:
         return axes == [-1] or (self.rank is not None and axes == [self.rank - 1])
 
     def fused(self, node: Node, result: Tensor) -> tuple[str, float, Tensor] | None:

@@ -20,7 +20,7 @@ from onnxq.rewriter.plan.attention.rope import Rope, find_rope, rotated
 from onnxq.rewriter.plan.norms import Norm, find_norm
 
 QUERY, KEY, VALUE = range(3)
-_MERGED = (0, 1, 2, 3)  # [batch, tokens, heads, size]
+_MERGED: tuple[int, ...] = (0, 1, 2, 3)  # [batch, tokens, heads, size]
 
 
 class Context(NamedTuple):
@@ -219,12 +219,8 @@ class Arms:
         except Unproved:
             return False
         batch, count = heads.shape[:2]
-        whole = batch * self.context.heads
-        if (
-            batch != self.context.rows(probe)[0]
-            or whole % len(stack)
-            or len(stack) % (batch * count)
-        ):
+        is_grouped = batch * self.context.heads % len(stack) == len(stack) % (batch * count) == 0
+        if batch != self.context.rows(probe)[0] or not is_grouped:
             return False
         repeated = np.repeat(heads, len(stack) // (batch * count), axis=1)
         return agree(stack, repeated.reshape(-1, *heads.shape[2:]) * arm.scale)

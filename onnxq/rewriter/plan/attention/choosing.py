@@ -9,6 +9,9 @@ from onnxq.errors import InputError
 from onnxq.graph import Tensor
 from onnxq.graph.products import DOMAIN, MICROSOFT
 from onnxq.rewriter.plan.attention.data import (
+    GROUPED,
+    MISFITS,
+    OURS,
     AttentionPlan,
     FusedAttention,
     LeftAttention,
@@ -21,7 +24,6 @@ from onnxq.rewriter.plan.attention.reading import read_attention
 from onnxq.rewriter.settings import Settings
 from onnxq.tagging import Attention
 
-_OURS, _GROUPED = "Attention", "GroupQueryAttention"
 _GROUPED_HEAD_STEP = 8
 
 
@@ -31,17 +33,21 @@ def plan_attention(
     plan, op, cache = AttentionPlan(), _wanted_op(settings, has_weights), _cache(settings)
     masks, is_asked = Masks(bench), settings.options.get("attention") == "gqa"
     for attention in found:
-        if op is None or attention.node.is_op(op, domain=DOMAIN if op == _OURS else MICROSOFT):
+        if op is None or attention.node.is_op(op, domain=DOMAIN if op == OURS else MICROSOFT):
             continue
         try:
             fused = read_attention(bench, masks, attention, op)
-            if op == _GROUPED:
+            if op == GROUPED:
                 _check_grouped(bench, fused, is_asked)
+        except (Unproved, *MISFITS) as error:
+            reason = str(error) if isinstance(error, Unproved) else "its shapes do not fit a probe"
+            plan.left.append(LeftAttention(attention.layer, attention.node, reason))
+        else:
             plan.fused.append(_with_cache(bench, fused, cache))
-        except Unproved as reason:
-            plan.left.append(LeftAttention(attention.layer, attention.node, str(reason)))
     if cache and not any("past_key" in fused.feeds for fused in plan.fused):
-        cause = f" ({plan.left[0].reason})" if plan.left else ""
+        cause = f": {plan.left[0].reason}" if plan.left else ""
+        if any(attention.node.domain == DOMAIN for attention in found):
+            cause = ": it is fused already, so rewrite the original model"
         raise InputError(f"--cache {cache} found no attention with a cache to fuse{cause}")
     return plan
 
@@ -63,22 +69,22 @@ def _wanted_op(settings: Settings, has_weights: bool) -> str | None:
     is_default = has_weights and settings.options.get("fuse", True)
     if choice == "keep" or target == "qdq" or not (choice or cache or is_default):
         return None
-    return _GROUPED if choice == "gqa" or target == "ort" else _OURS
+    return GROUPED if choice == "gqa" or target == "ort" else OURS
 
 
 def _check_grouped(bench: Bench, fused: FusedAttention, is_asked: bool) -> None:
     form, past = fused.form, fused.feeds.get("past_key")
     if not form.causal or fused.bias:
-        raise Unproved(f"{_GROUPED} needs a mask that is causal, with at most a window and padding")
+        raise Unproved(f"{GROUPED} needs a mask that is causal, with at most a window and padding")
     if form.head_size % _GROUPED_HEAD_STEP or fused.dtype not in (np.float32, np.float16):
-        raise Unproved(f"{_GROUPED} needs float32 or float16 heads of a multiple of 8 values")
+        raise Unproved(f"{GROUPED} needs float32 or float16 heads of a multiple of 8 values")
     if is_asked:
         return
     if "mask" in fused.feeds:
-        raise Unproved(f"{_GROUPED} would misread left padding; --attention gqa accepts that")
+        raise Unproved(f"{GROUPED} would misread left padding; --attention gqa accepts that")
     if past and bench.pair[0].shape(past.source.tensor)[0] > 1:
         raise Unproved(
-            f"{_GROUPED} would refuse a batch of several tokens after a past; "
+            f"{GROUPED} would refuse a batch of several tokens after a past; "
             "--attention gqa accepts that"
         )
 
@@ -89,12 +95,9 @@ def _with_cache(bench: Bench, fused: FusedAttention, cache: str) -> FusedAttenti
     pasts = [fused.feeds[name].source for name in ("past_key", "past_value")]
     presents = [node.outputs[index] for node, index in fused.results[1:]]
     graph = bench.model.graph
-    is_private = all(
-        slot.tensor in graph.inputs and value_readers(slot.tensor) == [slot.node] for slot in pasts
-    ) and all(
-        present in graph.outputs and _ends_here(bench, present, fused) for present in presents
-    )
-    if not is_private:
+    comes_in = all(s.tensor in graph.inputs and value_readers(s.tensor) == [s.node] for s in pasts)
+    goes_out = all(t in graph.outputs and _ends_here(bench, t, fused) for t in presents)
+    if not (comes_in and goes_out):
         raise InputError(
             f"--cache {cache} cannot change the cache of layer {fused.layer}: it must go straight "
             "from the model's inputs to its outputs, and nothing else may read it"
@@ -119,7 +122,9 @@ def _ends_here(bench: Bench, present: Tensor, fused: FusedAttention) -> bool:
 def attention_notes(plan: AttentionPlan, settings: Settings) -> Iterator[str]:
     choice, cache = settings.options.get("attention"), _cache(settings)
     if choice == "gqa" and any("mask" in fused.feeds for fused in plan.fused):
-        yield f"{_GROUPED} counts the mask's ones: pad a batch on the right, never on the left"
+        yield f"{GROUPED} counts the mask's ones: pad a batch on the right, never on the left"
+    if choice == "gqa" and not (plan.fused or plan.left):
+        yield f"--attention gqa had no effect: the model has no attention but {GROUPED}"
     if plan.left and (cache or choice == "gqa"):
         asked = f"--cache {cache}" if cache else "--attention gqa"
         first = plan.left[0]

@@ -8,6 +8,10 @@ import numpy as np
 from onnxq.graph import Node, Tensor
 from onnxq.rewriter.targets.attention import AttentionForm
 
+OURS, GROUPED = "Attention", "GroupQueryAttention"
+# What numpy and lookups raise when a graph's shapes or attributes do not fit together on a probe.
+MISFITS = (ArithmeticError, LookupError, ValueError)
+
 
 class Unproved(Exception):
     """Why a part of a graph cannot be taken for what it seems to be."""
@@ -50,7 +54,7 @@ class Term(NamedTuple):
 class FusedAttention:
     layer: int | None
     node: Node  # the attention node, or the product of the weights with the values
-    op: str  # "Attention" or "GroupQueryAttention"
+    op: str  # OURS or GROUPED
     form: AttentionForm
     dtype: np.dtype
     feeds: dict[str, Feed]  # by the names of the op's inputs

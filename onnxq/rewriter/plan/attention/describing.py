@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from onnxq.rewriter.plan.attention.data import AttentionPlan, FusedAttention
+from onnxq.rewriter.plan.attention.data import OURS, AttentionPlan, FusedAttention
 
 
 def describe_attention(plan: AttentionPlan) -> list[dict[str, Any]]:
@@ -19,7 +19,7 @@ def describe_attention(plan: AttentionPlan) -> list[dict[str, Any]]:
 
 
 def _op(fused: FusedAttention) -> str:
-    return "ai.onnxq Attention" if fused.op == "Attention" else fused.op
+    return "ai.onnxq Attention" if fused.op == OURS else fused.op
 
 
 def _features(fused: FusedAttention) -> list[str]:

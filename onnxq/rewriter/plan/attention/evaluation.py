@@ -86,7 +86,9 @@ class Evaluator:
                 graph.initializer.append(numpy_helper.from_array(values, f"in{index}"))
             elif given:
                 element = helper.np_dtype_to_tensor_dtype(given.dtype)
-                graph.input.append(helper.make_tensor_value_info(f"in{index}", element, given.shape))
+                graph.input.append(
+                    helper.make_tensor_value_info(f"in{index}", element, given.shape)
+                )
         # As a whole model, since some ops have no inference but that of their function's body.
         model = helper.make_model(graph, opset_imports=[helper.make_opsetid("", self._opset)])
         try:
@@ -159,7 +161,7 @@ def _table_rows_type(node: Node, inputs: Sequence[Type | None]) -> Type | None:
 
 def _own_values(node: Node, inputs: Sequence[Any]) -> list[np.ndarray] | None:
     """For what the reference ops lack, would round, or do an element at a time."""
-    x = inputs[0] if inputs else None
+    x: Any = inputs[0] if inputs else None
     if node.is_op("Cast") and x.dtype.kind == "f":
         return [x] if helper.tensor_dtype_to_np_dtype(node.attrs["to"]) in FLOAT_TYPES else None
     if node.is_op("GatherND") and not node.attrs.get("batch_dims"):

@@ -5,6 +5,7 @@ One probe is longer than any length that the graph's constants could make specia
 are passed as the op's bias.
 """
 
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from functools import reduce
@@ -22,6 +23,7 @@ from onnxq.rewriter.plan.attention.probes import Bench, Probe
 _SIZES = (Sizes(1, 1, 9), Sizes(4, 6, 0, 3), Sizes(4, 1, 0), Sizes(4, 8, 13, 1), Sizes(4, 1, 14, 2))
 _LONG_TOKENS = 3
 _MARGIN = 40
+_BAD_LAYOUT = "its mask is not laid out by batch, head, token and slot"
 _SMALL_CONSTANT = 8  # elements; a larger one is a table, such as a ready-made triangle
 _ENDLESS = 2**31 - 1
 _COMPARISONS = ("Less", "LessOrEqual", "Greater", "GreaterOrEqual", "Equal", "Clip", "Min", "Max")
@@ -64,7 +66,7 @@ class Masks:
         self, term: Term, scores: Tensor | None, context: Context, past: Tensor | None
     ) -> Term:
         """As [batch or 1, heads or 1, tokens or 1, slots]."""
-        options = set()
+        options: set[tuple[Step, ...]] = set()
         for probe in self._bench.pair:
             batch, tokens = context.rows(probe)
             whole = (batch, context.heads, tokens, tokens + (probe.shape(past)[2] if past else 0))
@@ -79,9 +81,9 @@ class Masks:
             elif shape[:-2] == (batch * context.heads,):
                 options.add((Step("unsqueeze", 0), Step("reshape", (-1, context.heads, 0, 0))))
             else:
-                options.add(None)
-        if len(options) > 1 or None in options:
-            raise Unproved("its mask is not laid out by batch, head, token and slot")
+                raise Unproved(_BAD_LAYOUT)
+        if len(options) > 1:
+            raise Unproved(_BAD_LAYOUT)
         return term._replace(feed=Feed(term.feed.source, (*term.feed.steps, *options.pop())))
 
     def _only_hides(self, term: Term) -> bool:
@@ -124,11 +126,12 @@ class Masks:
     def _long_sizes(self, behind: list[Tensor], past: Tensor | None) -> tuple[list[Sizes], Sizes]:
         """The length of each table among a mask's constants, and one beyond all their numbers."""
         bench, first = self._bench, self._bench.pair[0]
-        numbers, tables = set(), set()
+        numbers: set[float] = set()
+        tables = set()
         for tensor in filter(bench.model.constants.is_fixed, behind):
             dtype, shape = first.type(tensor)
-            if np.prod(shape) > _SMALL_CONSTANT:
-                tables.add((max(shape), np.prod(shape) > max(shape)))
+            if math.prod(shape) > _SMALL_CONSTANT:
+                tables.add((max(shape), math.prod(shape) > max(shape)))
             elif dtype.kind in "iu":
                 numbers.update(abs(value) for value in first.value(tensor).ravel().tolist())
             elif any(reader.op in _COMPARISONS for reader in tensor.outputs):

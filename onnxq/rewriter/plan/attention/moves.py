@@ -109,7 +109,7 @@ def moves_after(bench: Bench, tensor: Tensor) -> Iterator[Tensor]:
         readers = value_readers(tensor)
         if len(readers) != 1 or len(readers[0].outputs) != 1 or readers[0].inputs[0] is not tensor:
             return
-        if readers[0].graph is not producer(tensor).graph or not is_move(bench, readers[0]):
+        if readers[0].graph is not tensor.inputs[0].graph or not is_move(bench, readers[0]):
             return
         tensor = readers[0].outputs[0]
         yield tensor

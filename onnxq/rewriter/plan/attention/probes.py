@@ -15,7 +15,7 @@ from onnx import helper
 from onnxq.graph import Model, Node, Product, Tensor, Use, Weight
 from onnxq.graph.constants import CannotFold, ancestors, stored_proto
 from onnxq.graph.ir import producer
-from onnxq.rewriter.plan.attention.data import Feed, Step, Unproved
+from onnxq.rewriter.plan.attention.data import MISFITS, Feed, Step, Unproved
 from onnxq.rewriter.plan.attention.evaluation import SHAPING_INPUTS, Evaluator, Type, widened
 from onnxq.rewriter.plan.attention.inputs import Inputs, Sizes, is_size
 from onnxq.rewriter.plan.edges import RoundedEdge, is_read_alike
@@ -104,7 +104,7 @@ def read_by(node: Node) -> list[Tensor]:
 class Probe:
     def __init__(self, bench: Bench, sizes: Sizes) -> None:
         self._bench, self._constants, self._sizes = bench, bench.model.constants, sizes
-        self._random = np.random.default_rng(sizes)
+        self._noise = np.empty(0)
         self._values: dict[Tensor, np.ndarray] = {}
         self._types: dict[Tensor, Type | None] = {
             tensor: bench.inputs.type(tensor, sizes) for tensor in bench.inputs.tensors
@@ -130,7 +130,11 @@ class Probe:
 
     def noise(self, tensor: Tensor) -> np.ndarray:
         """Made-up values for a tensor."""
-        return self._random.standard_normal(self._affordable(tensor))
+        shape = self._affordable(tensor)
+        if self._noise.size < math.prod(shape):
+            self._noise = np.random.default_rng(self._sizes).standard_normal(math.prod(shape))
+            self._noise.flags.writeable = False
+        return self._noise[: math.prod(shape)].reshape(shape)
 
     def value(self, tensor: Tensor, given: Mapping[Tensor, np.ndarray] | None = None) -> np.ndarray:
         """A tensor's value, when those in `given`, which must carry data, have these."""
@@ -155,7 +159,7 @@ class Probe:
     def stepped(self, array: np.ndarray, steps: tuple[Step, ...]) -> np.ndarray:
         try:
             return reduce(self._step, steps, array)
-        except (ValueError, IndexError) as error:
+        except MISFITS as error:
             raise Unproved("a tensor does not have the shape that it seemed to") from error
 
     def _step(self, array: np.ndarray, step: Step) -> np.ndarray:
@@ -185,7 +189,7 @@ class Probe:
             return
         outputs = node.outputs if node else [tensor]
         self._types.update(dict.fromkeys(outputs))
-        with suppress(Unproved):  # which matters only if someone asks for the type
+        with suppress(Unproved, *MISFITS):  # which matters only if someone asks for the type
             self._types.update(zip(outputs, self._output_types(node) if node else (), strict=False))
         for output in outputs:
             self._types[output] = self._types[output] or self._declared_type(output)
@@ -256,5 +260,5 @@ class Probe:
 
 
 def agree(actual: np.ndarray, expected: np.ndarray) -> bool:
-    """Loose enough for a float32 constant, such as a scale that an exporter split in two."""
-    return actual.shape == expected.shape and np.allclose(actual, expected, rtol=1e-6, atol=1e-6)
+    """Close enough to tell RoPE's slowest pair from one that is not turned at all."""
+    return actual.shape == expected.shape and bool(np.abs(actual - expected).max() <= 1e-9)

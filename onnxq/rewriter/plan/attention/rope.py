@@ -112,7 +112,8 @@ def _spelled_out(bench: Bench, output: Tensor, heads: Heads, dtype: np.dtype) ->
 
 def _region(bench: Bench, output: Tensor) -> tuple[Tensor, list[Node]]:
     """The nearest tensor that all the data in `output` passes through, and the nodes between."""
-    frontier, nodes = {output}, []
+    frontier = {output}
+    nodes: list[Node] = []
     while len(nodes) < _MOST_NODES:
         if len(frontier) == 1 and len(nodes) > 2:
             return frontier.pop(), nodes
