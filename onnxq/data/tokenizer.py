@@ -1,5 +1,6 @@
 """A model's tokenizer."""
 
+import codecs
 import os
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -19,7 +20,7 @@ def find_tokenizer(source: Source) -> Tokenizer | None:
     if path is None:
         return None
     try:
-        tokenizer = Tokenizer.from_str(path.read_text("utf-8-sig"))
+        tokenizer = Tokenizer.from_buffer(path.read_bytes().removeprefix(codecs.BOM_UTF8))
     except Exception as error:  # tokenizers raises nothing more specific
         raise InputError(f"{path} is not a tokenizer: {error}") from error
     # Some files ask to cut or pad every text; callers choose their own windows.

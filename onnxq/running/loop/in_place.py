@@ -53,7 +53,8 @@ class InPlaceSteps:
         """Make room for `slots` tokens, keeping the first `used`."""
         if slots <= self._slots:
             return
-        roomy = max(slots + -slots % _SLOT_STEP, 2 * self._slots)
+        wanted = max(slots, self._slots * 3 // 2)
+        roomy = wanted + -wanted % _SLOT_STEP
         slots = max(slots, min(roomy, self._longest or roomy))
         layout = {s.past.name: (s.past.dtype, s.shape(1, slots)) for s in self._inputs.state}
         cache = Block(self._device, layout)
