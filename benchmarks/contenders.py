@@ -112,6 +112,7 @@ class LlamaCpp:
 
 
 _loaded: Any = None
+_token = 0
 
 
 def load(kind: type, *arguments: Any, **settings: Any) -> None:
@@ -119,19 +120,27 @@ def load(kind: type, *arguments: Any, **settings: Any) -> None:
     _loaded = kind(*arguments, **settings)
 
 
-def turn(length: int, steps: int) -> tuple[float, float]:
-    """Tokens a second, of a random prompt and of the median step after it."""
+def prefill(length: int, room: int) -> float:
+    """Tokens a second, on a new random prompt."""
+    global _token
     ids = np.random.default_rng(0).integers(100, 10000, length).tolist()
-    _loaded.reset(length + steps)
-    times = [time.perf_counter()]
-    token = _loaded.prefill(ids)
+    _loaded.reset(length + room)
+    started = time.perf_counter()
+    _token = _loaded.prefill(ids)
+    return length / (time.perf_counter() - started)
+
+
+def decode(steps: int) -> float:
+    """Tokens a second, at the median of the next steps."""
+    global _token
+    seconds = []
     for _ in range(steps):
-        times.append(time.perf_counter())
-        token = _loaded.step(token)
-    prefill, *decode = np.diff([*times, time.perf_counter()]).tolist()
-    if token < 0:
-        raise RuntimeError("the logits are not finite")
-    return length / prefill, 1 / statistics.median(decode)
+        if _token < 0:
+            raise RuntimeError("the logits are not finite")
+        started = time.perf_counter()
+        _token = _loaded.step(_token)
+        seconds.append(time.perf_counter() - started)
+    return 1 / statistics.median(seconds)
 
 
 def step_error() -> float:

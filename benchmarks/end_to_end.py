@@ -26,16 +26,16 @@ from chart import bar_chart
 OURS, GENAI, LLAMA = "onnxq", "genai int4", "llama.cpp Q4_0"
 LENGTHS = (128, 2048)
 FIGURES = [f"{phase} {length}" for length in LENGTHS for phase in ("prefill", "decode")]
-STEPS = {"cpu": 32, "cuda": 128}
-SHORT_TURNS = 3  # a round's turns with the short prompt, which is quick and noisy
-ROUNDS = {"135M": 7, "360M": 3, "1B": 2, "tiny": 1}  # on the CPU, about as long for each
+STEPS = {"cpu": 12, "cuda": 48}  # in a turn at decoding
+DECODE_TURNS = 3  # after each prompt. Short turns put the machine's drift on all alike.
+ROUNDS = {"135M": 5, "360M": 2, "1B": 1, "tiny": 1}  # on the CPU, about as long for each
 Q8_0 = 8  # in ggml's list of types
 
 # For each figure, a peer gets the best of its settings.
 SETTINGS: dict[str, dict[str, dict[str, dict]]] = {
     "cpu": {
         OURS: {"default": {}},
-        GENAI: {"default": {}, "chunks of 256": {"search": {"chunk_size": 256}}},
+        GENAI: {"whole prompt": {}, "chunks of 256": {"search": {"chunk_size": 256}}},
         LLAMA: {
             "flash attention": {"flash_attn_type": 1},
             "no flash attention": {"flash_attn_type": 0},
@@ -74,11 +74,10 @@ class Entry:
             self.error = f"{type(error).__name__}: {error}"
             print(f"{self.runtime}, {self.setting}: {self.error}", file=sys.stderr)
 
-    def take_turn(self, length: int, steps: int) -> None:
-        time.sleep(0.05)  # until the last one's idle threads have stopped spinning
-        if speeds := self.call(contenders.turn, length, steps):
-            self.speeds[f"prefill {length}"].append(speeds[0])
-            self.speeds[f"decode {length}"].append(speeds[1])
+    def take_turn(self, figure: str, function: Any, *arguments: int) -> None:
+        time.sleep(0.03)  # until the last one's idle threads have stopped spinning
+        if speed := self.call(function, *arguments):
+            self.speeds[figure].append(speed)
 
     def speed(self, figure: str) -> float:
         return statistics.median(self.speeds[figure] or [0])
@@ -104,36 +103,51 @@ def prepare(name: str, options: argparse.Namespace) -> dict[str, Path]:
     return {runtime: job.result() for runtime, job in jobs.items() if not job.exception()}
 
 
-def is_near_best(entry: Entry, entries: list[Entry], length: int) -> bool:
-    """A setting that is a tenth behind its runtime's best, in both figures, takes no more turns."""
+def is_within(share: float, entry: Entry, entries: list[Entry], length: int) -> bool:
+    """Whether a setting has that share of its runtime's best so far, in prefill or in decode."""
     own = [other for other in entries if other.runtime == entry.runtime]
     figures = (f"prefill {length}", f"decode {length}")
-    return any(entry.speed(key) >= 0.9 * max(other.speed(key) for other in own) for key in figures)
+    return any(entry.speed(key) >= share * max(e.speed(key) for e in own) for key in figures)
 
 
-def race(paths: dict[str, Path], options: argparse.Namespace, rounds: int) -> dict[str, Any]:
+def take_turns(entries: list[Entry], length: int, steps: int) -> None:
+    for entry in entries:
+        entry.take_turn(f"prefill {length}", contenders.prefill, length, DECODE_TURNS * steps)
+    for entry in entries * DECODE_TURNS:
+        entry.take_turn(f"decode {length}", contenders.decode, steps)
+
+
+def race(
+    paths: dict[str, Path], options: argparse.Namespace, rounds: int, dropped: set[str]
+) -> dict[str, Any]:
+    """Skips the settings in `dropped`, and adds to it those that are far behind on a long text."""
     provider, steps, entries = options.provider, STEPS[options.provider], []
+    short, long = LENGTHS
     for runtime, path in paths.items():
         for setting, values in SETTINGS[provider][runtime].items():
-            entries.append(entry := Entry(runtime, setting))
-            arguments = (path, provider, options.threads, max(LENGTHS) + steps)
-            entry.call(contenders.load, RUNTIMES[runtime], *arguments, **values)
-            entry.call(contenders.turn, min(LENGTHS), 4)  # to warm up
-    for number in range(rounds):
-        for length in [min(LENGTHS)] * SHORT_TURNS + [max(LENGTHS)]:
-            for entry in [e for e in entries if not number or is_near_best(e, entries, length)]:
-                entry.take_turn(length, steps)
-    rows = []
-    for entry in entries:
-        row = {"runtime": entry.runtime, "setting": entry.setting}
-        row |= {figure: entry.speed(figure) for figure in FIGURES}
-        row["peak_bytes"] = entry.call(contenders.peak_bytes)
-        if entry.runtime == OURS:
-            entry.call(contenders.turn, min(LENGTHS), steps)
-            row["step_error"] = entry.call(contenders.step_error)
-        rows.append(row | {"turns": entry.speeds, "error": entry.error})
-        entry.process.shutdown()
+            if setting not in dropped:
+                entries.append(entry := Entry(runtime, setting))
+                arguments = (path, provider, options.threads, long + DECODE_TURNS * steps)
+                entry.call(contenders.load, RUNTIMES[runtime], *arguments, **values)
+                entry.call(contenders.prefill, short, 4)  # to warm up
+                entry.call(contenders.decode, 4)
+    for length in [short, short, long] * rounds:
+        take_turns([e for e in entries if is_within(0.9, e, entries, length)], length, steps)
+    dropped.update(e.setting for e in entries if not is_within(0.7, e, entries, long))
+    rows = [final_row(entry, steps) for entry in entries]
     return {"settings": rows, "best": {runtime: best(rows, runtime) for runtime in paths}}
+
+
+def final_row(entry: Entry, steps: int) -> dict[str, Any]:
+    row: dict[str, Any] = {"runtime": entry.runtime, "setting": entry.setting}
+    row |= {figure: entry.speed(figure) for figure in FIGURES}
+    row["peak_bytes"] = entry.call(contenders.peak_bytes)
+    if entry.runtime == OURS:
+        entry.call(contenders.prefill, min(LENGTHS), steps)
+        entry.call(contenders.decode, steps)
+        row["step_error"] = entry.call(contenders.step_error)
+    entry.process.shutdown()
+    return row | {"turns": entry.speeds, "error": entry.error}
 
 
 def best(rows: list[dict[str, Any]], runtime: str) -> dict[str, float]:
@@ -145,14 +159,15 @@ def best(rows: list[dict[str, Any]], runtime: str) -> dict[str, float]:
 def commands(model: Path, options: argparse.Namespace) -> dict[str, Any]:
     """What a user runs, once each and from cold: `generate`, and on a GPU `bench` too."""
     where = ("--provider", options.provider, "--threads", options.threads)
-    prompt = ("--no-chat", " the" * max(LENGTHS), "-n", 4 * STEPS[options.provider])
+    prompt = ("--no-chat", " the" * max(LENGTHS), "-n", 256 if options.provider == "cuda" else 64)
     lines = {"generate": ("generate", model, *prompt, *where)}
     if options.provider == "cuda":
         lines["bench"] = ("bench", model, "--rounds", 1, *where)
     results = {}
     for name, line in lines.items():
-        with new_process() as process:
-            results[name] = process.submit(contenders.command, *line).result()
+        entry = Entry(OURS, name)
+        results[name] = entry.call(contenders.command, *line) or {"error": entry.error}
+        entry.process.shutdown()
     return results
 
 
@@ -168,6 +183,9 @@ def report(name: str, result: dict[str, Any]) -> None:
             rows.append([f"onnxq over {peer}", *(f"{ours[k] / theirs[k]:.2f}" for k in theirs)])
     columns = [*FIGURES, "peak memory"]
     print_table([f"{name}, tokens/s", *columns], rows, right=columns)
+    for row in result["settings"]:
+        if row.get("step_error") is not None:
+            print(f"Our last step's logits are within {row['step_error']:.1e} of a prompt's.")
     for command, printed in result.get("commands", {}).items():
         shown = {key: value for key, value in printed.items() if key not in ("text", "token_ids")}
         print(f"onnxq {command}: {json.dumps(shown)}")
@@ -188,13 +206,14 @@ def arguments() -> argparse.Namespace:
 
 
 def main() -> None:
-    options, results = arguments(), {}
+    options, results, dropped = arguments(), {}, set()
     on_gpu = options.provider == "cuda"
     for name in options.models or (["1B"] if on_gpu else ["135M", "360M", "1B"]):
         paths = prepare(name, options)
         if options.rounds == 0:
             continue
-        results[name] = race(paths, options, options.rounds or (7 if on_gpu else ROUNDS[name]))
+        rounds = options.rounds or (7 if on_gpu else ROUNDS[name])
+        results[name] = race(paths, options, rounds, dropped)
         results[name]["complete"] = paths.keys() == SETTINGS[options.provider].keys()
         if OURS in paths:
             results[name]["commands"] = commands(paths[OURS], options)
