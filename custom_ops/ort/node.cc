@@ -18,7 +18,7 @@ std::string shape_text(const int64_t* sizes, size_t rank) {
   return text + "]";
 }
 
-Tensor type_and_shape(const Api& api, const OrtValue* value) {
+Tensor read_tensor(const Api& api, const OrtValue* value) {
   Tensor tensor{"", true, kAnyType, {}, nullptr};
   OrtTensorTypeAndShapeInfo* info;
   throw_if_failed(api, api.GetTensorTypeAndShape(value, &info));
@@ -28,6 +28,9 @@ Tensor type_and_shape(const Api& api, const OrtValue* value) {
   throw_if_failed(api, api.GetDimensionsCount(info, &rank));
   tensor.shape.resize(rank);
   if (rank > 0) throw_if_failed(api, api.GetDimensions(info, tensor.shape.data(), rank));
+  void* data;
+  throw_if_failed(api, api.GetTensorMutableData(const_cast<OrtValue*>(value), &data));
+  tensor.data = data;
   return tensor;
 }
 
@@ -140,23 +143,22 @@ Constants read_constants(const Api& api, const OrtKernelInfo* info, size_t input
     // Some versions fail for an input past the node's last, which is no constant either.
     const Owned<OrtStatus> failure(
         api.KernelInfoGetConstantInput_tensor(info, i, &is_constant, &value), api.ReleaseStatus);
-    if (!failure && is_constant) constants[i] = type_and_shape(api, value);
+    if (!failure && is_constant) constants[i] = read_tensor(api, value);
   }
   return constants;
 }
 
 Tensor Run::optional_input(size_t index, const char* name) const {
-  const OrtValue* value = nullptr;
-  if (index < constants_.size()) {
+  Tensor tensor{};
+  if (index < constants_.size() && constants_[index]) {
+    tensor = *constants_[index];
+  } else if (index < constants_.size()) {
+    const OrtValue* value = nullptr;
     throw_if_failed(api, api.KernelContext_GetInput(context, index, &value));
+    if (value) tensor = read_tensor(api, value);
+    tensor.varies = tensor.present;
   }
-  if (!value) return {name, false, kAnyType, {}, nullptr};
-  Tensor tensor = constants_[index] ? *constants_[index] : type_and_shape(api, value);
-  void* data;
-  throw_if_failed(api, api.GetTensorMutableData(const_cast<OrtValue*>(value), &data));
   tensor.name = name;
-  tensor.data = data;
-  tensor.varies = !constants_[index];
   return tensor;
 }
 

@@ -59,8 +59,9 @@ struct Tensor {
   const float* floats(int64_t size) const;
 };
 
-// The type and shape of each of a node's inputs that is constant. Asking ONNX Runtime for them
-// allocates, which a small matmul would pay for on every run.
+// Each of a node's inputs that is constant, and so stays where it is for the session's life. Asking
+// ONNX Runtime for them allocates and misses the cache, which a small matmul would pay on every
+// run.
 using Constants = std::vector<std::optional<Tensor>>;
 Constants read_constants(const Api& api, const OrtKernelInfo* info, size_t input_count);
 

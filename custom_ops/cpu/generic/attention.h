@@ -57,8 +57,10 @@ class Attention {
     }
     if (share.queries <= kMostStreamedQueries && op_.head_size % kLanes == 0) {
       StreamedAttention(share).run();
+    } else if (uses_pairs(op_)) {
+      TiledAttention<kFastPairs>(share).run();
     } else {
-      TiledAttention(share).run();
+      TiledAttention<false>(share).run();
     }
   }
 

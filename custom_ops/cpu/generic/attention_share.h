@@ -60,14 +60,15 @@ struct Share {
     return {first, end};
   }
 
-  // Writes each query, times the scale, `stride` apart.
-  void read_queries(float* values, int stride) const {
+  // Writes `count` queries from `first` on, times the scale, `stride` apart.
+  void read_queries(int first, int count, float* values, int stride) const {
     const int size = op.head_size;
     const float scale = op.scale;
-    for (int query = 0; query < queries;) {
+    for (int query = first; query < first + count;) {
       const TokenReader reader(op, batch, token(query));
       const int64_t end = (kv_head + 1) * group();
-      for (int64_t h = head(query); h < end && query < queries; ++h, ++query, values += stride) {
+      for (int64_t h = head(query); h < end && query < first + count;
+           ++h, ++query, values += stride) {
         reader.query(h, values);
         for (int i = 0; i < size; ++i) values[i] *= scale;
       }

@@ -27,8 +27,7 @@ ONNXQ_INLINE float step_of_block(const float* values) {
   for (int i = 0; i < kBlock; i += kLanes) {
     largest = larger(largest, load<Ints>(values + i) & 0x7FFFFFFF);
   }
-  const int32_t bits = reduce_lanes<Ints4>(largest, [](Ints4 a, Ints4 b) { return larger(a, b); });
-  return reinterpret<float>(bits) / 127.0f;
+  return reinterpret<float>(largest_lane(largest)) / 127.0f;
 }
 
 template <int kBits, int kBlock>

@@ -14,6 +14,8 @@ namespace onnxq::cpu {
 namespace {
 
 constexpr int kPieceBytes = 16, kStretchBytes = kLanes * kPieceBytes;
+// How far ahead each run is prefetched. A block's codes are 8 or more times the size of its scale.
+constexpr int kCodeLead = 4096, kScaleLead = kCodeLead / 4, kZeroLead = kCodeLead / 16;
 
 // A stretch of one row of A, in the lanes where its codes will be.
 struct RoundedStretch {
@@ -140,7 +142,7 @@ struct RowKernels<kBits, kBlock, std::integer_sequence<int, kLane...>> {
   // Sets the sums of `count` rows of each run, which must end where a stretch does.
   template <int kHeight>
   static void stream(const RowRun* given, int count, RowShape shape, const RoundedStretch* start) {
-    constexpr int kRuns = runs_at_once(kHeight), kLead = kLeadBytes / kRuns;
+    constexpr int kRuns = runs_at_once(kHeight);
     RowRun runs[kRuns];
     ONNXQ_UNROLL
     for (int run = 0; run < kRuns; ++run) runs[run] = given[run];
@@ -151,9 +153,9 @@ struct RowKernels<kBits, kBlock, std::integer_sequence<int, kLane...>> {
       ONNXQ_UNROLL
       for (int run = 0; run < kRuns; ++run) {
         RowRun& w = runs[run];
-        prefetch(address_of(w.codes) + kLead, kStretchBytes);
-        prefetch(address_of(w.scales) + kLead / 4);
-        if (w.zeros) prefetch(address_of(w.zeros) + kLead / 8);
+        prefetch<kSecondLevel>(address_of(w.codes) + kCodeLead, kStretchBytes);
+        prefetch<kSecondLevel>(address_of(w.scales) + kScaleLead);
+        if (w.zeros) prefetch<kSecondLevel>(address_of(w.zeros) + kZeroLead);
         Floats terms[kHeight];
         multiply(w, shape.scale_bytes, a, terms);
         w.codes += kStretchBytes;

@@ -37,7 +37,7 @@ template <class Format, int kQueries>
 struct RowKernelsOf {
   static void score(const CacheRun keys, const float* queries, uintptr_t ahead, float* scores) {
     for (int key = 0; key < keys.count; key += 4, ahead += 4 * keys.row_bytes) {
-      prefetch(ahead, 4 * keys.row_bytes);
+      prefetch<kSecondLevel>(ahead, 4 * keys.row_bytes);
       const uint8_t* rows[4];
       ONNXQ_UNROLL
       for (int k = 0; k < 4; ++k) {
@@ -73,7 +73,7 @@ struct RowKernelsOf {
     }
     const uint8_t* row = values.rows + first * Format::kElementBytes;
     for (int key = 0; key < values.count; ++key, row += values.row_bytes, ahead += kBytes) {
-      prefetch(ahead, kBytes);
+      prefetch<kSecondLevel>(ahead, kBytes);
       ONNXQ_UNROLL
       for (int v = 0; v < kVectors; ++v) {
         const Floats part = Format::read(row, v * kLanes);
@@ -128,9 +128,11 @@ class StreamedAttention {
  public:
   explicit StreamedAttention(const Share& share) : share_(share) {
     const HeadRows rows = share.cache.rows(share.batch, share.kv_head, share.slots.first);
-    prefetch(address_of(rows.keys), 16 * kCacheLine);
+    prefetch<kSecondLevel>(
+        address_of(rows.keys),
+        smaller<int64_t>(share.slots.end - share.slots.first, kSlotTile) * share.cache.row_bytes());
     memset(sums_, 0, share.queries * size_ * sizeof(float));
-    share.read_queries(queries_, size_);
+    share.read_queries(0, share.queries, queries_, size_);
     for (int query = 0; query < share.queries; ++query) {
       visible_[query] = share_.visible(query);
       tails_[query] = {kLowestScore, 0};

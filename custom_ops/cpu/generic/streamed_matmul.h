@@ -52,6 +52,7 @@ class StreamedMatMul : Operands {
       runs[i] = {w.codes + row * shortcut_.shape.pieces * kPieceBytes,
                  static_cast<const uint8_t*>(w.scales) + row * blocks * shortcut_.shape.scale_bytes,
                  w.zeros ? w.zeros + row * zero_bytes : nullptr, sums + i * kSpan};
+      prefetch_patch(op, {0, row, patch.rows, patch.columns});
       if (has_gaps) {
         uint8_t* copy = closed_up.data + i * patch.columns * zero_bytes;
         close_up_zeros(runs[i].zeros, patch.columns, zero_bytes, copy);

@@ -4,44 +4,43 @@
 // and heads may have any size; and the softmax never crosses lanes.
 #pragma once
 
-#include "attention_share.h"
-#include "strips.h"
+#include <type_traits>
+
+#include "attention_tiles.h"
 
 namespace onnxq::cpu {
 namespace {
 
-// The sums in registers are kBroadcasts keys, or elements of a value, by one band of queries.
-constexpr int kBandVectors = 3, kBroadcasts = kRegisters / 4;
-constexpr int kBandQueries = kBandVectors * kLanes;
-// Enough to repay turning a tile of the cache into floats.
-constexpr int kMostTiledQueries = 96;
+// The sums in registers are those of kBroadcasts operands with one band of queries.
+constexpr int kBandVectors = kRegisters > 16 ? 3 : 2, kBandQueries = kBandVectors * kLanes;
+// Enough to repay reading a tile.
+constexpr int kMostTiledQueries = 192;
 
-// Adds scalars[r * across + i * along] * vectors[i][v] to sums[r][v], for each i below `depth`.
-template <int kVectors>
-ONNXQ_INLINE void add_outer_products(const float* scalars, int64_t across, int64_t along,
-                                     const Floats* vectors, int depth,
-                                     Floats (&sums)[kBroadcasts][kVectors]) {
-  _Pragma("GCC unroll 2") for (; depth > 0; --depth, scalars += along, vectors += kVectors) {
+// Sets results[r][v] to the sum of scalars[r * across + i * along] * vectors[i][v], for i below
+// `depth`.
+template <bool kPairs, int kVectors>
+ONNXQ_INLINE void outer_products(const float* scalars, int64_t across, int64_t along,
+                                 const Floats* vectors, int depth,
+                                 Floats (&results)[kBroadcasts][kVectors]) {
+  std::conditional_t<kPairs, Ints, Floats> sums[kBroadcasts][kVectors] = {};
+  for (; depth > 0; --depth, scalars += along, vectors += kVectors) {
     ONNXQ_UNROLL
     for (int r = 0; r < kBroadcasts; ++r) {
-      const Floats scalar = splat(scalars[r * across]);
+      const Ints scalar = Ints{} + load<int32_t>(scalars + r * across);
       ONNXQ_UNROLL
-      for (int v = 0; v < kVectors; ++v) sums[r][v] = multiply_add(scalar, vectors[v], sums[r][v]);
+      for (int v = 0; v < kVectors; ++v) {
+        if constexpr (kPairs) {
+          sums[r][v] = dot_pairs(sums[r][v], scalar, Ints(vectors[v]));
+        } else {
+          sums[r][v] = multiply_add(Floats(scalar), vectors[v], sums[r][v]);
+        }
+      }
     }
   }
-}
-
-// Takes whole vectors of rows, and whole fours of columns. The strides are in floats.
-void transpose(const float* from, int from_stride, int rows, int columns, float* to,
-               int to_stride) {
-  for (int row = 0; row < rows; row += kLanes) {
-    for (int column = 0; column < columns; column += 4) {
-      Words words[4];
-      load_transposed(reinterpret_cast<const uint8_t*>(from + row * from_stride + column),
-                      from_stride * sizeof(float), words);
-      ONNXQ_UNROLL
-      for (int i = 0; i < 4; ++i) store(to + (column + i) * to_stride + row, words[i]);
-    }
+  ONNXQ_UNROLL
+  for (int r = 0; r < kBroadcasts; ++r) {
+    ONNXQ_UNROLL
+    for (int v = 0; v < kVectors; ++v) results[r][v] = __builtin_convertvector(sums[r][v], Floats);
   }
 }
 
@@ -51,47 +50,47 @@ struct Band {
   Slots any, all;  // what some of its queries see, and what each of them does
   Floats *query, *sums;
   Ints first[kBandVectors], end[kBandVectors];
-  Floats largest[kBandVectors], total[kBandVectors];
+  Floats step[kBandVectors], largest[kBandVectors], total[kBandVectors];
 };
 
+// What a band's sums so far, and those of the tile in hand, are multiplied by to be added.
+struct Blend {
+  Floats earlier[kBandVectors], tile[kBandVectors];
+};
+
+template <bool kPairs>
 class TiledAttention {
  public:
   explicit TiledAttention(const Share& share) : share_(share) {
-    // The products run over whole groups of broadcasts, and so read some padding.
     memset(scratch_.data, 0, scratch_bytes_);
     for (int i = 0; i < band_count_; ++i) start_band(i);
-    // Queries on their way in, and results on their way out, lie where the tile will.
-    static_assert(kMostTiledQueries <= 2 * kSlotTile);
-    share.read_queries(keys_, stride_);
-    for (int i = 0; i < band_count_; ++i) {
-      const Band& band = bands_[i];
-      transpose(keys_ + band.first_query * stride_, stride_, band.queries, size_,
-                reinterpret_cast<float*>(band.query), band.vectors * kLanes);
-    }
   }
 
   void run() {
     for (Slots tile = share_.next_tile(share_.slots.first); tile.first < tile.end;
          tile = share_.next_tile(tile.end)) {
       const HeadRows rows = share_.cache.rows(share_.batch, share_.kv_head, tile.first);
-      read_rows(share_.op, rows.keys, tile.end - tile.first, keys_, stride_);
-      read_rows(share_.op, rows.values, tile.end - tile.first, values_, stride_);
-      const int64_t bytes = (tile.end - tile.first) * share_.cache.row_bytes();
-      next_keys_ = address_of(rows.keys) + bytes;
-      next_values_ = address_of(rows.values) + bytes;
+      const int count = tile.end - tile.first;
+      keys_ = reader_.keys(rows.keys, count);
+      values_ = reader_.values(rows.values, count);
+      next_keys_ = address_of(rows.keys) + count * share_.cache.row_bytes();
+      next_values_ = address_of(rows.values) + count * share_.cache.row_bytes();
       for (int i = 0; i < band_count_; ++i) attend(bands_[i], tile);
     }
     for (int i = 0; i < band_count_; ++i) deliver(bands_[i]);
   }
 
  private:
+  static constexpr int kPerOperand = kPairs ? 2 : 1;
+  static_assert(kBandQueries <= kSlotTile, "a band passes through the reader's spare rows");
+
   void start_band(int index) {
     Band& band = bands_[index];
     band = {};
     band.first_query = index * kBandQueries;
     band.queries = smaller(kBandQueries, share_.queries - band.first_query);
     band.vectors = ceil_div(band.queries, kLanes);
-    band.query = reinterpret_cast<Floats*>(values_ + tile_floats_) + 2 * index * band_vectors_;
+    band.query = reinterpret_cast<Floats*>(scratch_.data) + 2 * index * band_vectors_;
     band.sums = band.query + band_vectors_;
     const Slots earliest = share_.visible(band.first_query);
     Slots latest = earliest;
@@ -102,48 +101,54 @@ class TiledAttention {
     }
     band.any = {earliest.first, latest.end};
     band.all = {latest.first, earliest.end};
-    for (Floats& largest : band.largest) largest = splat(kLowestScore);
+
+    share_.read_queries(band.first_query, band.queries, reader_.spare_rows(), reader_.stride());
+    transpose(reader_.spare_rows(), reader_.stride(), band.queries, size_,
+              reinterpret_cast<float*>(band.query), band.vectors * kLanes);
+    for (int v = 0; v < band.vectors; ++v) {
+      band.largest[v] = splat(kLowestScore);
+      if (kPairs) band.step[v] = round_queries(band.query + v, band.vectors, size_);
+    }
   }
 
   void attend(Band& band, Slots tile) {
-    const Slots seen = {larger(tile.first, band.any.first), smaller(tile.end, band.any.end)};
+    const int64_t skipped =
+        larger<int64_t>(band.any.first - tile.first, 0) / kPerOperand * kPerOperand;
+    const Slots seen = {tile.first + skipped, smaller(tile.end, band.any.end)};
     if (seen.first >= seen.end) return;
-    const int64_t skipped = (seen.first - tile.first) * stride_;
-    static_assert(kBandVectors == 3);
     if (band.vectors == 1) attend<1>(band, seen, skipped);
     if (band.vectors == 2) attend<2>(band, seen, skipped);
-    if (band.vectors == 3) attend<3>(band, seen, skipped);
+    if constexpr (kBandVectors == 3) {
+      if (band.vectors == 3) attend<3>(band, seen, skipped);
+    }
   }
 
   template <int kVectors>
   ONNXQ_INLINE void attend(Band& band, Slots slots, int64_t skipped) {
     const int count = slots.end - slots.first;
-    Floats shrink[kVectors];
-    score<kVectors>(band, keys_ + skipped, count);
+    score<kVectors>(band, keys_.operands + skipped * reader_.stride(), count);
     adjust_scores(band, slots);
-    weigh<kVectors>(band, count, shrink);
-    add_values<kVectors>(band, values_ + skipped, count, shrink);
-  }
-
-  // The next tile arrives little by little, while this one is scored.
-  ONNXQ_INLINE void prefetch_more() {
-    prefetch(next_keys_, prefetch_step_);
-    prefetch(next_values_, prefetch_step_);
-    next_keys_ += prefetch_step_;
-    next_values_ += prefetch_step_;
+    const Blend blend = weigh<kVectors>(band, count);
+    add_values<kVectors>(band, values_.operands + skipped / kPerOperand * reader_.stride(), count,
+                         blend);
   }
 
   template <int kVectors>
   __attribute__((noinline)) void score(const Band& band, const float* keys, int count) {
-    const int64_t stride = stride_, size = size_;
+    const int64_t stride = reader_.stride(), depth = ceil_div(size_, kPerOperand);
     for (int key = 0; key < count; key += kBroadcasts) {
-      Floats sums[kBroadcasts][kVectors] = {};
-      prefetch_more();
-      add_outer_products(keys + key * stride, stride, 1, band.query, size, sums);
+      // The next tile arrives little by little, while this one is scored.
+      prefetch(next_keys_, prefetch_step_);
+      prefetch(next_values_, prefetch_step_);
+      next_keys_ += prefetch_step_;
+      next_values_ += prefetch_step_;
+      Floats sums[kBroadcasts][kVectors];
+      outer_products<kPairs>(keys + key * stride, stride, 1, band.query, depth, sums);
       ONNXQ_UNROLL
-      for (int r = 0; r < kBroadcasts; ++r) {
+      for (int v = 0; v < kVectors; ++v) {
+        const Floats unit = kPairs ? band.step[v] * keys_.step : splat(1);
         ONNXQ_UNROLL
-        for (int v = 0; v < kVectors; ++v) scores_[(key + r) * kVectors + v] = sums[r][v];
+        for (int r = 0; r < kBroadcasts; ++r) scores_[(key + r) * kVectors + v] = sums[r][v] * unit;
       }
     }
   }
@@ -157,6 +162,9 @@ class TiledAttention {
       float* column = reinterpret_cast<float*>(scores_) + query;
       for (int key = 0; key < count; ++key) column[key * vectors * kLanes] += bias[key];
     }
+    for (int v = 0; count % kPerOperand != 0 && v < vectors; ++v) {
+      scores_[count * vectors + v] = splat(kHiddenScore);  // the rest of the last pair
+    }
     if (slots.first >= band.all.first && slots.end <= band.all.end) return;
     for (int key = 0; key < count; ++key) {
       const Ints slot = Ints{} + static_cast<int32_t>(slots.first + key);
@@ -168,70 +176,84 @@ class TiledAttention {
     }
   }
 
-  // Turns the scores into weights. `shrink` is what the earlier sums must be multiplied by.
+  // Turns the scores into weights. They are relative to the tile's own largest, so that a tile
+  // with little weight keeps all its bits.
   template <int kVectors>
-  ONNXQ_INLINE void weigh(Band& band, int count, Floats (&shrink)[kVectors]) {
-    Floats largest[kVectors], total[kVectors] = {};
+  __attribute__((noinline)) Blend weigh(Band& band, int count) {
+    Floats peak[kVectors], total[kVectors] = {};
     ONNXQ_UNROLL
-    for (int v = 0; v < kVectors; ++v) largest[v] = band.largest[v];
-    for (const Floats* row = scores_; row != scores_ + count * kVectors; row += kVectors) {
+    for (int v = 0; v < kVectors; ++v) peak[v] = splat(kLowestScore);
+    const Floats* const end = scores_ + count * kVectors;
+    for (const Floats* row = scores_; row != end; row += kVectors) {
       ONNXQ_UNROLL
-      for (int v = 0; v < kVectors; ++v) largest[v] = larger(largest[v], row[v]);
+      for (int v = 0; v < kVectors; ++v) peak[v] = larger(peak[v], row[v]);
     }
-    for (Floats* row = scores_; row != scores_ + count * kVectors; row += kVectors) {
+    Floats* weights = scores_;
+    for (const Floats* row = scores_; row < end; row += kPerOperand * kVectors) {
       ONNXQ_UNROLL
-      for (int v = 0; v < kVectors; ++v) total[v] += row[v] = decay(row[v] - largest[v]);
+      for (int v = 0; v < kVectors; ++v, ++weights) {
+        const Floats first = decay(row[v] - peak[v]);
+        if constexpr (kPairs) {
+          const Floats second = decay(row[kVectors + v] - peak[v]);
+          total[v] += first + second;
+          *weights = Floats(round_to_pairs(first, second, splat(kWeightLevels)));
+        } else {
+          total[v] += * weights = first;
+        }
+      }
     }
+    Blend blend;
     ONNXQ_UNROLL
     for (int v = 0; v < kVectors; ++v) {
-      shrink[v] = decay(band.largest[v] - largest[v]);
-      band.largest[v] = largest[v];
-      band.total[v] = multiply_add(band.total[v], shrink[v], total[v]);
+      const Floats largest = larger(band.largest[v], peak[v]), share = decay(peak[v] - largest);
+      blend.earlier[v] = decay(band.largest[v] - largest);
+      blend.tile[v] = kPairs ? share * (values_.step / kWeightLevels) : share;
+      band.largest[v] = largest;
+      band.total[v] = multiply_add(band.total[v], blend.earlier[v], total[v] * share);
     }
+    return blend;
   }
 
   template <int kVectors>
   __attribute__((noinline)) void add_values(Band& band, const float* values, int count,
-                                            const Floats (&shrink)[kVectors]) {
-    const int64_t stride = stride_, size = size_;
+                                            const Blend& blend) {
+    const int64_t stride = reader_.stride(), size = size_, depth = ceil_div(count, kPerOperand);
     for (int element = 0; element < size; element += kBroadcasts) {
-      Floats sums[kBroadcasts][kVectors] = {};
-      add_outer_products(values + element, 1, stride, scores_, count, sums);
+      Floats sums[kBroadcasts][kVectors];
+      outer_products<kPairs>(values + element, 1, stride, scores_, depth, sums);
       Floats* kept = band.sums + element * kVectors;
       ONNXQ_UNROLL
-      for (int r = 0; r < kBroadcasts; ++r) {
+      for (int v = 0; v < kVectors; ++v) {
+        const Floats earlier = blend.earlier[v], tile = blend.tile[v];
         ONNXQ_UNROLL
-        for (int v = 0; v < kVectors; ++v, ++kept)
-          *kept = multiply_add(*kept, shrink[v], sums[r][v]);
+        for (int r = 0; r < kBroadcasts; ++r) {
+          kept[r * kVectors + v] = multiply_add(sums[r][v], tile, kept[r * kVectors + v] * earlier);
+        }
       }
     }
   }
 
   void deliver(const Band& band) const {
+    float* sums = reader_.spare_rows();
     transpose(reinterpret_cast<const float*>(band.sums), band.vectors * kLanes, size_, band.queries,
-              keys_, stride_);
-    for (int query = 0; query < band.queries; ++query) {
+              sums, reader_.stride());
+    for (int query = 0; query < band.queries; ++query, sums += reader_.stride()) {
       const int v = query / kLanes, lane = query % kLanes;
-      share_.deliver(band.first_query + query, keys_ + query * stride_,
-                     {band.largest[v][lane], band.total[v][lane]});
+      share_.deliver(band.first_query + query, sums, {band.largest[v][lane], band.total[v][lane]});
     }
   }
 
   const Share& share_;
+  const TileReader reader_{share_.op};
   const int size_ = share_.op.head_size, band_count_ = ceil_div(share_.queries, kBandQueries);
-  // An odd number of cache lines, so that a column of values spreads over the cache's sets.
-  const int stride_ = (ceil_div(size_, kCacheLine / 4) | 1) * (kCacheLine / 4);
-  const int tile_floats_ = (kSlotTile + kBroadcasts) * stride_;
-  const int band_vectors_ = round_up(size_, larger(kBroadcasts, kLanes)) * kBandVectors;
-  const size_t scratch_bytes_ =
-      2 * (tile_floats_ * sizeof(float) + band_count_ * band_vectors_ * sizeof(Floats));
+  const int band_vectors_ = (size_ + larger(kBroadcasts, kLanes)) * kBandVectors;
+  const size_t scratch_bytes_ = 2 * band_count_ * band_vectors_ * sizeof(Floats);
   const Scratch scratch_{scratch_bytes_};
-  float* const keys_ = reinterpret_cast<float*>(scratch_.data);
-  float* const values_ = keys_ + tile_floats_;
   const int64_t prefetch_step_ = ceil_div(kBroadcasts * share_.cache.row_bytes(), band_count_);
+  Tile keys_ = {}, values_ = {};
   uintptr_t next_keys_ = 0, next_values_ = 0;
   Band bands_[kMostTiledQueries / kBandQueries];
-  Floats scores_[kSlotTile * kBandVectors];
+  Floats scores_[(kSlotTile + kBroadcasts) * kBandVectors];
 };
 
 }  // namespace

@@ -37,6 +37,7 @@ typedef float Floats4 __attribute__((vector_size(16)));
 //   kRegisters               how many vectors the registers hold
 //   kNarrowSums              `dot` sums in int16, so it takes at most 8 steps of 4-bit codes
 //   kSignedCodes             `dot` reads codes as signed bytes
+//   kFastPairs               `dot_pairs` takes less time than two `multiply_add`
 
 // A quarter is four lanes, or 16 bytes. Quarter i of the result is read from first + i * stride.
 ONNXQ_INLINE Words load_quarters(const uint8_t* first, int64_t stride);
@@ -48,6 +49,10 @@ ONNXQ_INLINE Ints load_quad(const int8_t* activations);
 ONNXQ_INLINE Ints dot(Ints sums, Words codes, Ints quad);
 // The sums of `dot` as int32, times a small factor.
 ONNXQ_INLINE Ints widen_sums(Ints sums, int16_t factor);
+// In each lane, adds the products of its two pairs of int16. A template, so that a layer
+// without kFastPairs may leave it out.
+template <class Sums>
+ONNXQ_INLINE Sums dot_pairs(Sums sums, Ints a, Ints b);
 // a * b + c, fused or not.
 ONNXQ_INLINE Floats multiply_add(Floats a, Floats b, Floats c);
 // The full product of the low half of each lane with `factor`.
@@ -145,17 +150,24 @@ ONNXQ_INLINE float largest_lane(Floats lanes) {
   return reduce_lanes<Floats4>(lanes, [](Floats4 a, Floats4 b) { return larger(a, b); });
 }
 
+ONNXQ_INLINE int32_t largest_lane(Ints lanes) {
+  return reduce_lanes<Ints4>(lanes, [](Ints4 a, Ints4 b) { return larger(a, b); });
+}
+
 ONNXQ_INLINE uintptr_t address_of(const void* pointer) {
   return reinterpret_cast<uintptr_t>(pointer);
 }
 
-// The address is an integer because it may lie past the buffer; a prefetch never faults.
-ONNXQ_INLINE void prefetch(uintptr_t address) {
-  __builtin_prefetch(reinterpret_cast<const void*>(address), 0, 3);
-}
+// Which cache to prefetch into. The second level can wait for more lines at once, so a long run of
+// memory arrives faster there. The values are those of __builtin_prefetch.
+enum CacheLevel { kFirstLevel = 3, kSecondLevel = 2 };
 
-ONNXQ_INLINE void prefetch(uintptr_t address, int64_t bytes) {
-  for (int64_t offset = 0; offset < bytes; offset += kCacheLine) prefetch(address + offset);
+// The address is an integer because it may lie past the buffer; a prefetch never faults.
+template <CacheLevel kLevel = kFirstLevel>
+ONNXQ_INLINE void prefetch(uintptr_t address, int64_t bytes = 1) {
+  for (int64_t offset = 0; offset < bytes; offset += kCacheLine) {
+    __builtin_prefetch(reinterpret_cast<const void*>(address + offset), 0, kLevel);
+  }
 }
 
 // Emits nothing, but stops the compiler from keeping what it read from memory in registers that

@@ -8,7 +8,7 @@ namespace onnxq::cpu {
 namespace {
 
 constexpr int kTileRows = 6, kTileVectors = 2, kRegisters = 16;
-constexpr bool kNarrowSums = true, kSignedCodes = false;
+constexpr bool kNarrowSums = true, kSignedCodes = false, kFastPairs = true;
 
 Words load_quarters(const uint8_t* first, int64_t stride) {
   return Words(_mm256_set_m128i(load<__m128i>(first + stride), load<__m128i>(first)));
@@ -39,6 +39,11 @@ Ints dot(Ints sums, Words codes, Ints quad) {
 
 Ints widen_sums(Ints sums, int16_t factor) {
   return Ints(_mm256_madd_epi16(__m256i(sums), _mm256_set1_epi16(factor)));
+}
+
+template <class Sums>
+Sums dot_pairs(Sums sums, Ints a, Ints b) {
+  return sums + Ints(_mm256_madd_epi16(__m256i(a), __m256i(b)));
 }
 
 Floats multiply_add(Floats a, Floats b, Floats c) { return _mm256_fmadd_ps(a, b, c); }

@@ -16,7 +16,7 @@ namespace onnxq::cpu {
 namespace {
 
 constexpr int kTileRows = 6, kTileVectors = 2, kRegisters = 32;
-constexpr bool kNarrowSums = false, kSignedCodes = false;
+constexpr bool kNarrowSums = false, kSignedCodes = false, kFastPairs = true;
 
 Words load_quarters(const uint8_t* first, int64_t stride) {
   __m512i all = _mm512_castsi128_si512(load<__m128i>(first));
@@ -45,6 +45,11 @@ Ints dot(Ints sums, Words codes, Ints quad) {
 }
 
 Ints widen_sums(Ints sums, int16_t factor) { return sums * factor; }
+
+template <class Sums>
+Sums dot_pairs(Sums sums, Ints a, Ints b) {
+  return Ints(_mm512_dpwssd_epi32(__m512i(sums), __m512i(a), __m512i(b)));
+}
 
 Floats multiply_add(Floats a, Floats b, Floats c) { return _mm512_fmadd_ps(a, b, c); }
 

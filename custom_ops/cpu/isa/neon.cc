@@ -8,7 +8,7 @@ namespace onnxq::cpu {
 namespace {
 
 constexpr int kTileRows = 6, kTileVectors = 4, kRegisters = 32;
-constexpr bool kNarrowSums = false, kSignedCodes = true;
+constexpr bool kNarrowSums = false, kSignedCodes = true, kFastPairs = false;
 
 Words load_quarters(const uint8_t* first, int64_t) { return load<Words>(first); }
 

@@ -12,7 +12,7 @@ typedef int16_t Shorts __attribute__((vector_size(16)));
 typedef uint16_t UnsignedShorts __attribute__((vector_size(16)));
 
 constexpr int kTileRows = 4, kTileVectors = 2, kRegisters = 16;
-constexpr bool kNarrowSums = true, kSignedCodes = false;
+constexpr bool kNarrowSums = true, kSignedCodes = false, kFastPairs = false;
 
 Words load_quarters(const uint8_t* first, int64_t) { return load<Words>(first); }
 

@@ -13,6 +13,9 @@ from onnxq.diagnosis.tolerance import SMALLEST_FLOAT16, SUMMING_ERROR, Compariso
 
 # Of a head's largest value: what its norm and RoPE may lose in float32.
 _POSITIONING_ERROR = 1e-6
+# Six standard deviations of a rounding error, in steps.
+_STEPS = 6 / 12**0.5
+_TILE = 64
 
 
 def comparisons(
@@ -86,6 +89,30 @@ def _output_tolerance(
     score_error += scale * np.abs(query) @ oracle.as_read(case, inputs, key_doubt).swapaxes(2, 3)
     if inputs["bias"] is not None:
         score_error += 4 * ROUNDOFF["float32"] * np.nan_to_num(np.abs(inputs["bias"]))
+    error = SUMMING_ERROR * (weights @ np.abs(values))
+    if device == "cpu" and case.cache_type != "float32" and weights.size:
+        score_error += scale * _integer_score_error(query, keys)
+        error += _integer_value_error(weights, values)
     shifts = (weights * score_error) ** 2
-    error = np.sqrt(shifts @ values**2) + np.sqrt(shifts.sum(-1, keepdims=True)) * output
-    return oracle.by_token(error + SUMMING_ERROR * (weights @ np.abs(values)))
+    error += np.sqrt(shifts @ values**2) + np.sqrt(shifts.sum(-1, keepdims=True)) * output
+    return oracle.by_token(error)
+
+
+def _integer_score_error(query: np.ndarray, keys: np.ndarray) -> np.ndarray:
+    """With a narrow cache the CPU may multiply 16-bit integers, with the steps of docs/cpu.md."""
+    sizes = np.abs(query)
+    query_step = np.maximum(sizes.max(-1) / 32767, sizes.sum(-1) / 262000)[..., None]
+    key_step = np.abs(keys).max((2, 3), keepdims=True) / 8191
+    query_length, key_length = (np.linalg.norm(x, axis=-1, keepdims=True) for x in (query, keys))
+    return _STEPS * np.hypot(query_length * key_step, query_step * key_length.swapaxes(2, 3))
+
+
+def _integer_value_error(weights: np.ndarray, values: np.ndarray) -> np.ndarray:
+    value_step = np.abs(values).max((2, 3), keepdims=True) / 4095
+    # A weight's step comes from its tile, which lies within a tile's length on either side.
+    slots = np.arange(weights.shape[-1])
+    peaks = np.maximum.reduceat(weights, slots[::_TILE], axis=-1)
+    nearby = [peaks.take(slots // _TILE + side, -1, mode="clip") for side in (-1, 0, 1)]
+    weight_steps = np.max(nearby, axis=0) / 8192 * (weights > 0)
+    squares = weight_steps**2 @ values**2 + value_step**2 * (weights**2).sum(-1, keepdims=True)
+    return _STEPS * np.sqrt(squares)

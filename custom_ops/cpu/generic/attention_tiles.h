@@ -1,0 +1,156 @@
+// The operands of tiled attention: floats, or pairs of 16-bit integers.
+//
+// x86 multiplies such pairs twice as fast as floats. They serve where the cache is narrower than
+// float32, and so has about as many bits itself. Each query, and each tile of keys, of values and
+// of a query's weights, is rounded with a step of its own.
+#pragma once
+
+#include "attention_share.h"
+#include "strips.h"
+
+namespace onnxq::cpu {
+namespace {
+
+// The keys, or the elements of a value, that are multiplied at once.
+constexpr int kBroadcasts = kRegisters > 16 ? 8 : 6;
+
+// The largest integers, such that no sum of products leaves int32. A query's limit is on the sum
+// of its magnitudes.
+constexpr int kKeyLevels = 8191, kQueryLevels = 262000, kValueLevels = 4095, kWeightLevels = 8192;
+static_assert(int64_t{kKeyLevels} * (kQueryLevels + kLargestHead / 2) <= INT32_MAX);
+static_assert(int64_t{kValueLevels} * kWeightLevels * kSlotTile <= INT32_MAX);
+// Steps are at least this, so that their reciprocals are finite.
+constexpr float kSmallestStep = 1e-37f;
+
+bool uses_pairs(const OnnxqAttention& op) {
+  return kFastPairs && (op.cache != ONNXQ_CACHE_SAME || op.type != ONNXQ_FLOAT32);
+}
+
+// Adding 1.5 * 2^23 rounds to nearest even and leaves the integer in the low bits.
+ONNXQ_INLINE Ints round_to_pairs(Floats low, Floats high, Floats factor) {
+  const Floats shift = splat(12582912.0f);
+  const Words lows = reinterpret<Words>(multiply_add(low, factor, shift));
+  return Ints((lows & 0xFFFF) | reinterpret<Words>(multiply_add(high, factor, shift)) << 16);
+}
+
+// Takes whole vectors of rows, and whole fours of columns. The strides are in floats.
+void transpose(const float* from, int from_stride, int rows, int columns, float* to,
+               int to_stride) {
+  for (int row = 0; row < rows; row += kLanes) {
+    for (int column = 0; column < columns; column += 4) {
+      Words words[4];
+      load_transposed(reinterpret_cast<const uint8_t*>(from + row * from_stride + column),
+                      from_stride * sizeof(float), words);
+      ONNXQ_UNROLL
+      for (int i = 0; i < 4; ++i) store(to + (column + i) * to_stride + row, words[i]);
+    }
+  }
+}
+
+// Element i of a head is paired with element i + half_of(size).
+ONNXQ_INLINE int half_of(int size) { return (size + 1) / 2; }
+
+// Rounds one vector of queries in place, and returns their steps. Their elements are `stride`
+// vectors apart, and zeros follow them.
+Floats round_queries(Floats* queries, int stride, int size) {
+  Floats sum{}, largest{};
+  for (int i = 0; i < size; ++i) {
+    const Floats magnitude = larger(queries[i * stride], -queries[i * stride]);
+    sum += magnitude;
+    largest = larger(largest, magnitude);
+  }
+  // The sum comes last, so that its NaN is kept.
+  const Floats least = larger(largest / INT16_MAX, splat(kSmallestStep));
+  const Floats step = larger(least, sum / kQueryLevels), factor = 1 / step;
+  for (int i = 0, half = half_of(size); i < half; ++i) {
+    Floats& low = queries[i * stride];
+    low = Floats(round_to_pairs(low, queries[(i + half) * stride], factor));
+  }
+  return step;
+}
+
+// Keys or values, in rows of four-byte operands.
+struct Tile {
+  const float* operands;
+  float step;  // of pairs
+};
+
+// Turns runs of the cache's rows into tiles.
+class TileReader {
+ public:
+  // The products run over whole groups of rows and of elements, and so read some padding.
+  explicit TileReader(const OnnxqAttention& op) : op_(op) { memset(scratch_.data, 0, bytes_); }
+
+  // An odd number of cache lines, so that a column of values spreads over the cache's sets.
+  int stride() const { return stride_; }
+  // Room for kSlotTile rows, between one tile and the next.
+  float* spare_rows() const { return rows(0); }
+
+  Tile keys(const uint8_t* stored, int count) const {
+    if (!pairs_) return read(stored, count, rows(1));
+    const float* floats = read(stored, count, rows(0)).operands;
+    const float step = step_of(floats, count, kKeyLevels);
+    const Floats factor = splat(1 / step);
+    const int half = half_of(size_), stride = stride_;
+    float* out = rows(1);
+    for (int row = 0; row < count; ++row, floats += stride, out += stride) {
+      for (int i = 0; i < half; i += kLanes) {
+        const Floats low = load<Floats>(floats + i), high = load<Floats>(floats + i + half);
+        store(out + i, round_to_pairs(low, high, factor));
+      }
+    }
+    return {rows(1), step};
+  }
+
+  // A row of pairs holds two slots.
+  Tile values(const uint8_t* stored, int count) const {
+    if (!pairs_) return read(stored, count, rows(2));
+    const float* floats = read(stored, count, rows(0)).operands;
+    const float step = step_of(floats, count, kValueLevels);
+    const Floats factor = splat(1 / step);
+    const int size = size_, stride = stride_;
+    float* out = rows(2);
+    for (int row = 0; row < count; row += 2, floats += 2 * stride, out += stride) {
+      for (int i = 0; i < size; i += kLanes) {
+        const Floats low = load<Floats>(floats + i), high = load<Floats>(floats + i + stride);
+        store(out + i, round_to_pairs(low, high, factor));
+      }
+    }
+    return {rows(2), step};
+  }
+
+ private:
+  float* rows(int index) const {
+    return reinterpret_cast<float*>(scratch_.data) + index * kRows * stride_;
+  }
+
+  Tile read(const uint8_t* stored, int count, float* floats) const {
+    read_rows(op_, stored, count, floats, stride_);
+    return {floats, 1};
+  }
+
+  // NaN unless every value is finite. The maximum is taken on the bits, where NaN is largest.
+  float step_of(const float* floats, int count, int levels) const {
+    Ints largest{};
+    for (int row = 0; row < count; ++row, floats += stride_) {
+      Ints in_row{};
+      for (int i = 0; i < size_; i += kLanes) {
+        in_row = larger(in_row, load<Ints>(floats + i) & INT32_MAX);
+      }
+      largest = larger(largest, in_row);
+    }
+    const float magnitude = reinterpret<float>(largest_lane(largest));
+    return __builtin_isfinite(magnitude) ? larger(magnitude / levels, kSmallestStep) : NAN;
+  }
+
+  static constexpr int kRows = kSlotTile + kBroadcasts;
+  const OnnxqAttention& op_;
+  const bool pairs_ = uses_pairs(op_);
+  const int size_ = op_.head_size;
+  const int stride_ = (ceil_div(size_, kCacheLine / 4) | 1) * (kCacheLine / 4);
+  const size_t bytes_ = 3 * kRows * stride_ * sizeof(float);
+  const Scratch scratch_{bytes_};
+};
+
+}  // namespace
+}  // namespace onnxq::cpu
