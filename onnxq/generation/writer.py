@@ -40,9 +40,9 @@ class Writer:
         self._model, self._provider, self._threads = model, provider, threads
         file = str(find_model_file(model)) if isinstance(model, str | os.PathLike) else None
         if runtime.is_session(model):
-            if threads is not None:
-                raise InputError("a session has its threads already; leave out `threads`")
             file, self._provider = runtime.file_of(model), runtime.device_of(model).kind
+            if threads is not None or provider not in ("cpu", self._provider):
+                raise InputError("a session has its provider and threads already; leave them out")
         places = [place for place in (tokenizer, file) if place is not None]
         if not places:
             raise InputError("a model in memory needs a tokenizer: name its file, folder or hub id")

@@ -50,21 +50,13 @@ def open_loop(
     trim(proto.graph)
     in_place = provider in (runtime.CPU, runtime.CUDA) and _suits_in_place(proto.graph, interface)
     may_retype = in_place and step_graph.is_ours(proto.graph)
-    if cache in _CHOSEN_TYPES and not may_retype:
-        raise InputError(
-            f"a cache of {cache} needs onnxq's Attention op in every layer, "
-            "which `onnxq rewrite` puts there by default"
-        )
-    is_wide = all(state.past.dtype == "float32" for state in inputs.state)
-    # The CUDA kernels load a cache of the activations' own type fastest.
-    narrowed = cache == "auto" and is_wide and may_retype and provider == runtime.CPU
-    if narrowed or cache in _CHOSEN_TYPES:
-        step_graph.set_cache_type(proto.graph, "float16" if narrowed else cache)
+    if cache_type := _cache_type(cache, interface, provider, may_retype):
+        step_graph.set_cache_type(proto.graph, cache_type)
     if in_place and not every_token:
         step_graph.pick_greedy_token(proto, logits)
     if in_place and (session := _step_session(proto, provider, threads)):
         loop = _loop(session, proto.graph, tables)
-        loop.narrowed = narrowed
+        loop.narrowed = cache == "auto" and cache_type is not None
         return loop
 
     proto = copy.deepcopy(model.proto)
@@ -92,6 +84,21 @@ def _suits_in_place(graph: onnx.GraphProto, interface: Interface) -> bool:
     one_row = inputs.fixed_batch in (None, 1)
     known_width = interface.outputs[logits].size(2) is not None
     return one_row and known_width and step_graph.appends_in_place(graph, interface)
+
+
+def _cache_type(cache: str, interface: Interface, provider: str, may_retype: bool) -> str | None:
+    """None leaves the model's own."""
+    if cache in _CHOSEN_TYPES:
+        if not may_retype:
+            raise InputError(
+                f"a cache of {cache} needs onnxq's Attention op in every layer, "
+                "which `onnxq rewrite` puts there by default"
+            )
+        return cache
+    is_wide = all(state.past.dtype == "float32" for state in interface.state)
+    # The CUDA kernels load a cache of the activations' own type fastest.
+    gains = is_wide and provider == runtime.CPU
+    return "float16" if cache == "auto" and may_retype and gains else None
 
 
 def _step_session(proto: onnx.ModelProto, provider: str, threads: int | None) -> Any:
