@@ -20,7 +20,7 @@ _CHOSEN_TYPES = ("float16", "int8")
 # auto: float16 in place of float32, where that is faster. model: as the file declares.
 CACHES = ("auto", "model", *_CHOSEN_TYPES)
 
-# Prompt tokens a run. On the CPU more would take memory and gain no speed.
+# Prompt tokens a run. On the CPU more would take memory and gain little.
 _CHUNK = {"cpu": 256, "cuda": 2048}
 _CAPTURE_REFUSED = "cannot use the graph capture feature"
 
