@@ -52,13 +52,23 @@ bool suits_tensor_cores(const OnnxqMatMul& op, const Card& card) {
          is_aligned(op.weight.codes, kChunkBytes);
 }
 
+bool has_prologue(const OnnxqQuantMatMul& op) {
+  return op.norm != ONNXQ_NORM_NONE || op.gain || op.shift;
+}
+
 Method choose_method(const OnnxqQuantMatMul& whole, const Card& card) {
   const OnnxqMatMul& op = whole.product;
   if (!suits_tensor_cores(op, card)) {
     return op.m <= 16 && Weight(op.weight).aligned_runs ? general_gemv() : general_gemm();
   }
-  if (suits_row_gemv(whole, card)) return row_gemv();
   const int64_t work_per_multiprocessor = op.weight.n * op.weight.k / card.multiprocessors;
+  // The folded GEMV cannot split K between blocks, and would have bfloat16 staged.
+  const bool folds = suits_folded_gemv(op) && op.weight.n >= 8 * int64_t{card.multiprocessors} &&
+                     (op.type != ONNXQ_BFLOAT16 || has_prologue(whole));
+  // On the largest matrices it gains more than a launch for the prologue costs.
+  const bool vast = work_per_multiprocessor >= 3 << 18;
+  if (suits_row_gemv(whole, card) && !(folds && vast)) return row_gemv();
+  if (folds) return folded_gemv();
   if (suits_hopper_gemm(op, card)) {
     const bool large = work_per_multiprocessor >= 1 << 18;
     return op.m > (large ? 8 : 16) ? hopper_gemm() : tensor_gemv();
@@ -104,6 +114,7 @@ std::vector<Plan> list_plans(const OnnxqQuantMatMul& whole, const Card& card) {
   };
   if (!suits_tensor_cores(op, card)) return plans;
   if (suits_row_gemv(whole, card)) add(row_gemv());
+  if (suits_folded_gemv(op)) add(folded_gemv());
   if (op.m <= 64) add(tensor_gemv());
   if (op.m >= 4 && suits_hopper_gemm(op, card)) add(hopper_gemm());
   if (op.m >= 32) add(tensor_gemm());
@@ -123,7 +134,7 @@ Plan choose_plan(const OnnxqQuantMatMul& op) {
 
 // The type of the copy of A' that the method needs, if it needs one.
 std::optional<OnnxqType> staged_type(const OnnxqQuantMatMul& op, Reads reads) {
-  const bool plain = op.norm == ONNXQ_NORM_NONE && !op.gain && !op.shift;
+  const bool plain = !has_prologue(op);
   const OnnxqType type = op.product.type;
   if (reads == Reads::kAnyTypeWithPrologue) return {};
   if (reads == Reads::kAnyType) return plain ? std::nullopt : std::optional(ONNXQ_FLOAT32);

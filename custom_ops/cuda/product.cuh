@@ -102,10 +102,12 @@ Method general_gemv();
 Method general_gemm();
 Method tensor_gemv();
 Method tensor_gemm();
+Method folded_gemv();
 Method row_gemv();
 Method hopper_gemm();
 
-// Each of these two takes only some of the products that suit tensor cores.
+// Each of these takes only some of the products that suit tensor cores.
+bool suits_folded_gemv(const OnnxqMatMul& op);
 bool suits_row_gemv(const OnnxqQuantMatMul& op, const Card& card);
 bool suits_hopper_gemm(const OnnxqMatMul& op, const Card& card);
 

@@ -232,6 +232,15 @@ __device__ __forceinline__ Pair repeat_half(Pair pair) {
 
 #ifdef ONNXQ_TENSOR_CORES
 
+__device__ __forceinline__ void copy_word_async_if(bool wanted, void* destination,
+                                                   const void* source) {
+  asm volatile(
+      "{ .reg .pred p; setp.ne.b32 p, %2, 0; @p cp.async.ca.shared.global [%0], [%1], 4; }" ::"r"(
+          shared_address(destination)),
+      "l"(source), "r"(int{wanted})
+      : "memory");
+}
+
 template <class T>
 __device__ __forceinline__ Pair add(Pair a, Pair b) {
   Pair result;

@@ -56,15 +56,6 @@ __device__ __forceinline__ void arrive_expecting(Barrier* barrier, int bytes) {
       : "memory");
 }
 
-__device__ __forceinline__ void copy_word_async_if(bool wanted, void* destination,
-                                                   const void* source) {
-  asm volatile(
-      "{ .reg .pred p; setp.ne.b32 p, %2, 0; @p cp.async.ca.shared.global [%0], [%1], 4; }" ::"r"(
-          shared_address(destination)),
-      "l"(source), "r"(int{wanted})
-      : "memory");
-}
-
 // Arrives later, when the copies that this thread has started have landed.
 __device__ __forceinline__ void arrive_after_copies(Barrier* barrier) {
   asm volatile("cp.async.mbarrier.arrive.noinc.shared::cta.b64 [%0];" ::"r"(shared_address(barrier))

@@ -64,6 +64,14 @@ def planned_cases():
             traits = next(optional)
             norm = "layer" if "shift" in traits else "rms" if "gain" in traits else ""
             yield product(m, k, n, *scales, *traits, epilogue=next(epilogues), norm=norm, **options)
+    for m, n, block_size, traits in [
+        (1, 37, 32, ("zeros", "bias", "constant")),
+        (3, 74, 128, ("zeros", "outliers")),
+        (5, 44, 128, ("gain", "constant")),
+        (8, 68, 32, ("bias",)),
+    ]:  # rows of whole slices, for the folded GEMV
+        options = {"block_size": block_size, "norm": "rms" * ("gain" in traits)}
+        yield product(m, 5120, n, *traits, epilogue=next(epilogues) * (n % 2 == 0), **options)
 
 
 def split_cases():

@@ -53,6 +53,16 @@ def test_no_kernel_has_static_shared_memory(resources):
     assert [(arch, name) for arch, name, used in resources if used["SHARED"] > reserved[arch]] == []
 
 
+def test_kernels_that_trade_registers_start_with_all_that_they_may(resources):
+    """With fewer, setmaxnreg would wait for ever for registers that no warp can give up."""
+    found = {
+        (int(tokens[1]), used["REG"])
+        for architecture, name, used in resources
+        if architecture == "sm_90a" and (tokens := re.search(r"wgmma_gemmILi(64|128|256)E", name))
+    }
+    assert found == {(64, 128), (128, 128), (256, 168)}
+
+
 FLOAT16, BFLOAT16 = "7Float16ELi4ELi32E", "8BFloat16ELi4ELi32E"  # 4 bits, in mangled names
 STREAMING = ["LDGSTS.E.BYPASS.128", "LDS.128", "LOP3", "PRMT"]
 
@@ -66,6 +76,7 @@ STREAMING = ["LDGSTS.E.BYPASS.128", "LDS.128", "LOP3", "PRMT"]
         ("sm_90a", "wgmma_gemmILi256ELi4E", ["HGMMA.64x256x16.F32", "UTMALDG", "USETMAXREG"]),
         ("sm_90a", "wgmma_gemmILi128ELi8E", ["HGMMA.64x128x16.F32", "UTMALDG", "LDS.128"]),
         ("sm_90a", "wgmma_gemmILi32ELi4E", ["HGMMA.64x32x16.F32", "UTMALDG", "LDS.128"]),
+        ("sm_80", "multiply_folded", ["HMMA.16816.F32", "LDSM", "LDGSTS.E.BYPASS.128"]),
         ("sm_90a", "multiply_tokenILi4E", ["IDP.4A", "UBLKCP", "LDS.128"]),
         ("sm_80", "attend_in_tiles.*7Float16ELi64E", ["HMMA.16816.F32", "LDSM.16.MT88.4"]),
         ("sm_80", "attend_in_tiles.*IfLi64E", ["HMMA.1688.F32.TF32", "LDGSTS.E.BYPASS.128"]),

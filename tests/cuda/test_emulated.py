@@ -88,7 +88,7 @@ def test_shared_memory_has_no_bank_conflicts(emulated, emulate):
     emulate(card="small-h100", banks=1)
     for bits in (4, 8):
         for block_size in (16, 32):
-            for m, n in [(16, 32), (130, 64)]:
+            for m, n in [(8, 32), (16, 32), (130, 64)]:
                 case = product(m, 256, n, "zeros", bits=bits, block_size=block_size)
                 check_every_plan(emulated, case, Host("cuda"))
     for m in (4, 64):

@@ -17,7 +17,7 @@ from tests.cuda.shapes import decode, product, rounding
 SYNCHRONIZATION = re.compile(
     r"__sync(threads|warp)\(|ptx::(wait_for_|commit_|begin_|publish_|sync_|arrive)\w*\b.*[;,]"
 )
-# A warp-wide instruction between the accesses makes the warp meet anyway, here and on today's cards. The
+# A warp-wide instruction nearby makes the warp meet anyway, here and on today's cards. The
 # barrier is there because PTX promises no ordering of memory across those instructions.
 FOLLOWS_A_WARP_WIDE_INSTRUCTION = "the lanes meet anyway"
 
@@ -47,6 +47,7 @@ PROBES = {
     "attention_prefill.cu": ATTENTION[2:],
     "attention_tiles.cuh": ATTENTION,
     "attention_warp.cuh": ATTENTION,
+    "folded_gemv.cu": [("h100", product(8, 5120, 32, "constant", "zeros"), "folded-gemv")],
     "gather.cu": [("h100", first_of("QuantGather"), None)],
     "gemm_pipeline.cuh": GEMMS,
     "general_matmul.cu": [("h100", product(m, 1000, 8), None) for m in (1, 64)],

@@ -35,15 +35,18 @@ def test_the_cost_model_picks_one_of_the_five_best(emulated, row):
         ("h100", (1, 576, 192), {}, "row-gemv"),
         ("h100", (1, 2048, 3072), {"dtype": "float32"}, "row-gemv"),
         ("h100", (1, 2048, 3072), {"scales": "float32"}, "tensor-gemv"),
-        ("h100", (1, 28672, 8192), {}, "tensor-gemv"),
-        ("h100", (8, 4096, 12288), {}, "tensor-gemv"),
+        ("h100", (1, 28672, 8192), {}, "folded-gemv"),
+        ("h100", (1, 4096, 28672), {}, "folded-gemv"),
+        ("h100", (8, 4096, 12288), {}, "folded-gemv"),
+        ("h100", (8, 4096, 12288), {"dtype": "bfloat16"}, "tensor-gemv"),
+        ("h100", (8, 576, 1536), {}, "tensor-gemv"),
         ("h100", (16, 2048, 2048), {}, "tensor-gemv"),
         ("h100", (16, 4096, 12288), {}, "hopper-gemm"),
         ("h100", (64, 4096, 4096), {"dtype": "bfloat16", "block_size": 128}, "hopper-gemm"),
         ("h100", (2048, 576, 1536), {"dtype": "float32"}, "hopper-gemm"),
         ("h100", (2048, 4096, 4096), {"block_size": 16}, "tensor-gemm"),
         ("h100", (1, 1000, 192), {}, "general-gemv"),
-        ("a100", (1, 4096, 4096), {"dtype": "float32"}, "tensor-gemv"),
+        ("a100", (1, 4096, 4096), {"dtype": "float32"}, "folded-gemv"),
         ("a100", (2048, 4096, 4096), {"dtype": "float32"}, "tensor-gemm"),
         ("t4", (1, 576, 192), {}, "general-gemv"),
         ("t4", (64, 576, 192), {}, "general-gemm"),
@@ -56,7 +59,7 @@ def test_real_shapes_take_the_intended_kernel(emulated, emulate, card, sizes, op
 
 def test_the_basic_kernels_are_those_of_older_cards(emulated, monkeypatch):
     monkeypatch.setenv("ONNXQ_CUDA_KERNELS", "basic")
-    assert plans(emulated, 1, 4096, 4096)[0][0] == "tensor-gemv"
+    assert plans(emulated, 1, 4096, 4096)[0][0] == "folded-gemv"
     assert plans(emulated, 2048, 4096, 4096)[0][0] == "tensor-gemm"
 
 

@@ -25,10 +25,6 @@ inline void arrive_expecting(Barrier* barrier, int bytes, simt::Line line = {}) 
   if (!simt::is_omitted(line)) simt::arrive(barrier, bytes);
 }
 
-inline void copy_word_async_if(bool wanted, void* destination, const void* source) {
-  if (wanted) start_copy(destination, source, 4, false);
-}
-
 inline void arrive_after_copies(Barrier* barrier, simt::Line line = {}) {
   if (simt::is_omitted(line)) return;
   simt::arrive_later(barrier, simt::thread_state().copies.hand_over());

@@ -100,6 +100,10 @@ void start_copy(void* destination, const void* source, size_t bytes, bool blank)
   if (wanted) start_copy(destination, source, 16, blank);
 }
 
+inline void copy_word_async_if(bool wanted, void* destination, const void* source) {
+  if (wanted) start_copy(destination, source, 4, false);
+}
+
 inline void commit_copies(simt::Line line = {}) {
   if (!simt::is_omitted(line)) simt::thread_state().copies.commit();
 }
