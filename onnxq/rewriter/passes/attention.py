@@ -11,13 +11,15 @@ from onnx import helper
 from onnxq.graph import Graph, Model, Tensor, Variable
 from onnxq.graph.edit import Builder, take_over
 from onnxq.rewriter.plan import Plan
-from onnxq.rewriter.plan.attention.data import OURS, Feed, FusedAttention, Step, Term
+from onnxq.rewriter.plan.attention.data import OURS, Feed, FusedAttention, Slot, Step, Term
+from onnxq.rewriter.plan.attention.moves import is_copy
 from onnxq.rewriter.targets.attention import (
     AttentionForm,
     attention,
     grouped_attention,
     slots_in_use,
 )
+from onnxq.rewriter.targets.attention.form import PASTS
 from onnxq.rewriter.targets.functions import Inputs
 
 Caches = dict[str, AttentionForm]  # the pasts and presents whose type changes, by name
@@ -64,12 +66,11 @@ def fuse_attention(model: Model, plan: Plan) -> Caches:
             key = ("slots", inputs.get("mask") or inputs["query"])
             inputs |= shared.once(b, key, partial(slots_in_use, b, inputs))
             results = grouped_attention(b, inputs, fused.form, fused.dtype)
-        outputs = _hand_over(b, fused, results)
-        if fused.form.cache:
-            cached = [inputs["past_key"], inputs["past_value"], *outputs[1:]]
-            caches |= {tensor.name: fused.form for tensor in cached if tensor}
-            for tensor in filter(None, cached):
-                _keep_shape_readers_right(b, tensor, fused.form)
+        presents = _hand_over(b, fused, results)[1:]
+        pasts = [_without_copy(fused.feeds[name].source) for name in PASTS if presents]
+        for tensor in (*pasts, *presents) if fused.form.cache else ():
+            caches[tensor.name] = fused.form
+            _keep_shape_readers_right(b, tensor, fused.form)
     return caches
 
 
@@ -112,6 +113,15 @@ def _hand_over(b: Builder, fused: FusedAttention, results: list[Tensor]) -> list
         outputs.append(output)
     node.name = fused.node.name or node.name
     return outputs
+
+
+def _without_copy(past: Slot) -> Tensor:
+    """If the graph copies a past, have what reads the copy's shape read the past's."""
+    if is_copy(past.node):
+        copy = past.node.outputs[0]
+        for reader in list(copy.outputs):
+            reader.inputs[reader.inputs.index(copy)] = past.tensor
+    return past.tensor
 
 
 def _keep_shape_readers_right(b: Builder, cache: Tensor, form: AttentionForm) -> None:

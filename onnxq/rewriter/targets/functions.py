@@ -57,6 +57,9 @@ def call(
     if key not in b.model.functions:
         inner = _BodyBuilder(b.model)
         outputs = body(inner, {name: tensor and Variable(name) for name, tensor in inputs.items()})
+        for output in outputs:
+            output.is_output = True
+        inner.graph.cleanup()
         domains = sorted({"", *(inner_node.domain for inner_node in inner.graph.nodes)})
         b.model.functions[key] = helper.make_function(
             DOMAIN,

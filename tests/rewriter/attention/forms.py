@@ -143,7 +143,10 @@ class _Block:
     def model(self):
         form = self.form
         self.tokens = self.size("x", 1)
-        self.past = self.size(PASTS[0], 2) if form.cache else self.constant(0)
+        self.pasts = list(PASTS)
+        if form.cache and form.core == "bmm":  # as torch joins it to an empty cache
+            self.pasts[0] = self.op("Concat", PASTS[0], axis=2)
+        self.past = self.size(self.pasts[0], 2) if form.cache else self.constant(0)
         self.total = self.op("Add", self.past, self.tokens)
         self.angles = self.cos_and_sin() if form.pairs and form.core != "gqa" else None
         counts = (form.heads, form.kv_heads, form.kv_heads)
@@ -341,7 +344,7 @@ class _Block:
 
     def spelled_out(self, query, key, value):
         form = self.form
-        key, value = map(self.for_each_head, (key, value), PASTS, PRESENTS)
+        key, value = map(self.for_each_head, (key, value), self.pasts, PRESENTS)
 
         def stacked(x):
             if form.core != "bmm":

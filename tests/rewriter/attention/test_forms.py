@@ -121,7 +121,7 @@ def test_an_unknown_form_is_left_and_listed(form, reason):
 
 
 def test_no_rounded_tensor_is_swallowed():
-    """Float tensors from all over the block in turn, rounded so coarsely that losing it would show."""
+    """One float tensor of the block at a time, rounded so coarsely that losing it would show."""
     form = Form(pairs=4, norms="qk", softcap=2.0, window=4, opset=17)
     original = onnx.shape_inference.infer_shapes(forms.build(form))
     floats = [i.name for i in original.graph.value_info if i.type.tensor_type.elem_type == 1]

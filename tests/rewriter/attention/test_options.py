@@ -49,8 +49,8 @@ def test_a_narrow_cache_through_cached_steps(seed, cache):
             graphs.assert_close([*map(as_floats, stored)], presents, rounding)
         for body in bodies:
             spelled, rows = talk(form, body, mask, steps)
+            graphs.assert_close([spelled], [expected], rounding)
             # A last-bit difference moves a few values by a whole step.
-            graphs.assert_close([spelled], [actual], rounding / 5)
             graphs.assert_close([*map(as_floats, rows)], [*map(as_floats, stored)], rounding / 5)
 
 

@@ -14,7 +14,13 @@ from onnxq.graph import Node, Tensor
 from onnxq.graph.ir import producer
 from onnxq.rewriter.plan.attention.cores import Core, Stack
 from onnxq.rewriter.plan.attention.data import Feed, Slot, Step, Unproved
-from onnxq.rewriter.plan.attention.moves import is_move, moves_after, scaling
+from onnxq.rewriter.plan.attention.moves import (
+    is_copy,
+    is_move,
+    moves_after,
+    scaling,
+    value_readers,
+)
 from onnxq.rewriter.plan.attention.probes import Bench, Probe, agree
 from onnxq.rewriter.plan.attention.rope import Rope, find_rope, rotated
 from onnxq.rewriter.plan.norms import Norm, find_norm
@@ -123,13 +129,23 @@ class Arms:
         join = producer(arm.source.tensor)
         if not join or not join.is_op("Concat") or len(join.inputs) != 2:
             return None
-        if join.inputs[0] not in self.bench.inputs.pasts or join.attrs["axis"] not in (2, -2):
+        past = self.past_of(join).tensor
+        if past not in self.bench.inputs.pasts or join.attrs["axis"] not in (2, -2):
             return None
         for probe in self.bench.pair:
             noise = probe.noise(join.outputs[0])
             if not self._sees(arm, probe, noise, noise):
                 return None
         return arm, join
+
+    def past_of(self, join: Node) -> Slot:
+        """What a Concat appends to. torch may first join it to an empty cache, which copies it."""
+        tensor = join.inputs[0]
+        copy = producer(tensor)
+        is_private = not tensor.is_output and tensor not in self.bench.changed
+        if copy and is_copy(copy) and is_private and value_readers(tensor) == [join]:
+            return Slot(copy, 0)
+        return Slot(join, 0)
 
     def way_back(
         self, arm: Arm, role: int, *, may_scale: bool, rope: bool = False, norm: bool = False

@@ -22,6 +22,7 @@ from onnxq.rewriter.plan.attention.moves import is_dead_end, value_readers
 from onnxq.rewriter.plan.attention.probes import Bench
 from onnxq.rewriter.plan.attention.reading import read_attention
 from onnxq.rewriter.settings import Settings
+from onnxq.rewriter.targets.attention.form import PASTS
 from onnxq.tagging import Attention
 
 _GROUPED_HEAD_STEP = 8
@@ -92,7 +93,7 @@ def _check_grouped(bench: Bench, fused: FusedAttention, is_asked: bool) -> None:
 def _with_cache(bench: Bench, fused: FusedAttention, cache: str) -> FusedAttention:
     if not cache or "past_key" not in fused.feeds or cache == fused.dtype.name:
         return fused
-    pasts = [fused.feeds[name].source for name in ("past_key", "past_value")]
+    pasts = [fused.feeds[name].source for name in PASTS]
     presents = [node.outputs[index] for node, index in fused.results[1:]]
     graph = bench.model.graph
     comes_in = all(s.tensor in graph.inputs and value_readers(s.tensor) == [s.node] for s in pasts)

@@ -12,7 +12,7 @@ from onnxq.graph import Model, Tensor
 from onnxq.rewriter.plan.attention.evaluation import Type, widened
 
 _INDICES = 12  # token ids and positions are under this, since a table may be short
-_CACHE_READERS = ("Concat", "Attention", "GroupQueryAttention", "MultiHeadAttention")
+_CACHE_READERS = ("Concat", "Identity", "Attention", "GroupQueryAttention", "MultiHeadAttention")
 
 
 class Sizes(NamedTuple):

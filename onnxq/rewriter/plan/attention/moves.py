@@ -26,6 +26,10 @@ _SCALE_OPS = (
 _ENDLESS = 2**31 - 1
 
 
+def is_copy(node: Node) -> bool:
+    return node.is_op("Identity", "Concat") and len(node.inputs) == 1
+
+
 def is_view(bench: Bench, node: Node) -> bool:
     """Whether the result has the first input's values, in the same order."""
     if node.is_op(*_CASTS):

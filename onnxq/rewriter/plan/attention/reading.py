@@ -13,7 +13,7 @@ from onnxq.rewriter.plan.attention.moves import is_dead_end
 from onnxq.rewriter.plan.attention.probes import Bench
 from onnxq.rewriter.plan.attention.tokens import Tokens, read_tokens
 from onnxq.rewriter.targets.attention import OPSET, AttentionForm
-from onnxq.rewriter.targets.attention.form import LARGEST_HEAD
+from onnxq.rewriter.targets.attention.form import LARGEST_HEAD, PASTS
 from onnxq.tagging import Attention
 
 
@@ -30,7 +30,7 @@ def read_attention(bench: Bench, masks: Masks, found: Attention, op: str) -> Fus
     if context.size > LARGEST_HEAD:
         raise Unproved(f"its heads are wider than {LARGEST_HEAD}")
     tokens = read_tokens(Arms(bench, core, context), with_rope_and_norms=op == OURS)
-    pasts = [feed.source.tensor for name, feed in tokens.feeds.items() if name.startswith("past")]
+    pasts = [tokens.feeds[name].source.tensor for name in PASTS if tokens.presents]
     if any(bench.pair[0].type(past).dtype != context.dtype for past in pasts):
         raise Unproved("its cache has another type than its queries")
     visibility = masks.read(core, context, pasts[0] if pasts else None)

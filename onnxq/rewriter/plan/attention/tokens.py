@@ -12,6 +12,7 @@ from onnxq.rewriter.plan.attention.data import Feed, Slot, Unproved
 from onnxq.rewriter.plan.attention.probes import Probe
 from onnxq.rewriter.plan.attention.rope import Rope
 from onnxq.rewriter.plan.norms import Norm
+from onnxq.rewriter.targets.attention.form import PASTS
 
 _ROLES = ("query", "key", "value")
 # How far back the arms may start, from the most that the op can take in to the least.
@@ -66,7 +67,7 @@ def read_tokens(arms: Arms, with_rope_and_norms: bool) -> Tokens:
 def _own_presents(core: Core) -> list[tuple[Node, int]]:
     node = core.nodes[0]
     presents = [(node, index) for index, t in enumerate(node.outputs[:3]) if index and t.name]
-    pasts = core.feeds.keys() & {"past_key", "past_value"}
+    pasts = core.feeds.keys() & PASTS
     if len(pasts) == len(presents) == 2:
         return presents
     if pasts or any(tensor.outputs or tensor.is_output for tensor in node.outputs[1:3]):
@@ -84,7 +85,7 @@ def _pass_the_cache(arms: Arms, starts: list[Arm], tokens: Tokens) -> None:
     for role, (arm, join) in ((KEY, key), (VALUE, value)):
         if join.outputs[0] in arms.bench.changed:
             raise Unproved("its cache is rounded")
-        tokens.feeds[f"past_{_ROLES[role]}"] = Feed(Slot(join, 0))
+        tokens.feeds[f"past_{_ROLES[role]}"] = Feed(arms.past_of(join))
         tokens.presents.append((join, 0))
         tokens.scale *= arm.scale
         starts[role] = Arm(Slot(join, 1), join.inputs[1], _merge_batch)

@@ -25,14 +25,19 @@ _SWAP_HEADS_AND_TOKENS = [0, 2, 1, 3]
 
 
 class _Slots:
-    """Where the new tokens go. `last` and `start` are scalars, or [batch, 1, 1, 1]."""
+    """Where the new tokens go. `last` and `start` are scalars, or [batch, 1, 1, 1].
 
-    def __init__(self, b: Builder, inputs: Inputs) -> None:
-        self.tokens = size_of(b, inputs["query"], 1)
+    Sizes are read from the inputs that layers share, where there are any. The runtime then works
+    out what follows from them once for all layers.
+    """
+
+    def __init__(self, b: Builder, inputs: Inputs, form: AttentionForm) -> None:
+        self.tokens = size_of(b, inputs["cos" if form.per_token else "query"], 1)
         self.past = size_of(b, inputs["past_key"], 2) if inputs["past_key"] else b.constant(_int(0))
         self.last: Tensor | None = None
-        self.start: Tensor = self.past
-        self.total: Tensor = b.op("Add", self.past, self.tokens)
+        mask = inputs["mask"]
+        self.total: Tensor = size_of(b, mask, 1) if mask else b.op("Add", self.past, self.tokens)
+        self.start: Tensor = b.op("Sub", self.total, self.tokens)
         if inputs["last"]:
             self.total = b.cast(b.op("Reshape", inputs["total"], _int([])), np.int32, np.int64)
             self.last = b.cast(b.op("Reshape", inputs["last"], [-1, 1, 1, 1]), np.int32, np.int64)
@@ -55,7 +60,7 @@ def _larger(b: Builder, x: Tensor, y: Tensor | np.ndarray) -> Tensor:
 
 
 def spelled_out(b: Builder, inputs: Inputs, form: AttentionForm, dtype: np.dtype) -> list[Tensor]:
-    slots = _Slots(b, inputs)
+    slots = _Slots(b, inputs, form)
     query, key, value = _new_heads(b, inputs, form, dtype, slots)
     presents = []
     if inputs["past_key"]:
@@ -68,7 +73,8 @@ def spelled_out(b: Builder, inputs: Inputs, form: AttentionForm, dtype: np.dtype
     # The heads of a group are rows of one product, so that no key or value is repeated.
     query = b.op("Reshape", b.op("Mul", query, form.scale), [0, form.kv_heads, -1, 0])
     scores = b.op("MatMul", query, b.op("Transpose", key, perm=[0, 1, 3, 2]))
-    scores = b.op("Reshape", scores, [0, form.heads, -1, 0])
+    # A mask of the wrong width fails here, where it might broadcast later.
+    scores = b.op("Reshape", scores, _shape(b, [0, form.heads], slots.tokens, slots.total))
     if form.softcap:
         scores = b.op("Mul", b.op("Tanh", b.op("Div", scores, form.softcap)), form.softcap)
     offsets = _offsets(b, inputs, form, dtype, slots)
@@ -118,7 +124,7 @@ def _angles(
     """Rows, cos and sin for RotaryEmbedding. The tables have one row for each new token."""
     tables = [inputs["cos"], inputs["sin"]]
     if not form.per_token:
-        positions = inputs["positions"] or b.op("Reshape", slots.own, _row_shape(b, slots.tokens))
+        positions = inputs["positions"] or b.op("Reshape", slots.own, _shape(b, [-1], slots.tokens))
         tables = [b.op("Gather", table, positions) for table in tables]
     given = b.slice(b.op("Shape", tables[0]), 0, 0, 2)
     tables = [b.op("Reshape", table, [-1, form.rotary_size // 2]) for table in tables]
@@ -127,8 +133,8 @@ def _angles(
     return [rows, *(b.cast(table, dtype, _FLOAT) for table in tables)]
 
 
-def _row_shape(b: Builder, width: Tensor, leading: tuple[int, ...] = (-1,)) -> Tensor:
-    return b.op("Concat", list(leading), b.op("Reshape", width, [1]), axis=0)
+def _shape(b: Builder, leading: list[int], *sizes: Tensor) -> Tensor:
+    return b.op("Concat", leading, *(b.op("Reshape", size, [1]) for size in sizes), axis=0)
 
 
 def _append(
@@ -178,8 +184,7 @@ def _offsets(
     if slots.last:
         hidden.append(b.op("Greater", slot, slots.last))
     if inputs["mask"]:
-        # A mask of another width fails here, where it might broadcast later.
-        mask = b.op("Reshape", inputs["mask"], _row_shape(b, slots.total, (0, 1, 1)))
+        mask = b.op("Reshape", inputs["mask"], [0, 1, 1, -1])
         hidden.append(b.op("Not", b.op("Cast", mask, to=TensorProto.BOOL)))
     bias = inputs["bias"] and b.cast(inputs["bias"], dtype, _FLOAT)
     if not hidden:

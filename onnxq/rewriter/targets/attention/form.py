@@ -5,8 +5,9 @@ from typing import Any
 
 import numpy as np
 
+PASTS = ("past_key", "past_value")
 INPUTS = (
-    *("query", "key", "value", "past_key", "past_value", "mask", "bias"),
+    *("query", "key", "value", *PASTS, "mask", "bias"),
     *("cos", "sin", "positions", "query_gain", "key_gain", "last", "total"),
 )
 LARGEST_HEAD = 256
