@@ -79,13 +79,23 @@ def progress(title: str, total: float) -> Iterator[Callable[[float], None]]:
 
 
 def _progress_lines(title: str, total: float) -> Callable[[float], None]:
-    done, shown = 0.0, time.monotonic()
+    done, started = 0.0, time.monotonic()
+    shown = started
 
     def advance(amount: float) -> None:
         nonlocal done, shown
         done += amount
         if time.monotonic() - shown > _QUIET_SECONDS:
             shown = time.monotonic()
-            say(f"{title}: {done / max(total, 1):.0%}", stderr=True)
+            share = done / max(total, 1)
+            say(f"{title}: {share:.0%}{_time_left(shown - started, share)}", stderr=True)
 
     return advance
+
+
+def _time_left(elapsed: float, share: float) -> str:
+    if not 0 < share < 1:
+        return ""
+    seconds = elapsed * (1 - share) / share
+    amount = f"{math.ceil(seconds)} s" if seconds < 90 else f"{seconds / 60:.0f} min"
+    return f", about {amount} left"

@@ -1,10 +1,11 @@
-"""Whatever goes wrong, a command prints one line, gives JSON if asked, and does not exit 1."""
+"""What all commands share: an error is one line, or JSON, and never exit 1; progress is shown."""
 
 import json
+from types import SimpleNamespace
 
 import pytest
 
-from onnxq import cli
+from onnxq import cli, terminal
 from onnxq.rewriter import rewriting
 
 
@@ -42,3 +43,18 @@ def test_an_error_that_is_no_failed_check(error, message, capsys, monkeypatch):
 
     monkeypatch.setattr(rewriting, "load", fail)
     assert failure(capsys, "rewrite", "m.onnx").startswith(message)
+
+
+def test_progress_in_a_log_gives_the_time_left(capsys, monkeypatch):
+    clock = SimpleNamespace(monotonic=lambda: now)
+    monkeypatch.setattr(terminal, "time", clock)
+    now = 0
+    with terminal.progress("Work", 10) as advance:
+        for amount in (1, 8, 1):
+            now += 60 * amount
+            advance(amount)
+    assert capsys.readouterr().err.splitlines() == [
+        "Work: 10%, about 9 min left",
+        "Work: 90%, about 60 s left",
+        "Work: 100%",
+    ]

@@ -144,7 +144,7 @@ def _carry_out(
 
     if plan.settings.target == "qdq" and (plan.jobs or plan.edges):
         signed = [job.weight.name for job in statistics if statistics[job]["least_scale"] <= 0]
-        for broken in tensorrt.broken_rules(model, signed):
+        for broken in tensorrt.broken_rules(model, signed, any(job.ready for job in plan.jobs)):
             warn(broken)
 
     described = summary.describe_plan(plan, statistics)

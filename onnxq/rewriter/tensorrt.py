@@ -16,12 +16,14 @@ _INT4_BLOCK_SIZES = (64, 128)
 _CODE_TYPES = ("int4", "int8", "float4_e2m1fn", "float8_e4m3fn")
 
 
-def broken_rules(model: Model, signed_weights: Sequence[str]) -> Iterator[str]:
+def broken_rules(model: Model, signed_weights: Sequence[str], is_checkpoint: bool) -> Iterator[str]:
     """A warning for each rule that an edited model breaks.
 
     `signed_weights` names those with a scale of 0 or less, since their data is no longer at hand.
+    A checkpoint's weights come ready-made, so no option changes their grid.
     """
     nodes = list(model.nodes())
+    from_float = "For it, quantize the float model in place of this checkpoint"
 
     def where(is_broken: Callable[[Node], bool]) -> list[str]:
         return [node.name or node.op for node in nodes if is_broken(node)]
@@ -33,17 +35,17 @@ def broken_rules(model: Model, signed_weights: Sequence[str]) -> Iterator[str]:
         (
             "refuses asymmetric grids",
             where(_is_asymmetric),
-            "Use --symmetric and --act-symmetric",
+            from_float if is_checkpoint else "Use --symmetric and --act-symmetric",
         ),
         (
             "documents INT4 only with a block size of 64 or 128",
             where(_has_other_blocks),
-            "For it, use --block-size 64",
+            from_float if is_checkpoint else "For it, use --block-size 64",
         ),
         (
             "takes only positive scales, not zero or negative ones",
             signed_weights,
-            "For it, quantize the float model in place of this checkpoint",
+            from_float,
         ),
         (
             "has no INT16 or E5M2 pairs",
