@@ -66,6 +66,22 @@ def test_a_graph_that_cannot_be_captured_copies_its_cache(card):
     assert_follows(loop, model, 15)
 
 
+@pytest.mark.parametrize(
+    ("tail", "captures"),
+    [
+        ("logits = CumSum(y, one)", 0),
+        ("z = Concat<axis = 2>(y, y) logits, spare = Split<axis = 2, num_outputs = 2>(z)", 0),
+        ("rows = Shape<end = 1>(past_0_key) n = Cast<to = 1>(rows) logits = Mul(y, n)", 1),
+        ("size = Shape(y) same = Abs(size) logits = Reshape(y, same)", 1),
+    ],
+)
+def test_only_ops_known_to_bear_a_replay_are_captured(card, tail, captures):
+    loop = opened(decoder("ours", ending=f"y = MatMul(normed, head) {tail}"))
+    loop.begin(text(5), room=2)
+    loop.append([3])
+    assert isinstance(loop.steps, InPlaceSteps) and len(card.sessions[0].captures) == captures
+
+
 @pytest.fixture(scope="module", params=["float32", "float16"])
 def rewritten(request, tmp_path_factory):
     output = tmp_path_factory.mktemp("rewritten") / "model.onnx"

@@ -16,25 +16,27 @@ from functools import partial
 from typing import Any
 
 import numpy as np
+import onnx
 
 from onnxq.running import runtime
 from onnxq.running.decoder import decoding_ports
 from onnxq.running.interface import Interface
 from onnxq.running.loop.angles import Tables
+from onnxq.running.loop.capture import is_replayable
 from onnxq.running.loop.memory import Block
-from onnxq.running.loop.step_graph import GREEDY_TOKEN
+from onnxq.running.loop.step_graph import GREEDY_TOKEN, rope_rows
 from onnxq.running.ports import Port
 
 _SLOT_STEP = 64
 
 
 class InPlaceSteps:
-    """`longest` is the most tokens that the graph can take, if it has such a limit."""
+    """`graph` is the session's, and `tables` are the inputs that were added to it for RoPE."""
 
-    def __init__(
-        self, session: Any, interface: Interface, tables: Tables, longest: int | None
-    ) -> None:
-        self._session, self._table_makers, self._longest = session, tables, longest
+    def __init__(self, session: Any, graph: onnx.GraphProto, tables: Tables) -> None:
+        self._session, self._table_makers = session, tables
+        self._longest, self._replays = rope_rows(graph), is_replayable(graph)
+        interface = Interface(graph)
         self._inputs, logits = decoding_ports(interface)
         self._device = runtime.device_of(session)
         self._logits_port = interface.outputs[logits]
@@ -138,7 +140,7 @@ class InPlaceSteps:
         if inputs.total:
             binding.bind_ortvalue_input(inputs.total.name, runtime.host_value(total))
         self._captures += 1
-        options = runtime.quiet_run_options(graph_id=self._captures)
+        options = runtime.quiet_run_options(graph_id=self._captures if self._replays else -1)
         run = partial(self._session.run_with_iobinding, binding, options)
 
         def step(token: int, slot: int) -> None:

@@ -130,8 +130,8 @@ def _loop(session: Any, graph: onnx.GraphProto | None, tables: Tables | None = N
     interface = Interface(graph or session)
     longest = step_graph.rope_rows(graph) if graph else None
     steps: Steps
-    if tables is None:
-        steps = CopyingSteps(Decoder(session, interface))
+    if graph and tables is not None:
+        steps = InPlaceSteps(session, graph, tables)
     else:
-        steps = InPlaceSteps(session, interface, tables, longest)
+        steps = CopyingSteps(Decoder(session, interface))
     return Loop(steps, interface, _CHUNK[runtime.device_of(session).kind], longest)

@@ -47,7 +47,8 @@ def appends_in_place(graph: onnx.GraphProto, interface: Interface) -> bool:
 
     Nothing else may read a past or a present: it would take the room for the length of the text.
     """
-    readers = Counter(name for node in storage.all_nodes(graph.node) for name in node.input)
+    nodes = (node for node in storage.all_nodes(graph.node) if not _reads_batch_size(node))
+    readers = Counter(name for node in nodes for name in node.input)
     appended = {
         (past, present)
         for node in attention_nodes(graph)
@@ -57,6 +58,10 @@ def appends_in_place(graph: onnx.GraphProto, interface: Interface) -> bool:
     }
     state = {(carried.past.name, carried.present) for carried in interface.state}
     return bool(state) and state == appended
+
+
+def _reads_batch_size(node: onnx.NodeProto) -> bool:
+    return node.op_type == "Shape" and _attribute(node, "end") == 1
 
 
 def rope_rows(graph: onnx.GraphProto) -> int | None:
