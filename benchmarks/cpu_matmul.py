@@ -23,6 +23,7 @@ from cpu_sessions import bound_run, median_ratio, open_session, pin_thread, time
 from onnx import helper
 
 import onnxq
+from onnxq.quant import Packing
 from onnxq.running.binding import Library
 
 
@@ -60,9 +61,10 @@ CASES = {
 
 def random_weight(case: Case, rng: np.random.Generator, ours: bool) -> list[np.ndarray]:
     blocks = case.k // case.block_size
-    codes = rng.integers(0, 256, (case.n, blocks, case.block_size * case.bits // 8), np.uint8)
+    packing = Packing(case.bits)
+    codes = rng.integers(0, 256, (case.n, blocks, packing.byte_count(case.block_size)), np.uint8)
     scales = rng.uniform(0.005, 0.01, (case.n, blocks)).astype("float16" if ours else case.dtype)
-    zeros = rng.integers(0, 256, (case.n, (blocks + 1) // 2), np.uint8)
+    zeros = rng.integers(0, 256, (case.n, packing.byte_count(blocks)), np.uint8)
     return [codes, scales, zeros] if ours and case.bits == 4 else [codes, scales]
 
 

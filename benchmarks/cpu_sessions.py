@@ -34,12 +34,14 @@ def open_session(
     """A session for nodes that read `x`. The model is saved at `path`, beside its external data."""
     element = helper.np_dtype_to_tensor_dtype(dtype)
     x, *results = (helper.make_tensor_value_info(name, element, None) for name in ("x", *outputs))
+    graph = helper.make_graph(nodes, "benchmark", [x], results, initializers)
+    return session_of(graph, threads, path)
+
+
+def session_of(graph: onnx.GraphProto, threads: int, path: str) -> onnxruntime.InferenceSession:
     domains = {"": 21, "com.microsoft": 1, "ai.onnxq": 1}
-    model = helper.make_model(
-        helper.make_graph(nodes, "benchmark", [x], results, initializers),
-        opset_imports=[helper.make_opsetid(*domain) for domain in domains.items()],
-        ir_version=10,
-    )
+    opsets = [helper.make_opsetid(*domain) for domain in domains.items()]
+    model = helper.make_model(graph, opset_imports=opsets, ir_version=10)
     onnx.save(model, path)
     options = onnxruntime.SessionOptions()
     # Otherwise one session's idle threads spin on the cores while the other is timed.

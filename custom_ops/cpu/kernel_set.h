@@ -13,7 +13,8 @@ struct KernelSet {
   void (*greedy)(const OnnxqGreedy& op, const ThreadPool& pool);
 };
 
-extern const KernelSet kPortableKernels, kAvx2Kernels, kAvx512VnniKernels, kNeonKernels;
+extern const KernelSet kPortableKernels, kNeonKernels;
+extern const KernelSet kAvx2Kernels, kAvxVnniKernels, kAvx512BwKernels, kAvx512VnniKernels;
 
 // Memory for the length of one call, aligned to a cache line. Nothing outlives a call or belongs
 // to a thread, so calls may overlap or nest in any way.

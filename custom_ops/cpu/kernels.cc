@@ -30,15 +30,28 @@ bool has_avx2() {
   return has_f16c && __builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma");
 }
 
-bool has_avx512_vnni() {
-#ifdef ONNXQ_EMULATED_AVX512
-  return has_avx2();
-#else
-  return has_avx2() && __builtin_cpu_supports("avx512f") && __builtin_cpu_supports("avx512bw") &&
-         __builtin_cpu_supports("avx512dq") && __builtin_cpu_supports("avx512vl") &&
-         __builtin_cpu_supports("avx512vnni");
-#endif
+// The tests build sets that their processor lacks from AVX2's instructions.
+#ifdef ONNXQ_EMULATED_AVX_VNNI
+bool has_avx_vnni() { return true; }
+#elif defined(ONNXQ_AVX_VNNI_KERNELS)
+bool has_avx_vnni() {
+  constexpr unsigned kAvxVnni = 1 << 4;
+  unsigned eax, ebx, ecx, edx;
+  return __get_cpuid_count(7, 1, &eax, &ebx, &ecx, &edx) && (eax & kAvxVnni);
 }
+#endif
+
+#ifdef ONNXQ_EMULATED_AVX512
+bool has_avx512() { return true; }
+bool has_avx512_vnni() { return true; }
+#else
+bool has_avx512() {
+  return __builtin_cpu_supports("avx512f") && __builtin_cpu_supports("avx512bw") &&
+         __builtin_cpu_supports("avx512dq") && __builtin_cpu_supports("avx512vl");
+}
+
+bool has_avx512_vnni() { return has_avx512() && __builtin_cpu_supports("avx512vnni"); }
+#endif
 #elif defined(ONNXQ_ARM_KERNELS)
 bool has_neon_dot_product() {
 #if defined(__linux__)
@@ -55,8 +68,14 @@ bool has_neon_dot_product() {
 std::vector<InstructionSet> usable_sets() {
   std::vector<InstructionSet> sets;
 #if defined(ONNXQ_X86_KERNELS)
-  if (has_avx512_vnni()) sets.push_back({"avx512vnni", &kAvx512VnniKernels});
-  if (has_avx2()) sets.push_back({"avx2", &kAvx2Kernels});
+  if (has_avx2()) {
+    if (has_avx512_vnni()) sets.push_back({"avx512vnni", &kAvx512VnniKernels});
+    if (has_avx512()) sets.push_back({"avx512bw", &kAvx512BwKernels});
+#ifdef ONNXQ_AVX_VNNI_KERNELS
+    if (has_avx_vnni()) sets.push_back({"avxvnni", &kAvxVnniKernels});
+#endif
+    sets.push_back({"avx2", &kAvx2Kernels});
+  }
 #elif defined(ONNXQ_ARM_KERNELS)
   if (has_neon_dot_product()) sets.push_back({"neon", &kNeonKernels});
 #endif

@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 
 from onnxq.diagnosis.elements import representable
+from onnxq.quant import Packing
 
 _TYPED_INPUTS = {"A", "X", "like", "bias", "residual", "logits"}
 _TYPED_INPUTS |= {"query", "key", "value", "past_key", "past_value", "cos", "sin"}
@@ -89,9 +90,10 @@ def _weight(rng: np.random.Generator, case: Case) -> Inputs:
     """Every byte is random, so the padding past K and past the last zero point holds junk."""
     n, k, block_size = (case.attributes[name] for name in ("N", "K", "block_size"))
     blocks = -(-k // block_size)
-    codes = rng.integers(0, 256, (n, blocks, block_size * case.bits // 8), np.uint8)
-    zeros = rng.integers(0, 256, (n, -(-blocks * case.bits // 8)), np.uint8)
-    scales = rng.uniform(0.5, 2, (n, blocks)) / (2 ** (case.bits - 1) * k**0.5)
+    packing = Packing(case.bits)
+    codes = rng.integers(0, 256, (n, blocks, packing.byte_count(block_size)), np.uint8)
+    zeros = rng.integers(0, 256, (n, packing.byte_count(blocks)), np.uint8)
+    scales = rng.uniform(0.5, 2, (n, blocks)) / (packing.middle * k**0.5)
     if "saturated" in case.traits:  # the largest sums that an integer accumulator can meet
         codes[0::2], zeros[0::2], codes[1::2], zeros[1::2] = 255, 0, 0, 255
     else:

@@ -13,6 +13,7 @@ from onnxq.diagnosis.case import Case, Inputs, is_typed
 from onnxq.diagnosis.elements import ROUNDOFF
 from onnxq.diagnosis.tolerance import SMALLEST_FLOAT16, SUMMING_ERROR, Comparison
 from onnxq.errors import CheckFailed
+from onnxq.quant import Packing
 
 Judge = Callable[[Case, Inputs], list[np.ndarray]]
 
@@ -85,7 +86,7 @@ def _product_tolerance(case: Case, inputs: dict[str, Any], device: str) -> np.nd
     multiplied, doubt = oracle.prologue(case, inputs)
     a, block_size = multiplied.astype(np.float64), case.attributes["block_size"]
     scales = np.abs(inputs["scales"].astype(np.float64)).repeat(block_size, axis=1)
-    weight = scales[:, : a.shape[-1]].T * 2 ** (case.bits - 1)
+    weight = scales[:, : a.shape[-1]].T * Packing(case.bits).middle
     exact = oracle.linear(case, inputs)
     size = np.sqrt(a**2 @ weight**2) + np.abs(exact)
     size += sum(np.abs(inputs[name]) for name in ("bias", "residual") if inputs[name] is not None)

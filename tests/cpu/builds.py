@@ -33,7 +33,8 @@ def has_simde():
 def build_native(folder):
     need(shutil.which("c++"), "a C++ compiler")
     emulate = ON_X86 and not has_avx512() and has_simde()
-    return [_build(folder, f"-DEMULATE_AVX512={emulate}")]
+    lacks_avx_vnni = "avx_vnni" not in processor_flags()
+    return [_build(folder, f"-DEMULATE_AVX512={emulate}", f"-DEMULATE_AVX_VNNI={lacks_avx_vnni}")]
 
 
 def build_for_arm(folder):

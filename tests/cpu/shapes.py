@@ -4,6 +4,9 @@ import itertools
 from dataclasses import dataclass, field
 from random import Random
 
+import numpy as np
+
+from onnxq.diagnosis.attention.case import AttentionCase
 from onnxq.diagnosis.attention.cases import CACHES, attention
 from onnxq.diagnosis.case import Case
 from onnxq.diagnosis.cases import BLOCK_SIZES
@@ -20,29 +23,36 @@ class Given(Case):
         return super().inputs() | self.chosen
 
 
+@dataclass(frozen=True)
+class GivenAttention(Given, AttentionCase):
+    pass
+
+
 def product(m, k, n, *traits, bits=4, block_size=32, compute="int8", dtype="float32", **more):
     attributes = {"K": k, "N": n, "block_size": block_size, "compute": compute, **more}
     return Case(f"Int{bits}MatMul", dtype, (m,), attributes, traits)
 
 
 def row_ends():
-    """Every number of blocks after the last long stretch, and every height of a tile."""
+    """Rows that end at every lane of a stretch, and every height of a tile."""
     heights = itertools.cycle(range(1, 14))
     for blocks in range(1, 36):
-        yield product(1 + blocks % 4, 32 * blocks, 16, "zeros")
+        yield product(1 + blocks % 4, 32 * blocks, 32, "zeros")
+        yield product(1 + blocks // 2 % 4, 32 * blocks - 3, 32, "zeros", bits=8)
         yield product(next(heights), 32 * blocks - 5, 35, "zeros", "misaligned")
-    for block_size, m, traits in itertools.product(
-        (32, 64, 128), (1, 2, 3, 4), (("zeros",), (), ("scales32",), ("scales32", "zeros"))
+    for bits, block_size, m, traits in itertools.product(
+        (4, 8), (32, 64, 128), (1, 2, 3, 4), (("zeros",), (), ("scales32",), ("scales32", "zeros"))
     ):
-        yield product(m, 1152 + block_size * (m - 1), 67, *traits, block_size=block_size)
+        k, n = 1152 + block_size * (m - 1), 64 if "zeros" in traits else 67
+        yield product(m, k, n, *traits, bits=bits, block_size=block_size)
 
 
 def paired_runs():
-    """One row of A reads W in two runs, of which the second may be short or missing."""
-    for n in (64, 66, 128, 130, 254, 386):
-        yield product(1, 352, n, "zeros", "bias", "residual")
+    """One row of A reads W in two runs, which may leave some rows over."""
+    for n in (38, 64, 96, 130, 254, 386):
+        yield product(1, 544, n, "zeros", "bias", "residual")
         yield product(1, 1120, n, "bias", gate="silu", block_size=64)
-        yield product(1, 256, n, "zeros", "misaligned", split=[n - 35, 2, 33])
+        yield product(1, 576, n, "zeros", "misaligned", split=[n - 35, 2, 33])
 
 
 def several_chunks():
@@ -92,5 +102,15 @@ def query_counts():
     for group in range(1, 11):
         for size in (32, 80):
             yield attention((1, 1), next(contexts), (group, 1, size), "tables", cache=next(caches))
-    for tokens in (4, 5, 8, 9, 12, 13, 16, 17, 24, 25, 32, 33, 48, 49, 96, 97):
+    for tokens in (4, 5, 8, 9, 12, 13, 16, 17, 24, 25, 32, 33, 48, 49, 192, 193):
         yield attention((1, tokens), next(contexts), (1, 1, 20), causal=1, cache=next(caches))
+
+
+def extreme_sums():
+    """Equal magnitudes give 16-bit pairs their largest sums. A key of zeros shows a wrong score."""
+    for size, sign in itertools.product((2, 64, 256), (1, -1)):
+        case = attention((1, 130), 0, (1, 1, size), cache="float16")
+        ones = np.ones((1, 130, size), np.float32)
+        first_is_zero = ones * (np.arange(130) > 0)[:, None]
+        chosen = {"query": ones * sign / size, "key": first_is_zero, "value": first_is_zero * sign}
+        yield GivenAttention(**vars(case), chosen=chosen)

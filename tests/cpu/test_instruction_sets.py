@@ -21,12 +21,12 @@ def driver(tmp_path_factory):
     return cache(lambda build: build(tmp_path_factory.mktemp("driver")))
 
 
-@pytest.fixture(params=["portable", "avx2", "avx512vnni", "neon"])
+@pytest.fixture(params=["portable", "avx2", "avxvnni", "avx512bw", "avx512vnni", "neon"])
 def kernels(request, driver):
     name = request.param
     if name.startswith("avx") and "avx2" not in builds.processor_flags():
         pytest.skip("needs a processor with AVX2")
-    if name == "avx512vnni":
+    if name.startswith("avx512"):
         need(builds.has_avx512() or builds.has_simde(), "AVX-512 or Debian's libsimde-dev")
     cross = name == "neon" and builds.ON_X86
     with Remote(driver(builds.build_for_arm if cross else builds.build_native), name) as remote:
@@ -55,6 +55,7 @@ def test_the_shared_cases(kernels):
         shapes.several_chunks,
         shapes.several_tasks,
         shapes.query_counts,
+        shapes.extreme_sums,
     ],
 )
 def test_the_seams(kernels, cases):
