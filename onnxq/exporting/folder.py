@@ -10,7 +10,7 @@ import onnx_ir as ir
 import transformers
 
 from onnxq.data import hub
-from onnxq.data.companions import companion_file
+from onnxq.data.companions import companion_file, find_companions
 from onnxq.errors import warn
 from onnxq.exporting.quiet import first_line
 from onnxq.graph.output import usual_data_path
@@ -19,9 +19,13 @@ from onnxq.graph.save import rename_data, save_proto
 MODEL = "model.onnx"
 
 _EXTERNAL_FROM = 64_000_000  # bytes of weights; a smaller model is one file
-_COPIED = ("config.json", "generation_config.json", "preprocessor_config.json")
+_COPIED = (
+    "config.json",
+    "generation_config.json",
+    "preprocessor_config.json",
+    "chat_template.json",
+)
 _VOCABULARIES = ("tokenizer.json", "vocab.txt", "vocab.json", "tokenizer.model", "spiece.model")
-_READ_BY_GENERATE = ("tokenizer.json", "chat_template.jinja", "generation_config.json")
 
 
 def name_data(model: Path, name: str) -> None:
@@ -53,14 +57,14 @@ def save_companions(source: Any, scratch: Path, folder: Path, trust_remote_code:
     if any(companion_file(source, name) for name in _VOCABULARIES):
         _save_tokenizer(source, scratch, trust_remote_code)
 
-    if folder.exists() and os.path.exists(source) and folder.samefile(source):
+    if os.path.exists(source) and folder.samefile(source):
         for path in scratch.iterdir():  # the source's own files stay as they are
             if (folder / path.name).is_file():
                 path.unlink()
         return
-    for name in _READ_BY_GENERATE:
-        if (folder / name).exists() and not (scratch / name).exists():
-            warn(f"{folder / name} was there before, and does not come from {source}")
+    for path in find_companions(folder):
+        if path.parent == folder and not (scratch / path.name).exists():
+            warn(f"{path} was there before, and does not come from {source}")
 
 
 def _save_tokenizer(source: str, scratch: Path, trust_remote_code: bool) -> None:
