@@ -9,6 +9,7 @@ import pytest
 import torch
 
 from onnxq.tagging import TABLE
+from tests import graphs
 from tests.tagging import zoo
 from tests.tagging.graphs import disguised, tagged
 
@@ -50,6 +51,9 @@ def test_family(case, tmp_path):
     check_weights(model, sites)
     check_names(family, sites)
     check_disguise(proto, sites)
+    # ONNX Runtime's optimizer multiplies with FusedMatMul, and this decoder runs at one batch only.
+    if variant != ["optimized"] and family != "whisper_decoder":
+        check_fused(model, proto)
     if variant != ["half"]:
         check_values(model, proto, sites)
 
@@ -99,6 +103,27 @@ def check_disguise(proto, sites):
 
     copy, old_names = disguised(proto)
     assert [describe(s, old_names.get) for s in tagged(copy)] == [describe(s, str) for s in sites]
+
+
+def check_fused(model, proto):
+    """Every self-attention becomes one node, and real tokens get the results that they had."""
+    fused, kept = (graphs.rewrite(proto, fuse=fuse, method="rtn") for fuse in (True, False))
+    left = [entry["reason"] for entry in fused["attention"] if entry["op"] is None]
+    has_cross = model.config.is_encoder_decoder
+    assert len(fused["attention"]) >= 2 + len(left) and len(left) == 2 * has_cross
+    assert all("other tokens" in reason for reason in left)
+
+    inputs = zoo.example_inputs(model)
+    feeds = {port.name: inputs[port.name].numpy() for port in proto.graph.input}
+    real = ...
+    if "attention_mask" in feeds:
+        feeds["attention_mask"][0, :2] = feeds["attention_mask"][1, -1] = 0
+        real = ... if has_cross else feeds["attention_mask"] == 1
+    expected = graphs.run(kept.model, feeds, library=True)[0]
+    real = real if expected.ndim == 3 else ...
+    actual = graphs.run(fused.model, feeds, library=True)[0]
+    tolerance = 1e-4 if model.dtype == torch.float32 else 1e-2
+    graphs.assert_close([actual[real]], [expected[real]], tolerance)
 
 
 def check_values(model, proto, sites):

@@ -107,8 +107,8 @@ def _hand_over(b: Builder, fused: FusedAttention, results: list[Tensor]) -> list
     for result, (old_node, index) in zip(results, fused.results, strict=False):
         output = old_node.outputs[index]
         old_node.outputs[index] = Variable(b.fresh_name("replaced"))
-        # A runtime cannot infer what a custom op returns.
-        output.dtype, output.declare = result.dtype or fused.dtype, True
+        if result.declare:
+            output.dtype, output.declare = result.dtype, True
         take_over(result, output)
         outputs.append(output)
     node.name = fused.node.name or node.name

@@ -107,6 +107,7 @@ def test_a_cache_that_something_else_reads_keeps_its_type():
         (LLAMA, {"cache": "float16", "attention": "gqa"}, "--attention gqa rules out"),
         (LLAMA, {"cache": "float16", "attention": "keep"}, "--attention keep rules out"),
         (LLAMA, {"attention": "gqa", "target": "qdq"}, "standard ops only"),
+        (LLAMA, {"cache": "int8", "sites": "tensor:past.key"}, "nothing else may read it"),
         (LLAMA, {"cache": "int4"}, "int8"),
         (Form(cache=False), {"cache": "int8"}, "no attention with a cache"),
         (Form(quirk="squared_weights"), {"cache": "int8"}, "nothing like its Mul"),

@@ -35,7 +35,7 @@ class Context(NamedTuple):
     tensor: Tensor
     steps: tuple[Step, ...]  # from the op's output to the tensor
     nodes: list[Node]  # from the core to the tensor
-    dtype: np.dtype
+    dtype: np.dtype  # the op's
     heads: int
     size: int
     order: tuple[int, ...]
@@ -71,16 +71,26 @@ def find_context(bench: Bench, core: Core) -> Context:
     """The last tensor after the core that is [batch, tokens, width], or has those heads apart."""
     moved, first = list(moves_after(bench, core.context)), bench.pair[0]
     size = core.stacks[3](first.noise(core.context), first).shape[-1]
+    dtype = _working_type(bench, core)
     for count, tensor in reversed(list(enumerate(moved))):
-        dtype, shape = first.type(tensor)
+        result_type, shape = first.type(tensor)
         for order in _orders(len(shape)):
             if heads := _merged_heads(bench, core, tensor, order, size):
                 back = tuple(order.index(axis) for axis in _MERGED)
                 split = (Step("reshape", (0, 0, heads, size)), *_transposed(back))
                 steps = split if len(shape) == 4 else ()
+                steps += (Step("cast", result_type),) if result_type != dtype else ()
                 nodes = [t.inputs[0] for t in moved[1 : count + 1]]
                 return Context(tensor, steps, nodes, dtype, heads, size, order)
     raise Unproved("its result never takes the shape [batch, tokens, heads × size]")
+
+
+def _working_type(bench: Bench, core: Core) -> np.dtype:
+    """That of the values, before any Cast that a graph puts in to mix them more exactly."""
+    values = core.operands[-1].tensor
+    while (node := producer(values)) and values not in bench.changed and is_move(bench, node):
+        values = node.inputs[0]
+    return bench.pair[0].type(values).dtype
 
 
 def _orders(rank: int) -> list[tuple[int, ...]]:

@@ -98,7 +98,8 @@ def _with_cache(bench: Bench, fused: FusedAttention, cache: str) -> FusedAttenti
     graph = bench.model.graph
     comes_in = all(s.tensor in graph.inputs and value_readers(s.tensor) == [s.node] for s in pasts)
     goes_out = all(t in graph.outputs and _ends_here(bench, t, fused) for t in presents)
-    if not (comes_in and goes_out):
+    is_rounded = not bench.changed.isdisjoint([*presents, *(slot.tensor for slot in pasts)])
+    if is_rounded or not (comes_in and goes_out):
         raise InputError(
             f"--cache {cache} cannot change the cache of layer {fused.layer}: it must go straight "
             "from the model's inputs to its outputs, and nothing else may read it"
