@@ -24,7 +24,22 @@ static inline __m256i emulated_cvtps_ph(__m512 floats) {
                           _mm256_cvtps_ph(parts[0], kRounding));
 }
 
+// Nor does it widen bytes to 32 bits.
+static inline __m512i emulated_cvtepi8_epi32(__m128i bytes) {
+  const __m256i parts[2] = {_mm256_cvtepi8_epi32(bytes),
+                            _mm256_cvtepi8_epi32(_mm_srli_si128(bytes, 8))};
+  __m512i integers;
+  __builtin_memcpy(&integers, parts, sizeof integers);
+  return integers;
+}
+
+#undef _mm512_cvtepi8_epi32
 #undef _mm512_cvtph_ps
 #undef _mm512_cvtps_ph
+#define _mm512_cvtepi8_epi32 emulated_cvtepi8_epi32
 #define _mm512_cvtph_ps(halves) emulated_cvtph_ps(halves)
 #define _mm512_cvtps_ph(floats, rounding) emulated_cvtps_ph<rounding>(floats)
+
+// Its alias for this one takes the wrong number of arguments.
+#undef _mm512_madd_epi16
+#define _mm512_madd_epi16 simde_mm512_madd_epi16
