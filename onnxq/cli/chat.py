@@ -6,7 +6,7 @@ from contextlib import suppress
 from typing import TYPE_CHECKING, Any
 
 from onnxq.cli import replies
-from onnxq.cli.options import Json, Provider
+from onnxq.cli.options import Json
 from onnxq.errors import InputError
 from onnxq.terminal import print_json, say
 
@@ -16,29 +16,16 @@ if TYPE_CHECKING:
 _RESET, _EXIT = "/reset", "/exit"
 
 
+@replies.with_shared_options
 def command(
     model: replies.Model,
-    max_new_tokens: replies.MaxNewTokens = 256,
-    temperature: replies.Temperature = None,
-    top_k: replies.TopK = None,
-    top_p: replies.TopP = None,
-    repetition_penalty: replies.RepetitionPenalty = None,
-    seed: replies.Seed = None,
-    stop: replies.Stop = None,
-    chat: replies.Template = None,
-    system: replies.System = None,
-    tokenizer: replies.Tokenizer = None,
-    provider: Provider = "cpu",
-    threads: replies.Threads = None,
-    cache: replies.Cache = "auto",
     json: Json = False,
+    **options: Any,
 ) -> None:
     """Hold a conversation: each line of stdin is a turn. /reset starts anew, and /exit ends."""
-    options = dict(locals())
     from onnxq.generation import Chat
 
-    del options["json"]
-    conversation = Chat(**options, on_text=None if json else replies.show)
+    conversation = Chat(model, **options, on_text=None if json else replies.show)
     at_terminal = sys.stdin.isatty() and not json
     turns = []
     for line in _typed_lines() if at_terminal else _piped_lines():

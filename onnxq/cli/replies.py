@@ -1,5 +1,6 @@
 """The options and printing that `generate` and `chat` share."""
 
+import inspect
 import re
 import sys
 from pathlib import Path
@@ -7,34 +8,10 @@ from typing import Annotated, Any
 
 from typer import Argument, Option
 
+from onnxq.cli.options import Provider
 from onnxq.terminal import plain, say
 
 Model = Annotated[Path, Argument(metavar="MODEL", help="An ONNX file, or a folder that holds one.")]
-MaxNewTokens = Annotated[
-    int, Option("--max-new-tokens", "-n", metavar="N", help="The most tokens to add.")
-]
-Temperature = Annotated[
-    float | None, Option(metavar="T", help="Sample at this temperature; 0 is greedy.")
-]
-TopK = Annotated[int | None, Option(metavar="K", help="Sample from the K likeliest tokens.")]
-TopP = Annotated[
-    float | None, Option(metavar="P", help="Sample from the likeliest tokens that sum to P.")
-]
-RepetitionPenalty = Annotated[
-    float | None, Option(metavar="R", help="1 is none.  [default: the model's own]")
-]
-Seed = Annotated[int | None, Option(metavar="N", help="Repeat a sampled run.")]
-Stop = Annotated[
-    list[str] | None, Option(metavar="TEXT", help="End the reply before TEXT. May be repeated.")
-]
-Template = Annotated[
-    bool | None, Option("--chat/--no-chat", help="Apply the chat template.  [default: if any]")
-]
-System = Annotated[str | None, Option(metavar="TEXT", help="A system message.")]
-Tokenizer = Annotated[
-    str | None, Option(metavar="SOURCE", help="A file, folder or hub id.  [default: beside MODEL]")
-]
-Threads = Annotated[int | None, Option(metavar="N", help="CPU threads.  [default: every core]")]
 Cache = Annotated[
     str,
     Option(
@@ -50,6 +27,51 @@ _STOPS = {
     "max_new_tokens": "--max-new-tokens",
     "context_length": "the model's context length",
 }
+
+
+def _shared_options(
+    max_new_tokens: Annotated[
+        int, Option("--max-new-tokens", "-n", metavar="N", help="The most tokens to add.")
+    ] = 256,
+    temperature: Annotated[
+        float | None, Option(metavar="T", help="Sample at this temperature; 0 is greedy.")
+    ] = None,
+    top_k: Annotated[
+        int | None, Option(metavar="K", help="Sample from the K likeliest tokens.")
+    ] = None,
+    top_p: Annotated[
+        float | None, Option(metavar="P", help="Sample from the likeliest tokens that sum to P.")
+    ] = None,
+    repetition_penalty: Annotated[
+        float | None, Option(metavar="R", help="1 is none.  [default: the model's own]")
+    ] = None,
+    seed: Annotated[int | None, Option(metavar="N", help="Repeat a sampled run.")] = None,
+    stop: Annotated[
+        list[str] | None, Option(metavar="TEXT", help="End the reply before TEXT. May be repeated.")
+    ] = None,
+    chat: Annotated[
+        bool | None, Option("--chat/--no-chat", help="Apply the chat template.  [default: if any]")
+    ] = None,
+    system: Annotated[str | None, Option(metavar="TEXT", help="A system message.")] = None,
+    tokenizer: Annotated[
+        str | None,
+        Option(metavar="SOURCE", help="A file, folder or hub id.  [default: beside MODEL]"),
+    ] = None,
+    provider: Provider = "cpu",
+    threads: Annotated[
+        int | None, Option(metavar="N", help="CPU threads.  [default: every core]")
+    ] = None,
+    cache: Cache = "auto",
+) -> None:
+    """Each is named as in `onnxq.generate`."""
+
+
+def with_shared_options(command: Any) -> Any:
+    """Show typer those in place of a command's `**options`."""
+    *arguments, json, _ = inspect.signature(command).parameters.values()
+    shared = inspect.signature(_shared_options).parameters.values()
+    command.__signature__ = inspect.Signature([*arguments, *shared, json])
+    return command
 
 
 def show(text: str) -> None:
