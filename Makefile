@@ -9,8 +9,9 @@ PIP := $(BIN)/python -m pip
 PYTEST := OMP_NUM_THREADS=1 $(BIN)/python -m pytest -q -n auto --dist loadfile
 NATIVE := $(shell find custom_ops -type f -not -name '*.pyc')
 FORMATTED = $(shell git ls-files '*.c' '*.cc' '*.h' '*.cu' '*.cuh')
-# These compile an emulator or another processor's kernels, need the wheel, or repeat the commands.
-SLOW_TESTS := tests/cuda tests/cpu/test_instruction_sets.py tests/manual/test_commands.py
+# These compile an emulator or another processor's kernels, need the wheel, or trace many models.
+SLOW_TESTS := tests/cuda tests/cpu/test_instruction_sets.py tests/manual/test_commands.py \
+  tests/exporting/test_families.py
 CHECKS := $(wildcard .ci/checks/*.sh)
 
 # nvcc takes minutes, so the environment's library has no CUDA kernels unless they are asked for.

@@ -4,6 +4,7 @@ import io
 import re
 import shlex
 import shutil
+from itertools import chain
 from pathlib import Path
 
 import pytest
@@ -13,11 +14,14 @@ from tests.hub_models import save_tiny_model
 from tests.manual.pages import README, ROOT, blocks, name_of
 from tests.samples import prose
 
-START = [page for page in sorted((ROOT / "docs" / "start").glob("*.md")) if blocks(page)]
+DOCS = ROOT / "docs"
+START = [page for page in sorted(DOCS.glob("start/*.md")) if blocks(page)]
+# Each list is followed in one folder: generate.md uses the model that the README makes.
+ROUTES = [[README, DOCS / "generate.md"], *([page] for page in START)]
 
 
-@pytest.mark.parametrize("page", [README, *START], ids=name_of)
-def test_the_steps_work_in_order(page, llama, tmp_path, monkeypatch):
+@pytest.mark.parametrize("pages", ROUTES, ids=lambda pages: name_of(pages[0]))
+def test_the_steps_work_in_order(pages, llama, tmp_path, monkeypatch):
     shutil.copytree(llama.parent, tmp_path, dirs_exist_ok=True)  # the reader's own model.onnx
     monkeypatch.chdir(tmp_path)
     # A folder with the name of a hub id is taken in its place.
@@ -28,7 +32,7 @@ def test_the_steps_work_in_order(page, llama, tmp_path, monkeypatch):
     monkeypatch.setattr("sys.stdin", io.TextIOWrapper(io.BytesIO(b"Hello\n/exit\n")))  # for chat
 
     commands = 0
-    for language, code in blocks(page):
+    for language, code in chain.from_iterable(map(blocks, pages)):
         if language == "python":
             exec(code, {})
         for line in re.findall(r"^onnxq (.*)", code, re.MULTILINE):
