@@ -14,10 +14,15 @@
 namespace onnxq::cuda {
 namespace {
 
-constexpr int kMostWarps = 8, kMostClusterBlocks = 8, kMostSplits = 32, kMergeThreads = 128;
+constexpr int kMostClusterBlocks = 8, kMostSplits = 32, kMergeThreads = 128;
 
 template <class S>
-constexpr int kTileKeys = S::kBytes <= 128 ? 32 : 16;
+constexpr int kTileKeys = S::kBytes <= 256 ? 32 : 16;
+
+// To start early, a block must fit beside one of the row GEMV's, which leaves 9,216 registers in
+// each quarter of a multiprocessor.
+template <class S>
+constexpr int kMostWarps = S::kBytes <= 128 ? 8 : 4;
 
 // A warp's keys and values. At the end, its sums take their place.
 template <class S>
@@ -168,7 +173,8 @@ __device__ __forceinline__ Part stashed_part(int warp, int item) {
 }
 
 template <class S>
-__global__ void __launch_bounds__(kMostWarps* kWarpSize, 1) attend_once(const Decoding decoding) {
+__global__ void __launch_bounds__(kMostWarps<S>* kWarpSize, 1)
+    attend_once(const Decoding decoding) {
   using Warp = Team<true>;
   constexpr int kKeys = kTileKeys<S>;
   ptx::let_next_kernel_start();
@@ -277,7 +283,7 @@ DecodePlan plan_decode(const OnnxqAttention& op) {
   plan.items = std::min(group, kWarpQueries) * (S::kWidth / kQuad);
   const int inbox_bytes = card.has_clusters ? plan.items * kPartFloats * sizeof(float) : 0;
   const int fixed_bytes = kWarpQueries * S::kStride + inbox_bytes;
-  plan.warps = std::min((card.shared_bytes_per_block - fixed_bytes) / kWarpBytes<S>, kMostWarps);
+  plan.warps = std::min((card.shared_bytes_per_block - fixed_bytes) / kWarpBytes<S>, kMostWarps<S>);
   if (const char* w = std::getenv("TUNE_WARPS")) plan.warps = std::min(plan.warps, atoi(w));
   plan.shared_bytes = plan.warps * kWarpBytes<S> + fixed_bytes;
 

@@ -13,12 +13,13 @@ constexpr int kMostWarps = 4;
 
 // Wide rows leave fewer registers for scores, and less shared memory.
 template <class S>
-constexpr int kTileKeys = S::kBytes <= 256   ? 64
-                          : S::kBytes <= 512 ? 32
-                                             : 16;
+constexpr int kTileKeys = S::kBytes <= 256           ? 64
+                          : S::kWidth < kLargestHead ? 32
+                                                     : 16;
 
 template <class S>
-__global__ void __launch_bounds__(kMostWarps* kWarpSize) attend_in_tiles(const Attention job) {
+__global__ void __launch_bounds__(kMostWarps* kWarpSize, S::kBytes <= 128 ? 3 : 1)
+    attend_in_tiles(const Attention job) {
   using Block = Team<false>;
   constexpr int kKeys = kTileKeys<S>;
   constexpr uint32_t kKeyRows = 0, kValueRows = kKeys * S::kStride, kQueryRows = 2 * kValueRows;
@@ -31,13 +32,14 @@ __global__ void __launch_bounds__(kMostWarps* kWarpSize) attend_in_tiles(const A
   const uint32_t group = job.group, count = blockDim.x / kWarpSize * kWarpQueries;
   const uint32_t first = block / heads * count, last = op.tokens * group - 1;
   // Queries past the last repeat it, and are never written.
-  const auto token_of = [&](uint32_t i) { return lesser(first + i, last) / group; };
-  const auto head_of = [&](uint32_t i) {
+  const auto token_of = [=](uint32_t i) { return lesser(first + i, last) / group; };
+  const auto head_of = [=](uint32_t i) {
     return kv_head * group + lesser(first + i, last) % group;
   };
 
-  request_rows<S, Block>(job.queries, op.head_size, kQueryRows, count,
-                         [&](int i) { return job.queries.at(batch, head_of(i), token_of(i)); });
+  request_rows<S, Block>(
+      job.queries, op.head_size, kQueryRows, count,
+      [=, rows = job.queries](int i) { return rows.at(batch, head_of(i), token_of(i)); });
   const Extent extent = Extent::of_row(op, batch);
   const KeyWalk<kKeys> walk = {batch, static_cast<int>(kv_head), extent.first_seen(op, token_of(0)),
                                extent.last_seen(op, token_of(count - 1)), kKeys};

@@ -36,10 +36,11 @@ __device__ __forceinline__ uint32_t load_bytes(const uint8_t* source, int presen
   return word;
 }
 
-// Through registers, a quad at a time: for rows of another type, or with no alignment.
+// Through registers, a quad at a time: for rows of another type, or with no alignment. Inlined,
+// its addresses would be kept in registers throughout a kernel. `locate` must hold no reference.
 template <class S, class Threads, class Locate>
-__device__ __forceinline__ void convert_rows(const HeadRows& rows, int head_size, uint32_t tile,
-                                             int count, Locate locate) {
+__device__ __noinline__ void convert_rows(const HeadRows rows, int head_size, uint32_t tile,
+                                          int count, Locate locate) {
   constexpr int kQuads = S::kWidth / kQuad, kInFlight = 4;
   const auto store = [&](int item, const Quad& values) {
     auto* row = reinterpret_cast<typename S::T*>(shared_at(tile + item / kQuads * S::kStride));

@@ -61,9 +61,10 @@ struct KeyWalk {
                                           const KeyTile& tile, uint32_t to,
                                           int count = kKeys) const {
     const uint8_t* first = rows.at(batch, kv_head, tile.first);
-    request_rows<S, Threads>(rows, op.head_size, to, count, [&](int i) {
-      return tile.visible >> i & 1 ? first + i * rows.slot_stride : nullptr;
-    });
+    request_rows<S, Threads>(rows, op.head_size, to, count,
+                             [first, visible = tile.visible, stride = rows.slot_stride](int i) {
+                               return visible >> i & 1 ? first + i * stride : nullptr;
+                             });
   }
 };
 
@@ -71,7 +72,6 @@ template <class S, int kKeys>
 class WarpAttention {
   using T = typename S::T;
   using Scores = FragmentC[kKeys / 8];
-  static constexpr int kChunkPairsAtOnce = S::kWidth == kLargestHead ? 2 : 4;  // as registers allow
 
  public:
   // The weighted values so far, as a 16 x kWidth matrix; and for each query the score that the
@@ -114,7 +114,7 @@ class WarpAttention {
                                                        Scores& scores) {
     queries += lane() % 16 * S::kStride + lane() / 16 * kChunkBytes;
     keys += (lane() / 16 * 8 + lane() % 8) * S::kStride + lane() / 8 % 2 * kChunkBytes;
-#pragma unroll kChunkPairsAtOnce
+#pragma unroll 4
     for (int offset = 0; offset < S::kBytes; offset += 2 * kChunkBytes) {
       const uint4 q = ptx::load_matrices(shared_at(queries + offset));
 #pragma unroll

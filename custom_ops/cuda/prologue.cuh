@@ -8,6 +8,10 @@ namespace onnxq::cuda {
 // A float for each warp, for each of the two sums of a norm.
 constexpr int kNormScratchBytes = 2 * kWarpSize * sizeof(float);
 
+__device__ __forceinline__ float norm_factor(const Product& product, float sum_of_squares) {
+  return rsqrtf(sum_of_squares / static_cast<int>(product.weight.k) + product.prologue.epsilon);
+}
+
 // kAligned is for an op that has_aligned_rows.
 template <bool kAligned>
 class TokenRow {
@@ -18,27 +22,31 @@ class TokenRow {
     if (product.prologue.gain) first_gains_ = load_channels(product.prologue.gain, first_column());
   }
 
-  // Starts to read the row, and finds its norm.
-  __device__ __forceinline__ void measure(float* scratch) {
-    first_ = fetch(first_column());
+  __device__ __forceinline__ void start_reading() { first_ = fetch(first_column()); }
+
+  // Finds the row's norm. Until then, for_each_run leaves it out.
+  __device__ __forceinline__ void normalize(float* scratch) {
     const Prologue& prologue = product_.prologue;
     if (prologue.norm == ONNXQ_NORM_LAYER) {
-      mean_ = average(scratch + kWarpSize, [](float value) { return value; });
+      mean_ = total(scratch + kWarpSize, [](float value) { return value; }) / length();
     }
     if (prologue.norm != ONNXQ_NORM_NONE) {
       const auto squared = [&](float value) { return (value - mean_) * (value - mean_); };
-      factor_ = rsqrtf(average(scratch, squared) + prologue.epsilon);
+      factor_ = norm_factor(product_, total(scratch, squared));
     }
   }
 
-  // Calls use(column, run of A'). Whole warps call together, so past K a lane gets zeros.
+  // Calls use(column, run of A'). Whole warps call together, so past K a lane gets zeros. Returns
+  // the sum of the squares of the thread's values, before the gain.
   template <class Use>
-  __device__ __forceinline__ void for_each_run(Use use) const {
+  __device__ __forceinline__ float for_each_run(Use use) const {
     const Prologue& prologue = product_.prologue;
+    float squares = 0.0f;
     for_each_run_of_a([&](uint32_t column, Floats<kRun> values) {
 #pragma unroll
       for (int i = 0; i < kRun; ++i) {
         values.at[i] = exists(column, i) ? (values.at[i] - mean_) * factor_ : 0.0f;
+        squares += values.at[i] * values.at[i];
       }
       if (prologue.gain) {
         const Floats<kRun> gains =
@@ -49,6 +57,7 @@ class TokenRow {
       if (prologue.shift) values = values + load_channels(prologue.shift, column);
       use(column, values);
     });
+    return squares;
   }
 
  private:
@@ -92,13 +101,13 @@ class TokenRow {
   }
 
   template <class Term>
-  __device__ __forceinline__ float average(float* scratch, Term term) const {
+  __device__ __forceinline__ float total(float* scratch, Term term) const {
     float sum = 0.0f;
     for_each_run_of_a([&](uint32_t column, const Floats<kRun>& values) {
 #pragma unroll
       for (int i = 0; i < kRun; ++i) sum += exists(column, i) ? term(values.at[i]) : 0.0f;
     });
-    return combine_warps(sum, Sum{}, warps_, scratch) / length();
+    return combine_warps(sum, Sum{}, warps_, scratch);
   }
 
   const Product& product_;

@@ -31,7 +31,8 @@ __global__ void __launch_bounds__(kMostWarps* kWarpSize) stage_rows(const Stagin
   wait_unless_weight_is_constant(product);
   TokenRow<kAligned> row(product, token, warps);
   ptx::wait_for_previous_kernel();
-  row.measure(reinterpret_cast<float*>(shared_at(0)));
+  row.start_reading();
+  row.normalize(reinterpret_cast<float*>(shared_at(0)));
 
   float factor = 1.0f;
   if constexpr (std::is_same_v<Staged, Float16>) {

@@ -15,9 +15,10 @@ namespace {
 template <int kSpan>
 constexpr int kMostWarps = kSpan == kStep ? 12 : 8;
 
-// The bound names no number of blocks: given one, the assembler hoists loads until it must spill.
+// Told that one block is enough, the assembler hoists loads until it must spill. Told nothing, it
+// spills from the lightest kernels to fit more of them.
 template <class F, int kGroups>
-__global__ void __launch_bounds__(kMostWarps<F::kSpan>* kWarpSize)
+__global__ void __launch_bounds__(kMostWarps<F::kSpan>* kWarpSize, F::kBits == 8 && kGroups == 1)
     mma_gemv([[maybe_unused]] const Product product) {
 #ifdef ONNXQ_TENSOR_CORES
   using T = typename F::T;

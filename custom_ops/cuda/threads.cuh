@@ -56,14 +56,24 @@ __device__ __forceinline__ Number combine_lanes(Number value, Combine combine) {
 }
 
 // The same for the first `warps` of the block, where 0 changes no result. `scratch` is a float for
-// each warp, which the next call must not use again.
+// each warp, which the next call must not use again. A barrier goes between the first two of these.
+template <class Combine>
+__device__ __forceinline__ void leave_in_scratch(float value, Combine combine, float* scratch) {
+  value = combine_lanes(value, combine);
+  if (lane() == 0) ptx::store(scratch + threadIdx.x / kWarpSize, value);
+}
+
+template <class Combine>
+__device__ __forceinline__ float combine_scratch(Combine combine, int warps, const float* scratch) {
+  return combine_lanes(lane() < warps ? ptx::load<float>(scratch + lane()) : 0.0f, combine);
+}
+
 template <class Combine>
 __device__ __forceinline__ float combine_warps(float value, Combine combine, int warps,
                                                float* scratch) {
-  value = combine_lanes(value, combine);
-  if (lane() == 0) ptx::store(scratch + threadIdx.x / kWarpSize, value);
+  leave_in_scratch(value, combine, scratch);
   ptx::sync_threads<1>(warps * kWarpSize);
-  return combine_lanes(lane() < warps ? ptx::load<float>(scratch + lane()) : 0.0f, combine);
+  return combine_scratch(combine, warps, scratch);
 }
 
 }  // namespace onnxq::cuda

@@ -8,8 +8,9 @@ import pytest
 
 from onnxq.diagnosis.attention.cases import attention
 from onnxq.diagnosis.cases import all_cases
-from onnxq.diagnosis.checking import torch_outputs
-from onnxq.diagnosis.harness import Host, check_case, run_case
+from onnxq.diagnosis.checking import torch_outputs, verify
+from onnxq.diagnosis.harness import Buffers, Host, check_case, run_case
+from onnxq.running.binding import Context
 from tests.cuda import builds, tools
 from tests.cuda.plans import check_every_plan
 from tests.cuda.shapes import decode, planned_cases, product, split_cases
@@ -48,10 +49,23 @@ def launched(emulated_path, kernels):
     return names
 
 
+def check_with_only_a_misaligned(library, case):
+    """The shared cases misalign the codes too, which keeps them off the tensor cores."""
+    memory = Host("cuda")
+    with Buffers(case, memory) as buffers:
+        op = buffers.op
+        shifted = np.frombuffer(b"\0\0" + ctypes.string_at(op.a, 2 * op.m * op.weight.k), np.uint8)
+        op.a = memory.upload(shifted) + 2
+        size = library.workspace_bytes(op)
+        library.run(op, Context(1, 0, None, buffers.writable("the workspace", size), size))
+        verify(case, buffers.outputs(), device="cuda")
+
+
 def test_every_kernel_is_right(emulated, emulate, monkeypatch, kernels, launched):
     for case in [*all_cases(), *split_cases()]:
         check_case(emulated, case, Host("cuda"), judge=torch_outputs)
     check_turbomind(emulated, Host("cuda"), *TURBOMIND_SHAPES[0])
+    check_with_only_a_misaligned(emulated, product(3, 96, 40, "bias", dtype="bfloat16"))
     emulate(card="small-h100", order="reverse")
     for case in planned_cases():
         check_every_plan(emulated, case, Host("cuda"), judge=torch_outputs)
@@ -104,7 +118,7 @@ def test_shared_memory_has_no_bank_conflicts(emulated, emulate):
         ("h100", product(4, 576, 192, dtype="bfloat16"), {"mma_gemv"}),
         ("h100", product(4, 576, 192, dtype="float32"), {"stage_rows", "mma_gemv"}),
         ("h100", product(64, 8192, 64), {"wgmma_gemm"}),
-        ("a100", product(1, 8192, 1024), {"mma_gemv", "add_splits"}),
+        ("a100", product(1, 8192, 512), {"mma_gemv", "add_splits"}),
         ("h100", decode(2048, (8, 2, 64), dtype="float16"), {"attend_once"}),
         ("a100", decode(2048, (8, 2, 64), dtype="float16"), {"attend_once", "merge_parts"}),
         ("h100", attention((1, 9), None, (2, 2, 32)), {"attend_in_tiles"}),

@@ -30,6 +30,7 @@ def first_of(op):
 GEMMS = [
     ("small-h100", product(128, 800, 256, "constant", bits=bits), "tensor-gemm") for bits in (4, 8)
 ]
+FOLDED = [("h100", product(8, 5120, 32, "constant", "zeros"), "folded-gemv")]
 HOPPER = [
     ("small-h100", product(64, 1568, 400, "constant", "zeros"), "hopper-gemm 64 192 1 12 2"),
     ("h100", product(64, 2048, 64, "constant", "zeros"), "hopper-gemm"),
@@ -47,7 +48,8 @@ PROBES = {
     "attention_prefill.cu": ATTENTION[2:],
     "attention_tiles.cuh": ATTENTION,
     "attention_warp.cuh": ATTENTION,
-    "folded_gemv.cu": [("h100", product(8, 5120, 32, "constant", "zeros"), "folded-gemv")],
+    "folded_gemv.cu": FOLDED,
+    "folded_slices.cuh": FOLDED,
     "gather.cu": [("h100", first_of("QuantGather"), None)],
     "gemm_pipeline.cuh": GEMMS,
     "general_matmul.cu": [("h100", product(m, 1000, 8), None) for m in (1, 64)],
@@ -60,8 +62,9 @@ PROBES = {
     "ring.cuh": HOPPER,
     "rounding.cu": [("small-h100", rounding((130, 516), scope="token"), None)],
     "row_gemv.cu": ROWS,
+    "row_steps.cuh": ROWS,
     "staging.cu": [("h100", product(2, 256, 32, "constant", norm="rms"), None)],
-    "tensor_gemv.cu": [("small-h100", product(8, 6400, 64, "constant"), None)],
+    "tensor_gemv.cu": [("small-h100", product(8, 6432, 64, "constant"), None)],
     "threads.cuh": ROWS,
 }
 
