@@ -5,7 +5,6 @@
 // or else in the workspace and a second kernel. The grid depends on the cache's room, not on how
 // much of it is used, so a CUDA graph can replay it.
 #include <algorithm>
-#include <cstdlib>
 
 #include "attention_heads.cuh"
 #include "attention_warp.cuh"
@@ -284,13 +283,11 @@ DecodePlan plan_decode(const OnnxqAttention& op) {
   const int inbox_bytes = card.has_clusters ? plan.items * kPartFloats * sizeof(float) : 0;
   const int fixed_bytes = kWarpQueries * S::kStride + inbox_bytes;
   plan.warps = std::min((card.shared_bytes_per_block - fixed_bytes) / kWarpBytes<S>, kMostWarps<S>);
-  if (const char* w = std::getenv("TUNE_WARPS")) plan.warps = std::min(plan.warps, atoi(w));
   plan.shared_bytes = plan.warps * kWarpBytes<S> + fixed_bytes;
 
   // Until each warp has one tile, or each multiprocessor one block.
   const int64_t seen = op.window ? std::min(op.window, op.total) : op.total;
-  int most = card.has_clusters ? kMostClusterBlocks : kMostSplits;
-  if (const char* w = std::getenv("TUNE_SPLITS")) most = atoi(w);
+  const int most = card.has_clusters ? kMostClusterBlocks : kMostSplits;
   plan.splits = 1;
   while (plan.splits < most && plan.splits * plan.warps * kTileKeys<S> < seen &&
          2 * plan.splits * plan.tiles <= card.multiprocessors) {
