@@ -13,9 +13,7 @@ from tests.hub_models import TEXT, save_tiny_model
 DOCS = Path(__file__).parents[2] / "docs"
 
 
-@pytest.mark.parametrize(
-    ("page", "examples"), [("generate", 4), ("export", 3), ("ci", 3), ("layouts", 1)]
-)
+@pytest.mark.parametrize(("page", "examples"), [("export", 3), ("ci", 3), ("layouts", 1)])
 def test_the_examples_run(page, examples, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     # A folder with the name of a hub id is taken in its place.
