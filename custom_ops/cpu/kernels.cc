@@ -70,7 +70,9 @@ std::vector<InstructionSet> usable_sets() {
 #if defined(ONNXQ_X86_KERNELS)
   if (has_avx2()) {
     if (has_avx512_vnni()) sets.push_back({"avx512vnni", &kAvx512VnniKernels});
+#ifdef ONNXQ_AVX512_BW_KERNELS
     if (has_avx512()) sets.push_back({"avx512bw", &kAvx512BwKernels});
+#endif
 #ifdef ONNXQ_AVX_VNNI_KERNELS
     if (has_avx_vnni()) sets.push_back({"avxvnni", &kAvxVnniKernels});
 #endif

@@ -129,8 +129,8 @@ def _greedy_cases(draw: Random) -> Iterator[Case]:
     for traits in ((), ("ties",), ("edges",), ("infinity",), ("nan",)):
         for shape in ((1, 1, 49152), (4, 1031), (2, 3, 7), (2, 20001)):
             yield Case("Greedy", next(dtypes), shape, {}, (*traits, *some(draw, "misaligned")))
-    for shape in ((1,), (300, 1), (0, 5), (1, 151936)):
-        yield Case("Greedy", next(dtypes), shape, {})
+    for extreme in ((1,), (300, 1), (0, 5), (1, 151936)):
+        yield Case("Greedy", next(dtypes), extreme, {})
 
 
 def _lookup_cases(draw: Random) -> Iterator[Case]:

@@ -114,8 +114,8 @@ struct RowKernels<kBits, kBlock, std::integer_sequence<int, kLane...>> {
 
   // What each lane's piece adds to the sum of its row.
   template <int kHeight>
-  static ONNXQ_INLINE void multiply(const RowRun& w, int scale_bytes, const RoundedStretch* a,
-                                    Floats (&terms)[kHeight]) {
+  static ONNXQ_INLINE void multiply(const RowRun& w, int scale_bytes, bool has_zeros,
+                                    const RoundedStretch* a, Floats (&terms)[kHeight]) {
     Words words[4];
     ONNXQ_UNROLL
     for (int i = 0; i < 4; ++i) words[i] = load<Words>(w.codes + vector_in_lane(i) * sizeof(Words));
@@ -131,7 +131,7 @@ struct RowKernels<kBits, kBlock, std::integer_sequence<int, kLane...>> {
       });
     }
     const Floats scale = load_scales(w.scales, scale_bytes);
-    const Floats zero = w.zeros ? load_zeros(w.zeros) : splat(middle_code(kBits));
+    const Floats zero = has_zeros ? load_zeros(w.zeros) : splat(middle_code(kBits));
     ONNXQ_UNROLL
     for (int row = 0; row < kHeight; ++row) {
       const Floats product = to_floats(Int8::join_planes(products[row]));
@@ -141,7 +141,20 @@ struct RowKernels<kBits, kBlock, std::integer_sequence<int, kLane...>> {
 
   // Sets the sums of `count` rows of each run, which must end where a stretch does.
   template <int kHeight>
-  static void stream(const RowRun* given, int count, RowShape shape, const RoundedStretch* start) {
+  static void stream(const RowRun* runs, int count, RowShape shape, const RoundedStretch* a) {
+    // What a default rewrite writes gets a loop without branches on the format.
+    constexpr bool kUsualZeros = kBits == 4;
+    const bool has_zeros = runs[0].zeros;
+    if (kBlock == 32 && shape.scale_bytes == 2 && has_zeros == kUsualZeros) {
+      stream_as<kHeight>(runs, count, {shape.pieces, 2}, kUsualZeros, a);
+    } else {
+      stream_as<kHeight>(runs, count, shape, has_zeros, a);
+    }
+  }
+
+  template <int kHeight>
+  static ONNXQ_INLINE void stream_as(const RowRun* given, int count, RowShape shape, bool has_zeros,
+                                     const RoundedStretch* start) {
     constexpr int kRuns = runs_at_once(kHeight);
     RowRun runs[kRuns];
     ONNXQ_UNROLL
@@ -155,12 +168,12 @@ struct RowKernels<kBits, kBlock, std::integer_sequence<int, kLane...>> {
         RowRun& w = runs[run];
         prefetch<kSecondLevel>(address_of(w.codes) + kCodeLead, kStretchBytes);
         prefetch<kSecondLevel>(address_of(w.scales) + kScaleLead);
-        if (w.zeros) prefetch<kSecondLevel>(address_of(w.zeros) + kZeroLead);
+        if (has_zeros) prefetch<kSecondLevel>(address_of(w.zeros) + kZeroLead);
         Floats terms[kHeight];
-        multiply(w, shape.scale_bytes, a, terms);
+        multiply(w, shape.scale_bytes, has_zeros, a, terms);
         w.codes += kStretchBytes;
         w.scales += kBlocks * shape.scale_bytes;
-        if (w.zeros) w.zeros += kZeroBytes;
+        if (has_zeros) w.zeros += kZeroBytes;
         ONNXQ_UNROLL
         for (int row = 0; row < kHeight; ++row) {
           Floats& total = totals[run][row];
@@ -176,7 +189,10 @@ struct RowKernels<kBits, kBlock, std::integer_sequence<int, kLane...>> {
       }
       left -= kLanes;
       a = left == 0 ? start : a + kHeight;
-      if (left <= 0) left += shape.pieces, ++column;
+      if (left <= 0) {
+        left += shape.pieces;
+        ++column;
+      }
     }
   }
 };

@@ -112,7 +112,7 @@ def _mask(rng: np.random.Generator, case: AttentionCase) -> np.ndarray | None:
     """Padding on the left, on the right and scattered, in turn from row to row."""
     if not (kind := _chosen(case, MASKS)):
         return None
-    mask = np.ones((case.shape[0], case.total), MASKS[kind])
+    mask: np.ndarray = np.ones((case.shape[0], case.total), MASKS[kind])
     for style, row in enumerate(mask, int(rng.integers(3))):
         padding = rng.integers(0, case.total // 2 + 1)
         hidden = (slice(padding), slice(case.total - padding, None), rng.random(case.total) < 0.2)

@@ -86,9 +86,9 @@ def attention_cases(draw: Random) -> Iterator[AttentionCase]:
         (130, 520, (2, 2, 64)),
     ):
         yield _drawn(draw, (1, tokens), context, heads)
-    for shape, context in itertools.product(((2, 1), (3, 20)), (None, 100)):
+    for shape, past in itertools.product(((2, 1), (3, 20)), (None, 100)):
         for hider in ("mask64", "bias"):
-            yield _drawn(draw, shape, context, (4, 2, 64), hider, "blind")
+            yield _drawn(draw, shape, past, (4, 2, 64), hider, "blind")
     for tokens, cache in itertools.product((1, 40), CACHES):  # rows of different lengths
         yield attention(
             (4, tokens), 10, (4, 2, 64), "last", "tables", "spare", causal=1, cache=cache

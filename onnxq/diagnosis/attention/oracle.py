@@ -50,7 +50,7 @@ def present(
 
 def as_read(case: AttentionCase, inputs: dict[str, Any], rows: np.ndarray) -> np.ndarray:
     """Rows for each query head, up to the total length, and zeros where no query looks."""
-    seen = case.seen(inputs["last"], inputs["mask"]).any(1)[:, None, :, None]
+    seen = np.any(case.seen(inputs["last"], inputs["mask"])[:, None, ..., None], axis=2)
     group = case.attributes["heads"] // case.attributes["kv_heads"]
     return np.where(seen, rows, 0)[:, :, : case.total].repeat(group, axis=1)
 
