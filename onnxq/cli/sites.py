@@ -32,7 +32,7 @@ def command(
     elif result["sites"]:
         _print_folded(result["sites"])
     else:
-        say("No sites: the model has no product or lookup with a float weight matrix.")
+        say("No sites: the model has no product, lookup or convolution with a float weight.")
 
 
 def _print_folded(entries: list[dict[str, Any]]) -> None:

@@ -1,6 +1,7 @@
 """Load a model into an editable graph whose weights stay on disk, query it, and save it."""
 
 from onnxq.graph.export import node_to_proto, to_proto
+from onnxq.graph.filters import Filter, find_filter_uses
 from onnxq.graph.ir import Constant, Graph, Node, Tensor, Variable
 from onnxq.graph.load import ModelSource, load
 from onnxq.graph.locate import find_model_file
@@ -10,6 +11,7 @@ from onnxq.graph.shapes import infer_types
 
 __all__ = [
     "Constant",
+    "Filter",
     "Graph",
     "Lookup",
     "Model",
@@ -20,6 +22,7 @@ __all__ = [
     "Use",
     "Variable",
     "Weight",
+    "find_filter_uses",
     "find_model_file",
     "find_weights",
     "infer_types",

@@ -9,10 +9,13 @@ import onnx.inliner
 
 from onnxq.errors import InputError
 from onnxq.graph import storage
+from onnxq.graph.filters import CONVOLUTIONS, RECURRENT_OPS
 from onnxq.graph.limits import MAX_INLINED_NODES, MAX_NESTING
 from onnxq.graph.matrices import MIN_ELEMENTS, WEIGHT_OPS
 from onnxq.graph.model import FunctionKey
 from onnxq.graph.products import DOMAIN
+
+_WEIGHTED_OPS = (*WEIGHT_OPS, *CONVOLUTIONS, *RECURRENT_OPS)
 
 
 @dataclass
@@ -99,7 +102,7 @@ def _survey(proto: onnx.ModelProto) -> dict[FunctionKey, _Contents]:
         total = _Contents()
         for node in storage.all_nodes(nodes):
             key = _callee(node)
-            inner = _Contents(1, 0, node.op_type in WEIGHT_OPS)
+            inner = _Contents(1, 0, node.op_type in _WEIGHTED_OPS)
             if key in callers:
                 raise InputError(f"local function '{node.op_type}' is part of a cycle of calls")
             if key in functions:

@@ -91,7 +91,7 @@ class Lookup(Use):
 
 
 @dataclass
-class _View:
+class View:
     """A constant operand, as a matrix that is its root's or the transpose of that."""
 
     root: Tensor
@@ -105,7 +105,7 @@ def find_weights(model: Model) -> list[Weight]:
     """Every weight, in the order of first use. Those that cannot be quantized have a `reason`."""
     constants = model.constants
     order = {node: index for index, node in enumerate(model.nodes())}
-    views: dict[Tensor, _View] = {}
+    views: dict[Tensor, View] = {}
     weights: dict[Hashable, Weight] = {}
     # Products come first, so that a tied table is stored the way that its product reads it.
     operands = sorted(_constant_operands(model), key=lambda operand: operand[2] is None)
@@ -114,8 +114,8 @@ def find_weights(model: Model) -> list[Weight]:
         shape = view.shape
         if spelling and spelling.row_axes and len(shape) > spelling.row_axes:
             matrix = (math.prod(shape[: spelling.row_axes]), math.prod(shape[spelling.row_axes :]))
-            view = _View(node.inputs[slot], matrix, view.dtype, reason=view.reason)
-        reason = view.reason or _why_not(view, node, slot, constants)
+            view = View(node.inputs[slot], matrix, view.dtype, reason=view.reason)
+        reason = view.reason or _why_not(view, node.inputs[slot], constants)
         if spelling is None and (len(view.shape) != 2 or view.dtype not in FLOAT_TYPES):
             continue
         if len(view.shape) < 2 and not view.reason:
@@ -154,7 +154,7 @@ def _matrix_shape(shape: tuple[int, ...]) -> tuple[int, ...] | None:
     return shape[-2:] if len(shape) >= 2 and math.prod(shape[:-2]) == 1 else None
 
 
-def _view_of(operand: Tensor, constants: Constants, views: dict[Tensor, _View]) -> _View:
+def _view_of(operand: Tensor, constants: Constants, views: dict[Tensor, View]) -> View:
     """Trace an operand back through the nodes that only transpose, reshape or cast a matrix."""
     chain: list[tuple[Node, Tensor]] = []
     tensor = operand
@@ -164,27 +164,27 @@ def _view_of(operand: Tensor, constants: Constants, views: dict[Tensor, _View]) 
             chain.append((node, tensor))
             tensor = node.inputs[0]
         else:
-            views[tensor] = _root_view(tensor, constants)
+            views[tensor] = root_view(tensor, constants)
     for node, output in reversed(chain):
         views[output] = _step(views[node.inputs[0]], node, constants)
     return views[operand]
 
 
-def _root_view(tensor: Tensor, constants: Constants) -> _View:
+def root_view(tensor: Tensor, constants: Constants) -> View:
     stored = stored_proto(tensor)
     if stored is not None:
         shape = tuple(stored.dims)
-        return _View(tensor, shape, storage.numpy_type(stored.data_type))
+        return View(tensor, shape, storage.numpy_type(stored.data_type))
     if constants.is_dequantized(tensor):
         return _dequantized_view(tensor, constants)
     try:
         value = constants.value(tensor)
     except CannotFold as error:
-        return _View(tensor, (), None, reason=str(error))
-    return _View(tensor, value.shape, value.dtype)
+        return View(tensor, (), None, reason=str(error))
+    return View(tensor, value.shape, value.dtype)
 
 
-def _dequantized_view(tensor: Tensor, constants: Constants) -> _View:
+def _dequantized_view(tensor: Tensor, constants: Constants) -> View:
     node = producer(tensor)
     assert node is not None
     if "K" in node.attrs and "N" in node.attrs:
@@ -192,10 +192,10 @@ def _dequantized_view(tensor: Tensor, constants: Constants) -> _View:
     else:
         shapes = [tuple(getattr(stored_proto(t), "dims", ())) for t in constants.sources(tensor)]
         shape = max(shapes, key=math.prod, default=())
-    return _View(tensor, shape, FLOAT_TYPES[0], reason=ALREADY_QUANTIZED)
+    return View(tensor, shape, FLOAT_TYPES[0], reason=ALREADY_QUANTIZED)
 
 
-def _step(view: _View, node: Node, constants: Constants) -> _View:
+def _step(view: View, node: Node, constants: Constants) -> View:
     shape, dtype, transposed = view.shape, view.dtype, view.transposed
     output = node.outputs[0]
     if node.op == "Identity":
@@ -213,17 +213,25 @@ def _step(view: _View, node: Node, constants: Constants) -> _View:
     elif view.reason:
         is_view = False
     else:
-        reshaped = _root_view(output, constants)
+        reshaped = root_view(output, constants)
         if reshaped.reason or _matrix_shape(reshaped.shape) != _matrix_shape(shape):
             return reshaped
         shape, is_view = reshaped.shape, True
     if is_view and _matrix_shape(view.shape):
-        return _View(view.root, shape, dtype, transposed, view.reason)
-    return _root_view(output, constants)
+        return View(view.root, shape, dtype, transposed, view.reason)
+    return root_view(output, constants)
 
 
-def _why_not(view: _View, node: Node, slot: int, constants: Constants) -> str | None:
-    if constants.is_overridable(node.inputs[slot]):
+def _why_not(view: View, operand: Tensor, constants: Constants) -> str | None:
+    reason = why_not_float(view, operand, constants)
+    if not reason and _matrix_shape(view.shape) is None:
+        return "stacked matrices, such as experts or heads"
+    return reason
+
+
+def why_not_float(view: View, operand: Tensor, constants: Constants) -> str | None:
+    """Why an operand is not a fixed tensor that the file holds in float."""
+    if constants.is_overridable(operand):
         return "overridable: the initializer is also a graph input"
     if view.dtype not in FLOAT_TYPES:
         return f"element type {view.dtype}"
@@ -237,8 +245,6 @@ def _why_not(view: _View, node: Node, slot: int, constants: Constants) -> str | 
             and 8 * math.prod(largest.dims) >= math.prod(view.shape)
         ):
             return ALREADY_QUANTIZED
-    if _matrix_shape(view.shape) is None:
-        return "stacked matrices, such as experts or heads"
     return None
 
 
@@ -251,11 +257,15 @@ def _largest_source(root: Tensor, constants: Constants) -> Tensor:
     return max(constants.sources(root), key=_source_bytes, default=root)
 
 
-def _new_weight(view: _View, by_rows: bool, reason: str | None, constants: Constants) -> Weight:
+def stored_as(root: Tensor, constants: Constants) -> tuple[str, int]:
+    """The name that a constant goes by, and the bytes of all that it is computed from."""
+    return _largest_source(root, constants).name, sum(map(_source_bytes, constants.sources(root)))
+
+
+def _new_weight(view: View, by_rows: bool, reason: str | None, constants: Constants) -> Weight:
     rows, columns = (0, 0, *view.shape)[-2:]
     n, k = (rows, columns) if by_rows else (columns, rows)
-    name = _largest_source(view.root, constants).name
-    stored_bytes = sum(map(_source_bytes, constants.sources(view.root)))
+    name, stored_bytes = stored_as(view.root, constants)
     transposed = view.transposed == by_rows
     return Weight(name, n, k, view.root, transposed, stored_bytes, reason, constants)
 

@@ -25,9 +25,9 @@ class Option:
 
 class _Selection(TypedDict, total=False):
     sites: Annotated[
-        Selectors | None, Option("Such as linear,linear_in. Default: weights.", "SELECTORS")
+        Selectors | None, Option("Such as linear,linear_in. Default: weights,filters.", "SELECTORS")
     ]
-    exclude: Annotated[Selectors | None, Option("Such as mlp_down@0.", "SELECTORS")]
+    exclude: Annotated[Selectors | None, Option("Such as mlp_down@0 or conv.", "SELECTORS")]
 
 
 class _Graph(TypedDict, total=False):

@@ -15,6 +15,7 @@ _MOST_NAMES = 8
 
 def print_summary(summary: Entry) -> None:
     _print_weights(summary["weights"])
+    _print_expanded(summary["weights"])
     _print_activations(summary["activations"])
     _print_skipped(summary["skipped"])
     _print_attention(summary["attention"])
@@ -37,7 +38,8 @@ def print_summary(summary: Entry) -> None:
     if summary["weights"]:
         paths = shlex.join([summary["input"], summary["output"]])
         say(f"See what it cost: onnxq compare {paths}")
-        if not any(entry["calibrated"] for entry in summary["weights"]):
+        matrices = [entry for entry in summary["weights"] if not entry["expanded"]]
+        if matrices and not any(entry["calibrated"] for entry in matrices):
             say("To lose less, add --calibration FILE, or --calibration self for a causal model.")
     if summary["float_types"] == ["float32"]:
         say(
@@ -58,7 +60,8 @@ def _site_names(entry: Entry) -> str:
 
 
 def _format(entry: Entry) -> str:
-    return entry["format"] + (", float compute" if entry["compute"] == "float" else "")
+    is_float_kernel = entry["compute"] == "float" and not entry["expanded"]
+    return entry["format"] + (", float compute" if is_float_kernel else "")
 
 
 def _print_weights(weights: list[Entry]) -> None:
@@ -73,6 +76,15 @@ def _print_weights(weights: list[Entry]) -> None:
     if rows:
         headers = ("Site", "Count", "Format", "Size", "Bits", "Worst error")
         print_table(headers, rows, right=("Count", "Size", "Bits", "Worst error"))
+        say()
+
+
+def _print_expanded(weights: list[Entry]) -> None:
+    if any(entry["expanded"] for entry in weights):
+        say(
+            "Convolutions and recurrent layers run in float: 8 bits save bytes, but not time or "
+            "memory. To leave them as they are: --exclude filters"
+        )
         say()
 
 

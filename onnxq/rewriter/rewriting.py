@@ -122,6 +122,8 @@ def _prepare(
     from onnxq.rewriter.budget import Budget
 
     budget = Budget(model, plan, data_name)
+    if not plan.needs_data:  # it fits, and no format is open to choice
+        return model, plan, None
     samples = quantizing.load_calibration(model, plan)
     model, plan = budget.spend(samples)
     for note in plan.notes:

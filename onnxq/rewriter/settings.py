@@ -21,6 +21,7 @@ from onnxq.rewriter.options import (
     Option,
 )
 from onnxq.tagging import split_selectors
+from onnxq.tagging.table import DEFAULT_SITES
 
 Options = Mapping[str, Any]
 
@@ -70,7 +71,7 @@ class Settings:
     def with_defaults(self) -> "Settings":
         """The same settings, with the main defaults written out."""
         format = self.weight_format({}, table=False)
-        defaults = {"target": self.target, "sites": ["weights"], "method": format.method}
+        defaults = {"target": self.target, "sites": list(DEFAULT_SITES), "method": format.method}
         return replace(self, options={**defaults, "block_size": format.block_size, **self.options})
 
     def weight_format(self, overrides: Options, *, table: bool) -> WeightFormat:

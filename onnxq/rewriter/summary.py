@@ -10,6 +10,7 @@ import onnx
 
 from onnxq.graph import Model, Tensor, storage
 from onnxq.graph.constants import stored_proto
+from onnxq.graph.filters import RECURRENT_OPS
 from onnxq.graph.matrices import ALREADY_QUANTIZED, MIN_ELEMENTS
 from onnxq.graph.products import MICROSOFT, is_quantized_op
 from onnxq.rewriter.plan import Plan
@@ -86,11 +87,9 @@ def _why_no_weight(tensor: Tensor, shape: list[int]) -> str:
     reader = tensor.outputs[0]
     if reader.source and is_quantized_op(reader):
         return ALREADY_QUANTIZED
-    if "Conv" in reader.op:
-        return "a convolution's weight"
     if reader.is_op("MoE", domain=MICROSOFT) or (reader.is_op("Gather") and len(shape) > 2):
         return "stacked matrices, such as experts or heads"
-    if max(shape) == math.prod(shape):
+    if max(shape) == math.prod(shape) or (reader.is_op(*RECURRENT_OPS) and len(shape) == 2):
         return "a vector, such as a bias or a norm's gain"
     return f"read by {reader.op}, not as the weight of a product"
 
@@ -101,6 +100,7 @@ def describe_plan(plan: Plan, statistics: Statistics) -> dict[str, Any]:
     for job in plan.jobs:
         weight, measured = job.weight, statistics.get(job, {})
         scale_type = measured.get("scale_type", np.dtype(np.float16))
+        length = job.format.block_length(weight.n, weight.k)
         weights.append(
             {
                 "name": weight.name,
@@ -109,8 +109,10 @@ def describe_plan(plan: Plan, statistics: Statistics) -> dict[str, Any]:
                 "k": weight.k,
                 "n": weight.n,
                 **asdict(job.format),
+                **({"block_size": length} if job.expanded else {}),
                 "format": str(job.format),
                 "compute": job.compute,
+                "expanded": job.expanded,
                 "calibrated": job.calibrated,
                 "bytes": job_bytes(job, job.format, plan.settings.target, scale_type),
                 "relative_error": measured.get("relative_error"),
@@ -118,7 +120,7 @@ def describe_plan(plan: Plan, statistics: Statistics) -> dict[str, Any]:
         )
     return {
         "weights": weights,
-        "float_types": sorted({str(use.dtype) for job in plan.jobs for use in job.uses}),
+        "float_types": sorted({str(use.dtype) for job in plan.matrix_jobs for use in job.uses}),
         "activations": [
             {"site": site.name, "layer": site.layer, "format": str(rounding.format)}
             for site, rounding in plan.rounded_sites.items()

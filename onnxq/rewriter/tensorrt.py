@@ -6,6 +6,7 @@ Each is checked on the nodes of the result, so it covers those that the model ca
 from collections.abc import Callable, Iterator, Sequence
 
 import numpy as np
+from onnx import TensorProto
 
 from onnxq.errors import some
 from onnxq.graph import Model, Node, Tensor, storage
@@ -58,6 +59,11 @@ def broken_rules(model: Model, signed_weights: Sequence[str], is_checkpoint: boo
             "Use --calibration for static scales, and leave channel scales off",
         ),
         (
+            "takes an INT8 constant only before DequantizeLinear",
+            where(_casts_stored_int8),
+            "For it, use --exclude filters",
+        ),
+        (
             "parses Attention with one output only",
             where(_has_several_outputs),
             "For it, export the model with --no-cache",
@@ -108,6 +114,11 @@ def _follows_a_pair(operand: Tensor) -> bool:
         node = producer(node.inputs[0])
     is_rounded = node is not None and node.op == "QuantizeLinear"
     return is_rounded and direct is not None and direct.op != "DequantizeLinear"
+
+
+def _casts_stored_int8(node: Node) -> bool:
+    stored = stored_proto(node.inputs[0]) if node.is_op("Cast") else None
+    return stored is not None and stored.data_type == TensorProto.INT8
 
 
 def _has_several_outputs(node: Node) -> bool:

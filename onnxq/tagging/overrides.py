@@ -60,6 +60,8 @@ def _parse(node: Node, entry: str) -> tuple[str, int | None]:
             f"node '{node.name}' has {KEY} = '{entry}', which is not a site's name with an "
             f"optional @layer.{suggestion(name, TABLE)}"
         )
+    if TABLE[name][0] == "filter":
+        raise InputError(f"node '{node.name}' has {KEY} = '{entry}', which only its op can decide")
     return name, int(layer) if at else None
 
 

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING
 
 from onnxq.errors import InputError, suggestion
 from onnxq.tagging.site import Site, whole_edge
-from onnxq.tagging.table import TABLE, TAGS, table_position
+from onnxq.tagging.table import DEFAULT_SITES, TABLE, TAGS, table_position
 
 if TYPE_CHECKING:
     from onnxq.graph import Model
@@ -22,7 +22,7 @@ def select(model: Model, sites: Sequence[Site], selectors: str | Iterable[str]) 
     """The sites that any selector picks, each once, by layer and then in the table's order.
 
     An operator site is shorthand, so its members come back in its place. Hidden sites are
-    included. A selector that picks nothing is an error, except for the default, `weights`.
+    included. A selector that picks nothing is an error, except for those of the default.
     """
     picked: dict[Site, None] = {}
     for selector in split_selectors(selectors):
@@ -87,7 +87,7 @@ def _matches(model: Model, sites: Sequence[Site], selector: str) -> list[Site]:
     else:
         named = [site for site in sites if name == site.name or name in site.tags]
     found = [site for site in named if layers is None or _in_layers(site, layers)]
-    if not found and selector != "weights":
+    if not found and selector not in DEFAULT_SITES:
         raise InputError(f"'{selector}' matches nothing{_why_not(name, named, sites)}")
     return found
 
@@ -107,12 +107,14 @@ def _why_not(name: str, named: Sequence[Site], sites: Sequence[Site]) -> str:
 
 
 def _of_nodes(sites: Sequence[Site], glob: str) -> list[Site]:
-    """The weight sites of the matching nodes or, if they have none, their operator sites.
+    """The weight sites of the matching nodes or, if none has a matrix, all their sites.
 
     A broad pattern that is meant for weights must not also round the residual stream.
     """
     found = _named([(site.node.name, site) for site in sites if site.node], "node", glob)
-    return [site for site in found if site.kind in ("linear", "embedding")] or found
+    if any(site.kind in ("linear", "embedding") for site in found):
+        return [site for site in found if site.kind != "operator"]
+    return found
 
 
 def _of_weights(sites: Sequence[Site], glob: str) -> list[Site]:

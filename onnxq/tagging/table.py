@@ -2,7 +2,7 @@
 
 from typing import Literal
 
-Kind = Literal["linear", "activation", "operator", "embedding"]
+Kind = Literal["linear", "activation", "operator", "embedding", "filter"]
 
 _LINEAR = ("linear", "weights")
 
@@ -52,8 +52,13 @@ TABLE: dict[str, tuple[Kind, tuple[str, ...]]] = {
     "add_mlp_in_re": ("activation", ("residual",)),
     "add_mlp_in_fx": ("activation", ("residual", "te_like")),
     "other": ("linear", _LINEAR),
+    "conv": ("filter", ("filters",)),
+    "rnn_input": ("filter", ("filters", "recurrent")),
+    "rnn_hidden": ("filter", ("filters", "recurrent")),
     "lm_head": ("linear", ("weights",)),
 }
+
+DEFAULT_SITES = ("weights", "filters")
 
 # The activation sites that each operator site stands for.
 OPERATORS = {

@@ -2,9 +2,10 @@
 
 import gc
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 
-from onnxq.graph import Model, Weight
+from onnxq.graph import Model, Weight, find_filter_uses
+from onnxq.graph.filters import CONVOLUTIONS
 from onnxq.tagging.attention import Core, find_attention, find_cores
 from onnxq.tagging.branch import Branch
 from onnxq.tagging.ends import find_embeddings, find_heads
@@ -68,7 +69,15 @@ def _survey(model: Model, weights: Sequence[Weight]) -> tuple[list[Site], list[A
             sites.append(Site("embed", None, "embedding", op.node, hidden=op.node.op))
     by_core = {branch.core: branch for branch in branches}
     attentions = [_attention(core, by_core.get(core.op)) for core in cores]
-    return sorted(apply_overrides(model, flow, layers, sites), key=site_order), attentions
+    sites = [*apply_overrides(model, flow, layers, sites), *_filter_sites(model)]
+    return sorted(sites, key=site_order), attentions
+
+
+def _filter_sites(model: Model) -> Iterator[Site]:
+    for use in find_filter_uses(model):
+        recurrent = "rnn_input" if use.slot == 1 else "rnn_hidden"
+        name = "conv" if use.node.op in CONVOLUTIONS else recurrent
+        yield Site(name, None, "filter", use.node, use)
 
 
 def _attention(core: Core, branch: Branch | None) -> Attention:

@@ -292,7 +292,7 @@ def test_two_writers_do_not_share_an_output(tmp_path):
 
 def test_names_from_a_model_stay_plain_text(tmp_path, capsys):
     name = "[red]\x1b[2J\x07:smile:"
-    proto = graphs.model([node("Conv", ["x", name], ["y"])], FEEDS, {name: normal(16, 16, 8)})
+    proto = graphs.model([node("Add", ["x", name], ["y"])], FEEDS, {name: normal(16, 16, 8)})
     onnx.save(proto, tmp_path / "m.onnx")
     _, out, error = command(capsys, tmp_path / "m.onnx")
     assert r"[red]\x1b[2J\x07:smile:" in out and "\x1b" not in out + error

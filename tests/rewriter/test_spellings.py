@@ -279,7 +279,6 @@ def test_nothing_is_quantized_twice(first, second):
 def test_what_stays_float_is_listed_with_its_size_and_reason():
     constants = {
         "experts": ternary(2, K, 16),
-        "kernel": ternary(64, 3, 8),
         "default": W,
         "small": ternary(K, 4),
         "double": W.astype(np.float64),
@@ -290,7 +289,6 @@ def test_what_stays_float_is_listed_with_its_size_and_reason():
     }
     nodes = [
         *(matmul(name, y=f"y_{name}") for name in ("experts", "default", "small", "shared")),
-        node("Conv", ["x", "kernel"], ["y_kernel"]),
         node("Cast", ["x"], ["wide"], to=TensorProto.DOUBLE),
         matmul("double", "wide", "y_double"),
         node("Gather", ["narrow", "ids"], ["y_narrow"]),
@@ -303,7 +301,6 @@ def test_what_stays_float_is_listed_with_its_size_and_reason():
     assert [entry["name"] for entry in summary["weights"]] == ["shared"]
     expected = {
         "experts": "stacked",
-        "kernel": "convolution",
         "default": "overridable",
         "small": "under 1,024",
         "double": "float64",

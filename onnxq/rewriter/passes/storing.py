@@ -10,6 +10,7 @@ from onnxq.graph.edit import Builder
 from onnxq.graph.save import Store
 from onnxq.quant import QuantizedWeight
 from onnxq.quant.weight import stack_rows
+from onnxq.rewriter.passes.filters import store_filter
 from onnxq.rewriter.plan import Plan, WeightGroup, WeightJob
 from onnxq.rewriter.targets import TARGETS, StoredWeight
 
@@ -41,5 +42,9 @@ def store_weights(
         joined = stack_rows([waiting.pop(part) for part in group.jobs], interleave=bool(group.gate))
         use = next((use for use in first.uses if isinstance(use, Product)), first.uses[0])
         order = first.ready.order if first.ready else None
-        stored[group] = StoredGroup(target.store(builder, data, joined, use), input_scale, order)
+        if first.expanded:
+            written = store_filter(builder, data, joined)
+        else:
+            written = target.store(builder, data, joined, use)
+        stored[group] = StoredGroup(written, input_scale, order)
     return stored

@@ -1,5 +1,6 @@
-"""Make each use of a weight read its quantized form. There are four cases:
+"""Make each use of a weight read its quantized form. There are five cases:
 
+- a filter is expanded for its nodes, which stay;
 - a fused group of products becomes one node of the target's;
 - so does a lone product;
 - so does a lookup of rows;
@@ -16,6 +17,7 @@ import numpy as np
 from onnxq.graph import Graph, Lookup, Model, Node, Product, Tensor, Use
 from onnxq.graph.edit import Builder, fold_shape_readers, take_over
 from onnxq.graph.ir import producer
+from onnxq.rewriter.passes.filters import expand_filter
 from onnxq.rewriter.passes.product_inputs import ProductInputs
 from onnxq.rewriter.passes.storing import StoredGroup
 from onnxq.rewriter.plan import Plan, WeightGroup, WeightJob
@@ -42,6 +44,9 @@ def replace_weights(model: Model, plan: Plan, stored: Mapping[WeightGroup, Store
     inputs = ProductInputs(model, plan)
     for group in plan.groups:
         weight, job = stored[group].weight, group.jobs[0]
+        if job.expanded:
+            expand_filter(model, job, weight)
+            continue
         matrices: dict[tuple[Graph, np.dtype], Tensor] = {}
         for use in job.uses:
             builder = Builder(model, use.node.graph, use.node.name or use.output.name)

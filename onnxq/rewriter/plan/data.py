@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
-from onnxq.graph import Node, Product, Tensor, Use, Weight
+from onnxq.graph import Filter, Node, Product, Tensor, Use, Weight
 from onnxq.quant import QuantizedWeight, WeightFormat
 from onnxq.rewriter.plan.attention import AttentionPlan
 from onnxq.rewriter.plan.edges import RoundedEdge
@@ -36,12 +36,17 @@ class WeightJob:
     format: WeightFormat
     compute: str
     ready: ReadyWeight | None = None
-    pinned: bool = False  # a rule gave it its bits or block size, which a budget then leaves alone
+    pinned: bool = False  # a budget leaves its format alone, as when a rule gave it its bits
 
     @property
     def calibrated(self) -> bool:
         """Whether its codes are chosen with data."""
         return self.format.needs_data and not self.ready
+
+    @property
+    def expanded(self) -> bool:
+        """Whether the runtime turns it back to float as it loads, so that it saves bytes alone."""
+        return isinstance(self.weight, Filter)
 
     @property
     def direct(self) -> bool:
@@ -98,6 +103,11 @@ class Plan:
         return bool(self.jobs or self.edges or self.attention.fused)
 
     @property
+    def matrix_jobs(self) -> list[WeightJob]:
+        """Those of products and lookups, which the weight options apply to."""
+        return [job for job in self.jobs if not job.expanded]
+
+    @property
     def static_tensors(self) -> list[Tensor]:
         """Those that are rounded with a scale which calibration fixes."""
         return [
@@ -113,10 +123,10 @@ class Plan:
         By default not after a static rounding, where the Mul would part DequantizeLinear from the
         product that a runtime fuses it with.
         """
-        inputs = {use.input for job in self.jobs for use in job.uses}
+        inputs = {use.input for job in self.matrix_jobs for use in job.uses}
         return self.settings.options.get("channel_scales", inputs.isdisjoint(self.static_tensors))
 
     @property
     def needs_data(self) -> bool:
-        has_budget = "max_size" in self.settings.options
+        has_budget = "max_size" in self.settings.options and bool(self.matrix_jobs)
         return has_budget or any(job.calibrated for job in self.jobs) or bool(self.static_tensors)

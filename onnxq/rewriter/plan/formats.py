@@ -18,6 +18,7 @@ from onnxq.rewriter.targets.blocks import kernel_block
 from onnxq.tagging import Site
 
 TOO_SMALL = f"under {MIN_ELEMENTS:,} elements"
+NO_SMALLER = "would not get smaller"
 _MASKED = -9_984  # BERT's -10,000, as bfloat16 holds it
 _MASK_MARGIN = 8  # a table of weights, however large, is not so one-sided
 TABLE_SITES = ("lm_head", "embed")
@@ -68,7 +69,7 @@ def plan_weights(
         if given:
             _take_ready_format(job, given)
         elif job_bytes(job, format, settings.target, np.dtype(np.float16)) >= weight.stored_bytes:
-            skipped[weight] = "would not get smaller"
+            skipped[weight] = NO_SMALLER
             continue
         jobs.append(job)
     missed = set(ready).difference(job.weight.name for job in jobs)
@@ -115,6 +116,8 @@ def job_bytes(job: WeightJob, format: WeightFormat, target: str, scale_type: np.
     """The size of a weight's codes, scales and zeros in the file."""
     n, k = job.weight.n, job.weight.k
     length = format.block_length(n, k)
+    if job.expanded:
+        return n * k + n * k // length * scale_type.itemsize
     size = kernel_block(length, k)
     if target == "qdq":  # its scales have the model's type, and it has no longest block
         size = min(length, k)

@@ -40,16 +40,20 @@ def _idle_options(plan: Plan) -> Iterator[str]:
     for_weights = [flag(name) for name in WEIGHT_OPTIONS if name in settings.flags]
     if for_weights and plan.edges and not plan.jobs:
         yield f"{some(for_weights)} had no effect: no weight is quantized"
-    if settings.calibration and not plan.needs_data:
+    elif plan.jobs and not plan.matrix_jobs:
+        idle = [name for name in for_weights if name != "--method"]
+        if idle:
+            yield f"{some(idle)} had no effect: the only weights are filters, which are 8-bit"
+    if "calibration" in settings.options and not plan.needs_data:
         yield "--calibration had no effect: no weight uses the gptq method"
     if "tokenizer" in settings.flags and not settings.calibration:
         yield "--tokenizer had no effect: it is for the text of --calibration"
-    if settings.target == "qdq" and "compute" in settings.options and plan.jobs:
+    if settings.target == "qdq" and "compute" in settings.options and plan.matrix_jobs:
         yield "--compute has no effect with --target qdq: the runtime decides how to multiply"
 
 
 def _overruled_flags(plan: Plan, picked: Picked) -> Iterator[str]:
-    weight_sites = [site for job in plan.jobs for site in job.sites]
+    weight_sites = [site for job in plan.matrix_jobs for site in job.sites]
     for names, sites in ((WEIGHT_OPTIONS, weight_sites), (ACTIVATION_OPTIONS, plan.rounded_sites)):
         for name in sorted(plan.settings.flags.intersection(names)):
             given = plan.settings.options[name]

@@ -9,6 +9,7 @@ from onnxq.graph.opset import raise_opset
 from onnxq.rewriter.plan.activations import plan_activations
 from onnxq.rewriter.plan.attention import Bench, plan_attention
 from onnxq.rewriter.plan.data import Plan, ReadyWeight, WeightGroup, is_direct
+from onnxq.rewriter.plan.filters import FILTER_OPSET, plan_filters
 from onnxq.rewriter.plan.formats import plan_weights
 from onnxq.rewriter.plan.fusion import Sums, plan_fusions
 from onnxq.rewriter.plan.notes import notes_on
@@ -40,6 +41,7 @@ def _plan_as_is(model: Model, settings: Settings, ready: Mapping[str, ReadyWeigh
     jobs, skipped, weight_notes = plan_weights(
         model, weights, sites, picked, excluded, settings, ready
     )
+    filters, float_filters = plan_filters(model, sites, picked, excluded, settings, jobs)
     edges, roundings, rounding_notes = plan_activations(picked, settings)
 
     hidden = [site for site in picked if site.hidden and not is_weight_site(site)]
@@ -47,8 +49,9 @@ def _plan_as_is(model: Model, settings: Settings, ready: Mapping[str, ReadyWeigh
         raise InputError(f"every selected site is hidden inside a fused {hidden[0].hidden} node")
     formats = {rounding.format for rounding in roundings.values()}
     opsets = [*map(target.rounding_opset, formats), target.WEIGHT_OPSET if jobs else 0]
+    opsets.append(FILTER_OPSET if filters else 0)
     rounded = {edge.tensor: edge for edge in edges}
-    uses = [use for job in jobs for use in job.uses]
+    uses = [use for job in (*jobs, *filters) for use in job.uses]
     bench = Bench(model, weights, uses, rounded)
     if settings.fuses_products:
         norms = plan_prologues(model, [use for use in uses if is_direct(use)], rounded)
@@ -59,9 +62,9 @@ def _plan_as_is(model: Model, settings: Settings, ready: Mapping[str, ReadyWeigh
     plan = Plan(
         settings=settings,
         sites=sites,
-        jobs=jobs,
-        groups=groups,
-        skipped=skipped,
+        jobs=[*jobs, *filters],
+        groups=[*groups, *(WeightGroup([job]) for job in filters)],
+        skipped=skipped | float_filters,
         edges=edges,
         rounded_sites=roundings,
         hidden_sites=hidden,

@@ -8,6 +8,7 @@ from onnxq.graph import Model
 from onnxq.rewriter.options import ACTIVATION_OPTIONS, WEIGHT_OPTIONS
 from onnxq.rewriter.settings import Options, Rule, Settings, merge_options
 from onnxq.tagging import Site, select
+from onnxq.tagging.table import DEFAULT_SITES
 
 Picked = dict[Site, dict[str, Any]]
 
@@ -19,7 +20,8 @@ def is_weight_site(site: Site) -> bool:
 def pick_sites(model: Model, sites: Sequence[Site], settings: Settings) -> tuple[Picked, set[Site]]:
     """The picked sites with the options that rules give them, and the sites that were excluded."""
     options = settings.options
-    picked: Picked = {site: {} for site in select(model, sites, options.get("sites", "weights"))}
+    selectors = options.get("sites", DEFAULT_SITES)
+    picked: Picked = {site: {} for site in select(model, sites, selectors)}
     excluded: set[Site] = set()
     for rule in settings.rules:
         try:
@@ -40,6 +42,10 @@ def _rule_sites(model: Model, sites: Sequence[Site], options: Options) -> list[S
     found = select(model, sites, options["sites"])
     left_out = set(select(model, sites, options["exclude"])) if "exclude" in options else set()
     found = [site for site in found if site not in left_out]
+    if options.keys() & {*WEIGHT_OPTIONS, *ACTIVATION_OPTIONS}:
+        if found and all(site.kind == "filter" for site in found):
+            raise InputError("filters are always 8-bit: a rule can only select or skip them")
+        found = [site for site in found if site.kind != "filter"]
     wanted = set()
     for of_weights, names in ((True, WEIGHT_OPTIONS), (False, ACTIVATION_OPTIONS)):
         given = [name for name in options if name in names]
