@@ -99,7 +99,7 @@ def _rounded(x: np.ndarray, options: dict[str, Any]) -> np.ndarray:
 
     def nearest(value: np.ndarray, *, ties_up: bool = False) -> np.ndarray:
         if options.get("stochastic"):
-            noise = _noise(x.size, options["seed"], options["site"]).reshape(x.shape)
+            noise = _noise(x.size, options.get("seed", 0), options.get("site", 0)).reshape(x.shape)
             return np.floor(value) + (noise < value - np.floor(value))
         return np.floor(value + 0.5) if ties_up else np.rint(value)
 

@@ -16,6 +16,8 @@ namespace {
 constexpr int kPieceBytes = 16, kStretchBytes = kLanes * kPieceBytes;
 // How far ahead each run is prefetched. A block's codes are 8 or more times the size of its scale.
 constexpr int kCodeLead = 4096, kScaleLead = kCodeLead / 4, kZeroLead = kCodeLead / 16;
+// Codes then move on to the first-level cache, this far ahead.
+constexpr int kNearLead = 512;
 
 // A stretch of one row of A, in the lanes where its codes will be.
 struct RoundedStretch {
@@ -167,6 +169,7 @@ struct RowKernels<kBits, kBlock, std::integer_sequence<int, kLane...>> {
       for (int run = 0; run < kRuns; ++run) {
         RowRun& w = runs[run];
         prefetch<kSecondLevel>(address_of(w.codes) + kCodeLead, kStretchBytes);
+        prefetch(address_of(w.codes) + kNearLead, kStretchBytes);
         prefetch<kSecondLevel>(address_of(w.scales) + kScaleLead);
         if (has_zeros) prefetch<kSecondLevel>(address_of(w.zeros) + kZeroLead);
         Floats terms[kHeight];
