@@ -43,8 +43,10 @@ def test_the_readme_lists_every_page():
 
 
 def test_the_source_names_only_pages_that_exist():
-    patterns = ("onnxq/**/*.py", "benchmarks/*.py", "custom_ops/**/*.[ch]*", "custom_ops/*.txt")
-    sources = [file for pattern in patterns for file in ROOT.glob(pattern)]
+    files = (
+        file for top in ("onnxq", "benchmarks", "custom_ops") for file in (ROOT / top).rglob("*")
+    )
+    sources = [file for file in files if file.suffix in {".py", ".h", ".cc", ".cu", ".cuh", ".txt"}]
     named = {
         name
         for file in sources
