@@ -47,7 +47,7 @@ def _parameter(name: str, option: Option) -> inspect.Parameter:
         spelling += f"/{flag(option.opposite or f'no_{name}')}"
     values = option.values or "|".join(option.choices) or None
     declared = typer.Option(spelling, metavar=values, help=option.help, show_default=False)
-    annotation = Annotated[kind | None, declared]  # type: ignore[valid-type]
+    annotation = Annotated[kind | None, declared]
     return inspect.Parameter(
         name, inspect.Parameter.KEYWORD_ONLY, default=None, annotation=annotation
     )

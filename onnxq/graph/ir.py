@@ -206,8 +206,10 @@ class Graph(_ByIdentity, gs.Graph):
 
     def unread(self) -> set[Node | Constant]:
         """The nodes and initializers that nothing reads, here and in subgraphs."""
-        items = (item for graph in self.graphs() for item in (*graph.nodes, *graph.initializers))
-        return set(filter(_is_unread, items))
+        items: list[Node | Constant] = []
+        for graph in self.graphs():
+            items += [*graph.nodes, *graph.initializers]
+        return {item for item in items if _is_unread(item)}
 
     def cleanup(self, keep: Container[Node | Constant] = ()) -> Graph:
         """Remove the nodes and initializers that nothing reads, but for those in `keep`."""
