@@ -1,5 +1,5 @@
-// The activation functions of a gated matmul. Their error is a few units in the last place of
-// float32 (of the argument, for gelu's negative tail).
+// The activation functions of a matmul. Their error is a few units in the last place of float32 (of
+// the argument, for gelu's negative tail).
 #pragma once
 
 #include "onnxq.h"
@@ -58,7 +58,11 @@ ONNXQ_SHARED float gelu_tanh(float x) {
   return x / (1.0f + exponential(-1.59576912f * x * (1.0f + 0.044715f * x * x)));
 }
 
+// Keeps a NaN.
+ONNXQ_SHARED float relu(float x) { return x < 0.0f ? 0.0f : x; }
+
 ONNXQ_SHARED float apply_gate(OnnxqGate gate, float x) {
+  if (gate == ONNXQ_GATE_RELU) return relu(x);
   if (gate == ONNXQ_GATE_SILU) return silu(x);
   if (gate == ONNXQ_GATE_GELU) return gelu(x);
   return gate == ONNXQ_GATE_GELU_TANH ? gelu_tanh(x) : x;

@@ -16,9 +16,8 @@ ONNXQ_SHARED int64_t round_up(int64_t value, int64_t multiple) {
 
 ONNXQ_SHARED int type_bytes(OnnxqType type) { return type == ONNXQ_FLOAT32 ? 4 : 2; }
 
-// The widths of a weight's codes. These two functions list them, and no other code tests a width
-// at run time.
-ONNXQ_SHARED bool is_code_width(int bits) { return bits == 4 || bits == 8; }
+// The widths of a weight's codes.
+ONNXQ_SHARED bool is_code_width(int bits) { return bits >= 2 && bits <= 8 && bits != 7; }
 
 template <int kWidth>
 struct CodeWidth {
@@ -27,11 +26,21 @@ struct CodeWidth {
 
 // Calls use(CodeWidth<bits>).
 template <class Use>
+static inline auto with_any_code_width(int bits, Use use) {
+  if (bits == 2) return use(CodeWidth<2>{});
+  if (bits == 3) return use(CodeWidth<3>{});
+  if (bits == 4) return use(CodeWidth<4>{});
+  if (bits == 5) return use(CodeWidth<5>{});
+  return bits == 6 ? use(CodeWidth<6>{}) : use(CodeWidth<8>{});
+}
+
+// Likewise, for code that is given only 4 or 8 bits.
+template <class Use>
 static inline auto with_code_width(int bits, Use use) {
   return bits == 4 ? use(CodeWidth<4>{}) : use(CodeWidth<8>{});
 }
 
-// Codes and zeros lie without gaps, from a byte's lowest bits.
+// In each row, codes and zeros are one stream of bits without gaps, from a byte's lowest bit.
 ONNXQ_SHARED int64_t packed_bytes(int64_t count, int bits) { return (count * bits + 7) >> 3; }
 
 // The zero point of a weight that stores none.
@@ -57,7 +66,9 @@ ONNXQ_SHARED int64_t zero_bytes_per_row(const OnnxqWeight& weight) {
 // Element `index` of a row of codes or zeros.
 ONNXQ_SHARED int packed_element(const uint8_t* row, int64_t index, int bits) {
   const int64_t first_bit = index * bits;
-  return (row[first_bit >> 3] >> (first_bit & 7)) & ((1 << bits) - 1);
+  // The two bytes are one unless the element straddles them.
+  const int bytes = row[first_bit >> 3] | row[(first_bit + bits - 1) >> 3] << 8;
+  return (bytes >> (first_bit & 7)) & ((1 << bits) - 1);
 }
 
 ONNXQ_SHARED int code_at(const OnnxqWeight& weight, int64_t row, int64_t column) {

@@ -54,7 +54,7 @@ void check_settings(const OnnxqWeight& weight) {
   require(weight.n >= 1 && weight.n <= kLargestSide, "N must be from 1 to 2^31 - 1");
   require(weight.k >= 1 && weight.k <= kLargestSide, "K must be from 1 to 2^31 - 1");
   check_size(weight.n, weight.k);
-  require(is_code_width(weight.bits), "bits must be 4 or 8");
+  require(is_code_width(weight.bits), "bits must be 2, 3, 4, 5, 6 or 8");
   require(is_one_of(weight.block_size, {16, 32, 64, 128}), "block_size must be 16, 32, 64 or 128");
 }
 
@@ -75,6 +75,12 @@ void check_settings(const OnnxqQuantMatMul& whole) {
   require(!gated || op.weight.n % 2 == 0, "a gate needs an even N");
   require(gated + (op.widths[1] != 0) + (op.residual != nullptr) <= 1,
           "residual, gate and split exclude each other");
+  require(is_one_of(whole.activation, {ONNXQ_GATE_NONE, ONNXQ_GATE_SILU, ONNXQ_GATE_GELU,
+                                       ONNXQ_GATE_GELU_TANH, ONNXQ_GATE_RELU}),
+          "activation is unknown");
+  require(whole.activation == ONNXQ_GATE_NONE || !(gated || op.widths[1] != 0 || op.residual),
+          "activation excludes residual, gate and split");
+  require(!(whole.normed && op.residual), "normed excludes residual");
   int64_t unclaimed = gated ? op.weight.n / 2 : op.weight.n;
   for (const int64_t width : op.widths) {
     require(unclaimed == 0 ? width == 0 : width >= 1 && width <= unclaimed,
@@ -110,6 +116,7 @@ bool check(const OnnxqQuantMatMul& whole, OnnxqDevice device) {
   check_pointer("A", op.a, bytes, device);
   if (whole.gain) check_pointer("gain", whole.gain, sizeof(float), device);
   if (whole.shift) check_pointer("shift", whole.shift, sizeof(float), device);
+  if (whole.normed) check_pointer("normed", whole.normed, bytes, device);
   if (op.bias) check_pointer("bias", op.bias, bytes, device);
   if (op.residual) check_pointer("residual", op.residual, bytes, device);
   for (int i = 0; i < ONNXQ_MAX_OUTPUTS && op.widths[i] != 0; ++i) {

@@ -9,7 +9,13 @@
 /* The values are those of ONNX's TensorProto.DataType. */
 typedef enum { ONNXQ_FLOAT32 = 1, ONNXQ_FLOAT16 = 10, ONNXQ_BFLOAT16 = 16 } OnnxqType;
 typedef enum { ONNXQ_COMPUTE_INT8, ONNXQ_COMPUTE_FLOAT } OnnxqCompute;
-typedef enum { ONNXQ_GATE_NONE, ONNXQ_GATE_SILU, ONNXQ_GATE_GELU, ONNXQ_GATE_GELU_TANH } OnnxqGate;
+typedef enum {
+  ONNXQ_GATE_NONE,
+  ONNXQ_GATE_SILU,
+  ONNXQ_GATE_GELU,
+  ONNXQ_GATE_GELU_TANH,
+  ONNXQ_GATE_RELU /* only as an activation */
+} OnnxqGate;
 typedef enum { ONNXQ_FORMAT_INT, ONNXQ_FORMAT_E4M3, ONNXQ_FORMAT_E5M2 } OnnxqFormat;
 typedef enum { ONNXQ_GRID_STANDARD, ONNXQ_GRID_DEEPSPEED } OnnxqGrid;
 
@@ -76,6 +82,8 @@ typedef struct {
   /* CUDA: 1 promises that no work still queued on the stream writes the weight, bias, gain or
      shift. The kernel then starts to read them while the one before it is running. */
   int32_t constant_weight;
+  OnnxqGate activation; /* of the product and its bias; not with a residual, gate or split */
+  void* normed;         /* [m, k]: receives what is multiplied; or null. Not with a residual. */
 } OnnxqQuantMatMul;
 
 /* A row of the 8-bit cache is head_size codes, then four bytes that hold their scale. */

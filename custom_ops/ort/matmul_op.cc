@@ -10,6 +10,10 @@
 namespace onnxq::ort {
 namespace {
 
+size_t count_widths(const OnnxqMatMul& op) {
+  return ONNXQ_MAX_OUTPUTS - std::count(op.widths, op.widths + ONNXQ_MAX_OUTPUTS, 0);
+}
+
 // A residual of another shape broadcasts with the product, in either direction, as in an Add. Each
 // run of rows that is consecutive in both is a call of its own.
 void broadcast_residual(OnnxqQuantMatMul whole, const Shape& product, const Tensor& residual,
@@ -51,7 +55,7 @@ void broadcast_residual(OnnxqQuantMatMul whole, const Shape& product, const Tens
   }
 }
 
-void compute_matmul(OnnxqQuantMatMul whole, Run& run, Execute execute) {
+void compute_matmul(OnnxqQuantMatMul whole, bool gives_normed, Run& run, Execute execute) {
   OnnxqMatMul& op = whole.product;
   Tensor a = run.input(0, "A");
   require(!a.shape.empty() && a.shape.back() == op.weight.k, "the last axis of A must have size K");
@@ -68,17 +72,22 @@ void compute_matmul(OnnxqQuantMatMul whole, Run& run, Execute execute) {
   whole.shift = shift.floats(op.weight.k);
   whole.constant_weight = !(weight_varies || bias.varies || gain.varies || shift.varies);
 
+  const Tensor residual = run.optional_input(5, "residual");
+  if (residual.present) {
+    require(op.widths[0] == op.weight.n, "residual, gate and split exclude each other");
+    require(whole.activation == ONNXQ_GATE_NONE, "activation excludes residual, gate and split");
+    require(!gives_normed, "normed excludes residual");
+  }
+  if (gives_normed) whole.normed = run.output(count_widths(op), a.shape);
+
   Shape& shape = a.shape;
   shape.back() = op.widths[0];
-  const Tensor residual = run.optional_input(5, "residual");
-  require(!residual.present || op.widths[0] == op.weight.n,
-          "residual, gate and split exclude each other");
   if (residual.present && residual.shape != shape) {
     return broadcast_residual(whole, shape, residual, run, execute);
   }
   op.residual = residual.data;
 
-  for (int i = 0; i < ONNXQ_MAX_OUTPUTS && op.widths[i] != 0; ++i) {
+  for (size_t i = 0; i < count_widths(op); ++i) {
     shape.back() = op.widths[i];
     op.outputs[i] = run.output(i, shape);
   }
@@ -96,20 +105,21 @@ OnnxqMatMul read_product(const Attributes& attributes, OnnxqType type, int32_t b
               std::count(widths.begin(), widths.end(), 0) == 0,
           "split must hold two or three positive widths");
   if (widths.empty()) widths.push_back(op.gate == ONNXQ_GATE_NONE ? op.weight.n : op.weight.n / 2);
-  require(attributes.output_count() == widths.size(),
-          "the node must have one output, or one for each width of split");
   std::copy(widths.begin(), widths.end(), op.widths);
   return op;
 }
 
-Compute matmul_node(const OnnxqQuantMatMul& op) {
+Compute matmul_node(const Attributes& attributes, const OnnxqQuantMatMul& op, bool gives_normed) {
   check_settings(op);
-  return [op](Run& run, Execute execute) { compute_matmul(op, run, execute); };
+  require(attributes.output_count() == count_widths(op.product) + gives_normed,
+          gives_normed ? "with normed, the node must have one more output than its product"
+                       : "the node must have one output, or one for each width of split");
+  return [=](Run& run, Execute execute) { compute_matmul(op, gives_normed, run, execute); };
 }
 
 template <int32_t bits>
 Compute read_matmul(const Attributes& attributes, OnnxqType type) {
-  return matmul_node(without_prologue(read_product(attributes, type, bits)));
+  return matmul_node(attributes, without_prologue(read_product(attributes, type, bits)), false);
 }
 
 Compute read_quant_matmul(const Attributes& attributes, OnnxqType type) {
@@ -117,7 +127,11 @@ Compute read_quant_matmul(const Attributes& attributes, OnnxqType type) {
       without_prologue(read_product(attributes, type, attributes.small_integer("bits")));
   op.norm = static_cast<OnnxqNorm>(attributes.choice("norm", {"", "rms", "layer"}));
   op.epsilon = attributes.real("epsilon", 1e-5f);
-  return matmul_node(op);
+  op.activation = static_cast<OnnxqGate>(
+      attributes.choice("activation", {"", "silu", "gelu", "gelu_tanh", "relu"}));
+  const int32_t normed = attributes.small_integer("normed", 0);
+  require(is_one_of(normed, {0, 1}), "normed must be 0 or 1");
+  return matmul_node(attributes, op, normed);
 }
 
 OpSchema product_schema(const char* name, decltype(OpSchema::read_node) read_node) {
@@ -139,6 +153,7 @@ OpSchema quant_matmul_schema() {
   OpSchema schema = product_schema("QuantMatMul", read_quant_matmul);
   constexpr Input channels{Element::kChecked, kOptional};  // gain and shift
   schema.inputs.insert(schema.inputs.end(), {channels, channels});
+  schema.outputs.push_back(Element::kT);  // normed
   return schema;
 }
 
