@@ -122,6 +122,10 @@ void matmul(const OnnxqQuantMatMul& op, const ThreadPool& pool) {
   chosen_set().kernels->matmul(op, pool);
 }
 
+void expert_matmul(const OnnxqExpertMatMul& op, const ThreadPool& pool) {
+  chosen_set().kernels->expert_matmul(op, pool);
+}
+
 void gather(const OnnxqGather& op, const ThreadPool& pool) {
   if (op.weight.bits % 4 != 0) throw std::runtime_error("the CPU kernels lack this width as yet");
   chosen_set().kernels->gather(op, pool);

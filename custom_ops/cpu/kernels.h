@@ -18,6 +18,7 @@ struct ThreadPool {
 const char* instruction_set();
 
 void matmul(const OnnxqQuantMatMul& op, const ThreadPool& pool);
+void expert_matmul(const OnnxqExpertMatMul& op, const ThreadPool& pool);
 void gather(const OnnxqGather& op, const ThreadPool& pool);
 void quantize_dequantize(const OnnxqRound& op, const ThreadPool& pool);
 void attention(const OnnxqAttention& op, const ThreadPool& pool);

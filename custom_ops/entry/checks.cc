@@ -9,13 +9,6 @@
 namespace onnxq {
 namespace {
 
-void check_data(const OnnxqWeight& weight, OnnxqDevice device) {
-  require(is_one_of(weight.scale_type, {ONNXQ_FLOAT16, ONNXQ_FLOAT32}),
-          "scales must be float16 or float32");
-  check_pointer("codes", weight.codes, 1, device);
-  check_pointer("scales", weight.scales, type_bytes(weight.scale_type), device);
-}
-
 template <typename Index>
 void check_indices(const OnnxqGather& op) {
   for (int64_t i = 0; i < op.count; ++i) {
@@ -44,6 +37,13 @@ void check_pointer(const char* name, const void* pointer, int element_bytes, Onn
   if (device == ONNXQ_DEVICE_CUDA && reinterpret_cast<uintptr_t>(pointer) % element_bytes != 0) {
     throw std::invalid_argument(std::string(name) + " is not aligned to its element type");
   }
+}
+
+void check_data(const OnnxqWeight& weight, OnnxqDevice device) {
+  require(is_one_of(weight.scale_type, {ONNXQ_FLOAT16, ONNXQ_FLOAT32}),
+          "scales must be float16 or float32");
+  check_pointer("codes", weight.codes, 1, device);
+  check_pointer("scales", weight.scales, type_bytes(weight.scale_type), device);
 }
 
 void check_epsilon(float epsilon) {

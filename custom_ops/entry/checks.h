@@ -44,17 +44,20 @@ void check_struct_size(const Op& op) {
 void check_type(const OnnxqType& type);
 void check_size(int64_t rows, int64_t columns);
 void check_pointer(const char* name, const void* pointer, int element_bytes, OnnxqDevice device);
+void check_data(const OnnxqWeight& weight, OnnxqDevice device);
 void check_epsilon(float epsilon);
 void check_lengths(const OnnxqAttention& op);
 
 // The parts that a node's attributes settle, so that a bad node fails when its model loads.
 void check_settings(const OnnxqWeight& weight);
 void check_settings(const OnnxqQuantMatMul& op);
+void check_settings(const OnnxqExpertMatMul& op);
 void check_settings(const OnnxqAttention& op);
 void check_settings(const OnnxqRound& op);
 
 // Everything. False means that the op is empty, and no kernel should run.
 bool check(const OnnxqQuantMatMul& op, OnnxqDevice device);
+bool check(const OnnxqExpertMatMul& op, OnnxqDevice device);
 bool check(const OnnxqAttention& op, OnnxqDevice device);
 bool check(const OnnxqGreedy& op, OnnxqDevice device);
 bool check(const OnnxqGather& op, OnnxqDevice device);

@@ -100,6 +100,10 @@ const char* onnxq_quant_matmul(const OnnxqQuantMatMul* op, const OnnxqContext* c
   return onnxq::run(op, context);
 }
 
+const char* onnxq_expert_matmul(const OnnxqExpertMatMul* op, const OnnxqContext* context) {
+  return onnxq::run(op, context);
+}
+
 const char* onnxq_attention(const OnnxqAttention* op, const OnnxqContext* context) {
   return onnxq::run(op, context);
 }
@@ -117,6 +121,10 @@ const char* onnxq_round_workspace(const OnnxqRound* op, size_t* bytes) {
 }
 
 const char* onnxq_quant_matmul_workspace(const OnnxqQuantMatMul* op, size_t* bytes) {
+  return onnxq::answer_workspace(op, bytes);
+}
+
+const char* onnxq_expert_matmul_workspace(const OnnxqExpertMatMul* op, size_t* bytes) {
   return onnxq::answer_workspace(op, bytes);
 }
 

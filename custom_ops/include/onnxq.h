@@ -86,6 +86,23 @@ typedef struct {
   void* normed;         /* [m, k]: receives what is multiplied; or null. Not with a residual. */
 } OnnxqQuantMatMul;
 
+/* ExpertMatMul: each token times the experts that it chose. */
+typedef struct {
+  size_t size;
+  OnnxqWeight weight;    /* the first expert's; in each array the others follow without gaps */
+  const void* a;         /* [tokens, k], or with per_choice [tokens, choices, k] */
+  const int64_t* chosen; /* [tokens, choices] */
+  const void* bias;      /* [experts, n], or null */
+  const void* weights;   /* [tokens, choices], or null */
+  /* [tokens, choices, n], with n / 2 under a gate; or with weights their sum, [tokens, n] */
+  void* output;
+  int64_t tokens, choices, experts;
+  int32_t per_choice;
+  OnnxqType type;
+  OnnxqCompute compute;
+  OnnxqGate gate;
+} OnnxqExpertMatMul;
+
 /* A row of the 8-bit cache is head_size codes, then four bytes that hold their scale. */
 typedef enum { ONNXQ_CACHE_SAME, ONNXQ_CACHE_FLOAT16, ONNXQ_CACHE_INT8 } OnnxqCache;
 
@@ -150,6 +167,7 @@ const char* onnxq_matmul(const OnnxqMatMul* op, const OnnxqContext* context);
 const char* onnxq_gather(const OnnxqGather* op, const OnnxqContext* context);
 const char* onnxq_round(const OnnxqRound* op, const OnnxqContext* context);
 const char* onnxq_quant_matmul(const OnnxqQuantMatMul* op, const OnnxqContext* context);
+const char* onnxq_expert_matmul(const OnnxqExpertMatMul* op, const OnnxqContext* context);
 const char* onnxq_attention(const OnnxqAttention* op, const OnnxqContext* context);
 const char* onnxq_greedy(const OnnxqGreedy* op, const OnnxqContext* context);
 
@@ -157,6 +175,7 @@ const char* onnxq_greedy(const OnnxqGreedy* op, const OnnxqContext* context);
 const char* onnxq_matmul_workspace(const OnnxqMatMul* op, size_t* bytes);
 const char* onnxq_round_workspace(const OnnxqRound* op, size_t* bytes);
 const char* onnxq_quant_matmul_workspace(const OnnxqQuantMatMul* op, size_t* bytes);
+const char* onnxq_expert_matmul_workspace(const OnnxqExpertMatMul* op, size_t* bytes);
 const char* onnxq_attention_workspace(const OnnxqAttention* op, size_t* bytes);
 
 /* The CPU kernels' instruction set. */

@@ -101,6 +101,7 @@ const std::vector<OpSchema>& op_schemas() {
       int4_matmul_schema(),
       int8_matmul_schema(),
       quant_matmul_schema(),
+      expert_matmul_schema(),
       {"QuantGather", {values, indices, codes, scales, zeros}, {t}, read_gather},
       {"Dequantize", {values, codes, scales, zeros}, {t}, read_dequantize},
       {"QuantizeDequantize", {values}, {t}, read_round},

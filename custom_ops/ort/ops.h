@@ -11,7 +11,7 @@
 namespace onnxq::ort {
 
 using Description =
-    std::variant<OnnxqQuantMatMul, OnnxqGather, OnnxqRound, OnnxqAttention, OnnxqGreedy>;
+    std::variant<OnnxqQuantMatMul, OnnxqExpertMatMul, OnnxqGather, OnnxqRound, OnnxqAttention, OnnxqGreedy>;
 using Execute = void (*)(const Description& description, const Run& run);
 // Checks one run's inputs, makes its outputs, and hands the work to a provider. It changes nothing
 // else, so runs may overlap.
@@ -47,6 +47,7 @@ struct OpSchema {
 OpSchema int4_matmul_schema();
 OpSchema int8_matmul_schema();
 OpSchema quant_matmul_schema();
+OpSchema expert_matmul_schema();
 OpSchema attention_schema();
 const std::vector<OpSchema>& op_schemas();
 

@@ -2,6 +2,7 @@
 #pragma once
 
 #include "attention.h"
+#include "experts.h"
 #include "gather.h"
 #include "greedy.h"
 #include "panel_matmul.h"
@@ -22,8 +23,8 @@ void run_matmul(const OnnxqQuantMatMul& op, const ThreadPool& pool) {
   }
 }
 
-constexpr KernelSet kAllKernels = {run_matmul, run_gather, run_quantize_dequantize, run_attention,
-                                   run_greedy};
+constexpr KernelSet kAllKernels = {run_matmul,    run_expert_matmul, run_gather, run_quantize_dequantize,
+ run_attention, run_greedy};
 
 }  // namespace
 }  // namespace onnxq::cpu

@@ -29,7 +29,8 @@ enum Command : uint64_t {
   kRound,
   kQuantMatMul,
   kAttention,
-  kGreedy
+  kGreedy,
+  kExpertMatMul
 };
 
 void receive(void* data, size_t size) {
@@ -128,6 +129,7 @@ int main() {
     if (command == kQuantMatMul) run(onnxq::cpu::matmul, argument, size);
     if (command == kAttention) run(onnxq::cpu::attention, argument, size);
     if (command == kGreedy) run(onnxq::cpu::greedy, argument, size);
+    if (command == kExpertMatMul) run(onnxq::cpu::expert_matmul, argument, size);
     send(&buffer, sizeof buffer);
   }
 }
