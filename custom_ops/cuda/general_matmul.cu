@@ -92,9 +92,9 @@ void launch_gemv(const Product& product, const Tiling& tiling, void* stream) {
   const Geometry geometry = tile_geometry(product, tiling, tiling.warps * kWarpSize,
                                           tiling.warps * tiling.tokens * sizeof(Quad));
   with_type(product.a_type, [&](auto element) {
-    with_code_width(product.weight.bits, [&](auto width) {
+    with_one_of<4, 8>(product.weight.bits, [&](auto width) {
       using T = decltype(element);
-      constexpr int kBits = decltype(width)::kBits;
+      constexpr int kBits = decltype(width)::value;
       launch("the general GEMV",
              tiling.tokens == 1 ? plain_gemv<T, kBits, 1> : plain_gemv<T, kBits, kGemvTokens>,
              geometry, stream, product);

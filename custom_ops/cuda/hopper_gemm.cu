@@ -110,8 +110,8 @@ void launch_gemm(const Product& product, const Tiling& tiling, void* stream) {
                              Start::kEarly,
                              tiling.splits};
   with_one_of<16, 32, 64, 128, kMostTokens>(tiling.tokens, [&](auto tokens) {
-    with_code_width(weight.bits, [&](auto width) {
-      launch("the Hopper GEMM", wgmma_gemm<decltype(tokens)::value, decltype(width)::kBits>,
+    with_one_of<4, 8>(weight.bits, [&](auto width) {
+      launch("the Hopper GEMM", wgmma_gemm<decltype(tokens)::value, decltype(width)::value>,
              geometry, stream, job);
     });
   });

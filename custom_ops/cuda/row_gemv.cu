@@ -173,8 +173,8 @@ void launch_rows(const Product& product, const Tiling& tiling, void* stream) {
                              (tiling.warps + kHelperWarps) * kWarpSize,
                              static_cast<int>(job.barriers) + tiling.stages * kStageBarrierBytes, 1,
                              Start::kEarlyMakingRoom};
-  with_code_width(product.weight.bits, [&](auto width) {
-    launch("the GEMV for one token", multiply_token<decltype(width)::kBits>, geometry, stream, job);
+  with_one_of<4, 8>(product.weight.bits, [&](auto width) {
+    launch("the GEMV for one token", multiply_token<decltype(width)::value>, geometry, stream, job);
   });
 }
 

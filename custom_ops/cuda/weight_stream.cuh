@@ -38,9 +38,9 @@ constexpr int stream_bytes(const OnnxqWeight& weight) {
 // Calls `use` with the Format of the weight.
 template <class T, bool kFolded = false, class Use>
 void with_format(const OnnxqWeight& weight, Use use) {
-  with_code_width(weight.bits, [&](auto width) {
+  with_one_of<4, 8>(weight.bits, [&](auto width) {
     with_one_of<16, kStep>(entry_span(weight), [&](auto span) {
-      use(Format<T, decltype(width)::kBits, decltype(span)::value, kFolded>{});
+      use(Format<T, decltype(width)::value, decltype(span)::value, kFolded>{});
     });
   });
 }
