@@ -2,7 +2,7 @@
 
 import inspect
 import time
-from collections.abc import Mapping
+from collections.abc import Callable, Iterable, Mapping
 from functools import partial
 from pathlib import Path
 from typing import Any, Unpack, get_type_hints
@@ -19,6 +19,7 @@ from onnxq.rewriter import quantizing, summary, tensorrt
 from onnxq.rewriter.destination import checked_output, write_output
 from onnxq.rewriter.options import PATH_OPTIONS, Keywords
 from onnxq.rewriter.passes.pipeline import apply_plan
+from onnxq.rewriter.passes.storing import Quantized
 from onnxq.rewriter.plan import Plan, ReadyWeight, make_plan
 from onnxq.rewriter.recipes import make_settings, recipe_text
 from onnxq.rewriter.settings import Settings
@@ -33,6 +34,7 @@ def rewrite(
     *,
     recipe: PathLike | None = None,
     dry_run: bool = False,
+    provider: str = "cpu",
     **options: Unpack[Keywords],
 ) -> Summary:
     """Quantize a model: a file, a folder that holds one, or a proto, which is not changed.
@@ -91,7 +93,7 @@ def _rewrite(
         recipe=None,
     )
     model, plan, samples = _prepare(model, settings, ready, data_name, dry_run)
-    make = partial(_carry_out, model, plan, samples, result)
+    make = partial(carry_out, model, plan, samples, result)
     if dry_run:
         make(Store(data_name or "model.onnx.data"))
     elif path is None:
@@ -132,13 +134,20 @@ def _prepare(
     return model, plan, samples
 
 
-def _carry_out(
-    model: Model, plan: Plan, samples: Any, result: Summary, data: Store
+def carry_out(
+    model: Model,
+    plan: Plan,
+    samples: Any,
+    result: Summary,
+    data: Store,
+    quantize: Callable[[quantizing.Statistics], Iterable[Quantized]] | None = None,
 ) -> onnx.ModelProto:
-    """Quantize and edit, and add what was done to the summary."""
+    """Quantize and edit, and add what was done to the summary. `quantize` gives the weights."""
     floats, reasons = summary.float_constants(model), summary.weight_reasons(model, plan)
     statistics: quantizing.Statistics = {}
-    if result["dry_run"]:
+    if quantize:
+        weights = quantize(statistics)
+    elif result["dry_run"]:
         weights = quantizing.blank_weights(plan)
     else:
         weights = quantizing.quantized_weights(model, plan, samples, statistics)
