@@ -1,4 +1,4 @@
-"""Reading text and JSONL files, however they were saved, a part at a time."""
+"""Reading text files and files of records, however they were saved, a part at a time."""
 
 import json
 import os
@@ -6,7 +6,8 @@ from collections.abc import Iterable, Iterator
 from functools import partial
 from pathlib import Path
 
-from onnxq.errors import InputError, suggestion
+from onnxq.data.records import FIELDS, Record, json_line_records, json_list_records, table_records
+from onnxq.errors import InputError, warn
 
 _PART = 1 << 16  # characters
 
@@ -14,21 +15,49 @@ _PART = 1 << 16  # characters
 def read_documents(
     path: str | os.PathLike[str], *, blank_lines: bool = True
 ) -> Iterator[Iterable[str]]:
-    """Yield each document as consecutive parts. A JSONL record is one document; so is a text file.
+    """Yield each document as consecutive parts. A record's text is one; so is a text file.
 
     Without `blank_lines`, a text file loses them, and ends in exactly one newline.
     """
     path = Path(path)
-    if not path.is_file():
-        raise InputError(f"{path}: {'is a folder' if path.is_dir() else 'no such file'}")
-    if path.suffix.lower() in (".jsonl", ".ndjson"):
-        for number, line in enumerate(_lines(path), start=1):
-            if line.strip():
-                yield [_text_field(line, f"{path}, line {number}")]
+    if (records := _stored_records(path)) is not None:
+        yield from ([text] for record in records for text in record)
     elif blank_lines:
         yield _lines(path, _PART)
     else:
         yield _without_blank_lines(_lines(path, _PART))
+
+
+def read_records(path: str | os.PathLike[str], *, tabs: bool = False) -> Iterator[Record]:
+    """Each record that holds text. In a text file it is a line, which `tabs` splits into texts."""
+    records = _stored_records(Path(path))
+    if records is None:
+        records = (_cells(line) if tabs else [line] for line in _lines(Path(path), _PART))
+    for record in records:
+        if texts := [text.strip() for text in record if text.strip()]:
+            yield texts
+
+
+def _cells(line: str) -> Record:
+    """Ids and labels are left out."""
+    return [cell for cell in line.split("\t") if any(map(str.isalpha, cell))]
+
+
+def _stored_records(path: Path) -> Iterator[Record] | None:
+    """None for plain text."""
+    if not path.is_file():
+        raise InputError(f"{path}: {'is a folder' if path.is_dir() else 'no such file'}")
+    suffix = path.suffix.lower()
+    if suffix == ".json" and next(filter(str.strip, _lines(path)), "").lstrip().startswith("["):
+        return json_list_records("".join(_lines(path)), path)
+    if suffix in (".json", ".jsonl", ".ndjson"):
+        return json_line_records(_lines(path), path)
+    if suffix not in (".csv", ".tsv"):
+        return None
+    records = table_records(_lines(path), path)
+    if records is None:
+        warn(f"{path} has no header that names {FIELDS}, so it is read as plain text")
+    return records
 
 
 def _without_blank_lines(parts: Iterable[str]) -> Iterator[str]:
@@ -53,17 +82,3 @@ def _lines(path: Path, limit: int = -1) -> Iterator[str]:
                 yield line.lstrip("\ufeff")  # joined files have a mark at each joint
     except UnicodeError as error:
         raise InputError(f"{path} is not {encoding.upper()} text; save it as UTF-8") from error
-
-
-def _text_field(line: str, place: str) -> str:
-    try:
-        record = json.loads(line)
-    except (ValueError, RecursionError) as error:
-        raise InputError(f"{place}: not JSON ({error}); JSONL has one object a line") from error
-    if not isinstance(record, dict) or "text" not in record:
-        hint = suggestion("text", record) if isinstance(record, dict) else ""
-        raise InputError(f'{place}: expected an object with a "text" field.{hint}')
-    if not isinstance(record["text"], str):
-        raise InputError(f'{place}: "text" must be a string')
-    # JSON can spell half of a surrogate pair, which no tokenizer accepts.
-    return record["text"].replace("\r\n", "\n").encode(errors="replace").decode()

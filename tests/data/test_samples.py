@@ -46,7 +46,7 @@ def test_a_text_to_compare_on_keeps_its_blank_lines(tmp_path):
         ("a.txt", "Größe".encode("latin-1"), "not UTF-8"),
         ("a.txt", b"abc\0\0\0", "NUL"),
         ("a.jsonl", b'{"text": "a"}\n{oops\n', "line 2: not JSON"),
-        ("a.jsonl", b'{"Text": "a"}\n', "Did you mean 'Text'"),
+        ("a.jsonl", b'{"txt": "a"}\n', "Did you mean 'txt'"),
         ("a.jsonl", b'{"text": 3}\n', "must be a string"),
     ],
 )

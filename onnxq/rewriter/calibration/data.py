@@ -2,7 +2,7 @@
 
 import math
 import os
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from itertools import islice
 from pathlib import Path
 
@@ -15,11 +15,13 @@ from onnxq.data.tokenizer import find_tokenizer, load_tokenizer
 from onnxq.data.windows import added_tokens, longest_window, token_samples, token_windows
 from onnxq.errors import InputError
 from onnxq.graph import Model, find_weights
+from onnxq.rewriter.calibration.inputs import image_samples, paired_samples
 from onnxq.rewriter.calibration.judging import ROWS_PER_CHANNEL
 from onnxq.rewriter.calibration.sampling import sample_tokens
 from onnxq.rewriter.calibration.stages import Stage, find_stages
 from onnxq.running.interface import IDS, MASK, Interface, Sample
 from onnxq.running.probing.pieces import Values, cut_graph, run_through
+from onnxq.running.task import reads_images
 
 FilePath = str | os.PathLike[str]
 
@@ -39,7 +41,7 @@ def load_samples(
     seed: int = 0,
     check_only: bool = False,
 ) -> list[Sample]:
-    """Samples from a text, JSONL or .npz file, or from the model itself if `source` is "self".
+    """Samples from text, records, arrays or images, or from the model itself if `source` is "self".
 
     With `check_only` the model is spared writing its text.
     """
@@ -53,8 +55,16 @@ def load_samples(
         rows = _rows_a_sample(model, interface, stages, samples)
         return _chosen_samples(samples, math.ceil(max(_TOKENS, needed) / rows), seed)
     is_self = source == "self"
-    if not is_self and not os.path.isfile(source):
+    if not is_self and not os.path.exists(source):
         raise InputError(f"{source}: no such calibration file (the other choice is 'self')")
+    if not is_self and reads_images(interface):
+        return image_samples(
+            model,
+            source,
+            lambda sample: _rows_a_sample(model, interface, stages, [sample]),
+            max(_TOKENS, needed),
+            seed,
+        )
     interface.text_inputs()
     encoder = _tokenizer(model, tokenizer, required=not is_self)
     run = _runner(model, interface, stages)
@@ -74,6 +84,8 @@ def load_samples(
         windows = np.split(tokens, range(length, len(tokens), length))
     else:
         assert encoder is not None
+        if pairs := paired_samples(source, encoder, length, interface, run, wanted, seed):
+            return pairs
         windows = _chosen_windows(source, encoder, length, wanted, seed)
     return list(token_samples(windows, interface))
 
@@ -100,10 +112,10 @@ def _runner(model: Model, interface: Interface, stages: list[Stage]) -> Callable
 
 
 def _rows_a_sample(
-    model: Model, interface: Interface, stages: list[Stage], samples: ArraySamples
+    model: Model, interface: Interface, stages: list[Stage], samples: Iterable[Sample]
 ) -> float:
     """The most rows that a product meets in a sample, which only a run tells of images."""
-    if IDS in (first := samples[0]):
+    if IDS in (first := next(iter(samples))):
         masks = [sample.get(MASK, np.ones(1)) != 0 for sample in islice(samples, 16)]
         return first[IDS].size * max(float(np.mean(masks)), _LEAST_REAL_SHARE)
     values: Values = interface.feeds(first)

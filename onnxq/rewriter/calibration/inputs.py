@@ -1,0 +1,62 @@
+"""Calibration data other than running text and arrays: images, and pairs of texts."""
+
+import math
+import os
+from collections.abc import Callable
+from itertools import islice
+
+import numpy as np
+from tokenizers import Tokenizer
+
+from onnxq.data.examples import QUERY, example_samples
+from onnxq.data.images import ImageSamples
+from onnxq.data.text import read_records
+from onnxq.graph import Model
+from onnxq.running.interface import MASK, Interface, Sample
+from onnxq.running.probing.pieces import Values
+from onnxq.running.task import find_task, text_probe
+
+FilePath = str | os.PathLike[str]
+
+_FEWEST_IMAGES = 32  # a convolution meets enough rows in one, but they are all of one scene
+_PAIRS_CONSIDERED = 4096
+
+
+def image_samples(
+    model: Model,
+    source: FilePath,
+    rows_of: Callable[[Sample], float],
+    wanted: int,
+    seed: int,
+) -> list[Sample]:
+    """Enough of a folder's images to give the busiest layer `wanted` rows."""
+    places = [model.path] if model.path else []
+    samples = iter(ImageSamples(source, Interface(model.proto.graph), places, seed))
+    first = next(samples)
+    batch = len(next(iter(first.values())))
+    count = math.ceil(max(wanted / rows_of(first), _FEWEST_IMAGES / batch))
+    return [first, *islice(samples, count - 1)]
+
+
+def paired_samples(
+    path: FilePath,
+    tokenizer: Tokenizer,
+    length: int,
+    interface: Interface,
+    run: Callable[[Sample], Values],
+    wanted: int,
+    seed: int,
+) -> list[Sample] | None:
+    """Pairs from all over the file. None unless it has pairs, and the model scores them."""
+    if interface.state or len(next(read_records(path, tabs=True), [])) < 2:
+        return None
+    probe = text_probe(interface)
+    task = find_task(interface, probe, run(probe))
+    if task is None or task.kind == "embedder":
+        return None
+    pairs = example_samples(path, tokenizer, length, interface, task.kind)
+    samples = list(islice(pairs, _PAIRS_CONSIDERED))
+    order = np.random.default_rng(seed).permutation(len(samples))
+    totals = np.cumsum([samples[index][MASK].sum() for index in order])
+    chosen = (samples[index] for index in order[: np.searchsorted(totals, wanted) + 1])
+    return [{key: sample[key] for key in sample if key != QUERY} for sample in chosen]
