@@ -20,9 +20,10 @@ _GATES: dict[str, Callable[[torch.Tensor], torch.Tensor]] = {
     "gelu": torch.nn.functional.gelu,
     "gelu_tanh": lambda x: torch.nn.functional.gelu(x, approximate="tanh"),
 }
+_ACTIVATIONS = {"relu": torch.relu, **_GATES}
 _FLOAT8 = {"e4m3": torch.float8_e4m3fn, "e5m2": torch.float8_e5m2}
 _WORD = 0xFFFFFFFF
-_PRODUCTS = ("Int4MatMul", "Int8MatMul", "QuantMatMul")
+_PRODUCTS = ("Int4MatMul", "Int8MatMul", "QuantMatMul", "ExpertMatMul")
 _OPS = (*_PRODUCTS, "QuantGather", "Dequantize", "QuantizeDequantize", "Attention", "Greedy")
 
 
@@ -45,10 +46,18 @@ def run(
         like, *rest = given
         function = gather if op_type == "QuantGather" else dequantize
         return [function(*rest, k=options["K"], bits=options["bits"]).to(like.dtype)]
+    if op_type == "ExpertMatMul":
+        settings = options.keys() & {"experts", "bits", "compute", "gate"}
+        return [expert_matmul(*given, **{name: options[name] for name in settings})]
     options.setdefault("bits", 4 if op_type == "Int4MatMul" else 8)
-    settings = options.keys() & {"bits", "compute", "gate", "norm", "epsilon"}
+    settings = options.keys() & {"bits", "compute", "gate", "activation", "norm", "epsilon"}
     product = matmul(*given, **{name: options[name] for name in settings})
-    return list(product.split(list(options.get("split", product.shape[-1:])), dim=-1))
+    outputs = list(product.split(list(options.get("split", product.shape[-1:])), dim=-1))
+    if options.get("normed"):
+        a, gain, shift = given[0], *(*given[6:], None, None)[:2]
+        norm, epsilon = options.get("norm", ""), options.get("epsilon", 1e-5)
+        outputs.append(_normalize(a.double(), norm, epsilon, gain, shift).to(a.dtype))
+    return outputs
 
 
 def dequantize(
@@ -93,8 +102,9 @@ def matmul(
     gate: str | None = None,
     norm: str = "",
     epsilon: float = 1e-5,
+    activation: str | None = None,
 ) -> torch.Tensor:
-    """(norm(A) * gain + shift)·Wᵀ + bias + residual, in the type of `a`.
+    """(norm(A) * gain + shift)·Wᵀ + bias + residual, then a gate or activation, in the type of `a`.
 
     It is summed in float64, so that order cannot matter.
     """
@@ -109,7 +119,38 @@ def matmul(
     if gate:
         check_choice("gate", gate, _GATES)
         y = _GATES[gate](y[..., 0::2]) * y[..., 1::2]
+    if activation:
+        check_choice("activation", activation, _ACTIVATIONS)
+        y = _ACTIVATIONS[activation](y)
     return y.to(a.dtype)
+
+
+def expert_matmul(
+    a: torch.Tensor,
+    chosen: torch.Tensor,
+    codes: torch.Tensor,
+    scales: torch.Tensor,
+    zeros: torch.Tensor | None = None,
+    bias: torch.Tensor | None = None,
+    weights: torch.Tensor | None = None,
+    *,
+    experts: int,
+    bits: int = 4,
+    compute: str = "int8",
+    gate: str | None = None,
+) -> torch.Tensor:
+    """Each token times the experts that it chose, and with `weights` the sum of those."""
+    by_choice = a if a.ndim > chosen.ndim else a[..., None, :]
+    rows, n = by_choice.double().expand(*chosen.shape, a.shape[-1]), len(codes) // experts
+    y = rows.new_zeros(*chosen.shape, n // 2 if gate else n)
+    for expert in chosen.unique().tolist():
+        if not 0 <= expert < experts:
+            raise IndexError(f"expert {expert} is out of range")
+        own: list[Any] = [x if x is None else x[expert * n :][:n] for x in (codes, scales, zeros)]
+        own.append(None if bias is None else bias[expert])
+        is_own = chosen == expert
+        y[is_own] = matmul(rows[is_own], *own, bits=bits, compute=compute, gate=gate)
+    return (y if weights is None else (y * weights[..., None]).sum(-2)).to(a.dtype)
 
 
 def attention(
@@ -328,9 +369,10 @@ def _wide_product(word: torch.Tensor, factor: int) -> tuple[torch.Tensor, torch.
 
 
 def _unpack(packed: torch.Tensor, bits: int) -> torch.Tensor:
-    if bits == 4:
-        packed = torch.stack([packed % 16, packed // 16], dim=-1).flatten(-2)
-    return packed.float()
+    start = torch.arange(packed.shape[-1] * 8 // bits, dtype=torch.int32) * bits
+    padded = torch.nn.functional.pad(packed.int(), (0, 1))
+    window = padded[..., start // 8] + 256 * padded[..., start // 8 + 1]
+    return ((window >> start % 8) % 2**bits).float()
 
 
 def _divide(top: torch.Tensor | float, bottom: torch.Tensor | float) -> torch.Tensor:

@@ -193,6 +193,14 @@ def ops(proto):
     return [n.op_type for n in storage.all_nodes(proto.graph.node)]
 
 
+def optimized_ops(proto, folder):
+    """The nodes that stock ONNX Runtime runs, once it has folded and fused what it can."""
+    options = onnxruntime.SessionOptions()
+    options.optimized_model_filepath, options.log_severity_level = str(folder / "optimized.onnx"), 3
+    onnxruntime.InferenceSession(proto.SerializeToString(), options)
+    return ops(onnx.load(options.optimized_model_filepath))
+
+
 def large_floats(proto):
     """The names of float matrices of weight size, wherever they are stored."""
     floats = (TensorProto.FLOAT, TensorProto.FLOAT16, TensorProto.BFLOAT16)

@@ -10,7 +10,7 @@ import numpy as np
 from onnxq.diagnosis.elements import representable
 from onnxq.quant import Packing
 
-_TYPED_INPUTS = {"A", "X", "like", "bias", "residual", "logits"}
+_TYPED_INPUTS = {"A", "X", "like", "bias", "residual", "logits", "weights"}
 _TYPED_INPUTS |= {"query", "key", "value", "past_key", "past_value", "cos", "sin"}
 
 Inputs = dict[str, np.ndarray | None]
@@ -49,7 +49,8 @@ class Case:
         n, k = self.attributes["N"], self.attributes["K"]
         if self.op.endswith("MatMul"):
             widths = self.attributes.get("split", [n // 2 if "gate" in self.attributes else n])
-            return [(*self.shape, width) for width in widths]
+            normed = [k] if self.attributes.get("normed") else []
+            return [(*self.shape, width) for width in (*widths, *normed)]
         return [(*self.shape, k) if self.op == "QuantGather" else (n, k)]
 
     def output_types(self) -> list[str]:

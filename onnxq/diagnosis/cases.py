@@ -7,15 +7,19 @@ so that a few hundred cases meet in many combinations.
 import itertools
 from collections.abc import Iterator
 from dataclasses import replace
-from functools import cache
+from functools import cache, partial
 from random import Random
 from typing import Any
 
 from onnxq.diagnosis.attention.cases import attention_cases
 from onnxq.diagnosis.case import Case, some
 from onnxq.diagnosis.elements import DTYPES
+from onnxq.diagnosis.experts import expert_cases
+from onnxq.quant.packing import COMMON_BITS, KERNEL_BITS
 
 BLOCK_SIZES = (16, 32, 64, 128)
+_OTHER_BITS = tuple(bits for bits in KERNEL_BITS if bits not in COMMON_BITS)
+_ACTIVATIONS = ("relu", "silu", "gelu", "gelu_tanh")
 
 
 @cache
@@ -28,6 +32,9 @@ def all_cases() -> tuple[Case, ...]:
         _prologue_cases,
         attention_cases,
         _greedy_cases,
+        _width_cases,
+        _block_cases,
+        expert_cases,
     )
     return tuple({case.name: case for family in families for case in family(draw)}.values())
 
@@ -59,6 +66,8 @@ def _matmul(
     elif options["epilogue"] not in ("", "split"):
         attributes |= {"N": n + n % 2, "gate": options["epilogue"]}
     op = f"Int{options['bits']}MatMul"
+    if options["bits"] in _OTHER_BITS:
+        op, attributes["bits"] = "QuantMatMul", options["bits"]
     return Case(op, options["dtype"], shape, attributes, tuple(extras))
 
 
@@ -97,14 +106,63 @@ def _matmul_cases(draw: Random) -> Iterator[Case]:
         yield Case("Int4MatMul", dtype, (1000,), attributes, ("zeros",))
 
 
-def _prologue_cases(draw: Random) -> Iterator[Case]:
-    def case(norm: str, m: int, k: int, n: int, *traits: str, **fixed: Any) -> Case:
-        channels = ("gain",) * (draw.random() < 0.8) + ("shift",) * (draw.random() < 0.3)
-        plain = _matmul(draw, (m,), k, n, *channels, *some(draw, "constant"), *traits, **fixed)
-        prologue = {"norm": norm, "epsilon": draw.choice((1e-6, 1e-5, 0.25))} if norm else {}
-        attributes = plain.attributes | {"bits": plain.bits} | prologue
-        return replace(plain, op="QuantMatMul", attributes=attributes)
+def _after_norm(
+    draw: Random, norm: str, m: int, k: int, n: int, *traits: str, **fixed: Any
+) -> Case:
+    channels = ("gain",) * (draw.random() < 0.8) + ("shift",) * (draw.random() < 0.3)
+    plain = _matmul(draw, (m,), k, n, *channels, *some(draw, "constant"), *traits, **fixed)
+    prologue = {"norm": norm, "epsilon": draw.choice((1e-6, 1e-5, 0.25))} if norm else {}
+    return _general(plain, **prologue)
 
+
+def _general(case: Case, **attributes: Any) -> Case:
+    """The same product as a QuantMatMul, with more attributes."""
+    return replace(
+        case, op="QuantMatMul", attributes=case.attributes | {"bits": case.bits} | attributes
+    )
+
+
+def _width_cases(draw: Random) -> Iterator[Case]:
+    """The widths that only QuantMatMul and the lookups have, where codes may straddle bytes."""
+    for bits, block_size in itertools.product(_OTHER_BITS, BLOCK_SIZES):
+        fixed: dict[str, Any] = {"bits": bits, "block_size": block_size}
+        for m in (1, draw.choice((2, 3, 5, 8)), draw.choice((9, 17, 33, 70))):
+            k, n = draw.choice((128, 256, 384, 640)), draw.choice((32, 64, 96))
+            compute = draw.choice(("int8", "int8", "float"))
+            yield _matmul(draw, (m,), k, n, *some(draw, "outliers"), compute=compute, **fixed)
+        m, k = draw.choice((1, 3, 7, 20)), draw.choice((1, 17, 72, 129, 200, 577))
+        norm, n = draw.choice(("", "rms", "layer")), draw.choice((1, 7, 33, 63))
+        yield _after_norm(draw, norm, m, k + bool(norm), n, *some(draw, "misaligned"), **fixed)
+        m = draw.choice((1, 4, 18))
+        yield _matmul(draw, (m,), 256, 32, "saturated", compute="int8", epilogue="", **fixed)
+        op, shape = draw.choice(
+            (("QuantGather", (2, 7)), ("QuantGather", (1,)), ("Dequantize", ()))
+        )
+        yield _lookup(draw, op, draw.choice(DTYPES), shape, bits, block_size)
+
+
+def _block_cases(draw: Random) -> Iterator[Case]:
+    """What an encoder's block asks of a product: an activation, and the norm's own result."""
+    widths = itertools.cycle(KERNEL_BITS)
+    for activation, m in itertools.product(_ACTIVATIONS, (1, 5, 40)):
+        k, n = draw.choice((72, 128, 256)), draw.choice((33, 64, 96))
+        norm, traits = draw.choice(("", "layer")), some(draw, "outliers", "misaligned")
+        case = _after_norm(draw, norm, m, k, n, *traits, bits=next(widths), epilogue="")
+        yield _general(case, activation=activation, **({"normed": 1} if norm else {}))
+    for m, activation in ((2, "relu"), (20, "relu"), (20, "gelu")):
+        yield _general(_matmul(draw, (m,), 128, 32, "nan", epilogue=""), activation=activation)
+    for m in (1, 19):  # narrow and deep: K is split, and the function must follow the whole sum
+        yield _general(_matmul(draw, (m,), 2176, 32, epilogue=""), activation="gelu")
+    for (m, k, n), epilogue in itertools.product(
+        ((1, 256, 600), (7, 129, 24), (130, 384, 136), (0, 64, 8)), ("", "split", "silu")
+    ):
+        norm, traits = draw.choice(("layer", "layer", "rms", "")), some(draw, "misaligned")
+        case = _after_norm(draw, norm, m, k, n, *traits, bits=next(widths), epilogue=epilogue)
+        yield _general(case, normed=1)
+
+
+def _prologue_cases(draw: Random) -> Iterator[Case]:
+    case = partial(_after_norm, draw)
     norms = ("", "rms", "layer")
     for norm, dtype, m in itertools.product(norms, DTYPES, (1, 3, 8, 16, 40)):
         k, n = draw.choice((128, 256, 576)), draw.choice((64, 96, 128))
@@ -133,12 +191,18 @@ def _greedy_cases(draw: Random) -> Iterator[Case]:
         yield Case("Greedy", next(dtypes), extreme, {})
 
 
+def _lookup(
+    draw: Random, op: str, dtype: str, shape: tuple[int, ...], bits: int, size: int, *traits: str
+) -> Case:
+    k, n = draw.choice((1, 33, 128, 200, 256, 576)), draw.choice((1, 9, 50, 191))
+    attributes = {"K": k, "N": n, "block_size": size, "bits": bits}
+    extras = (*_weight_traits(draw), *some(draw, "misaligned"), *traits)
+    return Case(op, dtype, shape, attributes, extras)
+
+
 def _lookup_cases(draw: Random) -> Iterator[Case]:
     def case(op: str, shape: tuple[int, ...], bits: int, block_size: int, *traits: str) -> Case:
-        k, n = draw.choice((1, 33, 128, 200, 256, 576)), draw.choice((1, 9, 50, 191))
-        attributes = {"K": k, "N": n, "block_size": block_size, "bits": bits}
-        extras = (*_weight_traits(draw), *some(draw, "misaligned"), *traits)
-        return Case(op, next(dtypes), shape, attributes, extras)
+        return _lookup(draw, op, next(dtypes), shape, bits, block_size, *traits)
 
     dtypes = itertools.cycle(DTYPES)
     for bits, block_size in itertools.product((4, 8), BLOCK_SIZES):

@@ -2,11 +2,12 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 import numpy as np
 
-from onnxq.diagnosis import oracle
+from onnxq.diagnosis import experts, oracle
 from onnxq.diagnosis.attention import checking as attention
 from onnxq.diagnosis.attention.case import AttentionCase
 from onnxq.diagnosis.case import Case, Inputs, is_typed
@@ -16,6 +17,7 @@ from onnxq.errors import CheckFailed
 from onnxq.quant import Packing
 
 Judge = Callable[[Case, Inputs], list[np.ndarray]]
+_STEEPEST_GATE = 1.13  # the greatest slope of any activation function
 
 
 def torch_outputs(case: Case, inputs: Inputs) -> list[np.ndarray]:
@@ -64,6 +66,8 @@ def _comparison(
     if case.op.endswith("MatMul"):
         if device == "cuda":
             case = replace(case, attributes=case.attributes | {"compute": "float"})
+        if isinstance(case, experts.ExpertCase):
+            return _expert_comparison(case, inputs, actual[0], device, judge)
         got, expected = np.concatenate(actual, -1), np.concatenate(judge(case, inputs), -1)
         allowed = _product_tolerance(case, inputs, device)
         allowed += 2 * ROUNDOFF[case.dtype] * np.abs(expected)
@@ -79,6 +83,17 @@ def _comparison(
         unspecified = oracle.per_group(np.logical_or, missing, case.attributes) & ~missing
         got = np.where(unspecified, expected, got)
     return Comparison("values", got, expected)
+
+
+def _expert_comparison(
+    case: experts.ExpertCase, inputs: dict[str, Any], got: np.ndarray, device: str, judge: Judge
+) -> Comparison:
+    # The reference refuses an expert out of range, as the CPU does.
+    [wanted] = (oracle.outputs if "bad_index" in case.traits else judge)(case, inputs)
+    tolerance = partial(_product_tolerance, device=device)
+    return experts.comparison(
+        case, inputs, got, wanted, lambda *one: oracle.outputs(*one)[0], tolerance
+    )
 
 
 def _product_tolerance(case: Case, inputs: dict[str, Any], device: str) -> np.ndarray:
@@ -101,6 +116,10 @@ def _product_tolerance(case: Case, inputs: dict[str, Any], device: str) -> np.nd
         error += (step * (np.abs(a / step % 1 - 0.5) < near)) @ (2 * weight)
     if "gate" in case.attributes:
         gate, up = np.abs(exact[..., 0::2]), np.abs(exact[..., 1::2])
-        steepest_gate = 1.13
-        error = steepest_gate * error[..., 0::2] * (up + error[..., 1::2]) + gate * error[..., 1::2]
+        of_gate, of_up = error[..., 0::2], error[..., 1::2]
+        error = _STEEPEST_GATE * of_gate * (up + of_up) + gate * of_up
+    if "activation" in case.attributes:
+        error *= _STEEPEST_GATE
+    if case.attributes.get("normed"):
+        error = np.concatenate([error, 4 * doubt], -1)
     return error + (SMALLEST_FLOAT16 if case.dtype == "float16" else 0)

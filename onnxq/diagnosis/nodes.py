@@ -12,7 +12,7 @@ from onnxq.diagnosis.elements import ONNX_TYPES, encode
 
 # The other inputs are initializers.
 _FED = {"A", "X", "indices", "residual", "logits", "query", "key", "value"}
-_FED |= {"past_key", "past_value", "mask", "positions", "last", "total"}
+_FED |= {"past_key", "past_value", "mask", "positions", "last", "total", "chosen", "weights"}
 
 
 def node_model(

@@ -8,6 +8,7 @@ from typing import Any
 
 import numpy as np
 
+from onnxq.diagnosis import experts
 from onnxq.diagnosis.attention import oracle as attention
 from onnxq.diagnosis.attention.case import AttentionCase
 from onnxq.diagnosis.case import Case
@@ -20,6 +21,8 @@ def outputs(case: Case, inputs: dict[str, Any]) -> list[np.ndarray]:
     with np.errstate(invalid="ignore", over="ignore"):
         if isinstance(case, AttentionCase):
             return attention.outputs(case, inputs)
+        if isinstance(case, experts.ExpertCase):
+            return [experts.expected(case, inputs, lambda *one: outputs(*one)[0])]
         if case.op == "Greedy":
             logits = inputs["logits"]
             return [np.where(np.isfinite(logits.max(-1)), logits.argmax(-1), -1).astype(np.float32)]
@@ -29,14 +32,18 @@ def outputs(case: Case, inputs: dict[str, Any]) -> list[np.ndarray]:
             result = linear(case, inputs)
             if gate := case.attributes.get("gate"):
                 result = _gate(gate, result[..., 0::2]) * result[..., 1::2]
+            if activation := case.attributes.get("activation"):
+                result = _gate(activation, result)
+            if case.attributes.get("normed"):
+                result = np.concatenate([result, prologue(case, inputs)[0]], -1)
         else:
             result = _weight(case, inputs)[inputs.get("indices", slice(None))]
         return split_outputs(case, representable(result, case.dtype))
 
 
 def split_outputs(case: Case, whole: np.ndarray) -> list[np.ndarray]:
-    widths = case.attributes.get("split")
-    return np.split(whole, np.cumsum(widths)[:-1], axis=-1) if widths else [whole]
+    widths = [shape[-1] for shape in case.output_shapes()[:-1]]
+    return np.split(whole, np.cumsum(widths), axis=-1) if widths else [whole]
 
 
 def prologue(case: Case, inputs: dict[str, Any]) -> tuple[np.ndarray, np.ndarray]:
@@ -56,7 +63,7 @@ def prologue(case: Case, inputs: dict[str, Any]) -> tuple[np.ndarray, np.ndarray
 
 
 def linear(case: Case, inputs: dict[str, Any]) -> np.ndarray:
-    """A product before its gate, in float64."""
+    """A product before its gate or activation, in float64."""
     a, _ = prologue(case, inputs)
     if case.attributes["compute"] == "int8":
         a = _rounded(a, {"scope": "group", "group_size": case.attributes["block_size"]})
@@ -77,7 +84,8 @@ def per_group(reduce: np.ufunc, x: np.ndarray, options: dict[str, Any]) -> np.nd
 def _weight(case: Case, inputs: dict[str, Any]) -> np.ndarray:
     def field(packed: np.ndarray, index: np.ndarray) -> np.ndarray:
         byte, shift = np.divmod(index * case.bits, 8)
-        return packed.reshape(len(packed), -1)[:, byte] >> shift & (2**case.bits - 1)
+        stream = np.pad(packed.reshape(len(packed), -1), ((0, 0), (0, 1))).astype(np.int32)
+        return (stream[:, byte] | stream[:, byte + 1] << 8) >> shift & (2**case.bits - 1)
 
     column = np.arange(case.attributes["K"])
     block = column // case.attributes["block_size"]
@@ -86,6 +94,8 @@ def _weight(case: Case, inputs: dict[str, Any]) -> np.ndarray:
 
 
 def _gate(name: str, x: np.ndarray) -> np.ndarray:
+    if name == "relu":
+        return np.maximum(x, 0)
     if name == "silu":
         return x / (1 + np.exp(-x))
     if name == "gelu":

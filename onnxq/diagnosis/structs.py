@@ -5,6 +5,7 @@ from typing import Any
 
 import numpy as np
 
+from onnxq.diagnosis import experts
 from onnxq.diagnosis.attention.case import AttentionCase
 from onnxq.diagnosis.case import Case
 from onnxq.diagnosis.elements import ONNX_TYPES, STORAGE
@@ -30,16 +31,19 @@ def describe(
         block_size=attributes["block_size"],
         scale_type=ONNX_TYPES[inputs["scales"].dtype.name],
     )
+    if isinstance(case, experts.ExpertCase):
+        return experts.describe(case, weight, addresses, outputs[0])
     if case.op == "Dequantize":
         return binding.Gather(weight, output=outputs[0], count=weight.n, type=element)
     if case.op == "QuantGather":
         count, width = inputs["indices"].size, inputs["indices"].itemsize
         return binding.Gather(weight, addresses["indices"], outputs[0], count, width, element)
+    *outputs, normed = outputs if attributes.get("normed") else (*outputs, 0)
     product = binding.MatMul(
         weight,
         *map(addresses.get, ("A", "bias", "residual")),
         outputs=tuple(outputs),
-        widths=tuple(shape[-1] for shape in case.output_shapes()),
+        widths=tuple(shape[-1] for shape in case.output_shapes()[: len(outputs)]),
         m=math.prod(case.shape),
         type=element,
         compute=binding.COMPUTES.index(attributes["compute"]),
@@ -53,6 +57,8 @@ def describe(
         norm=binding.NORMS.index(attributes.get("norm", "")),
         epsilon=attributes.get("epsilon", 1e-5),
         constant_weight="constant" in case.traits,
+        activation=binding.GATES.index(attributes.get("activation", "")),
+        normed=normed,
     )
 
 

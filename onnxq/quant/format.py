@@ -7,7 +7,7 @@ from onnxq.errors import InputError, check_choice
 from onnxq.quant.packing import KERNEL_BITS, Packing
 
 BLOCK_SIZES = (16, 32, 64, 128)
-METHODS = ("search", "rtn", "gptq")
+METHODS = ("auto", "search", "rtn", "gptq")
 _USUAL_CLIP_FROM = 95
 _FINE_BITS = 8
 # For `auto`: the block size of a weight with fewer than so many elements.

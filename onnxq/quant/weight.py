@@ -24,8 +24,9 @@ def row_chunks(n: int, k: int, elements: int = _CHUNK_ELEMENTS) -> Iterator[slic
 class QuantizedWeight:
     """N rows of K values, each (code − zero) × scale, with a scale and zero for each block.
 
-    `codes` is uint8 [N, K], or [N, ceil(K / 2)] when `packed`. `scales` and `zeros` are [N, G], or
-    [1, 1] for a whole tensor. Zeros are one a byte; None means 2^(bits − 1), a symmetric grid.
+    `codes` is uint8 [N, K], or [N, ceil(K × bits / 8)] when `packed`. `scales` and `zeros` are
+    [N, G], or [1, 1] for a whole tensor. Zeros are one a byte; None means 2^(bits − 1), a symmetric
+    grid.
     """
 
     codes: np.ndarray
@@ -49,7 +50,7 @@ class QuantizedWeight:
                 raise InputError(f"'{name}' must be a NumPy array; got {type(value).__name__}")
         width = self.packing.byte_count(self.k) if self.packed else self.k
         if not self.packing.shares_bytes and self.packed:
-            raise InputError(f"codes of {self.bits} bits cannot be packed two to a byte")
+            raise InputError(f"codes of {self.bits} bits fill their bytes, and cannot be packed")
         if self.codes.ndim != 2 or self.codes.shape[1] != width or self.codes.dtype != np.uint8:
             storage = "packed" if self.packed else "unpacked"
             raise InputError(f"{storage} codes must be uint8 [N, {width}]; got {self.codes.shape}")
@@ -80,7 +81,7 @@ class QuantizedWeight:
         return self.packing.unpack(self.codes[rows], self.k) if self.packed else self.codes[rows]
 
     def pack(self) -> QuantizedWeight:
-        """The same weight with two codes a byte. Codes of over 4 bits stay one a byte."""
+        """The same weight with no gaps between its codes."""
         if self.packed or not self.packing.shares_bytes:
             return self
         if (largest := self.codes.max(initial=0)) > self.packing.top:
@@ -89,6 +90,14 @@ class QuantizedWeight:
 
     def unpack(self) -> QuantizedWeight:
         return replace(self, codes=self.unpacked_codes(), packed=False)
+
+    def widened(self) -> QuantizedWeight:
+        """The same values in 4 or 8 bits, which other runtimes read."""
+        wide = self.packing.common
+        if wide == self.packing:
+            return self
+        rise = wide.middle - self.packing.middle if self.symmetric else 0
+        return replace(self, codes=self.unpacked_codes() + rise, bits=wide.bits, packed=False)
 
     def row_grids(self, rows: slice = slice(None)) -> tuple[np.ndarray, np.ndarray]:
         """Scales and zeros as [rows, G], also where they are shared or implied."""

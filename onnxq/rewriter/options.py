@@ -57,15 +57,15 @@ class _Graph(TypedDict, total=False):
 
 class _Weights(TypedDict, total=False):
     method: Annotated[
-        str | None, Option("Default: search, or gptq when calibrating.", "search|rtn|gptq")
+        str | None, Option("Default: auto, or gptq when calibrating.", "auto|search|rtn|gptq")
     ]
-    bits: Annotated[int | None, Option("For the linears. Default: 4.", "4|8")]
+    bits: Annotated[int | None, Option("For the linears. Default: 4.", "2|3|4|5|6|8")]
     block_size: Annotated[
         int | str | None, Option("32 (default), 16, 64, 128, auto, channel or tensor.", "SIZE")
     ]
     symmetric: Annotated[
         bool | None,
-        Option("Default: asymmetric at 4 bits, except for qdq.", opposite="asymmetric"),
+        Option("Default: asymmetric under 8 bits, except for qdq.", opposite="asymmetric"),
     ]
     clip_percentile: Annotated[
         float | None, Option("Take each block's range from its central P%, such as 99.9.", "P")
@@ -78,8 +78,13 @@ class _Weights(TypedDict, total=False):
 
 class _Calibration(TypedDict, total=False):
     calibration: Annotated[
-        FilePath | None, Option("Text, .jsonl or .npz; or text that the model writes.", "FILE|self")
+        FilePath | None,
+        Option(
+            "Text, .jsonl, .npz, a folder of images, or audio; or text that the model writes.",
+            "PATH|self",
+        ),
     ]
+    blend: Annotated[bool | None, Option("Add a causal model's own text to yours (default).")]
     tokenizer: Annotated[
         FilePath | None, Option("For calibration text. Default: the one beside MODEL.", "SOURCE")
     ]

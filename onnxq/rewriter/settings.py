@@ -82,7 +82,7 @@ class Settings:
             bits=bits,
             block_size=options.get("block_size", 32),
             symmetric=options.get("symmetric", self.target == "qdq" or WeightFormat(bits).is_fine),
-            method=options.get("method", "gptq" if self.calibration else "search"),
+            method=options.get("method", "gptq" if self.calibration else "auto"),
             clip_percentile=options.get("clip_percentile"),
         )
         if format.needs_data and not self.calibration:

@@ -20,7 +20,7 @@ from onnxq.errors import CheckFailed, InputError
 # Each name's position is its value in C.
 DEVICES = ("cpu", "cuda")
 COMPUTES = ("int8", "float")
-GATES = ("", "silu", "gelu", "gelu_tanh")
+GATES = ("", "silu", "gelu", "gelu_tanh", "relu")
 FORMATS = ("int", "e4m3", "e5m2")
 GRIDS = ("standard", "deepspeed")
 NORMS = ("", "rms", "layer")
@@ -82,7 +82,17 @@ class QuantMatMul(_Sized):
         (c_void_p, "gain shift"),
         (c_int32, "norm"),
         (c_float, "epsilon"),
-        (c_int32, "constant_weight"),
+        (c_int32, "constant_weight activation"),
+        (c_void_p, "normed"),
+    )
+
+
+class ExpertMatMul(_Sized):
+    _fields_ = _fields(
+        (Weight, "weight"),
+        (c_void_p, "a chosen bias weights output"),
+        (c_int64, "tokens choices experts"),
+        (c_int32, "per_choice type compute gate"),
     )
 
 
@@ -115,7 +125,7 @@ class Context(ctypes.Structure):
     )
 
 
-Op = MatMul | Gather | Round | QuantMatMul | Attention | Greedy
+Op = MatMul | Gather | Round | QuantMatMul | Attention | Greedy | ExpertMatMul
 _FUNCTIONS = {
     MatMul: "onnxq_matmul",
     Gather: "onnxq_gather",
@@ -123,6 +133,7 @@ _FUNCTIONS = {
     QuantMatMul: "onnxq_quant_matmul",
     Attention: "onnxq_attention",
     Greedy: "onnxq_greedy",
+    ExpertMatMul: "onnxq_expert_matmul",
 }
 
 

@@ -32,7 +32,9 @@ def test_entry_point(library, case):
 @each_case
 def test_session_gives_the_same_bits_on_other_threads(library, case, tmp_path):
     if "bad_index" in case.traits:
-        with pytest.raises(Exception, match=rf"{case.op}: (index|position) -?\d+ is out of range"):
+        with pytest.raises(
+            Exception, match=rf"{case.op}: (index|position|expert) -?\d+ is out of range"
+        ):
             run_in_session(case, tmp_path)
         return
     outputs = run_in_session(case, tmp_path)

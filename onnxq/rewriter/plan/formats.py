@@ -7,7 +7,7 @@ import numpy as np
 from onnxq.errors import InputError
 from onnxq.graph import Lookup, Model, Node, Use, Weight
 from onnxq.graph.matrices import MIN_ELEMENTS
-from onnxq.quant import WeightFormat
+from onnxq.quant import Packing, WeightFormat
 from onnxq.quant.weight import row_chunks
 from onnxq.rewriter.plan.data import ReadyWeight, WeightJob
 from onnxq.rewriter.plan.outliers import has_outlier_gains
@@ -112,6 +112,11 @@ def _take_ready_format(job: WeightJob, given: ReadyWeight) -> None:
         raise InputError(f"the inputs of '{job.weight.name}' cannot be put in activation order")
 
 
+def stored_packing(format: WeightFormat, target: str) -> Packing:
+    """Only our own ops have every width. The other targets store the next one up."""
+    return format.packing if target == "onnxq" else format.packing.common
+
+
 def job_bytes(job: WeightJob, format: WeightFormat, target: str, scale_type: np.dtype) -> int:
     """The size of a weight's codes, scales and zeros in the file."""
     n, k = job.weight.n, job.weight.k
@@ -122,8 +127,11 @@ def job_bytes(job: WeightJob, format: WeightFormat, target: str, scale_type: np.
     if target == "qdq":  # its scales have the model's type, and it has no longest block
         size = min(length, k)
         scale_type = scale_type if job.uses[0].dtype == scale_type else np.dtype(np.float32)
-    codes = format.packing.byte_count(-(-k // size) * size)
+    packing, kernel_blocks = stored_packing(format, target), -(-k // size)
+    codes = packing.byte_count(kernel_blocks * size)
     blocks = -(-k // length)
-    zeros = 0 if format.symmetric else format.packing.byte_count(blocks)
+    # A row's one zero point is repeated until it fills whole bytes.
+    zero_count = blocks if blocks > 1 else min(packing.period, kernel_blocks)
+    zeros = 0 if format.symmetric else packing.byte_count(zero_count)
     grid_rows = 1 if format.block_size == "tensor" else n
     return n * codes + grid_rows * (blocks * scale_type.itemsize + zeros)

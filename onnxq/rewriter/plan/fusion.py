@@ -15,9 +15,11 @@ from typing import NamedTuple
 from onnxq.graph import Model, Node, Product, Tensor
 from onnxq.graph.constants import CannotFold
 from onnxq.graph.ir import only_reader
-from onnxq.rewriter.plan.data import Member, WeightGroup, WeightJob
+from onnxq.rewriter.plan.attention import Bench
+from onnxq.rewriter.plan.data import Member, WeightGroup, WeightJob, is_direct
 from onnxq.rewriter.plan.edges import RoundedEdge
 from onnxq.rewriter.plan.gates import find_gate
+from onnxq.rewriter.plan.prologues import FusedNorm, plan_prologues
 
 _SIBLINGS = {
     "attn_q": "attn",
@@ -37,6 +39,16 @@ class Sums(NamedTuple):
 
     skip_norms: Container[Node | None]  # plain Adds, once a product has taken their norm
     have_one_shape: Callable[[Tensor, Tensor], bool]  # where the graph does not declare it
+
+
+def plan_products(
+    bench: Bench, jobs: Sequence[WeightJob], edges: Edges
+) -> tuple[list[FusedNorm], list[WeightGroup]]:
+    """The norms that go into products, and the products' nodes."""
+    uses = [use for job in jobs for use in job.uses if is_direct(use)]
+    norms = plan_prologues(bench.model, uses, edges)
+    skips = {fused.norm.skip for fused in norms}
+    return norms, plan_fusions(bench.model, jobs, edges, Sums(skips, bench.have_one_shape))
 
 
 def plan_fusions(

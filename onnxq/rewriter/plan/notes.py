@@ -9,6 +9,7 @@ from onnxq.graph.products import is_quantized_op
 from onnxq.rewriter.options import ACTIVATION_OPTIONS, WEIGHT_OPTIONS, flag
 from onnxq.rewriter.plan.attention import attention_notes
 from onnxq.rewriter.plan.data import Plan
+from onnxq.rewriter.plan.formats import stored_packing
 from onnxq.rewriter.plan.selection import Picked
 
 
@@ -19,6 +20,7 @@ def notes_on(model: Model, plan: Plan, picked: Picked) -> Iterator[str]:
     elif duplicates := duplicate_nodes(model):
         yield f"renamed {len(duplicates)} nodes that had the name of another"
     yield from _idle_options(plan)
+    yield from _widened_weights(plan)
     yield from attention_notes(plan.attention, plan.settings)
     yield from _overruled_flags(plan, picked)
     if plan.hidden_sites:
@@ -27,6 +29,17 @@ def notes_on(model: Model, plan: Plan, picked: Picked) -> Iterator[str]:
     if any(rounding.format.stochastic for rounding in plan.rounded_sites.values()):
         yield "stochastic rounding has no function body: the model needs onnxq's op library"
     yield from dict.fromkeys(filter(None, (job.format.caution for job in plan.jobs)))
+
+
+def _widened_weights(plan: Plan) -> Iterator[str]:
+    target = plan.settings.target
+    widths = {job.format.bits: stored_packing(job.format, target).bits for job in plan.jobs}
+    for bits, stored in sorted(widths.items()):
+        if stored != bits:
+            yield (
+                f"--target {target} has no {bits}-bit weights, so they are stored in {stored} "
+                f"bits. Asking for {stored} bits gives the same size, and loses less"
+            )
 
 
 def _idle_options(plan: Plan) -> Iterator[str]:

@@ -27,6 +27,13 @@ def kernel_block(block_size: int, k: int) -> int:
     raise InputError(f"a block size of {block_size} is not a multiple of {BLOCK_SIZES[0]}")
 
 
+def _repeated(b: Builder, tensor: Tensor, shape: tuple[int, ...], n: int, width: int) -> Tensor:
+    rows, columns = shape
+    if columns == 1:
+        return b.op("Expand", tensor, [n, width])
+    return b.slice(b.op("Tile", tensor, [n // rows, -(-width // columns)]), 1, 0, width)
+
+
 def store(b: Builder, data: Store, weight: QuantizedWeight, use: Use) -> StoredWeight:
     weight = weight.pack()
     if not spans_within_float16(weight.scales, weight.bits):  # as a checkpoint's may not
@@ -42,8 +49,9 @@ def store(b: Builder, data: Store, weight: QuantizedWeight, use: Use) -> StoredW
         width = packing.byte_count(blocks) if packed else blocks
         if grid.shape[1] == 1 and (len(grid), 1) != (n, width):
             # One value a row stays that small in the file; runtimes expand it as they load.
-            single = packing.pack(np.repeat(grid, packing.codes_a_byte, axis=1)) if packed else grid
-            return b.op("Expand", add_initializer(b, data, word, single), [n, width])
+            if packed:
+                grid = packing.pack(np.repeat(grid, min(packing.period, blocks), axis=1))
+            return _repeated(b, add_initializer(b, data, word, grid), grid.shape, n, width)
         grid = np.repeat(grid, -(-weight.block_size // size), axis=1)[:, :blocks]
         return add_initializer(b, data, word, packing.pack(grid) if packed else grid)
 

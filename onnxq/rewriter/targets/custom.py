@@ -13,9 +13,11 @@ from onnxq.rewriter.targets.functions import Inputs, call
 from onnxq.rewriter.targets.interface import Epilogue, Rounding, StoredWeight
 from onnxq.rewriter.targets.prologue import Prologue, apply_prologue
 from onnxq.rewriter.targets.rounding import needed_opset
+from onnxq.rewriter.targets.widening import widened
 
 IR_VERSION = 10  # for function overloads
 WEIGHT_OPSET = ort.WEIGHT_OPSET
+_PLAIN_PRODUCTS = {4: "Int4MatMul", 8: "Int8MatMul"}
 
 store = blocks.store
 
@@ -28,9 +30,9 @@ def _weight_attrs(weight: StoredWeight) -> dict[str, Any]:
     return {"K": weight.k, "N": weight.n, "block_size": weight.block_size}
 
 
-def _inside(weight: StoredWeight, formal: dict[str, Any]) -> StoredWeight:
-    """The weight as a function's body sees it."""
-    return replace(weight, codes=formal["codes"], scales=formal["scales"], zeros=formal["zeros"])
+def _inside(b: Builder, weight: StoredWeight, formal: dict[str, Any]) -> StoredWeight:
+    """The weight as a function's body sees it, in a width that ONNX Runtime's ops take."""
+    return widened(b, replace(weight, **{name: formal[name] for name in _weight_inputs(weight)}))
 
 
 def matmul(
@@ -48,7 +50,7 @@ def matmul(
         if prologue:
             vectors = replace(prologue, gain=formal["gain"], shift=formal["shift"])
             a = apply_prologue(inner, a, dtype, vectors)
-        return ort.matmul(inner, a, _inside(weight, formal), dtype, compute, extras)
+        return ort.matmul(inner, a, _inside(inner, weight, formal), dtype, compute, extras)
 
     inputs = {
         "A": x,
@@ -61,18 +63,21 @@ def matmul(
         attrs["gate"] = epilogue.gate
     if epilogue.split:
         attrs["split"] = list(epilogue.split)
+    if epilogue.activation:
+        attrs["activation"] = epilogue.activation
     if prologue:
         inputs |= {"gain": prologue.gain, "shift": prologue.shift}
-        attrs["bits"] = weight.bits
         attrs |= {"norm": prologue.norm, "epsilon": prologue.epsilon} if prologue.norm else {}
-    op = "QuantMatMul" if prologue else f"Int{weight.bits}MatMul"
+    op = None if prologue or epilogue.activation else _PLAIN_PRODUCTS.get(weight.bits)
+    if op is None:
+        op, attrs["bits"] = "QuantMatMul", weight.bits
     types = [dtype] * (len(epilogue.split) or 1)
     return call(b, op, inputs, attrs, types, body, weight.scale_type.name)
 
 
 def lookup(b: Builder, indices: Tensor, weight: StoredWeight, dtype: np.dtype) -> Tensor:
     def body(inner: Builder, formal: dict[str, Any]) -> list[Tensor]:
-        return [ort.lookup(inner, formal["indices"], _inside(weight, formal), dtype)]
+        return [ort.lookup(inner, formal["indices"], _inside(inner, weight, formal), dtype)]
 
     inputs = {"like": b.constant(np.zeros((), dtype)), "indices": indices, **_weight_inputs(weight)}
     attrs = {**_weight_attrs(weight), "bits": weight.bits}
@@ -81,7 +86,7 @@ def lookup(b: Builder, indices: Tensor, weight: StoredWeight, dtype: np.dtype) -
 
 def dequantize(b: Builder, weight: StoredWeight, dtype: np.dtype) -> Tensor:
     def body(inner: Builder, formal: dict[str, Any]) -> list[Tensor]:
-        return [ort.dequantize(inner, _inside(weight, formal), dtype)]
+        return [ort.dequantize(inner, _inside(inner, weight, formal), dtype)]
 
     inputs = {"like": b.constant(np.zeros((), dtype)), **_weight_inputs(weight)}
     attrs = {**_weight_attrs(weight), "bits": weight.bits}

@@ -36,6 +36,7 @@ class Epilogue:
     residual: Tensor | None = None
     gate: str | None = None
     split: tuple[int, ...] = ()
+    activation: str | None = None
 
 
 @dataclass(frozen=True)

@@ -6,10 +6,11 @@ from dataclasses import replace
 import numpy as np
 
 from onnxq.errors import InputError
-from onnxq.graph import Tensor, Variable
+from onnxq.graph import Tensor, Use, Variable
 from onnxq.graph.edit import Builder
 from onnxq.graph.products import MICROSOFT
-from onnxq.quant import Packing
+from onnxq.graph.save import Store
+from onnxq.quant import Packing, QuantizedWeight
 from onnxq.quant.activation import ActivationFormat
 from onnxq.rewriter.targets import blocks
 from onnxq.rewriter.targets.interface import Epilogue, Rounding, StoredWeight
@@ -19,7 +20,9 @@ IR_VERSION = 4
 WEIGHT_OPSET = 9
 _INT8_ACCURACY_LEVEL = 4
 
-store = blocks.store
+
+def store(b: Builder, data: Store, weight: QuantizedWeight, use: Use) -> StoredWeight:
+    return blocks.store(b, data, weight.widened(), use)
 
 
 def rounding_opset(format: ActivationFormat) -> int:
@@ -56,6 +59,8 @@ def matmul(
         y = b.op("Mul", _activation(b, gate, epilogue.gate, working), up)
     else:
         y = _product(b, x, weight, bias, working, compute)
+    if epilogue.activation:
+        y = _activation(b, y, epilogue.activation, working)
     if epilogue.residual:
         y = b.op("Add", y, b.cast(epilogue.residual, dtype, working))
     y = b.cast(y, working, dtype)
@@ -122,6 +127,8 @@ def _activation(b: Builder, x: Tensor, name: str, dtype: np.dtype) -> Tensor:
     def number(value: float) -> np.ndarray:
         return np.array(value, dtype)
 
+    if name == "relu":
+        return b.op("Relu", x)
     if name == "silu":
         return b.op("Mul", x, b.op("Sigmoid", x))
     if name == "gelu":
@@ -147,7 +154,7 @@ def lookup(b: Builder, indices: Tensor, weight: StoredWeight, dtype: np.dtype) -
         gather_axis=0,
         quantize_axis=1,
     )
-    if weight.k % (weight.block_size * Packing(weight.bits).codes_a_byte):
+    if weight.k % (weight.block_size * Packing(weight.bits).period):
         rows = b.slice(rows, -1, 0, weight.k)
     return b.cast(rows, working, dtype)
 
@@ -166,11 +173,11 @@ def _portable_table(b: Builder, weight: StoredWeight, dtype: np.dtype) -> tuple[
 
     codes = b.op("Reshape", weight.codes, [n, -1])
     scales = b.cast(weight.scales, weight.scale_type, dtype)
-    if spare := -count % packing.codes_a_byte:
+    if spare := -count % packing.period:
         blank = filled(np.zeros(1, np.uint8), packing.byte_count(spare * weight.block_size))
         codes = b.op("Concat", codes, blank, axis=1)
         scales = b.op("Concat", scales, filled(np.ones(1, dtype), spare), axis=1)
-    middles = packing.pack(np.full(packing.codes_a_byte, packing.middle, np.uint8))
+    middles = packing.pack(np.full(packing.period, packing.middle, np.uint8))
     return codes, scales, weight.zeros or filled(middles, packing.byte_count(count))
 
 

@@ -29,6 +29,7 @@ _CODE_TYPES = {
 
 
 def store(b: Builder, data: Store, weight: QuantizedWeight, use: Use) -> StoredWeight:
+    weight = weight.widened()
     bits, size = weight.bits, min(weight.block_size, weight.k)
     codes, scales, zeros = weight.unpacked_codes(), weight.scales, weight.zeros
     if zeros is None:
