@@ -15,16 +15,24 @@ def command(
     reference: Annotated[
         str, typer.Argument(help="The original: an ONNX file, or a Hugging Face id or folder.")
     ],
-    candidate: Annotated[Path, typer.Argument(help="The quantized ONNX file.")],
+    candidate: Annotated[Path, typer.Argument(help="The quantized ONNX file, or its folder.")],
     text: Annotated[
-        Path | None, typer.Option(metavar="FILE", help="Compare on this text or .jsonl file.")
+        Path | None, typer.Option(metavar="FILE", help="Compare on this text, .jsonl or .csv file.")
     ] = None,
     inputs: Annotated[
         Path | None, typer.Option(metavar="FILE.npz", help="Compare on these named arrays.")
     ] = None,
+    images: Annotated[
+        Path | None, typer.Option(metavar="FOLDER", help="Compare on the images in this folder.")
+    ] = None,
+    audio: Annotated[
+        Path | None, typer.Option(metavar="PATH", help="Compare on this recording, or a folder's.")
+    ] = None,
     windows: Annotated[
         int | None,
-        typer.Option(metavar="N", help="Windows of text or random samples: 8, or 0 for all."),
+        typer.Option(
+            metavar="N", help="How many windows (8), or lines or images (200); 0 for all."
+        ),
     ] = None,
     window_length: Annotated[
         int | None,
@@ -36,7 +44,9 @@ def command(
         str | None,
         typer.Option(metavar="SOURCE", help="A file, folder or hub id, if not beside a model."),
     ] = None,
-    seed: Annotated[int, typer.Option(metavar="N", help="Seed of the random inputs.")] = 0,
+    seed: Annotated[
+        int, typer.Option(metavar="N", help="For random inputs and the choice of files.")
+    ] = 0,
     cache: Annotated[
         str | None,
         typer.Option(
@@ -44,11 +54,36 @@ def command(
             help="Run the candidate in steps, through the cache that generate's --cache gives.",
         ),
     ] = None,
+    task: Annotated[
+        str,
+        typer.Option(
+            metavar="auto|embedder|classifier|reranker|other",
+            help="Which figures fit the model, if its outputs' names do not tell.",
+        ),
+    ] = "auto",
+    pooling: Annotated[
+        str | None,
+        typer.Option(metavar="mean|cls|last", help="How an embedder's tokens make one vector."),
+    ] = None,
     max_kl: Annotated[
         float | None, typer.Option(metavar="X", help="Exit 1 if KL is above this.")
     ] = None,
     min_cosine: Annotated[
         float | None, typer.Option(metavar="X", help="Exit 1 if an output's cosine is below this.")
+    ] = None,
+    min_pooled_cosine: Annotated[
+        float | None, typer.Option(metavar="X", help="The same for an embedder's mean cosine.")
+    ] = None,
+    min_neighbour_overlap: Annotated[
+        float | None, typer.Option(metavar="X", help="The same for its share of neighbours kept.")
+    ] = None,
+    min_agreement: Annotated[
+        float | None,
+        typer.Option(metavar="X", help="The same for the share of first choices kept."),
+    ] = None,
+    min_rank_correlation: Annotated[
+        float | None,
+        typer.Option(metavar="X", help="The same for a classifier or reranker's order."),
     ] = None,
     by_site: Annotated[bool, typer.Option("--by-site", help="Rank the sites by error.")] = False,
     html: Annotated[
@@ -57,7 +92,7 @@ def command(
     provider: Provider = "cpu",
     json: Json = False,
 ) -> None:
-    """Measure what quantization lost. With no --text or --inputs, the inputs are random."""
+    """Measure what quantization lost. With no data, such as --text, the inputs are random."""
     from onnxq.comparison import compare
 
     result = compare(
@@ -65,14 +100,22 @@ def command(
         candidate,
         text=text,
         inputs=inputs,
+        images=images,
+        audio=audio,
         windows=windows,
         window_length=window_length,
         tokenizer=tokenizer,
         seed=seed,
         provider=provider,
         cache=cache,
+        task=task,
+        pooling=pooling,
         max_kl=max_kl,
         min_cosine=min_cosine,
+        min_pooled_cosine=min_pooled_cosine,
+        min_neighbour_overlap=min_neighbour_overlap,
+        min_agreement=min_agreement,
+        min_rank_correlation=min_rank_correlation,
         by_site=by_site,
         html=html,
     )
@@ -91,22 +134,24 @@ def command(
 
 
 def _print_summary(result: dict[str, Any]) -> None:
-    from onnxq.comparison.report import data_text, headline
+    from onnxq.comparison.words import data_text, headline, leads_with_task, output_rows
 
     say(f"Compared {result['candidate']} with {result['reference']}")
     say(f"  on {data_text(result)}")
-    for label, value in headline(result):
-        say(f"  {label:<16} {value}")
-    if len(result["outputs"]) > 1:
+    for label, value, meaning in headline(result):
+        say(f"  {label:<16} {value:<7} {meaning}".rstrip())
+    if len(result["outputs"]) > 1 or leads_with_task(result):
         say()
+        if leads_with_task(result):
+            say("The raw outputs, value by value. Decide by the figures above, not by these:")
         headers = ("output", "cosine", "relative error", "largest error")
-        rows = (
-            (name, f"{o['cosine']:.6f}", f"{o['relative_error']:.2%}", f"{o['max_error']:.4g}")
-            for name, o in result["outputs"].items()
-        )
-        print_table(headers, rows, right=headers[1:])
+        print_table(headers, output_rows(result), right=headers[1:])
+    if result["more_examples"]:
+        say("There are more examples: --windows 0 reads them all.")
     if result["data"] == "random":
-        say("Random inputs only show gross faults. For accuracy, give --text or --inputs.")
+        say(
+            "Random inputs only show gross faults. For accuracy, give --text, --images or --inputs."
+        )
 
 
 def _print_sites(sites: list[dict[str, Any]]) -> None:

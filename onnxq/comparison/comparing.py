@@ -1,35 +1,29 @@
 """`onnxq.compare`: choose the samples, run both models on them, and judge the result."""
 
-import math
 import os
-from collections.abc import Callable, Iterable, Iterator
-from functools import partial
-from itertools import islice
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-from tokenizers import Tokenizer
-
 from onnxq.comparison.by_site import SiteTotals
-from onnxq.comparison.outputs import OutputTotals
+from onnxq.comparison.embeddings import POOLINGS, usual_pooling
+from onnxq.comparison.limits import Limits
+from onnxq.comparison.outputs import OutputTotals, paired_outputs
 from onnxq.comparison.report import report_page
 from onnxq.comparison.runners import OnnxRunner, Runner, is_torch_source, torch_runner
-from onnxq.comparison.verdict import broken_limits, missing_evidence
-from onnxq.data.arrays import Arrays, array_samples, random_samples
+from onnxq.comparison.samples import WINDOWS, Data, FilePath, other_samples, text_samples
+from onnxq.comparison.verdict import missing_evidence
+from onnxq.data.arrays import Arrays
 from onnxq.data.companions import find_companions
-from onnxq.data.text import read_documents
-from onnxq.data.tokenizer import find_tokenizer, load_tokenizer
-from onnxq.data.windows import longest_window, token_samples, token_windows
-from onnxq.errors import InputError, some
+from onnxq.data.folders import visible_files
+from onnxq.data.images import SUFFIXES
+from onnxq.data.windows import WINDOW
+from onnxq.errors import InputError, check_choice, some
 from onnxq.files import check_outputs, write_file
 from onnxq.graph import Model, ModelSource, load
-from onnxq.running.interface import Interface, Sample
+from onnxq.running.interface import IDS, Interface, Sample
+from onnxq.running.task import KINDS, Task, find_task, text_probe
 from onnxq.terminal import progress
-
-FilePath = str | os.PathLike[str]
-
-_WINDOWS = 8
-_RANDOM_LENGTH = 32
 
 
 def compare(
@@ -38,29 +32,48 @@ def compare(
     *,
     text: FilePath | None = None,
     inputs: Arrays | None = None,
+    images: FilePath | None = None,
+    audio: FilePath | None = None,
     windows: int | None = None,
     window_length: int | None = None,
     tokenizer: FilePath | None = None,
     seed: int = 0,
     provider: str = "cpu",
     cache: str | None = None,
+    task: str = "auto",
+    pooling: str | None = None,
     max_kl: float | None = None,
     min_cosine: float | None = None,
+    min_pooled_cosine: float | None = None,
+    min_neighbour_overlap: float | None = None,
+    min_agreement: float | None = None,
+    min_rank_correlation: float | None = None,
     by_site: bool = False,
     html: FilePath | None = None,
 ) -> dict[str, Any]:
-    """Run both models on the file `text`, on named `inputs`, or on seeded random inputs.
+    """Run both models on `text`, named `inputs`, `images` or `audio`, or else on random inputs.
 
     `reference` may also be a Hugging Face id or folder. A broken limit raises nothing, nor does a
     run that measured nothing: the result has `passed` false, and says why in `failures`.
     """
-    _check_options(text, inputs, windows, window_length, seed, max_kl, min_cosine)
+    data = Data(text, inputs, images, audio, windows, window_length, tokenizer, seed)
+    limits = Limits(
+        max_kl=max_kl,
+        min_cosine=min_cosine,
+        min_pooled_cosine=min_pooled_cosine,
+        min_neighbour_overlap=min_neighbour_overlap,
+        min_agreement=min_agreement,
+        min_rank_correlation=min_rank_correlation,
+    )
+    check_choice("--task", task, ("auto", *KINDS, "other"))
+    check_choice("--pooling", pooling or "mean", POOLINGS)
+
     original = None if is_torch_source(reference) else load(reference)
     quantized = load(_candidate_file(candidate, original))
     interface = Interface(quantized.proto.graph)
-    places = [quantized.path, original.path if original else str(reference)]
+    places = [*filter(None, (quantized.path, original.path if original else str(reference)))]
     if html is not None:
-        _check_writable(Path(html), [quantized, original], [text, inputs, tokenizer])
+        _check_writable(Path(html), [quantized, original], data)
     if (by_site or html is not None) and original is None:
         raise InputError("--by-site and --html need the ONNX file that was rewritten as REFERENCE")
     sites = SiteTotals(original, quantized, provider) if original and (by_site or html) else None
@@ -73,43 +86,36 @@ def compare(
     else:
         run_expected = torch_runner(str(reference), interface)
 
-    causal = (text is not None or inputs is not None) and interface.is_causal(run_expected)
-    count = _WINDOWS if windows is None else windows
-    samples: Iterable[Sample]
-    if text is not None:
-        interface.text_inputs()
-        length = _window_length(window_length, interface, run_actual)
-        cut = partial(token_windows, tokenizer=_tokenizer(tokenizer, places), length=length)
-        samples = _text_samples(text, cut, causal, count, interface)
-    elif inputs is not None:
-        given = array_samples(inputs, interface)
-        count = min(len(given), windows or len(given))
-        samples = islice(given, count)
-    else:
-        count = count or _WINDOWS
-        samples = random_samples(interface, count, window_length or _RANDOM_LENGTH, seed)
+    causal = data.kind in ("text", "inputs") and interface.is_causal(run_expected)
+    samples = None if data.kind == "text" else other_samples(data, interface, places)
+    probe = samples.first if samples else text_probe(interface)
+    found, pooling = _task(interface, probe, (run_expected, run_actual), task, pooling, places)
+    samples = samples or text_samples(data, interface, places, run_actual, found, causal)
 
-    totals = OutputTotals(interface, perplexity=causal)
-    with progress("Comparing", count or 1) as advance:
+    totals = OutputTotals(interface, perplexity=causal, task=found, pooling=pooling)
+    # Sites are slow to measure, and many short examples tell no more of them than a few windows.
+    has_examples = data.kind == "images" or (data.kind == "text" and found is not None)
+    site_tokens = 0
+    with progress("Comparing", samples.count or 1) as advance:
         for sample in samples:
             totals.add(sample, run_expected(sample), run_actual.through_cache(sample))
-            if max_kl is not None and not totals.has_logits:
-                raise InputError("--max-kl needs a model that outputs logits; use --min-cosine")
-            if sites:
+            limits.check_model(totals.offered)
+            if sites and not (has_examples and site_tokens >= WINDOWS * WINDOW):
                 sites.add(sample)
-            advance(1 if count else 0)
+                site_tokens += sample[IDS].size if IDS in sample else WINDOW
+            advance(1 if samples.count else 0)
 
     result = {
         "reference": _name(original) if original else str(reference),
         "candidate": _name(quantized),
         "reference_bytes": _size(original) if original else None,
         "candidate_bytes": _size(quantized),
-        "data": "text" if text is not None else "random" if inputs is None else "inputs",
+        "data": data.kind,
+        "more_examples": has_examples and samples.has_more(),
         "cache": run_actual.loop and run_actual.loop.cache_type,
-        **totals.figures(),
+        **totals.figures(ranks=data.kind != "random"),
     }
-    failures = missing_evidence(totals, original, quantized)
-    failures = failures or broken_limits(result, max_kl, min_cosine)
+    failures = missing_evidence(totals, original, quantized) or limits.broken(result)
     result |= {"passed": not failures, "failures": failures}
     if sites:
         result["sites"] = sites.ranking(effects=html is not None)
@@ -118,26 +124,28 @@ def compare(
     return result
 
 
-def _check_options(
-    text: FilePath | None,
-    inputs: object,
-    windows: int | None,
-    window_length: int | None,
-    seed: int,
-    *limits: float | None,
-) -> None:
-    if text is not None and inputs is not None:
-        raise InputError("give --text or --inputs, not both")
-    if text is not None and Path(text).suffix.lower() == ".npz":
-        raise InputError(f"{text} holds arrays: give it as --inputs")
-    if windows is not None and windows < 0:
-        raise InputError(f"--windows must be 0 (all) or more; got {windows}")
-    if window_length is not None and window_length < 2:
-        raise InputError(f"--window-length must be at least 2; got {window_length}")
-    if seed < 0:
-        raise InputError(f"--seed must be 0 or more; got {seed}")
-    if any(limit is not None and math.isnan(limit) for limit in limits):
-        raise InputError("a limit cannot be NaN")
+def _task(
+    interface: Interface,
+    probe: Sample,
+    runners: Sequence[Runner],
+    wanted: str,
+    pooling: str | None,
+    places: Sequence[FilePath],
+) -> tuple[Task | None, str | None]:
+    """What the outputs that both models have are for, and how to pool the one that is read."""
+    outputs = {}
+    if wanted in KINDS or (wanted == "auto" and not interface.decodes_with_state):
+        pairs = paired_outputs(*(run(probe) for run in runners))
+        outputs = {name: actual for name, (_, actual) in pairs.items()}
+    if pooling:  # so the tokens' vectors are meant, and not one that the model has pooled
+        outputs = {name: array for name, array in outputs.items() if array.ndim == 3}
+        if not outputs or wanted not in ("auto", "embedder"):
+            raise InputError("--pooling needs an embedder that outputs a vector for each token")
+        wanted = "embedder"
+    task = find_task(interface, probe, outputs, wanted) if outputs else None
+    if task and task.kind == "embedder" and outputs[task.output].ndim == 3:
+        return task, pooling or usual_pooling(interface, places)
+    return task, None
 
 
 def _candidate_file(source: ModelSource, reference: Model | None) -> ModelSource:
@@ -154,41 +162,16 @@ def _candidate_file(source: ModelSource, reference: Model | None) -> ModelSource
     return found[0] if found else source
 
 
-def _check_writable(path: Path, models: list[Model | None], data: list[object]) -> None:
+def _check_writable(path: Path, models: list[Model | None], data: Data) -> None:
     if path.is_dir() or not path.absolute().parent.is_dir():
         raise InputError(f"cannot write {path}: it must name a file in a folder that exists")
     read = [file for model in models if model for file in model.files]
-    read += [Path(file) for file in data if isinstance(file, str | os.PathLike)]
-    beside = [found for file in read if file.exists() for found in find_companions(file)]
-    check_outputs([path], [*read, *beside])
-
-
-def _tokenizer(named: FilePath | None, places: Iterable[FilePath | None]) -> Tokenizer:
-    if named is not None:
-        return load_tokenizer(named)
-    for place in filter(None, places):
-        if tokenizer := find_tokenizer(place):
-            return tokenizer
-    raise InputError("there is no tokenizer.json beside either model. Name one with --tokenizer")
-
-
-def _window_length(wanted: int | None, interface: Interface, run: Runner) -> int:
-    fixed = interface.text_inputs().fixed_length
-    if wanted and fixed and wanted > fixed:
-        raise InputError(f"the model takes {fixed} tokens, so a window cannot have {wanted}")
-    return wanted or longest_window(interface, run)
-
-
-def _text_samples(
-    path: FilePath, cut: Callable[..., Any], causal: bool, count: int, interface: Interface
-) -> Iterator[Sample]:
-    # Published perplexities use no special tokens, whereas an encoder is lost without its own.
-    windows = (w for w in cut(read_documents(path), special_tokens=not causal) if len(w) > 1)
-    sample = None
-    for sample in token_samples(islice(windows, count or None), interface):
-        yield sample
-    if sample is None:
-        raise InputError(f"{path} holds no text to compare on")
+    named = (data.text, data.inputs, data.tokenizer)
+    read += [Path(file) for file in named if isinstance(file, str | os.PathLike)]
+    read += [found for file in read if file.exists() for found in find_companions(file)]
+    if data.images is not None:
+        read += [file for file in visible_files(data.images) if file.suffix.lower() in SUFFIXES]
+    check_outputs([path], read)
 
 
 def _name(model: Model) -> str | None:

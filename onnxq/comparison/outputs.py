@@ -6,38 +6,70 @@ from typing import Any
 
 import numpy as np
 
+from onnxq.comparison.embeddings import EmbeddingTotals
+from onnxq.comparison.scores import ScoreTotals
 from onnxq.errors import InputError
 from onnxq.running.interface import IDS, MASK, Interface, Sample, real_rows
 from onnxq.running.probing.metrics import Difference, Divergence
+from onnxq.running.task import Task, real_examples
 
 Outputs = Mapping[str, np.ndarray]
 
 
-class OutputTotals:
-    """Error for every output, and divergence for the logits if there are any."""
+# Every result has these keys, which are null where they do not apply.
+_OPTIONAL_FIGURES = (
+    *("task", "task_output", "examples", "kl", "top1_agreement"),
+    *("perplexity", "reference_perplexity"),
+    *("pooling", "pooled_cosine", "worst_pooled_cosine", "neighbours", "neighbour_overlap"),
+    *("queries", "rank_correlation", "same_text", "word_error_rate"),
+)
 
-    def __init__(self, interface: Interface, *, perplexity: bool = False) -> None:
-        self._interface, self._perplexity = interface, perplexity
+
+class OutputTotals:
+    """Error for every output, divergence for any logits, and the figures that fit a `task`."""
+
+    def __init__(
+        self,
+        interface: Interface,
+        *,
+        perplexity: bool = False,
+        task: Task | None = None,
+        pooling: str | None = None,
+    ) -> None:
+        self._interface, self._perplexity, self._task = interface, perplexity, task
+        self._fitting: EmbeddingTotals | ScoreTotals | None = None
+        if task:
+            self._fitting = (
+                EmbeddingTotals(pooling) if task.kind == "embedder" else ScoreTotals(task)
+            )
         self.differences: dict[str, Difference] = defaultdict(Difference)
         self.divergence = Divergence()
         self.samples = 0
-        self.has_logits = False
+        self._has_logits = False
         self.paired: dict[str, bool] = {}  # whether each of the reference's outputs is compared
 
     def add(self, sample: Sample, expected: Outputs, actual: Outputs) -> None:
         self.samples += 1
-        pairs = _pairs(expected, actual)
+        pairs = paired_outputs(expected, actual)
         self.paired = {
             name: any(array is first for first, _ in pairs.values())
             for name, array in expected.items()
         }
         logits = self._interface.logits_name({name: pair[1] for name, pair in pairs.items()})
-        self.has_logits = logits is not None
+        self._has_logits = logits is not None
         for name, pair in pairs.items():
-            first, second = (real_rows(array, sample) for array in pair)
+            first, second = (_without_padding(array, sample) for array in pair)
             self.differences[name].add(first, second)
             if name == logits:
                 self.divergence.add(first, second, self._targets(sample, pair[0]))
+        if self._task and self._fitting:
+            self._fitting.add(sample, *pairs[self._task.output])
+
+    @property
+    def offered(self) -> list[str]:
+        """The figures that this model has for a limit to hold. Known after the first sample."""
+        of_logits = ["kl", "top1_agreement"] if self._has_logits else []
+        return ["cosine", *of_logits, *(self._fitting.GATES if self._fitting else ())]
 
     def _targets(self, sample: Sample, logits: np.ndarray) -> np.ndarray | None:
         if not self._perplexity or logits.shape[:-1] != sample[IDS].shape:
@@ -47,21 +79,28 @@ class OutputTotals:
         targets = np.pad(np.where(known, ids, -1)[:, 1:], ((0, 0), (0, 1)), constant_values=-1)
         return real_rows(targets[..., None], sample)[:, 0]
 
-    def figures(self) -> dict[str, Any]:
-        """The headline error and cosine are those of the worst output."""
+    def figures(self, *, ranks: bool = True) -> dict[str, Any]:
+        """The error and cosine are the worst output's. Random inputs have no `ranks` to keep."""
         outputs = {name: difference.figures() for name, difference in self.differences.items()}
         worst = {"cosine": np.min, "relative_error": np.max, "max_error": np.max}
         return {
             "samples": self.samples,
             "predictions": self.divergence.rows,
-            **dict.fromkeys(("kl", "top1_agreement", "perplexity", "reference_perplexity")),
+            **dict.fromkeys(_OPTIONAL_FIGURES),
+            **({"task": self._task.kind, "task_output": self._task.output} if self._task else {}),
             **(self.divergence.figures() if self.divergence.rows else {}),
+            **(self._fitting.figures(ranks=ranks) if self._fitting else {}),
             **{key: float(pick([o[key] for o in outputs.values()])) for key, pick in worst.items()},
             "outputs": outputs,
         }
 
 
-def _pairs(expected: Outputs, actual: Outputs) -> dict[str, tuple[np.ndarray, np.ndarray]]:
+def _without_padding(array: np.ndarray, sample: Sample) -> np.ndarray:
+    rows = real_rows(array, sample)
+    return real_examples(rows, sample) if array.ndim == 2 and len(rows) == len(array) else rows
+
+
+def paired_outputs(expected: Outputs, actual: Outputs) -> dict[str, tuple[np.ndarray, np.ndarray]]:
     """Outputs match by name. If no name does, the first of each model's are taken to."""
     pairs = {name: (expected[name], actual[name]) for name in actual if name in expected}
     if not pairs:

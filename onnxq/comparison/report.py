@@ -1,4 +1,4 @@
-"""A comparison in words, and as one self-contained HTML page."""
+"""A comparison as one self-contained HTML page."""
 
 import json
 import math
@@ -9,6 +9,7 @@ from typing import Any
 
 import jinja2
 
+from onnxq.comparison.words import data_text, headline, output_rows
 from onnxq.tagging import table_position
 from onnxq.terminal import plain, size_text
 
@@ -16,28 +17,6 @@ Entry = dict[str, Any]
 
 _ADVISED_SITES = 8
 _HEAT_RANGE = 300  # the palest cell is at most this many times below the darkest
-
-
-def data_text(result: Entry) -> str:
-    what = {"text": "text window", "inputs": "given sample", "random": "random sample"}
-    text = f"{result['samples']:,} {what[result['data']]}{'s' * (result['samples'] != 1)}"
-    text += f" ({result['predictions']:,} predictions)" if result["predictions"] else ""
-    return text + (f", in steps through its {result['cache']} cache" if result["cache"] else "")
-
-
-def headline(result: Entry) -> list[tuple[str, str]]:
-    figures = []
-    if result["kl"] is not None:
-        figures.append(("KL", f"{result['kl']:.4g} nats"))
-        figures.append(("Top-1 agreement", f"{result['top1_agreement']:.1%}"))
-    if result["perplexity"] is not None:
-        change = f"{result['reference_perplexity']:.2f} to {result['perplexity']:.2f}"
-        figures.append(("Perplexity", change))
-    figures.append(("Cosine", f"{result['cosine']:.6f}"))
-    error = f"{result['relative_error']:.2%} (largest {result['max_error']:.4g})"
-    figures.append(("Error", error))
-    sizes = filter(None, (result["reference_bytes"], result["candidate_bytes"]))
-    return [*figures, ("Size", " to ".join(map(size_text, sizes)))]
 
 
 def _label(site: Entry) -> str:
@@ -100,6 +79,7 @@ def report_page(result: Entry) -> str:
         title=Path(result["candidate"] or "candidate").name,
         data=data_text(result),
         headline=headline(result),
+        outputs=output_rows(result),
         advice=_recipe_advice(sites),
         sizes=_sizes(_weights(sites), result["candidate_bytes"]),
         gradient=[_colour(heat) for heat in (0, 0.5, 1)],

@@ -20,6 +20,7 @@ from onnxq.running.probing.opening import open_model
 Runner = Callable[[Sample], dict[str, np.ndarray]]
 
 _TOKENS_A_STEP = 8
+_BARE_OUTPUTS = {"last_hidden_state", "token_embeddings", "sentence_embedding"}
 
 
 def is_torch_source(source: ModelSource) -> bool:
@@ -85,7 +86,9 @@ def torch_runner(source: str | os.PathLike[str], candidate: Interface) -> Runner
     transformers.logging.disable_progress_bar()
     try:
         config = transformers.AutoConfig.from_pretrained(place, **options)
-        is_bare = "last_hidden_state" in candidate.results and "logits" not in candidate.results
+        is_bare = (
+            not _BARE_OUTPUTS.isdisjoint(candidate.results) and "logits" not in candidate.results
+        )
         name = "AutoModel" if is_bare else (config.architectures or ["AutoModelForCausalLM"])[0]
         loader = getattr(transformers, name, transformers.AutoModel)
         model = loader.from_pretrained(place, dtype=torch.float32, **options).eval()
@@ -94,6 +97,9 @@ def torch_runner(source: str | os.PathLike[str], candidate: Interface) -> Runner
         raise InputError(
             f"'{source}' is not an ONNX file, nor a model that transformers can load: {reason}"
         ) from error
+    from onnxq.exporting.sentences import EMBEDDING, STATES, load_head
+
+    head = load_head(source) if EMBEDDING in candidate.results else None
     accepted = inspect.signature(model.forward).parameters
 
     def tensor(array: np.ndarray) -> Any:
@@ -102,7 +108,12 @@ def torch_runner(source: str | os.PathLike[str], candidate: Interface) -> Runner
     def run(sample: Sample) -> dict[str, np.ndarray]:
         try:
             with torch.inference_mode():
-                outputs = model(**{k: tensor(v) for k, v in sample.items() if k in accepted})
+                inputs = {k: tensor(v) for k, v in sample.items() if k in accepted}
+                outputs = dict(model(**inputs))
+                if STATES in outputs:
+                    outputs["token_embeddings"] = outputs[STATES]  # as optimum calls it
+                if head is not None:
+                    outputs[EMBEDDING] = head(outputs[STATES], inputs.get(MASK))
         except (RuntimeError, ValueError, IndexError, TypeError) as error:
             raise InputError(f"{source} fails on this input: {error}") from error
         return {name: value.numpy() for name, value in outputs.items() if torch.is_tensor(value)}

@@ -1,8 +1,6 @@
-"""Why a comparison fails: a broken limit, or nothing measured that could have broken one."""
+"""Why a comparison fails whatever its limits: nothing was measured that could break one."""
 
 import filecmp
-import math
-from typing import Any
 
 from onnxq.comparison.outputs import OutputTotals
 from onnxq.errors import some, warn
@@ -35,19 +33,3 @@ def missing_evidence(totals: OutputTotals, reference: Model | None, candidate: M
     if not is_rewritten and all(each.error == 0 for each in differences):
         warn("the two models agree to the last bit: is the candidate quantized?")
     return []
-
-
-def broken_limits(
-    result: dict[str, Any], max_kl: float | None, min_cosine: float | None
-) -> list[str]:
-    """Each test is written so that NaN fails it."""
-    failures = [
-        f"the output '{name}' holds NaN or infinity"
-        for name, figures in result["outputs"].items()
-        if not math.isfinite(figures["max_error"])
-    ]
-    if max_kl is not None and not result["kl"] <= max_kl:
-        failures.append(f"KL is {result['kl']:.6g}, and the limit is {max_kl:g}")
-    if min_cosine is not None and not result["cosine"] >= min_cosine:
-        failures.append(f"the cosine is {result['cosine']:.8g}, and the limit is {min_cosine:.8g}")
-    return failures

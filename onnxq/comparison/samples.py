@@ -1,0 +1,136 @@
+"""From the options that name the data to the samples that both models run on."""
+
+import os
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass
+from itertools import chain, islice
+from pathlib import Path
+
+from tokenizers import Tokenizer
+
+from onnxq.comparison.runners import Runner
+from onnxq.data.arrays import Arrays, array_samples, random_samples
+from onnxq.data.examples import example_samples
+from onnxq.data.images import ImageSamples
+from onnxq.data.text import read_documents
+from onnxq.data.tokenizer import find_tokenizer, load_tokenizer
+from onnxq.data.windows import longest_window, token_samples, token_windows
+from onnxq.errors import InputError
+from onnxq.running.interface import Interface, Sample
+from onnxq.running.task import Task
+
+FilePath = str | os.PathLike[str]
+
+WINDOWS = 8
+_EXAMPLES = 200  # enough for neighbours and ranks to mean something
+_RANDOM_LENGTH = 32
+
+
+@dataclass(frozen=True)
+class Data:
+    """The arguments of `compare` that choose the samples."""
+
+    text: FilePath | None
+    inputs: Arrays | None
+    images: FilePath | None
+    audio: FilePath | None
+    windows: int | None
+    window_length: int | None
+    tokenizer: FilePath | None
+    seed: int
+
+    def __post_init__(self) -> None:
+        if len(given := self._given()) > 1:
+            raise InputError(f"give --{given[0]} or --{given[1]}, not both")
+        if self.text is not None and Path(self.text).suffix.lower() == ".npz":
+            raise InputError(f"{self.text} holds arrays: give it as --inputs")
+        for path in (self.text, self.inputs):
+            if isinstance(path, str | os.PathLike) and os.path.isdir(path):
+                raise InputError(f"{path} is a folder, which only --images and --audio take")
+        if self.windows is not None and self.windows < 0:
+            raise InputError(f"--windows must be 0 (all) or more; got {self.windows}")
+        if self.window_length is not None and self.window_length < 2:
+            raise InputError(f"--window-length must be at least 2; got {self.window_length}")
+        if self.seed < 0:
+            raise InputError(f"--seed must be 0 or more; got {self.seed}")
+
+    def _given(self) -> list[str]:
+        kinds = ("text", "inputs", "images", "audio")
+        return [kind for kind in kinds if getattr(self, kind) is not None]
+
+    @property
+    def kind(self) -> str:
+        return next(iter(self._given()), "random")
+
+    def count(self, usual: int) -> int:
+        """0 means all."""
+        return usual if self.windows is None else self.windows
+
+    def find_tokenizer(self, places: Iterable[FilePath]) -> Tokenizer:
+        if self.tokenizer is not None:
+            return load_tokenizer(self.tokenizer)
+        for place in places:
+            if tokenizer := find_tokenizer(place):
+                return tokenizer
+        raise InputError(
+            "there is no tokenizer.json beside either model. Name one with --tokenizer"
+        )
+
+
+class Samples:
+    """The first `count` of a source that is not empty, or all of it for 0."""
+
+    def __init__(self, source: Iterable[Sample], count: int, name: object = None) -> None:
+        self._rest, self.count = iter(source), count
+        first = next(self._rest, None)
+        if first is None:
+            raise InputError(f"{name} holds no text to compare on")
+        self.first = first
+
+    def __iter__(self) -> Iterator[Sample]:
+        return islice(chain([self.first], self._rest), self.count or None)
+
+    def has_more(self) -> bool:
+        """Once they have been read."""
+        try:
+            return next(self._rest, None) is not None
+        except InputError:  # a fault further on is no fault of the samples that were asked for
+            return True
+
+
+def text_samples(
+    data: Data,
+    interface: Interface,
+    places: Sequence[FilePath],
+    run: Runner,
+    task: Task | None,
+    causal: bool,
+) -> Samples:
+    assert data.text is not None
+    fixed, wanted = interface.text_inputs().fixed_length, data.window_length
+    if wanted and fixed and wanted > fixed:
+        raise InputError(f"the model takes {fixed} tokens, so a window cannot have {wanted}")
+    length, tokenizer = wanted or longest_window(interface, run), data.find_tokenizer(places)
+    if task:
+        examples = example_samples(data.text, tokenizer, length, interface, task.kind)
+        return Samples(examples, data.count(_EXAMPLES), data.text)
+    # Published perplexities use no special tokens, whereas an encoder is lost without its own.
+    cut = token_windows(read_documents(data.text), tokenizer, length, special_tokens=not causal)
+    windows = islice((window for window in cut if len(window) > 1), data.count(WINDOWS) or None)
+    return Samples(token_samples(windows, interface), data.count(WINDOWS), data.text)
+
+
+def other_samples(data: Data, interface: Interface, places: Sequence[FilePath]) -> Samples:
+    if data.audio is not None:
+        raise InputError(
+            "--audio needs the folders of two encoder-decoders, such as Whisper's; "
+            "for any other model, give its inputs in a .npz file"
+        )
+    if data.images is not None:
+        images = ImageSamples(data.images, interface, places, data.seed)
+        return Samples(images, min(len(images), data.count(_EXAMPLES) or len(images)))
+    if data.inputs is not None:
+        given = array_samples(data.inputs, interface)
+        return Samples(given, min(len(given), data.windows or len(given)))
+    count, length = data.windows or WINDOWS, data.window_length or _RANDOM_LENGTH
+    return Samples(random_samples(interface, count, length, data.seed), count)
