@@ -34,7 +34,7 @@ static inline auto with_any_code_width(int bits, Use use) {
   return bits == 6 ? use(CodeWidth<6>{}) : use(CodeWidth<8>{});
 }
 
-// Likewise, for code that is given only 4 or 8 bits.
+// Likewise, for codes that have been widened to 4 or 8 bits.
 template <class Use>
 static inline auto with_code_width(int bits, Use use) {
   return bits == 4 ? use(CodeWidth<4>{}) : use(CodeWidth<8>{});

@@ -116,9 +116,6 @@ Scratch::~Scratch() { delete[] allocation_; }
 const char* instruction_set() { return chosen_set().name; }
 
 void matmul(const OnnxqQuantMatMul& op, const ThreadPool& pool) {
-  if (op.product.weight.bits % 4 != 0 || op.activation || op.normed) {
-    throw std::runtime_error("the CPU kernels lack this width, activation or normed as yet");
-  }
   chosen_set().kernels->matmul(op, pool);
 }
 
@@ -127,7 +124,6 @@ void expert_matmul(const OnnxqExpertMatMul& op, const ThreadPool& pool) {
 }
 
 void gather(const OnnxqGather& op, const ThreadPool& pool) {
-  if (op.weight.bits % 4 != 0) throw std::runtime_error("the CPU kernels lack this width as yet");
   chosen_set().kernels->gather(op, pool);
 }
 

@@ -10,8 +10,8 @@
 
 namespace onnxq::ort {
 
-using Description =
-    std::variant<OnnxqQuantMatMul, OnnxqExpertMatMul, OnnxqGather, OnnxqRound, OnnxqAttention, OnnxqGreedy>;
+using Description = std::variant<OnnxqQuantMatMul, OnnxqExpertMatMul, OnnxqGather, OnnxqRound,
+                                 OnnxqAttention, OnnxqGreedy>;
 using Execute = void (*)(const Description& description, const Run& run);
 // Checks one run's inputs, makes its outputs, and hands the work to a provider. It changes nothing
 // else, so runs may overlap.

@@ -30,7 +30,9 @@ class GivenAttention(Given, AttentionCase):
 
 def product(m, k, n, *traits, bits=4, block_size=32, compute="int8", dtype="float32", **more):
     attributes = {"K": k, "N": n, "block_size": block_size, "compute": compute, **more}
-    return Case(f"Int{bits}MatMul", dtype, (m,), attributes, traits)
+    if bits in (4, 8) and not {"activation", "normed"} & set(more):
+        return Case(f"Int{bits}MatMul", dtype, (m,), attributes, traits)
+    return Case("QuantMatMul", dtype, (m,), {"bits": bits, **attributes}, traits)
 
 
 def row_ends():
@@ -45,6 +47,23 @@ def row_ends():
     ):
         k, n = 1152 + block_size * (m - 1), 64 if "zeros" in traits else 67
         yield product(m, k, n, *traits, bits=bits, block_size=block_size)
+
+
+def widened_rows():
+    """The same for widths that are widened, whose loads must stop at the last byte of W."""
+    heights, blocks = itertools.cycle((1, 1, 2, 3, 4, 5, 6)), itertools.cycle(range(8, 35))
+    for bits, block_size, traits in itertools.product(
+        (2, 3, 5, 6), BLOCK_SIZES, (("zeros",), ("zeros", "scales32"), ())
+    ):
+        for n in (32, 35):
+            k = block_size * next(blocks)
+            yield product(next(heights), k, n, *traits, bits=bits, block_size=block_size)
+
+
+def largest_sums():
+    """Sums in int16 wrap around on their way, and must come to rest within its range."""
+    for bits, block_size, m in itertools.product((2, 3, 4, 5, 6, 8), (16, 32, 128), (1, 3, 6)):
+        yield product(m, 512, 32, "saturated", "zeros", bits=bits, block_size=block_size)
 
 
 def paired_runs():
@@ -71,6 +90,7 @@ def several_chunks():
             m, k, draw.choice((32, 37)), "zeros", *draw.choice(((), ("scales32",))), **options
         )
         yield product(m, 1024, 32, "saturated", "zeros", **options)
+        yield product(m, k, 37, "zeros", **options | {"bits": draw.choice((2, 3, 5, 6))})
 
 
 def several_tasks():
@@ -89,7 +109,9 @@ def several_tasks():
     ):
         attributes = {"bits": 8, "asymmetric": 1, "stochastic": stochastic, **scope}
         yield Case("QuantizeDequantize", DTYPES[stochastic], shape, attributes, ("outliers",))
-    for bits in (4, 8):
+    for m, bits in ((2, 5), (140, 6)):
+        yield product(m, 1100, 70, "bias", "gain", bits=bits, activation="gelu", normed=1)
+    for bits in (2, 3, 4, 5, 6, 8):
         attributes = {"K": 2211, "N": 19, "block_size": 16, "bits": bits}
         yield Case("Dequantize", "float32", (), attributes, ("zeros",))
     for tokens, context in ((1, 1300), (2, 500), (150, 100)):

@@ -51,6 +51,8 @@ def test_the_shared_cases(kernels):
     "cases",
     [
         shapes.row_ends,
+        shapes.widened_rows,
+        shapes.largest_sums,
         shapes.paired_runs,
         shapes.several_chunks,
         shapes.several_tasks,

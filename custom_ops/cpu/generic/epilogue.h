@@ -1,4 +1,4 @@
-// From a task's float sums to the op's outputs: bias, then gate, residual or split.
+// From a task's float sums to the op's outputs: bias, then activation, gate, residual or split.
 #pragma once
 
 #include "../../common/gates.h"
@@ -30,6 +30,15 @@ void gate_pairs(const Patch& patch, float* sums) {
         gated[i] = apply_gate(kGate, pairs[2 * i]) * pairs[2 * i + 1];
       store(row + first, load<Floats>(gated));
     }
+  }
+}
+
+// It takes whole vectors, whatever the patch's width.
+template <OnnxqGate kActivation>
+void activate(const Patch& patch, float* sums) {
+  const int count = round_up(patch.columns, kLanes);
+  for (float* row = sums; row != sums + patch.rows * kSpan; row += kSpan) {
+    for (int i = 0; i < count; ++i) row[i] = apply_gate(kActivation, row[i]);
   }
 }
 
@@ -67,7 +76,7 @@ ONNXQ_INLINE void prefetch_patch(const OnnxqMatMul& op, const Patch& patch) {
   }
 }
 
-void finish_patch(const OnnxqMatMul& op, const Patch& patch, float* sums) {
+void finish_patch(const OnnxqMatMul& op, OnnxqGate activation, const Patch& patch, float* sums) {
   float buffer[kSpan];
   if (op.bias) {
     const float* bias = view_floats(op.bias, op.type, patch.first_column, patch.columns, buffer);
@@ -80,6 +89,10 @@ void finish_patch(const OnnxqMatMul& op, const Patch& patch, float* sums) {
              patch.columns);
     }
   }
+  if (activation == ONNXQ_GATE_RELU) activate<ONNXQ_GATE_RELU>(patch, sums);
+  if (activation == ONNXQ_GATE_SILU) activate<ONNXQ_GATE_SILU>(patch, sums);
+  if (activation == ONNXQ_GATE_GELU) activate<ONNXQ_GATE_GELU>(patch, sums);
+  if (activation == ONNXQ_GATE_GELU_TANH) activate<ONNXQ_GATE_GELU_TANH>(patch, sums);
   if (op.gate == ONNXQ_GATE_NONE) {
     write_split(op, patch, sums);
   } else {

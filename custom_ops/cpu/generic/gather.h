@@ -30,7 +30,10 @@ ONNXQ_INLINE void dequantize_block(const uint8_t* __restrict codes, int count, i
 
 void dequantize_row(const OnnxqGather& op, int64_t row, int64_t output_row) {
   const OnnxqWeight weight = op.weight;
-  const uint8_t* codes = weight.codes + row * code_bytes_per_row(weight);
+  const int64_t row_bytes = code_bytes_per_row(weight);
+  const Widen widen = code_widener(weight.bits);
+  const int block_bytes = packed_bytes(weight.block_size, widened_bits(weight.bits));
+  uint8_t widened[kChunk];
   const int block_size = weight.block_size;
   float scales[kMostChunkBlocks], values[kChunk];
   for (int64_t first = 0; first < weight.k; first += kChunk) {
@@ -38,11 +41,16 @@ void dequantize_row(const OnnxqGather& op, int64_t row, int64_t output_row) {
     const int64_t first_block = first / block_size, blocks = ceil_div(count, block_size);
     read_floats(weight.scales, weight.scale_type, row * blocks_per_row(weight) + first_block,
                 blocks, scales);
+    const uint8_t* codes = weight.codes + row * row_bytes + packed_bytes(first, weight.bits);
+    if (widen) {
+      widen({codes, 0, weight.codes + weight.n * row_bytes, 1}, blocks * block_bytes, widened, 0);
+      codes = widened;
+    }
     for (int64_t block = 0; block < blocks; ++block) {
-      with_code_width(weight.bits, [&](auto width) {
-        dequantize_block<decltype(width)::kBits>(
-            codes + (first_block + block) * code_bytes_per_block(weight), block_size,
-            zero_at(weight, row, first_block + block), scales[block], values + block * block_size);
+      with_code_width(widened_bits(weight.bits), [&](auto width) {
+        dequantize_block<decltype(width)::kBits>(codes + block * block_bytes, block_size,
+                                                 zero_at(weight, row, first_block + block),
+                                                 scales[block], values + block * block_size);
       });
     }
     write_floats(values, count, op.output, op.type, output_row * weight.k + first);

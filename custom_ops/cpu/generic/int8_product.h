@@ -4,87 +4,20 @@
 #pragma once
 
 #include "product.h"
+#include "rounded_blocks.h"
 
 namespace onnxq::cpu {
 namespace {
 
-// Added to code - zero, so that 4-bit codes stay unsigned.
-constexpr int kCodeOffset = 16;
-
-template <int kBlock>
-struct RoundedBlock {
-  int8_t codes[kBlock];
-  float step;
-  float negated_sum;
-  int32_t offset_sum;  // times kCodeOffset
-};
-
-// The absolute maximum is taken on the bits, where NaN is largest and so reaches the step.
-template <int kBlock>
-ONNXQ_INLINE float step_of_block(const float* values) {
-  Ints largest{};
-  ONNXQ_UNROLL
-  for (int i = 0; i < kBlock; i += kLanes) {
-    largest = larger(largest, load<Ints>(values + i) & 0x7FFFFFFF);
-  }
-  return reinterpret<float>(largest_lane(largest)) / 127.0f;
-}
-
-template <int kBits, int kBlock>
-ONNXQ_INLINE void round_block(const float* values, RoundedBlock<kBlock>& block) {
-  // Adding 1.5 * 2^23 rounds to nearest even and leaves the integer in the low bits.
-  const Floats shift = splat(12582912.0f);
-  const Floats divisor = splat(block.step == 0.0f ? 1.0f : block.step);
-  Ints sum{};
-  for (int first = 0; first < kBlock; first += 16) {
-    Ints codes[16 / kLanes];
-    ONNXQ_UNROLL
-    for (int i = 0; i < 16 / kLanes; ++i) {
-      // The clamp acts only if the step is subnormal or not finite.
-      const Floats scaled = load<Floats>(values + first + i * kLanes) / divisor;
-      const Ints code =
-          reinterpret<Ints>(reinterpret<Words>(scaled + shift) - reinterpret<Words>(shift));
-      codes[i] = smaller(larger(code, Ints{} - 127), Ints{} + 127);
-      sum += codes[i];
-    }
-    const Bytes16 b = narrow_to_bytes(codes);
-    // A word of 4-bit codes unpacks to its even elements and then its odd ones.
-    const Bytes16 in_nibble_order = {b[0], b[2],  b[4],  b[6],  b[1], b[3],  b[5],  b[7],
-                                     b[8], b[10], b[12], b[14], b[9], b[11], b[13], b[15]};
-    store(block.codes + first, kBits == 4 ? in_nibble_order : b);
-  }
-  const int32_t negated = -reduce_lanes<Ints4>(sum, [](Ints4 a, Ints4 b) { return a + b; });
-  block.negated_sum = negated;
-  block.offset_sum = negated * kCodeOffset;
-}
-
-template <int kBits, int kBlock>
-struct Int8Kernels {
+// What reads a strip of W, whose codes have 4 or 8 bits by now.
+template <int kBits, int kBlock, int kPlanes = PanelForm<kBits>::kPlanes,
+          bool kRecentered = kBits == 8 && kSignedCodes>
+struct Int8Strips {
   using Block = RoundedBlock<kBlock>;
 
-  // Where sums are narrow, an 8-bit code is multiplied as two planes: its low and high nibbles.
-  static constexpr int kPlanes = kBits == 8 && kNarrowSums ? 2 : 1;
-  static constexpr bool kRecentered = kBits == 8 && kSignedCodes;
-  // Where sums are wide, a panel holds code - zero + kCodeOffset. What must then be taken off is
-  // the same in every lane, and the sums start from it, which spares a multiply-add a block.
-  static constexpr bool kCenteredPanel = kBits == 4 && !kNarrowSums;
-  static constexpr int kRows = kTileRows;
-  static constexpr int kStrips = kTileVectors / kPlanes;
-  static constexpr int kDepth = smaller(kChunk, kPanelBytes / (kTileVectors * kLanes));
   // A step multiplies four elements of K, and a run is as many as narrow sums can hold.
   static constexpr int kRun = smaller(kBlock, 32);
-  static constexpr int kRunSteps = kRun / 4;
   static constexpr int kRunBytes = kRun * kBits / 8;
-  static constexpr int kBlockBytes = kBlock * kBits / 8;
-
-  static void pack(const float* values, int blocks, int, int row, int rows, void* tile) {
-    Block* packed = static_cast<Block*>(tile) + row;
-    // Two loops, so that the divisions of one block need not wait for its reduction.
-    for (int b = 0; b < blocks; ++b) {
-      packed[b * rows].step = step_of_block<kBlock>(values + b * kBlock);
-    }
-    for (int b = 0; b < blocks; ++b) round_block<kBits>(values + b * kBlock, packed[b * rows]);
-  }
 
   // Calls use(step, plane, codes) for word i of a run, with codes as `dot` takes them.
   template <class Use>
@@ -153,37 +86,84 @@ struct Int8Kernels {
     ONNXQ_UNROLL
     for (int row = 0; row < kHeight; ++row) store(sums + row * kSpan, totals[row]);
   }
+};
 
-  // The panel is Words[step][strip][plane].
+// What runs tiles of A against a panel, which is Words[step][strip][plane].
+template <int kBits, int kBlock>
+struct Int8Panels {
+  using Block = RoundedBlock<kBlock>;
+  using Form = PanelForm<kBits>;
+  static constexpr int kPlanes = Form::kPlanes, kStrips = kTileVectors / kPlanes;
+  static constexpr int kRun = smaller(kBlock, Form::kLongestRun), kRunSteps = kRun / 4;
+  using Strips = Int8Strips<widened_bits(kBits), kBlock, kPlanes, kBits == 8 && kSignedCodes>;
+
   static void unpack(const StripChunk& chunk, int strip, void* panel) {
     Words* out = static_cast<Words*>(panel) + strip * kPlanes;
     const uint8_t* codes = chunk.codes.bytes;
     const int64_t stride = chunk.codes.stride;
     for (int block = 0; block < chunk.blocks; ++block) {
       const Ints zero = __builtin_convertvector(chunk.affines[block].zero, Ints);
-      const Words centering = kCenteredPanel ? Words(kCodeOffset - zero) * 0x01010101 : Words{};
+      const Words centering = Form::kFoldsZero ? Words(Form::kOffset - zero) * 0x01010101 : Words{};
       ONNXQ_NO_UNROLL
-      for (int run = 0; run < kBlock; run += kRun) {
-        for_each_step(codes, stride, [=](int step, int plane, Words w) ONNXQ_INLINE_LAMBDA {
+      for (int run = 0; run < kBlock; run += Strips::kRun) {
+        Strips::for_each_step(codes, stride, [=](int step, int plane, Words w) ONNXQ_INLINE_LAMBDA {
           out[step * kTileVectors + plane] = w + centering;
         });
-        codes += kRunBytes;
-        out += kRunSteps * kTileVectors;
+        codes += Strips::kRunBytes;
+        out += Strips::kRun / 4 * kTileVectors;
       }
     }
   }
 
   template <int kHeight>
+  static ONNXQ_INLINE void start_sums(const Block* a, int run,
+                                      Ints (&sums)[kHeight][kTileVectors]) {
+    ONNXQ_UNROLL
+    for (int row = 0; row < kHeight; ++row) {
+      const Ints start = Form::kOffset == 0 ? Ints{} : broadcast(a[row].starts + run);
+      ONNXQ_UNROLL
+      for (int v = 0; v < kTileVectors; ++v) sums[row][v] = start;
+    }
+  }
+
+  template <int kHeight>
   static ONNXQ_INLINE void multiply_run(const Words* w, const Block* a, int run,
-                                        Ints (&partial)[kHeight][kTileVectors]) {
+                                        Ints (&sums)[kHeight][kTileVectors]) {
+    w += run * kRunSteps * kTileVectors;
     ONNXQ_UNROLL
     for (int step = 0; step < kRunSteps; ++step, w += kTileVectors) {
       ONNXQ_UNROLL
       for (int row = 0; row < kHeight; ++row) {
-        const Ints quad = load_quad(a[row].codes + run + 4 * step);
+        const Ints quad = load_quad(a[row].codes + run * kRun + 4 * step);
         ONNXQ_UNROLL
-        for (int v = 0; v < kTileVectors; ++v) partial[row][v] = dot(partial[row][v], w[v], quad);
+        for (int v = 0; v < kTileVectors; ++v) sums[row][v] = dot(sums[row][v], w[v], quad);
       }
+    }
+  }
+
+  template <int kHeight>
+  static ONNXQ_INLINE void multiply_block(const Words* w, const Block* a,
+                                          Ints (&products)[kHeight][kStrips]) {
+    if constexpr (kNarrowSums) {
+      // Runs are unrolled up to 32 elements, the usual block.
+      ONNXQ_NO_UNROLL
+      for (int first = 0; first < kBlock / kRun; first += Strips::kRun / kRun) {
+        ONNXQ_UNROLL
+        for (int run = 0; run < Strips::kRun / kRun; ++run) {
+          Ints partial[kHeight][kTileVectors];
+          start_sums(a, first + run, partial);
+          multiply_run(w, a, first + run, partial);
+          ONNXQ_UNROLL
+          for (int i = 0; i < kHeight * kStrips; ++i) {
+            const int row = i / kStrips, s = i % kStrips;
+            products[row][s] += Strips::join_planes(&partial[row][s * kPlanes]);
+          }
+        }
+      }
+    } else {
+      start_sums(a, 0, products);
+      ONNXQ_NO_UNROLL
+      for (int run = 0; run < kBlock / kRun; ++run) multiply_run(w, a, run, products);
     }
   }
 
@@ -194,33 +174,18 @@ struct Int8Kernels {
     const Words* w = static_cast<const Words*>(panel.weights);
     const Affine* const end = panel.affines + panel.blocks;
     for (const Affine* affine = panel.affines; affine != end; ++affine, a += kHeight) {
-      prefetch(ahead.address, kStrips * kLanes * kBlockBytes);
+      prefetch(ahead.address, kStrips * kLanes * kBlock * kBits / 8);
       ahead.address += ahead.bytes_per_block;
 
-      Ints products[kHeight][kStrips];
-      ONNXQ_UNROLL
-      for (int i = 0; i < kHeight * kStrips; ++i) {
-        products[i / kStrips][i % kStrips] =
-            Ints{} + (kCenteredPanel ? a[i / kStrips].offset_sum : 0);
-      }
-      ONNXQ_NO_UNROLL
-      for (int run = 0; run < kBlock; run += kRun, w += kRunSteps * kTileVectors) {
-        if constexpr (kNarrowSums) {
-          Ints partial[kHeight][kTileVectors] = {};
-          multiply_run(w, a, run, partial);
-          ONNXQ_UNROLL
-          for (int row = 0; row < kHeight; ++row) {
-            ONNXQ_UNROLL
-            for (int s = 0; s < kStrips; ++s)
-              products[row][s] += join_planes(&partial[row][s * kPlanes]);
-          }
-        } else {
-          multiply_run(w, a, run, products);
-        }
-      }
+      Ints products[kHeight][kStrips] = {};
+      multiply_block(w, a, products);
+      w += kBlock / 4 * kTileVectors;
       Affine affines[kStrips];
       ONNXQ_UNROLL
-      for (int s = 0; s < kStrips; ++s) affines[s] = as_multiplied(affine[s * kMostChunkBlocks]);
+      for (int s = 0; s < kStrips; ++s) {
+        affines[s] = Strips::as_multiplied(affine[s * kMostChunkBlocks]);
+        if (Form::kOffset != 0) affines[s].zero -= Form::kOffset;
+      }
       ONNXQ_UNROLL
       for (int row = 0; row < kHeight; ++row) {
         const Floats step = splat(a[row].step), negated_sum = splat(a[row].negated_sum);
@@ -229,13 +194,32 @@ struct Int8Kernels {
           float* total = sums + row * kSpan + s * kLanes;
           const Floats product = to_floats(products[row][s]);
           const Floats centered =
-              kCenteredPanel ? product : multiply_add(affines[s].zero, negated_sum, product);
+              Form::kFoldsZero ? product : multiply_add(affines[s].zero, negated_sum, product);
           store(total, multiply_add(centered, affines[s].scale * step, load<Floats>(total)));
         }
       }
       reread_memory();
     }
   }
+};
+
+// Widths share whatever code they can: 2 and 3 bits are 4 once widened, and where sums are wide, a
+// panel of 5 or 6 bits is multiplied as one of 4 is.
+template <int kBits, int kBlock>
+struct Int8Kernels {
+  static constexpr int kPanelBits = kBits <= 4 ? 4 : kBits == 5 && !kNarrowSums ? 6 : kBits;
+  using Panels = Int8Panels<kPanelBits, kBlock>;
+  using Multiplier = Int8Panels<(PanelForm<kPanelBits>::kFoldsZero ? 4 : kPanelBits), kBlock>;
+
+  static constexpr int kRows = kTileRows, kStrips = Panels::kStrips;
+  static constexpr int kDepth = smaller(kChunk, kPanelBytes / (kTileVectors * kLanes));
+  static constexpr auto pack = pack_rounded<kPanelBits, kBlock>;
+  static constexpr auto unpack = Panels::unpack;
+  template <int kHeight>
+  static constexpr Stream stream =
+      Int8Strips<widened_bits(kBits), kBlock>::template stream<kHeight>;
+  template <int kHeight>
+  static constexpr Multiply multiply = Multiplier::template multiply<kHeight>;
 };
 
 template <int kBits, int kBlock>

@@ -13,15 +13,17 @@ namespace {
 constexpr int64_t kPackTaskSize = 8 << 10;
 
 Product choose_product(const OnnxqMatMul& op) {
-  return with_code_width(op.weight.bits, [&op](auto width) {
+  return with_any_code_width(op.weight.bits, [&op](auto width) {
     constexpr int kBits = decltype(width)::kBits;
-    return op.compute == ONNXQ_COMPUTE_FLOAT ? float_product<kBits>(op.weight.block_size)
-                                             : int8_product<kBits>(op.weight.block_size);
+    return op.compute == ONNXQ_COMPUTE_FLOAT
+               ? float_product<widened_bits(kBits)>(op.weight.block_size)
+               : int8_product<kBits>(op.weight.block_size);
   });
 }
 
 struct Operands {
-  Operands(const OnnxqQuantMatMul& given, const ThreadPool& pool) : op(given.product) {
+  Operands(const OnnxqQuantMatMul& given, const ThreadPool& pool)
+      : op(given.product), activation(given.activation) {
     const int64_t rows = round_up(ceil_div(kPackTaskSize, op.weight.k), product.tile_rows);
     parallel_for(pool, ceil_div(op.m, rows), [&](int64_t task) {
       for (int64_t row = task * rows; row < smaller(op.m, (task + 1) * rows); ++row) {
@@ -53,11 +55,12 @@ struct Operands {
       const int64_t first = block * block_size, padded = blocks_in_chunk(block) * block_size;
       const int64_t count = smaller(padded, k - first);
       const float* values = buffer;
-      if (count == padded && !has_prologue) {
+      if (count == padded && !has_prologue && !given.normed) {
         values = view_floats(op.a, op.type, row * k + first, count, buffer);
       } else {
         read_floats(op.a, op.type, row * k + first, count, buffer);
         if (has_prologue) normalize(buffer, count, norm, given.gain, given.shift, first);
+        if (given.normed) write_floats(buffer, count, given.normed, op.type, row * k + first);
         memset(buffer + count, 0, (padded - count) * sizeof(float));
       }
       product.pack(values, blocks_in_chunk(block), block_size, row_in_tile,
@@ -66,6 +69,7 @@ struct Operands {
   }
 
   const OnnxqMatMul op;
+  const OnnxqGate activation;
   const Product product = choose_product(op);
   const WeightReader weight{op.weight};
   const int block_size = op.weight.block_size, chunk_blocks = kChunk / block_size;

@@ -43,7 +43,7 @@ class PanelMatMul : Operands {
     for (int column = 0; column < patch.columns; column += product.panel_strips * kLanes) {
       multiply_strips(patch, patch.first_column + column, sums + column);
     }
-    finish_patch(op, patch, sums);
+    finish_patch(op, activation, patch, sums);
   }
 
   void multiply_strips(const Patch& patch, int64_t column, float* sums) const {

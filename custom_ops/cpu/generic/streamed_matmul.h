@@ -43,25 +43,24 @@ class StreamedMatMul : Operands {
   void multiply_runs(Patch patch) const {
     alignas(kCacheLine) float sums[kMostStreamedRows * kSpan] = {};
     const OnnxqWeight& w = op.weight;
-    const int64_t zero_bytes = zero_bytes_per_row(w);
-    const bool has_gaps = w.zeros && blocks * w.bits % 8 != 0;
-    const Scratch closed_up(has_gaps ? runs_ * patch.columns * zero_bytes : 0);
+    const int64_t zero_bytes = zero_bytes_per_row(w), copied = closed_up_bytes(w, patch.columns);
+    const Scratch closed_up(runs_ * copied);
     RowRun runs[runs_at_once(1)];
     for (int i = 0; i < runs_; ++i) {
       const int64_t row = patch.first_column + i * run_length_;
-      runs[i] = {w.codes + row * shortcut_.shape.pieces * kPieceBytes,
+      runs[i] = {w.codes + row * code_bytes_per_row(w),
                  static_cast<const uint8_t*>(w.scales) + row * blocks * shortcut_.shape.scale_bytes,
                  w.zeros ? w.zeros + row * zero_bytes : nullptr, sums + i * kSpan};
       prefetch_patch(op, {0, row, patch.rows, patch.columns});
-      if (has_gaps) {
-        uint8_t* copy = closed_up.data + i * patch.columns * zero_bytes;
-        close_up_zeros(runs[i].zeros, patch.columns, zero_bytes, copy);
+      if (copied > 0) {
+        uint8_t* copy = closed_up.data + i * copied;
+        close_up_zeros(w, row, patch.columns, copy);
         runs[i].zeros = copy;
       }
     }
     shortcut_.stream(runs, patch.columns, shortcut_.shape, stretches());
     for (int i = 0; i < runs_; ++i, patch.first_column += run_length_) {
-      finish_patch(op, patch, runs[i].sums);
+      finish_patch(op, activation, patch, runs[i].sums);
     }
   }
 
@@ -71,7 +70,7 @@ class StreamedMatMul : Operands {
     for (int column = 0; column < patch.columns; column += kLanes) {
       multiply_strip(patch.first_column + column, sums + column);
     }
-    finish_patch(op, patch, sums);
+    finish_patch(op, activation, patch, sums);
   }
 
   void multiply_strip(int64_t column, float* sums) const {

@@ -2,12 +2,12 @@
 // is an output column and no sum ever crosses lanes. A strip is read a chunk of K at a time.
 #pragma once
 
-#include "vectors.h"
+#include "widening.h"
 
 namespace onnxq::cpu {
 namespace {
 
-// Elements of K in a chunk: an even number of blocks of any size, so its zeros start on a byte.
+// Elements of K in a chunk: a multiple of 8 blocks of any size, so its zeros start on a byte.
 constexpr int kChunk = 1024;
 constexpr int kMostChunkBlocks = kChunk / 16;
 // Bytes that load_transposed reads from a row.
@@ -36,10 +36,11 @@ struct Strip {
   int64_t stride;
 };
 
-// Where a chunk at the very end of a matrix is copied, to be read without leaving the buffer.
+// Where a chunk is widened; or copied if it is at the very end of a matrix, to be read without
+// leaving the buffer.
 struct PaddedStrip {
-  static constexpr int kStride = kChunk + kLoadBytes;
-  uint8_t bytes[kLanes * kStride];
+  static constexpr int kStride = kChunk + kCacheLine;
+  alignas(kCacheLine) uint8_t bytes[kLanes * kStride];
 };
 
 __attribute__((noinline)) Strip pad_strip(const ByteMatrix& matrix, int64_t first_row,
@@ -91,18 +92,16 @@ ONNXQ_INLINE void decode_scales(Strip scales, OnnxqType type, int blocks, Affine
 
 template <int kBits>
 ONNXQ_INLINE void decode_zeros(Strip zeros, int blocks, Affine* affines) {
-  constexpr int kPerWord = 32 / kBits;
-  for (int block = 0; block < blocks; block += 4 * kPerWord) {
+  constexpr int kPerLoad = 8 * kLoadBytes / widened_bits(kBits);
+  for (int block = 0; block < blocks; block += kPerLoad) {
     Words words[4];
     load_transposed(zeros.bytes + block * kBits / 8, zeros.stride, words);
-    ONNXQ_UNROLL
-    for (int word = 0; word < 4; ++word) {
-      if (block + word * kPerWord >= blocks) break;
-      ONNXQ_UNROLL
-      for (int i = 0; i < kPerWord; ++i) {
-        const Words zero = (words[word] >> (i * kBits)) & ((1 << kBits) - 1);
-        affines[block + word * kPerWord + i].zero = to_floats(zero);
-      }
+    _Pragma("GCC unroll 32") for (int i = 0; i < kPerLoad; ++i) {
+      if (i % 4 == 0 && block + i >= blocks) break;
+      const int word = i * kBits / 32, shift = i * kBits % 32;
+      Words zero = words[word] >> shift;
+      if (shift + kBits > 32) zero |= words[word + 1] << (32 - shift);
+      affines[block + i].zero = to_floats(zero & ((1 << kBits) - 1));
     }
   }
 }
@@ -128,7 +127,9 @@ class WeightReader {
   void read_affines(int64_t first_row, int64_t first_block, int blocks, Affine* affines,
                     PaddedStrip& padded) const {
     const auto strip = [&](const ByteMatrix& matrix, int64_t offset, int64_t count) {
-      return strip_of(matrix, first_row, offset, count, round_up(count, kLoadBytes), padded);
+      // Loads of the zeros of a widened weight overlap, so the last may start at any byte.
+      const int64_t reach = widen_ ? count + kLoadBytes - 1 : round_up(count, kLoadBytes);
+      return strip_of(matrix, first_row, offset, count, reach, padded);
     };
     decode_scales(strip(scales_, first_block * scale_bytes_, blocks * scale_bytes_),
                   weight_.scale_type, blocks, affines);
@@ -139,11 +140,13 @@ class WeightReader {
     }
     const int bits = weight_.bits;
     const Strip zeros = strip(zeros_, packed_bytes(first_block, bits), packed_bytes(blocks, bits));
-    with_code_width(
+    with_any_code_width(
         bits, [&](auto width) { decode_zeros<decltype(width)::kBits>(zeros, blocks, affines); });
   }
 
+  // With 4 or 8 bits each.
   Strip codes(int64_t first_row, int64_t first_block, int blocks, PaddedStrip& padded) const {
+    if (widen_) return widened(first_row, first_block, blocks, padded);
     const int64_t count = blocks * block_bytes_;
     // Kernels may load at every 16th element, which at 4 bits is only half a load from the end.
     const int64_t reach = count + kLoadBytes - packed_bytes(16, weight_.bits);
@@ -170,9 +173,24 @@ class WeightReader {
   int block_bytes() const { return block_bytes_; }
 
  private:
+  Strip widened(int64_t first_row, int64_t first_block, int blocks, PaddedStrip& padded) const {
+    const int64_t bytes = packed_bytes(blocks * weight_.block_size, widened_bits(weight_.bits));
+    // An odd number of cache lines, so that the rows spread over the cache's sets.
+    const int64_t stride = (ceil_div(bytes, kCacheLine) | 1) * kCacheLine;
+    const int rows = larger<int64_t>(smaller<int64_t>(kLanes, codes_.rows - first_row), 0);
+    if (rows < kLanes) memset(padded.bytes, 0, kLanes * stride);
+    if (rows > 0) {
+      widen_({codes_.bytes + first_row * codes_.row_bytes + first_block * block_bytes_,
+              codes_.row_bytes, codes_.bytes + codes_.rows * codes_.row_bytes, rows},
+             bytes, padded.bytes, stride);
+    }
+    return {padded.bytes, stride};
+  }
+
   const OnnxqWeight weight_;
   const int block_bytes_, scale_bytes_;
   const ByteMatrix codes_, scales_, zeros_;
+  const Widen widen_ = code_widener(weight_.bits);
   const int64_t rows_of_lead_ = ceil_div(kLeadBytes, codes_.row_bytes);
 };
 

@@ -27,6 +27,7 @@ typedef float Floats __attribute__((vector_size(ONNXQ_VECTOR_BYTES)));
 typedef int32_t Ints __attribute__((vector_size(ONNXQ_VECTOR_BYTES)));
 typedef uint32_t Words __attribute__((vector_size(ONNXQ_VECTOR_BYTES)));
 typedef uint64_t Longs __attribute__((vector_size(ONNXQ_VECTOR_BYTES)));
+typedef uint16_t UnsignedShorts __attribute__((vector_size(ONNXQ_VECTOR_BYTES)));
 typedef uint16_t Halves __attribute__((vector_size(ONNXQ_VECTOR_BYTES / 2)));
 typedef int8_t Bytes16 __attribute__((vector_size(16)));
 typedef int32_t Ints4 __attribute__((vector_size(16)));
@@ -59,6 +60,8 @@ ONNXQ_INLINE Floats multiply_add(Floats a, Floats b, Floats c);
 ONNXQ_INLINE Longs multiply_low_halves(Longs lanes, uint32_t factor);
 // Byte `index` of each lane.
 ONNXQ_INLINE Words byte_of_lanes(Words words, int index);
+// In each quarter, the bytes that the selector's number, from 0 to 15.
+ONNXQ_INLINE Words shuffle_bytes(Words words, Words selector);
 // Sixteen values that fit in int8, in order.
 ONNXQ_INLINE Bytes16 narrow_to_bytes(const Ints (&values)[16 / kLanes]);
 // kLanes signed bytes, from any address.
@@ -119,6 +122,7 @@ ONNXQ_INLINE constexpr T larger(T a, T b) {
 }
 
 ONNXQ_INLINE Floats splat(float value) { return value - Floats{}; }
+ONNXQ_INLINE Ints broadcast(const void* word) { return Ints{} + load<int32_t>(word); }
 ONNXQ_INLINE Floats to_floats(Ints values) { return __builtin_convertvector(values, Floats); }
 ONNXQ_INLINE Floats to_floats(Words small) { return to_floats(reinterpret<Ints>(small)); }
 
@@ -135,11 +139,15 @@ ONNXQ_INLINE Quarter reduce_quarters(Vector lanes, Combine combine) {
   return all;
 }
 
-template <class Quarter, class Vector, class Combine>
-ONNXQ_INLINE auto reduce_lanes(Vector lanes, Combine combine) {
-  Quarter all = reduce_quarters<Quarter>(lanes, combine);
+template <class Quarter, class Combine>
+ONNXQ_INLINE auto reduce_four(Quarter all, Combine combine) {
   all = combine(all, Quarter{all[2], all[3], all[0], all[1]});
   return combine(all, Quarter{all[1], all[0], all[3], all[2]})[0];
+}
+
+template <class Quarter, class Vector, class Combine>
+ONNXQ_INLINE auto reduce_lanes(Vector lanes, Combine combine) {
+  return reduce_four(reduce_quarters<Quarter>(lanes, combine), combine);
 }
 
 ONNXQ_INLINE float sum_of_lanes(Floats lanes) {

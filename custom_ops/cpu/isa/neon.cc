@@ -39,9 +39,13 @@ Longs multiply_low_halves(Longs lanes, uint32_t factor) {
   return Longs(vmull_n_u32(vmovn_u64(uint64x2_t(lanes)), factor));
 }
 
+Words shuffle_bytes(Words words, Words selector) {
+  return Words(vqtbl1q_u8(uint8x16_t(words), uint8x16_t(selector)));
+}
+
 Words byte_of_lanes(Words words, int index) {
   const Words selector = Words{0, 4, 8, 12} + (0xFFFFFF00 + index);
-  return Words(vqtbl1q_u8(uint8x16_t(words), uint8x16_t(selector)));
+  return shuffle_bytes(words, selector);
 }
 
 Bytes16 narrow_to_bytes(const Ints (&values)[4]) {

@@ -9,7 +9,6 @@ namespace {
 static_assert(__BYTE_ORDER__ == __ORDER_LITTLE_ENDIAN__);
 
 typedef int16_t Shorts __attribute__((vector_size(16)));
-typedef uint16_t UnsignedShorts __attribute__((vector_size(16)));
 
 constexpr int kTileRows = 4, kTileVectors = 2, kRegisters = 16;
 constexpr bool kNarrowSums = true, kSignedCodes = false, kFastPairs = false;
@@ -42,6 +41,13 @@ Ints widen_sums(Ints sums, int16_t factor) {
 Floats multiply_add(Floats a, Floats b, Floats c) { return a * b + c; }
 
 Longs multiply_low_halves(Longs lanes, uint32_t factor) { return (lanes & 0xFFFFFFFF) * factor; }
+
+Words shuffle_bytes(Words words, Words selector) {
+  Bytes16 bytes{};
+  ONNXQ_UNROLL
+  for (int i = 0; i < 16; ++i) bytes[i] = Bytes16(words)[Bytes16(selector)[i]];
+  return Words(bytes);
+}
 
 Words byte_of_lanes(Words words, int index) { return (words >> (8 * index)) & 0xFF; }
 

@@ -38,10 +38,14 @@ Longs multiply_low_halves(Longs lanes, uint32_t factor) {
   return Longs(_mm256_mul_epu32(__m256i(lanes), __m256i(Longs{} + factor)));
 }
 
+Words shuffle_bytes(Words words, Words selector) {
+  return Words(_mm256_shuffle_epi8(__m256i(words), __m256i(selector)));
+}
+
 Words byte_of_lanes(Words words, int index) {
   if (index == 0 || index == 3) return (words >> (8 * index)) & 0xFF;
   const Words selector = Words{0, 4, 8, 12, 0, 4, 8, 12} + (0x80808000 + index);
-  return Words(_mm256_shuffle_epi8(__m256i(words), __m256i(selector)));
+  return shuffle_bytes(words, selector);
 }
 
 Bytes16 narrow_to_bytes(const Ints (&values)[2]) {

@@ -48,6 +48,10 @@ Longs multiply_low_halves(Longs lanes, uint32_t factor) {
   return Longs(_mm512_mul_epu32(__m512i(lanes), __m512i(Longs{} + factor)));
 }
 
+Words shuffle_bytes(Words words, Words selector) {
+  return Words(_mm512_shuffle_epi8(__m512i(words), __m512i(selector)));
+}
+
 Words byte_of_lanes(Words words, int index) { return (words >> (8 * index)) & 0xFF; }
 
 Bytes16 narrow_to_bytes(const Ints (&values)[1]) {
