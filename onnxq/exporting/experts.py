@@ -1,7 +1,6 @@
 """Mixtures of experts, routed so that a token meets only the experts that were chosen for it.
 
-Tokens are sorted by expert and split, and each expert multiplies its share by a matrix of its own.
-So every expert is a plain MatMul, which a rewrite quantizes and calibrates like any other.
+Each product is traced as a placeholder, and then written as graph/routing.py spells it.
 """
 
 from collections.abc import Callable
@@ -13,6 +12,7 @@ import onnx_ir as ir
 import torch
 
 from onnxq.exporting.placeholders import placeholder
+from onnxq.graph import routing
 
 _PRODUCT = "MatMulByExpert"
 
@@ -37,50 +37,84 @@ def feed_forward(experts: Any, project: Callable[..., Any], x: torch.Tensor) -> 
 def routed(
     experts: Any, hidden_states: torch.Tensor, top_k_index: torch.Tensor, top_k_weights: Any
 ) -> torch.Tensor:
-    chosen = top_k_index.shape[-1]
-    owners, order = torch.sort(top_k_index.flatten())
-    counts = (owners[:, None] == torch.arange(len(experts.down_proj))).sum(0)
+    has_norm = getattr(experts, "has_post_expert_norm", False)
+    weights = top_k_weights.to(hidden_states.dtype)
 
     def project(name: str, x: torch.Tensor) -> torch.Tensor:
-        weights = getattr(experts, name)
-        shape = (x.shape[0], weights.shape[2 if experts.is_transposed else 1])
-        by_rows = int(not experts.is_transposed)
-        (y,) = placeholder(_PRODUCT, [x, weights, counts], [shape], by_rows=by_rows)
-        return y + getattr(experts, f"{name}_bias")[owners] if experts.has_bias else y
+        stacked, is_summed = getattr(experts, name), name == "down_proj" and not has_norm
+        inputs = [x, top_k_index, stacked]
+        inputs += [getattr(experts, f"{name}_bias")] if experts.has_bias else []
+        inputs += [weights] if is_summed else []
+        rows = top_k_index.shape[: -1 if is_summed else None]
+        (y,) = placeholder(
+            _PRODUCT,
+            inputs,
+            [(*rows, stacked.shape[2 if experts.is_transposed else 1])],
+            by_rows=int(not experts.is_transposed),
+            per_choice=int(x.ndim > top_k_index.ndim),
+            has_bias=int(experts.has_bias),
+            is_summed=int(is_summed),
+        )
+        return y
 
-    x = hidden_states.index_select(0, torch.div(order, chosen, rounding_mode="floor"))
-    y = feed_forward(experts, project, x)
-    if getattr(experts, "has_post_expert_norm", False):
-        y = experts._apply_post_expert_norm(y, owners)
-    by_token = y.index_select(0, torch.argsort(order)).unflatten(0, top_k_index.shape)
-    return (by_token * top_k_weights[..., None]).sum(1).to(hidden_states.dtype)
+    y = feed_forward(experts, project, hidden_states)
+    if not has_norm:
+        return y
+    normed = experts._apply_post_expert_norm(y.flatten(0, -2), top_k_index.flatten())
+    return (normed.view_as(y) * weights[..., None]).sum(-2)
+
+
+class _Speller:
+    def __init__(self, scope: str) -> None:
+        self.scope = scope
+        self.nodes: list[ir.Node] = []
+
+    def op(self, op: str, *inputs: Any, **attrs: Any) -> ir.Value:
+        return self.outputs(op, 1, *inputs, **attrs)[0]
+
+    def outputs(self, op: str, count: int, *inputs: Any, **attrs: Any) -> list[ir.Value]:
+        values = [
+            x if isinstance(x, ir.Value) else self.op("Constant", value=ir.tensor(np.array(x)))
+            for x in inputs
+        ]
+        name = f"{self.scope}/{op}_{len(self.nodes)}"
+        self.nodes.append(ir.node(op, values, attrs, num_outputs=count, name=name))
+        return list(self.nodes[-1].outputs)
 
 
 def _expand_product(node: ir.Node) -> list[ir.Node]:
-    x, stacked, counts = node.inputs
+    x, chosen, stacked, *optional = node.inputs
     assert stacked is not None and stacked.const_value is not None and node.graph is not None
-    tensor, by_rows = stacked.const_value, node.attributes.get_int("by_rows")
+    tensor, graph = stacked.const_value, node.graph
+    by_rows, per_choice, has_bias, is_summed = (
+        bool(node.attributes.get_int(name))
+        for name in ("by_rows", "per_choice", "has_bias", "is_summed")
+    )
     count, *sizes = tensor.shape.numpy()
-    shape = ir.Shape(sizes[::-1] if by_rows else sizes)
+    k, n = sizes[::-1] if by_rows else sizes
+    scope, projection = str(node.name).rpartition("/")[0], str(stacked.name).rpartition(".")[2]
+    b = _Speller(f"{scope}/{projection}")
 
     def matrix(expert: int) -> ir.Tensor:
         values = tensor.numpy()[expert]
         return ir.Tensor(np.ascontiguousarray(values.T if by_rows else values))
 
-    projection = str(stacked.name).rpartition(".")[2]
-    scope = str(node.name).rpartition("/")[0]
-    split = ir.node("Split", [x, counts], num_outputs=count, name=f"{scope}/{projection}/Split")
-    products = []
-    for expert, share in enumerate(split.outputs):
-        name = matrix_name(str(stacked.name), expert)
+    def multiply(expert: int, share: ir.Value) -> ir.Value:
+        name, shape = matrix_name(str(stacked.name), expert), ir.Shape([k, n])
         values = ir.LazyTensor(partial(matrix, expert), tensor.dtype, shape, name=name)
         weight = ir.val(name, tensor.dtype, shape, const_value=values)
-        node.graph.register_initializer(weight)
-        path = f"{scope}/{expert}/{projection}/MatMul"
-        products.append(ir.node("MatMul", [share, weight], name=path))
-    results = [product.outputs[0] for product in products]
-    joined = ir.node("Concat", results, {"axis": 0}, name=f"{scope}/{projection}/Concat")
-    return [split, *products, joined]
+        graph.register_initializer(weight)
+        product = b.op("MatMul", share, weight)
+        b.nodes[-1].name = f"{scope}/{expert}/{projection}/MatMul"
+        return product
+
+    stack = routing.Stack(count, n, k)
+    y = routing.routed_product(b, x, chosen, stack, multiply, per_choice=per_choice)
+    if has_bias:
+        y = routing.with_bias(b, y, chosen, optional[0])
+    if is_summed:
+        routing.weighted_sum(b, y, optional[-1])
+    return b.nodes
 
 
 EXPANSIONS = {_PRODUCT: _expand_product}

@@ -141,6 +141,8 @@ def _run(node: Node, arrays: dict[str, np.ndarray], opset: int) -> list[np.ndarr
         return [first]
     if node.op == "Transpose":
         return [first.transpose(node.attrs.get("perm"))]
+    if node.op == "Gather" and not node.attrs.get("axis") and not arrays[node.inputs[1].name].ndim:
+        return [first[int(arrays[node.inputs[1].name])]]  # a view, such as of one expert
     if node.op == "CastLike" and len(arrays) == 1:
         return [first.astype(node.inputs[-1].dtype)]
     from onnx.reference import ReferenceEvaluator  # slow to import, and seldom needed

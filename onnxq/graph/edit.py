@@ -41,6 +41,9 @@ class Builder:
         """Add a node that has one output, and return that."""
         return self.node(op, inputs, **attrs).outputs[0]
 
+    def outputs(self, op: str, count: int, *inputs: Operand, **attrs: Any) -> list[Variable]:
+        return list(self.node(op, inputs, count, **attrs).outputs)
+
     def constant(self, values: np.ndarray) -> Tensor:
         return self.graph.add_constant(numpy_helper.from_array(values, self.fresh_name("constant")))
 

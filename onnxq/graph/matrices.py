@@ -13,6 +13,7 @@ import numpy as np
 
 from onnxq.graph import storage
 from onnxq.graph.constants import CannotFold, Constants, stored_proto
+from onnxq.graph.experts import RoutedProduct, mark_routed
 from onnxq.graph.ir import Node, Tensor, producer
 from onnxq.graph.products import DOMAIN, MICROSOFT, QUANTIZED_PRODUCTS, Spelling, spelling_of
 
@@ -57,6 +58,7 @@ class Use:
     dtype: np.dtype | None
     swapped: bool  # the operand's matrix is [weight.k, weight.n]
     rows_are_outputs: bool  # the operand's matrix is [self.n, self.k]
+    routed: RoutedProduct | None = field(default=None, kw_only=True)  # what it is an expert of
 
     @property
     def input(self) -> Tensor:
@@ -128,7 +130,9 @@ def find_weights(model: Model) -> list[Weight]:
         swapped = view.transposed != weight.transposed
         common = (node, weight, slot, 1 - slot, weight.name, shape, view.dtype, swapped, by_rows)
         weight.uses.append(Product(*common, spelling) if spelling else Lookup(*common))
-    found = [*_merge_tied_copies(list(weights.values())), *_quantized_weights(model)]
+    biases = {routed.bias for routed in mark_routed(weights.values(), constants)}
+    matrices = [weight for weight in weights.values() if weight.root not in biases]
+    found = [*_merge_tied_copies(matrices), *_quantized_weights(model)]
     for weight in found:
         weight.uses.sort(key=lambda use: order[use.node])
     return sorted(found, key=lambda weight: order[weight.uses[0].node])
@@ -262,10 +266,23 @@ def stored_as(root: Tensor, constants: Constants) -> tuple[str, int]:
     return _largest_source(root, constants).name, sum(map(_source_bytes, constants.sources(root)))
 
 
+def _layer_of_stack(tensor: Tensor, constants: Constants) -> tuple[int, int] | None:
+    """Which of how many stacked matrices a constant is."""
+    node = producer(tensor)
+    if node is None or not node.is_op("Gather") or node.attrs.get("axis", 0):
+        return None
+    stack, index = (root_view(operand, constants) for operand in node.inputs)
+    if len(stack.shape) != 3 or index.shape or index.reason:
+        return None
+    return int(constants.value(node.inputs[1])) % stack.shape[0], stack.shape[0]
+
+
 def _new_weight(view: View, by_rows: bool, reason: str | None, constants: Constants) -> Weight:
     rows, columns = (0, 0, *view.shape)[-2:]
     n, k = (rows, columns) if by_rows else (columns, rows)
     name, stored_bytes = stored_as(view.root, constants)
+    if layer := _layer_of_stack(view.root, constants):
+        name, stored_bytes = f"{name}.{layer[0]}", stored_bytes // layer[1]
     transposed = view.transposed == by_rows
     return Weight(name, n, k, view.root, transposed, stored_bytes, reason, constants)
 
@@ -306,9 +323,10 @@ def _quantized_weights(model: Model) -> list[Weight]:
     """The weights of nodes that are quantized already, so that their blocks can be recognized."""
     weights: dict[Tensor, Weight] = {}
     for node in model.nodes():
-        is_product = (node.domain, node.op) in QUANTIZED_PRODUCTS
+        is_experts = node.is_op("ExpertMatMul", domain=DOMAIN)
+        is_product = is_experts or (node.domain, node.op) in QUANTIZED_PRODUCTS
         if is_product:
-            slot, input_slot = 1, 0
+            slot, input_slot = 2 if is_experts else 1, 0
         elif node.is_op("QuantGather", domain=DOMAIN):
             slot, input_slot = 2, 1
         elif node.is_op("GatherBlockQuantized", domain=MICROSOFT):

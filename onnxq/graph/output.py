@@ -41,7 +41,7 @@ def choose_data_path(model: Path) -> Path:
 
     def is_free(data: Path) -> bool:
         # `train.data` could be anything, but `train.onnx.data` is what a deleted model left.
-        holds_weights = model.suffix == ".onnx" or data.name in _data_locations(model)
+        holds_weights = model.suffix == ".onnx" or data.name in data_locations(model)
         return not data.exists() or (holds_weights and not _other_readers(data, model))
 
     usual = usual_data_path(model)
@@ -57,7 +57,7 @@ def outdated_data(model: Path) -> list[Path]:
     """The data files that onnxq made for the model now at this path, and that no other reads."""
     ours = (
         model.with_name(name)
-        for name in _data_locations(model)
+        for name in data_locations(model)
         if name.startswith(f"{model.name}.") and name.endswith(".data") and "/" not in name
     )
     return [data for data in ours if data.is_file() and not _other_readers(data, model)]
@@ -73,10 +73,10 @@ def _other_readers(data: Path, model: Path) -> list[Path]:
         for path in sorted(data.parent.iterdir())
         if path.name != model.name and os.path.realpath(path) != own
     )
-    return [path for path in others if data.name in _data_locations(path)]
+    return [path for path in others if data.name in data_locations(path)]
 
 
-def _data_locations(path: Path) -> set[str]:
+def data_locations(path: Path) -> set[str]:
     """The data files that a file names; none if it is not a model that can be read."""
     try:
         if not path.is_file() or not starts_as_model(path):

@@ -5,6 +5,7 @@ from typing import Any
 
 from onnxq.errors import InputError
 from onnxq.graph import ModelSource, find_weights, load
+from onnxq.graph.stacked import spell_out_experts
 from onnxq.tagging.selectors import select, site_order, split_selectors
 from onnxq.tagging.site import Site
 from onnxq.tagging.tagger import tag
@@ -18,7 +19,7 @@ def sites(
     """List a model's sites: all of them, or those that `sites` picks and `exclude` does not."""
     wanted = None if sites is None else split_selectors(sites)
     unwanted = split_selectors(exclude) if exclude else None
-    loaded = load(model)
+    loaded = spell_out_experts(load(model))
     tagged = listed = tag(loaded, find_weights(loaded))
     if wanted or unwanted:
         picked = dict.fromkeys(select(loaded, tagged, wanted or "all"))

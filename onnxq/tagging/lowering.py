@@ -91,6 +91,8 @@ class _Builder:
         self.model = model
         self.flow = Flow()
         self.uses = {use.node: use for weight in weights for use in weight.uses}
+        stacks = {use.routed: None for use in self.uses.values() if use.routed}
+        self.routed = {node: routed for routed in stacks for node in routed.nodes}
         self.values: dict[Tensor, Value] = {
             tensor: Value(tensor)
             for graph in model.graph.graphs()
@@ -103,7 +105,11 @@ class _Builder:
             return
         read = node.inputs[:1] if node.op in _READS_ONE else _needs(node)
         inputs = [(slot, self.values[t]) for slot, t in enumerate(read) if t in self.values]
-        if node in self.uses:
+        if routed := self.routed.get(node):
+            if node is routed.nodes[-1]:
+                operand = [(0, self.values[routed.input])] if routed.input in self.values else []
+                self._add(PRODUCT, routed.nodes[0], operand, node.outputs, routed.uses[0])
+        elif node in self.uses:
             self._weighted(node, self.uses[node])
         elif not inputs:
             return
@@ -157,30 +163,33 @@ class _Builder:
             return
 
         is_ours = node.domain == DOMAIN
+        results, normed = list(node.outputs), [None]
+        if is_ours and node.attrs.get("normed"):
+            normed = [results.pop()]
         if is_ours and inputs and node.attrs.get("norm"):
-            inputs = [(0, self._add(NORM, node, inputs)[0])]
+            inputs = [(0, self._add(NORM, node, inputs, normed)[0])]
         addend_slot = 5 if is_ours else 2  # our residual, or Gemm's C
         added = node.input(addend_slot) if is_ours or use.spelling.has_addend else None
         addend = self.values.get(added) if added else None
         epilogue = {"gate", "split", "activation"} & node.attrs.keys()
         is_attention = node.op.endswith("Attention")
         if not (addend or epilogue or is_attention):
-            self._add(PRODUCT, node, inputs, node.outputs, use)
+            self._add(PRODUCT, node, inputs, results, use)
             return
 
         result = [(0, self._add(PRODUCT, node, inputs, use=use)[0])]
         if is_attention:
             self._attention(node, result)
         elif "split" in epilogue:
-            self._add(PART, node, result, node.outputs)
+            self._add(PART, node, result, results)
         elif "gate" in epilogue:
             gate, up = self._add(PART, node, result, (None, None))
             (gate,) = self._add(ACTIVATION, node, [(0, gate)])
-            self._add("Mul", node, [(0, gate), (1, up)], node.outputs)
+            self._add("Mul", node, [(0, gate), (1, up)], results)
         elif addend:
-            self._add("Add", node, [*result, (addend_slot, addend)], node.outputs)
+            self._add("Add", node, [*result, (addend_slot, addend)], results)
         else:
-            self._add(ACTIVATION, node, result, node.outputs)
+            self._add(ACTIVATION, node, result, results)
 
     def _attention(self, node: Node, inputs: Inputs) -> None:
         operands = [(slot, value) for slot, value in inputs if slot < 3]

@@ -5,6 +5,7 @@ from typing import Literal
 Kind = Literal["linear", "activation", "operator", "embedding", "filter"]
 
 _LINEAR = ("linear", "weights")
+_EXPERT = (*_LINEAR, "experts")
 
 TABLE: dict[str, tuple[Kind, tuple[str, ...]]] = {
     "embed": ("embedding", ("weights",)),
@@ -37,6 +38,7 @@ TABLE: dict[str, tuple[Kind, tuple[str, ...]]] = {
     "mlp_act_sum": ("activation", ("mlp", "te_like")),
     "mlp_act_gate": ("activation", ("mlp", "te_like")),
     "mlp_act_up": ("activation", ("mlp", "te_like")),
+    "router": ("linear", _LINEAR),
     "mlp_gate_up": ("linear", _LINEAR),
     "mlp_gate": ("linear", _LINEAR),
     "mlp_up": ("linear", _LINEAR),
@@ -48,6 +50,11 @@ TABLE: dict[str, tuple[Kind, tuple[str, ...]]] = {
     "mul_act_in2": ("activation", ("gelu", "te_like")),
     "mul_act_out": ("activation", ("gelu", "te_like")),
     "mlp_down": ("linear", _LINEAR),
+    "expert_gate_up": ("linear", _EXPERT),
+    "expert_gate": ("linear", _EXPERT),
+    "expert_up": ("linear", _EXPERT),
+    "expert_down": ("linear", _EXPERT),
+    "expert_other": ("linear", _EXPERT),
     "add_mlp": ("operator", ("residual",)),
     "add_mlp_in_re": ("activation", ("residual",)),
     "add_mlp_in_fx": ("activation", ("residual", "te_like")),

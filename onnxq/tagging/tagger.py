@@ -9,6 +9,7 @@ from onnxq.graph.filters import CONVOLUTIONS
 from onnxq.tagging.attention import Core, find_attention, find_cores
 from onnxq.tagging.branch import Branch
 from onnxq.tagging.ends import find_embeddings, find_heads
+from onnxq.tagging.experts import each_expert, find_routers
 from onnxq.tagging.flow import LOOKUP, Op, Value
 from onnxq.tagging.layers import number_layers
 from onnxq.tagging.lowering import build_flow
@@ -60,10 +61,17 @@ def _survey(model: Model, weights: Sequence[Weight]) -> tuple[list[Site], list[A
     tables = find_embeddings(flow, {op for core in cores for op in core.inner})
     sites += [_weight_site("embed", None, op) for op in tables]
     rest = [op for op in flow.ops if op.use and op.kind != LOOKUP and op not in named]
+    routers = find_routers(flow, rest)
+    rest = [op for op in rest if op not in routers]
     heads = find_heads(flow, rest, tables, layers)
     for op in rest:
         name, layer = ("lm_head", None) if op in heads else ("other", layers.around(op))
         sites.append(_weight_site(name, layer, op))
+    layer_of = {site.node: site.layer for site in sites if site.use}
+    for op, experts in routers.items():
+        layer = layer_of.get(experts.node) if experts else layers.around(op)
+        sites.append(_weight_site("router", layer, op))
+    sites = [each for site in sites for each in each_expert(site)]
     for op in flow.ops:
         if op.node.op == "EmbedLayerNormalization":
             sites.append(Site("embed", None, "embedding", op.node, hidden=op.node.op))

@@ -8,8 +8,10 @@ from onnxq import __version__
 from onnxq.graph import Model, to_proto
 from onnxq.graph.edit import duplicate_nodes
 from onnxq.graph.save import Store
+from onnxq.graph.stacked import settle_replaced
 from onnxq.rewriter.passes.activations import Ranges, round_activations
 from onnxq.rewriter.passes.attention import declare_caches, fuse_attention
+from onnxq.rewriter.passes.experts import ExpertStacks
 from onnxq.rewriter.passes.norms import bypass_norms
 from onnxq.rewriter.passes.storing import Quantized, store_weights
 from onnxq.rewriter.passes.weight_uses import replace_weights
@@ -23,12 +25,18 @@ def apply_plan(
 ) -> onnx.ModelProto:
     """Edit the model, and return it as a proto whose large tensors are all in `data`."""
     unread_in_source = model.graph.unread()
+    experts = ExpertStacks(model, plan)
+    others = experts.other_groups()
     # Calibration produces its results as they are consumed, and reads the float graph meanwhile.
-    stored = store_weights(model, plan, results, data)
+    stored = store_weights(model, others, experts.store(results, data), data)
+    unread_in_source -= settle_replaced(
+        model, [job.weight.root for job in plan.jobs], bool(plan.edges)
+    )
     round_activations(model, plan, ranges)
     caches = fuse_attention(model, plan)
     bypass_norms(model, plan)
-    replace_weights(model, plan, stored)
+    replace_weights(model, others, stored)
+    experts.fuse()
     model.graph.cleanup(keep=unread_in_source)
     if plan.changes_model:
         for node in duplicate_nodes(model):

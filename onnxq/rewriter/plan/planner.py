@@ -6,14 +6,15 @@ from dataclasses import replace
 from onnxq.errors import InputError
 from onnxq.graph import Model, find_weights, infer_types
 from onnxq.graph.opset import raise_opset
+from onnxq.graph.stacked import spell_out_experts
 from onnxq.rewriter.plan.activations import plan_activations
 from onnxq.rewriter.plan.attention import Bench, plan_attention
-from onnxq.rewriter.plan.data import Plan, ReadyWeight, WeightGroup, is_direct
+from onnxq.rewriter.plan.data import Plan, ReadyWeight, WeightGroup
+from onnxq.rewriter.plan.experts import plan_experts
 from onnxq.rewriter.plan.filters import FILTER_OPSET, plan_filters
 from onnxq.rewriter.plan.formats import plan_weights
-from onnxq.rewriter.plan.fusion import Sums, plan_fusions
+from onnxq.rewriter.plan.fusion import plan_products
 from onnxq.rewriter.plan.notes import notes_on
-from onnxq.rewriter.plan.prologues import plan_prologues
 from onnxq.rewriter.plan.selection import is_weight_site, pick_sites
 from onnxq.rewriter.settings import Settings
 from onnxq.rewriter.targets import TARGETS
@@ -23,7 +24,8 @@ from onnxq.tagging import survey
 def make_plan(
     model: Model, settings: Settings, ready: Mapping[str, ReadyWeight] | None = None
 ) -> tuple[Model, Plan]:
-    """The model that the plan is for, which is a converted one if the opset must rise."""
+    """The model that the plan is for, which is a converted one if its experts or opset need it."""
+    model = spell_out_experts(model)
     plan = _plan_as_is(model, settings, ready or {})
     if plan.opset > model.opset:
         model = raise_opset(model, plan.opset)
@@ -54,11 +56,10 @@ def _plan_as_is(model: Model, settings: Settings, ready: Mapping[str, ReadyWeigh
     uses = [use for job in (*jobs, *filters) for use in job.uses]
     bench = Bench(model, weights, uses, rounded)
     if settings.fuses_products:
-        norms = plan_prologues(model, [use for use in uses if is_direct(use)], rounded)
-        skips = {fused.norm.skip for fused in norms}
-        groups = plan_fusions(model, jobs, rounded, Sums(skips, bench.have_one_shape))
+        norms, groups = plan_products(bench, jobs, rounded)
     else:
         norms, groups = [], [WeightGroup([job]) for job in jobs]
+    experts, expert_notes = plan_experts(model, jobs, rounded, settings)
     plan = Plan(
         settings=settings,
         sites=sites,
@@ -71,5 +72,7 @@ def _plan_as_is(model: Model, settings: Settings, ready: Mapping[str, ReadyWeigh
         attention=plan_attention(bench, attentions, settings, has_weights=bool(jobs)),
         norms=norms,
         opset=max(opsets),
+        experts=experts,
     )
-    return replace(plan, notes=(*weight_notes, *rounding_notes, *notes_on(model, plan, picked)))
+    notes = (*weight_notes, *rounding_notes, *expert_notes, *notes_on(model, plan, picked))
+    return replace(plan, notes=notes)

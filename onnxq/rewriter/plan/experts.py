@@ -1,0 +1,161 @@
+"""Decide which experts become one node.
+
+For the `onnxq` target that is each stack, with its gate. For `ort` it is a whole layer, as QMoE.
+Otherwise each expert stays a product of its own, which gives the same result more slowly.
+"""
+
+from collections import defaultdict
+from collections.abc import Container, Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from onnxq.errors import some
+from onnxq.graph import Model, Tensor
+from onnxq.graph.experts import RoutedProduct
+from onnxq.graph.ir import only_reader
+from onnxq.rewriter.plan.data import WeightJob
+from onnxq.rewriter.plan.expert_activations import Activation, find_activation
+from onnxq.rewriter.settings import Settings
+from onnxq.rewriter.targets.blocks import kernel_block
+
+_GATES = ("silu", "gelu", "gelu_tanh")  # of ExpertMatMul
+
+
+@dataclass(eq=False)
+class StackJobs:
+    routed: RoutedProduct
+    jobs: list[WeightJob]  # one for each expert
+    rows: np.ndarray | None = None  # the order that each expert's rows are stored in
+
+    @property
+    def orders(self) -> np.ndarray | None:
+        """[E, K]: the order that each expert reads its input in, if a checkpoint changed any."""
+        given = [job.ready.order if job.ready else None for job in self.jobs]
+        if all(order is None for order in given):
+            return None
+        return np.stack([np.arange(self.routed.stack.k) if o is None else o for o in given])
+
+
+@dataclass(eq=False)
+class FusedExperts:
+    """One stack, with the gate after it if there is one; or two, and what is between them."""
+
+    stacks: list[StackJobs]
+    activation: Activation | None = None
+
+    @property
+    def output(self) -> Tensor:
+        if self.activation and len(self.stacks) == 1:
+            return self.activation.nodes[-1].outputs[0]
+        return self.stacks[-1].routed.output
+
+
+def plan_experts(
+    model: Model, jobs: Sequence[WeightJob], rounded: Container[Tensor], settings: Settings
+) -> tuple[list[FusedExperts], list[str]]:
+    """The nodes, and warnings."""
+    job_of = {use: job for job in jobs for use in job.uses if use.routed}
+    products = dict.fromkeys(use.routed for use in job_of if use.routed)
+    if settings.target == "qdq":
+        return [], []
+    stacks, reasons = {}, {}
+    for routed in products:
+        stack = StackJobs(routed, [job_of[use] for use in routed.uses if use in job_of])
+        if reason := _why_not_stacked(stack, rounded):
+            reasons[stack] = reason
+        else:
+            stacks[routed] = stack
+    layers = _layers(model, list(stacks.values()), rounded)
+    if settings.target == "ort":
+        fused = []
+        for layer in layers:
+            if reason := _why_not_qmoe(layer, rounded):
+                reasons |= dict.fromkeys(layer.stacks, reason)
+            else:
+                fused.append(layer)
+        for stack in set(stacks.values()).difference(s for layer in layers for s in layer.stacks):
+            reasons[stack] = "QMoE takes only two products with a known function between them"
+    else:
+        gates = {layer.stacks[0]: layer.activation for layer in layers if _is_gate(layer)}
+        gates = gates if settings.fuses_products else {}
+        fused = [FusedExperts([stack], gates.get(stack)) for stack in stacks.values()]
+    for each in fused:
+        each.stacks[0].rows = each.activation.rows if each.activation else None
+    return fused, _notes(reasons)
+
+
+def _why_not_stacked(stack: StackJobs, rounded: Container[Tensor]) -> str | None:
+    routed, jobs = stack.routed, stack.jobs
+    if len(jobs) < len(routed.uses):
+        return "only some are quantized"
+    if any(len(job.weight.uses) > 1 for job in jobs):
+        return "their weights are also used elsewhere"
+    if len({_layout(job) for job in jobs}) > 1:
+        return "their formats differ"
+    if any(tensor in rounded for node in routed.nodes[:-1] for tensor in node.outputs):
+        return "a tensor among them is rounded"
+    return None
+
+
+def _layout(job: WeightJob) -> tuple[object, ...]:
+    length = job.format.block_length(job.weight.n, job.weight.k)
+    return job.format.bits, job.ready.block_size if job.ready else length, job.compute
+
+
+def _layers(
+    model: Model, stacks: list[StackJobs], rounded: Container[Tensor]
+) -> list[FusedExperts]:
+    by_choice = defaultdict(list)
+    for stack in stacks:
+        by_choice[stack.routed.chosen].append(stack)
+    return [
+        FusedExperts([up, down], activation)
+        for members in by_choice.values()
+        for up in members
+        for down in members
+        if up is not down and down.routed.per_choice and not up.routed.weights
+        if (activation := find_activation(model, up.routed, down.routed, rounded))
+    ]
+
+
+def _is_gate(layer: FusedExperts) -> bool:
+    assert layer.activation
+    return layer.activation.rows is not None and layer.activation.name in _GATES
+
+
+def _why_not_qmoe(layer: FusedExperts, rounded: Container[Tensor]) -> str | None:
+    (up, down), activation = layer.stacks, layer.activation
+    assert activation
+    first, second = up.routed.stack, down.routed.stack
+    is_layer = down.routed.weights and not up.routed.per_choice and first.k == second.n
+    if not is_layer or down.routed.input in rounded or not only_reader(down.routed.input):
+        return "they are not a plain layer with a weighted sum, as QMoE is"
+    if not isinstance((up.routed.chosen.shape or (None,))[-1], int):
+        return "QMoE needs to know how many experts a token chooses"
+    known = ("relu", "silu", "gelu_tanh") if activation.rows is None else ("silu", "clamped")
+    if activation.name not in known:
+        return f"QMoE has no such {activation.name} activation"
+    if up.orders is not None or down.orders is not None:
+        return "QMoE cannot read its inputs in activation order"
+    formats = {(s.jobs[0].format.bits, _stored_block(s.jobs[0])) for s in layer.stacks}
+    if len(formats) > 1:
+        return "QMoE needs one format for both products"
+    block = formats.pop()[1]
+    if first.k % block or second.k % block:
+        return f"QMoE needs a block size that divides {first.k} and {second.k}"
+    return None
+
+
+def _stored_block(job: WeightJob) -> int:
+    return kernel_block(job.format.block_length(job.weight.n, job.weight.k), job.weight.k)
+
+
+def _notes(reasons: dict[StackJobs, str]) -> list[str]:
+    labels = defaultdict(list)
+    for stack, reason in reasons.items():
+        labels[reason].append(stack.jobs[0].sites[0].label)
+    return [
+        f"the experts of {some(sorted(names), 2)} stay separate products, which is slower: {reason}"
+        for reason, names in labels.items()
+    ]
