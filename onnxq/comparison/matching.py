@@ -59,14 +59,13 @@ def _weight_points(
     points: dict[Tensor, Point] = {}
     unmatched = []
     for site, use in uses.items():
-        tensor, is_unchanged = _first_shared(use.output, theirs, products)
+        tensor, yardstick = _first_shared(use.output, theirs, products)
         if tensor is None or ours.get(tensor.name) is not tensor:
             unmatched.append(site.label)
         elif tensor in points:
             points[tensor].sites.append(site)
             points[tensor].yardstick = tensor
         else:
-            yardstick = use.output if is_unchanged else tensor
             points[tensor] = Point(tensor, theirs[tensor.name], [site], yardstick)
     if unmatched and len(unmatched) > len(uses) / 2:
         raise InputError(
@@ -119,15 +118,15 @@ def _reached(nodes: Iterable[Node], shared: Container[str]) -> set[str]:
 
 def _first_shared(
     start: Tensor, shared: Container[str], barriers: Container[Node] = ()
-) -> tuple[Tensor | None, bool]:
-    """The nearest tensor from `start` on that is shared, and whether errors reach it unscaled."""
-    pending, seen = [(start, True)], set()
-    for tensor, is_unchanged in pending:
+) -> tuple[Tensor | None, Tensor]:
+    """The nearest tensor from `start` on that is shared, and the last one that scaled errors."""
+    pending, seen = [(start, start)], set()
+    for tensor, yardstick in pending:
         if tensor.name in shared:
-            return tensor, is_unchanged
+            return tensor, yardstick
         for node in tensor.outputs if len(pending) < _MOST_STEPS else ():
             if node not in barriers and node not in seen and not node.is_op("Shape"):
                 seen.add(node)
-                passes = is_unchanged and node.is_op(*_PASSES_ERROR_ON)
-                pending += [(output, passes) for output in node.outputs]
-    return None, False
+                passes = node.is_op(*_PASSES_ERROR_ON)
+                pending += [(output, yardstick if passes else output) for output in node.outputs]
+    return None, start
