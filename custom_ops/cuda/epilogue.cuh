@@ -1,5 +1,6 @@
-// From float32 sums to outputs: bias, then the residual, gate or split, and one rounding to T.
-// It takes a quad at a time: one token's sums for four features, from a multiple of four.
+// From float32 sums to outputs: bias, then the residual, activation, gate or split, and one
+// rounding to T. It takes a quad at a time: one token's sums for four features, from a multiple of
+// four.
 #pragma once
 
 #include "../common/gates.h"
@@ -31,36 +32,53 @@ __device__ __forceinline__ OutputColumn find_quad(const OnnxqMatMul& op, int64_t
   return find_column(op, op.gate == ONNXQ_GATE_NONE ? feature : feature / 2);
 }
 
-__device__ __forceinline__ Floats<2> apply_gates(OnnxqGate gate, const Quad& sums) {
-  return {{apply_gate(gate, sums.at[0]) * sums.at[1], apply_gate(gate, sums.at[2]) * sums.at[3]}};
-}
-
 // For a product with aligned_quads.
-__device__ __forceinline__ void store_aligned_quad(const OnnxqMatMul& op, const OutputColumn& to,
-                                                   int64_t token, const Quad& values) {
+__device__ __forceinline__ void store_aligned_quad(const Product& product, const OutputColumn& to,
+                                                   int64_t token, Quad values) {
+  const OnnxqMatMul& op = product.op;
   const int64_t index = token * to.width + to.column;
+  // A turn applies the function to the even values and swaps them with the odd. So a gate takes one
+  // turn and an activation two, and each kernel holds the functions' code once.
+  if (const OnnxqGate function = product.nonlinearity; function != ONNXQ_GATE_NONE) {
+#pragma unroll 1
+    for (int turn = op.gate != ONNXQ_GATE_NONE; turn < 2; ++turn) {
+      values = {{values.at[1], apply_gate(function, values.at[0]), values.at[3],
+                 apply_gate(function, values.at[2])}};
+    }
+  }
   if (op.gate == ONNXQ_GATE_NONE) {
     store_aligned(to.output, index, op.type, values);
   } else {
-    store_aligned(to.output, index, op.type, apply_gates(op.gate, values));
+    const Floats<2> gated = {{values.at[0] * values.at[1], values.at[2] * values.at[3]}};
+    store_aligned(to.output, index, op.type, gated);
   }
 }
 
-__device__ __forceinline__ void store_ragged_quad(const OnnxqMatMul& op, int64_t token,
+__device__ __forceinline__ void store_ragged_quad(const Product& product, int64_t token,
                                                   int64_t feature, Quad values) {
+  const OnnxqMatMul& op = product.op;
   const int features_per_output = op.gate == ONNXQ_GATE_NONE ? 1 : 2;
   const int64_t end = lesser(feature + kQuad, op.weight.n);
 #pragma unroll 1
   for (; feature < end; feature += features_per_output) {
-    Floats<1> value = {{values.at[0]}};
+    Floats<1> value = {{apply_gate(product.nonlinearity, values.at[0])}};
     if (op.gate == ONNXQ_GATE_NONE) {
       values = {{values.at[1], values.at[2], values.at[3]}};
     } else {
-      value.at[0] = apply_gate(op.gate, values.at[0]) * values.at[1];
+      value.at[0] *= values.at[1];
       values = {{values.at[2], values.at[3]}};
     }
     const OutputColumn to = find_quad(op, feature);
     store_aligned(to.output, token * to.width + to.column, op.type, value);
+  }
+}
+
+__device__ __forceinline__ void store_quad(const Product& product, int64_t token, int64_t feature,
+                                           const Quad& values) {
+  if (product.aligned_quads) {
+    store_aligned_quad(product, find_quad(product.op, feature), token, values);
+  } else {
+    store_ragged_quad(product, token, feature, values);
   }
 }
 
@@ -90,7 +108,7 @@ __device__ __forceinline__ void write_outputs(const Product& product, int64_t fe
     for (int i = 0; exists(i); ++i) {
       const Quad addend = bias + load_addend(op, op.residual, token_at(i), feature);
       const Quad sums = sums_of(i) * token_scale(product, token_at(i));
-      store_ragged_quad(op, token_at(i), feature, sums + addend);
+      store_ragged_quad(product, token_at(i), feature, sums + addend);
     }
     return;
   }
@@ -116,24 +134,37 @@ __device__ __forceinline__ void write_outputs(const Product& product, int64_t fe
       if (!exists(first + i)) break;
       Quad values = sums[i] * scales[i] + bias;
       if (op.residual) values = values + widen(residuals[i], op.type);
-      store_aligned_quad(op, column, token_at(first + i), values);
+      store_aligned_quad(product, column, token_at(first + i), values);
     }
   }
 }
 
-// The same, unless K is split: then the sums go to the workspace, for add_splits to finish.
+// The same, unless the sums are to go to the workspace, for another kernel to finish.
 template <int kBatch, class Sums>
-__device__ __forceinline__ void write_sums(const Product& product, int64_t feature,
-                                           const TokenSeries& tokens, Sums sums_of) {
+__device__ __forceinline__ void write_sums(const Product& product, const Tile& tile,
+                                           int64_t feature, const TokenSeries& tokens,
+                                           Sums sums_of) {
   if (!product.partials) return write_outputs<kBatch>(product, feature, tokens, sums_of);
   if (feature >= product.weight.n) return;
   float* split = product.partials + blockIdx.y * product.op.m * product.partial_stride;
 #pragma unroll 1
   for (int i = 0; i < tokens.count; ++i) {
     const int64_t token = tokens.first + i * tokens.step;
-    if (token >= product.op.m) return;
+    if (token >= tile.token + tile.tokens) return;
     store_aligned(split + token * product.partial_stride + feature, sums_of(i));
   }
+}
+
+// Adds the splits in a fixed order, so that results do not depend on which block ended first.
+__device__ __forceinline__ Quad add_partials(const Product& product, int64_t token,
+                                             int64_t feature) {
+  const float* partial = product.partials + token * product.partial_stride + feature;
+  Quad sums = {};
+#pragma unroll 4
+  for (int split = 0; split < product.splits; ++split) {
+    sums = sums + load_aligned<kQuad>(partial + split * product.op.m * product.partial_stride);
+  }
+  return sums;
 }
 
 }  // namespace onnxq::cuda

@@ -39,8 +39,7 @@ __global__ void __launch_bounds__(kThreads) gather_rows(const Lookup lookup) {
     const int64_t row = source_row(lookup, position), column = int64_t{run} * kRun;
     Floats<kRun> values;
     if (row >= 0 && row < weight.n) {
-      const PackedRun packed = fetch_run(weight, row, column, weight.bits, weight.aligned_runs);
-      values = dequantize_run(weight, packed, column);
+      values = dequantize_run(weight, fetch_run(weight, row, column), column);
     } else {
 #pragma unroll
       for (int i = 0; i < kRun; ++i) values.at[i] = NAN;

@@ -28,17 +28,16 @@ struct TileShape {
 template <class F, class S>
 class GemmPipeline {
  public:
-  __device__ __forceinline__ explicit GemmPipeline(const Product& product)
+  __device__ __forceinline__ GemmPipeline(const Product& product, const Tile& tile)
       : product_(product),
-        tile_(locate_tile(product, S::kFeatures, S::kTokens)),
-        k_(static_cast<uint32_t>(tile_.k_begin) - kStageLength),
-        k_end_(static_cast<uint32_t>(tile_.k_end)),
-        stream_(product.weight, feature(), k_end_,
+        k_(static_cast<uint32_t>(tile.k_begin) - kStageLength),
+        k_end_(static_cast<uint32_t>(tile.k_end)),
+        stream_(product.weight, tile, feature(tile),
                 kStages * S::kStageBytes + threadIdx.x / kWarpSize * WeightStream<F>::kBytes) {
-    const int64_t token = tile_.token + threadIdx.x / kChunksPerToken;
-    source_ = ptx::opaque(static_cast<const uint8_t*>(product.op.a) + token * token_stride());
-    tokens_left_ =
-        ptx::opaque(static_cast<uint32_t>(lesser<int64_t>(product.op.m - token, S::kTokens)));
+    const int token = threadIdx.x / kChunksPerToken;
+    source_ = ptx::opaque(static_cast<const uint8_t*>(product.op.a) +
+                          (tile.row_of_a + token) * token_stride());
+    tokens_left_ = ptx::opaque(static_cast<uint32_t>(tile.tokens - token));
 
     const uint32_t k_begin = k_ + kStageLength;
     ptx::let_next_kernel_start();
@@ -57,9 +56,9 @@ class GemmPipeline {
   __device__ __forceinline__ bool next_stage() {
     k_ += kStageLength;
     if (k_ >= k_end_) return false;
-    // A slice's codes are requested as the slice before it starts: at 8 bits, only two stages ago.
+    // A slice's codes are requested as the slice before it starts: for a short one, two stages ago.
     const bool starts_slice = slice_step(0) == 0;
-    if (F::kBits == 8 && starts_slice) {
+    if (F::kSliceLength == 2 * kStageLength && starts_slice) {
       ptx::wait_for_copies<1>();
     } else {
       ptx::wait_for_copies<kStages - 2>();
@@ -91,15 +90,17 @@ class GemmPipeline {
   __device__ __forceinline__ void write(const WarpSums<S::kGroups>& sums) const {
     constexpr int kStride = kWarpSize / kWarpQuads, kResidualsInFlight = 4;
     const int quad = lane() % kWarpQuads, first = lane() / kWarpQuads;
+    const Tile tile = locate_tile(product_, S::kFeatures, S::kTokens);  // no registers to keep it
 #pragma unroll
     for (int done = 0; done < S::kTokens; done += kScratchTokens) {
       __syncwarp();  // the scratch is free
       stash_sums(stream_.scratch(), sums, done / kMmaTokens);
       __syncwarp();  // the sums are stashed
-      const TokenSeries tokens = {tile_.token + done + first, kStride, kScratchTokens / kStride};
-      write_sums<kResidualsInFlight>(product_, feature() + quad * kQuad, tokens, [&](int i) {
-        return load_aligned<kQuad>(scratch_quad(stream_.scratch(), first + i * kStride, quad));
-      });
+      const TokenSeries tokens = {tile.token + done + first, kStride, kScratchTokens / kStride};
+      write_sums<kResidualsInFlight>(
+          product_, tile, feature(tile) + quad * kQuad, tokens, [&](int i) {
+            return load_aligned<kQuad>(scratch_quad(stream_.scratch(), first + i * kStride, quad));
+          });
     }
   }
 
@@ -122,8 +123,8 @@ class GemmPipeline {
     return product_.weight.k * sizeof(Float16);
   }
 
-  __device__ __forceinline__ int64_t feature() const {
-    return tile_.feature + threadIdx.x / kWarpSize * kWarpFeatures;
+  __device__ __forceinline__ static int64_t feature(const Tile& tile) {
+    return tile.feature + threadIdx.x / kWarpSize * kWarpFeatures;
   }
 
   // Starts to copy the stage at `k`, with zeros past K. Tokens past M stay garbage, which reaches
@@ -143,7 +144,6 @@ class GemmPipeline {
   }
 
   const Product& product_;
-  const Tile tile_;
   uint32_t k_;  // of the current stage
   const uint32_t k_end_;
   WeightStream<F> stream_;

@@ -25,25 +25,26 @@ __global__ void __launch_bounds__(kGemvMostWarps* kWarpSize) plain_gemv(const Pr
   ptx::wait_for_previous_kernel();
   const Weight& weight = product.weight;
   const Tile tile = locate_tile(product, kQuad, kTokens);
+  if (tile.tokens == 0) return;
   Quad sums[kTokens] = {};
 
-  // Features and tokens past the end repeat the last, and are never written.
+  // Features past the end repeat the last, and are never written.
   for (int64_t column = tile.k_begin + threadIdx.x * kRun; column < tile.k_end;
        column += blockDim.x * kRun) {
     PackedRun runs[kQuad];
 #pragma unroll
     for (int i = 0; i < kQuad; ++i) {
-      runs[i] = fetch_run(weight, lesser(tile.feature + i, weight.n - 1), column, kBits, true);
+      runs[i] =
+          fetch_run<kBits>(weight, tile.first_row + lesser(tile.feature + i, weight.n - 1), column);
     }
     Floats<kRun> activations[kTokens];
 #pragma unroll
     for (int token = 0; token < kTokens; ++token) {
-      activations[token] =
-          load_activations<T>(product, lesser(tile.token + token, product.op.m - 1), column);
+      activations[token] = load_activations<T>(product, tile.row_for(token), column);
     }
 #pragma unroll
     for (int i = 0; i < kQuad; ++i) {
-      const Floats<kRun> codes = centre_run(weight, runs[i], column, kBits);
+      const Floats<kRun> codes = centre_run<kBits>(weight, runs[i], column);
       const float scale = scale_from_bits(runs[i].scale, weight.scale_type);
 #pragma unroll
       for (int token = 0; token < kTokens; ++token) {
@@ -67,7 +68,7 @@ __global__ void __launch_bounds__(kGemvMostWarps* kWarpSize) plain_gemv(const Pr
   }
   __syncthreads();
   if (threadIdx.x >= kTokens) return;
-  write_sums<1>(product, tile.feature, {tile.token + threadIdx.x, 1, 1}, [&](int) {
+  write_sums<1>(product, tile, tile.feature, {tile.token + threadIdx.x, 1, 1}, [&](int) {
     Quad total = {};
 #pragma unroll 1
     for (unsigned warp = 0; warp < blockDim.x / kWarpSize; ++warp) {
@@ -92,7 +93,7 @@ void launch_gemv(const Product& product, const Tiling& tiling, void* stream) {
   const Geometry geometry = tile_geometry(product, tiling, tiling.warps * kWarpSize,
                                           tiling.warps * tiling.tokens * sizeof(Quad));
   with_type(product.a_type, [&](auto element) {
-    with_one_of<4, 8>(product.weight.bits, [&](auto width) {
+    with_compiled_width(product.weight.bits, [&](auto width) {
       using T = decltype(element);
       constexpr int kBits = decltype(width)::value;
       launch("the general GEMV",
@@ -127,20 +128,21 @@ __global__ void __launch_bounds__(kGemmThreads) plain_gemm(const Product product
   ptx::wait_for_previous_kernel();
   const Weight& weight = product.weight;
   const Tile tile = locate_tile(product, kSide, kSide);
+  if (tile.tokens == 0) return;
   float* weights = reinterpret_cast<float*>(ptx::shared_memory());
   float* activations = weights + kPanelFloats;
 
   // Each thread fetches one run of each operand, a step ahead of its use.
   const int row = threadIdx.x / (kDepth / kRun), depth = threadIdx.x % (kDepth / kRun) * kRun;
-  const int64_t feature = lesser(tile.feature + row, weight.n - 1);
-  const int64_t token = lesser(tile.token + row, product.op.m - 1);
+  const int64_t feature = tile.first_row + lesser(tile.feature + row, weight.n - 1);
+  const int64_t token = tile.row_for(row);
   PackedRun next_weights;
   Floats<kRun> next_activations;
   const auto fetch = [&](int64_t column) {
     next_weights = {};
     next_activations = {};
     if (column >= tile.k_end) return;
-    next_weights = fetch_run(weight, feature, column, weight.bits, weight.aligned_runs);
+    next_weights = fetch_run(weight, feature, column);
     next_activations = load_activations<T>(product, token, column);
   };
 
@@ -169,7 +171,7 @@ __global__ void __launch_bounds__(kGemmThreads) plain_gemm(const Product product
   float* own = weights + threadIdx.x * kQuad;
 #pragma unroll
   for (int i = 0; i < kQuad; ++i) store_aligned(own + i * kGemmThreads * kQuad, sums[i]);
-  write_sums<1>(product, tile.feature + own_features, {tile.token + own_tokens, 1, kQuad},
+  write_sums<1>(product, tile, tile.feature + own_features, {tile.token + own_tokens, 1, kQuad},
                 [&](int i) { return load_aligned<kQuad>(own + i * kGemmThreads * kQuad); });
 }
 

@@ -120,8 +120,8 @@ void launch_gemm(const Product& product, const Tiling& tiling, void* stream) {
 }  // namespace
 
 bool suits_hopper_gemm(const OnnxqMatMul& op, const Card& card) {
-  return card.has_wgmma && op.weight.scale_type == ONNXQ_FLOAT16 && op.weight.block_size >= kStep &&
-         Weight(op.weight).has_tables_in_units(4);
+  return card.has_wgmma && fills_words(op.weight.bits) && op.weight.scale_type == ONNXQ_FLOAT16 &&
+         op.weight.block_size >= kStep && Weight(op.weight).has_tables_in_units(4);
 }
 
 Method hopper_gemm() {

@@ -14,10 +14,12 @@ struct Launch {
 };
 
 size_t workspace_bytes(const OnnxqQuantMatMul& op);
+size_t workspace_bytes(const OnnxqExpertMatMul& op);
 size_t workspace_bytes(const OnnxqRound& op);
 size_t workspace_bytes(const OnnxqAttention& op);
 
 void matmul(const OnnxqQuantMatMul& op, const Launch& launch);
+void expert_matmul(const OnnxqExpertMatMul& op, const Launch& launch);
 void gather(const OnnxqGather& op, const Launch& launch);
 void quantize_dequantize(const OnnxqRound& op, const Launch& launch);
 void attention(const OnnxqAttention& op, const Launch& launch);

@@ -1,33 +1,23 @@
 // The products: the choice of kernel, the workspace, and the sum over splits of K.
 #include <algorithm>
 #include <cstdlib>
-#include <optional>
 #include <string>
 
 #include "../entry/guard.h"
 #include "epilogue.cuh"
-#include "kernels.h"
 
 namespace onnxq::cuda {
 namespace {
 
 constexpr int kSumThreads = 128;
 
-// Adds the splits in a fixed order, so that results do not depend on which block ended first.
 __global__ void __launch_bounds__(kSumThreads) add_splits(const Product product) {
   ptx::let_next_kernel_start();
   ptx::wait_for_previous_kernel();
   const Tile tile = locate_tile(product, kSumThreads * kQuad, 1);
   const int64_t feature = tile.feature + threadIdx.x * kQuad;
-  write_outputs<1>(product, feature, {tile.token, 1, 1}, [&](int) {
-    const float* partial = product.partials + tile.token * product.partial_stride + feature;
-    Quad sums = {};
-#pragma unroll 4
-    for (int split = 0; split < product.splits; ++split) {
-      sums = sums + load_aligned<kQuad>(partial + split * product.op.m * product.partial_stride);
-    }
-    return sums;
-  });
+  write_outputs<1>(product, feature, {tile.token, 1, 1},
+                   [&](int) { return add_partials(product, tile.token, feature); });
 }
 
 void launch_add_splits(Product product, void* stream) {
@@ -46,21 +36,13 @@ bool has_aligned_quads(const OnnxqMatMul& op) {
   return is_aligned(op.residual, bytes);
 }
 
-bool suits_tensor_cores(const OnnxqMatMul& op, const Card& card) {
-  constexpr int64_t kLongestRow = 1 << 23;  // offsets within a tile are 32-bit
-  return card.architecture >= 80 && op.weight.k <= kLongestRow && op.weight.k % kStep == 0 &&
-         is_aligned(op.weight.codes, kChunkBytes);
-}
-
 bool has_prologue(const OnnxqQuantMatMul& op) {
   return op.norm != ONNXQ_NORM_NONE || op.gain || op.shift;
 }
 
 Method choose_method(const OnnxqQuantMatMul& whole, const Card& card) {
   const OnnxqMatMul& op = whole.product;
-  if (!suits_tensor_cores(op, card)) {
-    return op.m <= 16 && Weight(op.weight).aligned_runs ? general_gemv() : general_gemm();
-  }
+  if (!suits_tensor_cores(op, card)) return general_method(op);
   const int64_t work_per_multiprocessor = op.weight.n * op.weight.k / card.multiprocessors;
   // The folded GEMV cannot split K between blocks, and would have bfloat16 staged.
   const bool folds = suits_folded_gemv(op) && op.weight.n >= 8 * int64_t{card.multiprocessors} &&
@@ -134,13 +116,9 @@ Plan choose_plan(const OnnxqQuantMatMul& op) {
 
 // The type of the copy of A' that the method needs, if it needs one.
 std::optional<OnnxqType> staged_type(const OnnxqQuantMatMul& op, Reads reads) {
-  const bool plain = !has_prologue(op);
-  const OnnxqType type = op.product.type;
   if (reads == Reads::kAnyTypeWithPrologue) return {};
-  if (reads == Reads::kAnyType) return plain ? std::nullopt : std::optional(ONNXQ_FLOAT32);
-  const bool readable = reads == Reads::kHalves ? type != ONNXQ_FLOAT32 : type == ONNXQ_FLOAT16;
-  if (plain && readable && is_aligned(op.product.a, kChunkBytes)) return {};
-  return ONNXQ_FLOAT16;
+  if (!has_prologue(op) && reads_in_place(op.product, reads)) return {};
+  return copy_type(reads);
 }
 
 int64_t split_length(int64_t k, int64_t splits) {
@@ -149,22 +127,53 @@ int64_t split_length(int64_t k, int64_t splits) {
 
 int64_t partial_stride(const OnnxqMatMul& op) { return round_up(op.weight.n, kQuad); }
 
-// Offsets in the workspace, where the staged tokens come first.
-struct Workspace {
-  std::optional<OnnxqType> staged;
-  size_t token_scales, partials, end;
-
-  Workspace(const OnnxqQuantMatMul& whole, const Plan& plan)
-      : staged(staged_type(whole, plan.method.reads)) {
-    const OnnxqMatMul& op = whole.product;
-    const int splits = plan.method.adds_own_splits ? 1 : plan.tiling.splits;
-    token_scales = staged ? round_up(op.m * op.weight.k * type_bytes(*staged), kChunkBytes) : 0;
-    partials = token_scales + (staged == ONNXQ_FLOAT16 ? round_up(op.m, kQuad) * sizeof(float) : 0);
-    end = partials + (splits > 1 ? splits * op.m * partial_stride(op) * sizeof(float) : 0);
-  }
-};
+Workspace lay_out(const OnnxqQuantMatMul& op, const Plan& plan) {
+  const bool leaves_sums = plan.tiling.splits > 1 && !plan.method.adds_own_splits;
+  return {op.product, staged_type(op, plan.method.reads), leaves_sums ? plan.tiling.splits : 0};
+}
 
 }  // namespace
+
+bool suits_tensor_cores(const OnnxqMatMul& op, const Card& card) {
+  constexpr int64_t kLongestRow = 1 << 23;  // offsets within a tile are 32-bit
+  // Codes are copied in aligned chunks, of which none may overhang.
+  return card.architecture >= 80 && op.weight.k <= kLongestRow && op.weight.k % kStep == 0 &&
+         is_aligned(op.weight.codes, kChunkBytes) &&
+         op.weight.n * code_bytes_per_row(op.weight) % kChunkBytes == 0;
+}
+
+Method general_method(const OnnxqMatMul& op) {
+  return op.m <= 16 && Weight(op.weight).aligned_runs ? general_gemv() : general_gemm();
+}
+
+bool reads_in_place(const OnnxqMatMul& op, Reads reads) {
+  if (reads == Reads::kAnyType) return true;
+  const bool readable =
+      reads == Reads::kHalves ? op.type != ONNXQ_FLOAT32 : op.type == ONNXQ_FLOAT16;
+  return readable && is_aligned(op.a, kChunkBytes);
+}
+
+Workspace::Workspace(const OnnxqMatMul& op, std::optional<OnnxqType> staged, int sums)
+    : staged(staged) {
+  token_scales = staged ? round_up(op.m * op.weight.k * type_bytes(*staged), kChunkBytes) : 0;
+  partials = token_scales + (staged == ONNXQ_FLOAT16 ? round_up(op.m, kQuad) * sizeof(float) : 0);
+  end = partials + sums * op.m * partial_stride(op) * sizeof(float);
+}
+
+Product prepare_product(const OnnxqMatMul& op, const Tiling& tiling, const Workspace& layout,
+                        void* workspace) {
+  Product product = {Weight(op.weight), op};
+  product.feature_tiles = static_cast<uint32_t>(ceil_div(op.weight.n, tiling.features));
+  product.split_length = split_length(op.weight.k, tiling.splits);
+  if (layout.partials < layout.end) {
+    product.partials = static_cast<float*>(workspace) + layout.partials / sizeof(float);
+  }
+  product.partial_stride = partial_stride(op);
+  product.splits = tiling.splits;
+  product.aligned_tokens = has_aligned_rows(op, {});
+  product.aligned_quads = has_aligned_quads(op);
+  return product;
+}
 
 int count_splits(int64_t k, int64_t tiles, int64_t wanted, int64_t shortest) {
   constexpr int64_t kMostSplits = 16;
@@ -175,40 +184,27 @@ int count_splits(int64_t k, int64_t tiles, int64_t wanted, int64_t shortest) {
 
 Geometry tile_geometry(const Product& product, const Tiling& tiling, int threads,
                        int shared_bytes) {
-  return {count_tiles(product.op, tiling.features, tiling.tokens), threads, shared_bytes,
+  const Routing& routing = product.routing;
+  const int64_t token_tiles =
+      routing.chosen ? routing.token_tiles : ceil_div(product.op.m, tiling.tokens);
+  return {ceil_div(product.weight.n, tiling.features) * token_tiles, threads, shared_bytes,
           tiling.splits, Start::kEarly};
 }
 
 size_t workspace_bytes(const OnnxqQuantMatMul& op) {
-  return op.product.m == 0 ? 0 : Workspace(op, choose_plan(op)).end;
+  return op.product.m == 0 ? 0 : lay_out(op, choose_plan(op)).end;
 }
 
 void matmul(const OnnxqQuantMatMul& whole, const Launch& on) {
   const OnnxqMatMul& op = whole.product;
   if (op.m == 0) return;
   const Plan plan = choose_plan(whole);
-  const Workspace workspace(whole, plan);
-  const auto floats = [&](size_t begin, size_t end) {
-    return begin == end ? nullptr : static_cast<float*>(on.workspace) + begin / sizeof(float);
-  };
-
-  Product product = {Weight(op.weight), op, op.type, prologue_of(whole)};
+  const Workspace layout = lay_out(whole, plan);
+  Product product = prepare_product(op, plan.tiling, layout, on.workspace);
+  product.prologue = prologue_of(whole);
   product.constant_weight = whole.constant_weight;
-  product.feature_tiles = static_cast<uint32_t>(ceil_div(op.weight.n, plan.tiling.features));
-  product.split_length = split_length(op.weight.k, plan.tiling.splits);
-  product.partials = floats(workspace.partials, workspace.end);
-  product.partial_stride = partial_stride(op);
-  product.splits = plan.tiling.splits;
-  product.aligned_quads = has_aligned_quads(op);
-  if (workspace.staged) {
-    float* scales = floats(workspace.token_scales, workspace.partials);
-    stage_tokens(product, *workspace.staged, on.workspace, scales, on.stream);
-    product.op.a = on.workspace;
-    product.a_type = *workspace.staged;
-    product.prologue = {};
-    product.token_scales = scales;
-  }
-  product.aligned_tokens = has_aligned_rows(product.op, {});
+  if (whole.activation != ONNXQ_GATE_NONE) product.nonlinearity = whole.activation;
+  stage_tokens(product, layout, {whole.normed, nullptr}, on);
   plan.method.launch(product, plan.tiling, on.stream);
   if (product.partials) launch_add_splits(product, on.stream);
 }

@@ -86,11 +86,7 @@ __global__ void __launch_bounds__((kMostWarps + kHelperWarps) * kWarpSize, kResi
     }
     values = values * (defers_norm ? ptx::load<float>(deferred_factor) : 1.0f) +
              load_aligned<kQuad>(locate_sum(job, job.warps_across, row));
-    if (product.aligned_quads) {
-      store_aligned_quad(op, find_quad(op, first + row), 0, values);
-    } else {
-      store_ragged_quad(op, 0, first + row, values);
-    }
+    store_quad(product, 0, first + row, values);
   }
 #endif
 }
@@ -173,8 +169,8 @@ void launch_rows(const Product& product, const Tiling& tiling, void* stream) {
                              (tiling.warps + kHelperWarps) * kWarpSize,
                              static_cast<int>(job.barriers) + tiling.stages * kStageBarrierBytes, 1,
                              Start::kEarlyMakingRoom};
-  with_one_of<4, 8>(product.weight.bits, [&](auto width) {
-    launch("the GEMV for one token", multiply_token<decltype(width)::value>, geometry, stream, job);
+  with_any_code_width(product.weight.bits, [&](auto width) {
+    launch("the GEMV for one token", multiply_token<decltype(width)::kBits>, geometry, stream, job);
   });
 }
 

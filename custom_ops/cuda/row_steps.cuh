@@ -11,8 +11,9 @@ namespace onnxq::cuda {
 
 constexpr int kPlanes = 2;  // the activations' low bytes and their high ones
 
-// The rows that a warp takes from each stage: 64 bytes for a lane.
-ONNXQ_SHARED constexpr int rows_per_warp(int bits) { return 16 / bits; }
+// The rows that a warp takes from each stage: about 64 bytes for a lane. At any width they are
+// whole chunks.
+ONNXQ_SHARED constexpr int rows_per_warp(int bits) { return bits == 8 ? 2 : 4; }
 
 struct RowProduct {
   Product product;
@@ -31,11 +32,6 @@ struct alignas(8) StepSummary {
 };
 
 #ifdef ONNXQ_CLUSTERS
-
-// Rows of scales and zeros have no useful alignment, so a copy takes the chunks that hold them.
-__device__ __forceinline__ uint32_t offset_in_chunk(uint32_t row, uint32_t stride) {
-  return row * stride % kChunkBytes;
-}
 
 __device__ __forceinline__ void copy_rows(const RowProduct& job, Ring ring, uint32_t first,
                                           uint32_t count) {
@@ -118,13 +114,48 @@ __device__ __forceinline__ void store_as_bytes(const RowProduct& job, uint32_t c
 
 using Chunk = Vector<uint32_t, 4>;
 
+// The codes in the low 4 * kBits bits, one to a byte.
+template <int kBits>
+__device__ __forceinline__ uint32_t spread_codes(uint32_t codes) {
+  constexpr uint32_t kEven = ((1 << kBits) - 1) * 0x00010001;
+  const uint32_t pairs = ptx::permute(codes, codes << (16 - 2 * kBits), 0x7610);
+  return ptx::and_or(pairs << (8 - kBits), kEven << 8, pairs & kEven);
+}
+
+// A step's codes as they lie at 4 bits, and otherwise one to a byte.
+template <int kBits>
+using StepCodes = Chunk[kBits == 4 ? 1 : 2];
+
+template <int kBits>
+__device__ __forceinline__ void load_step(const uint8_t* step, StepCodes<kBits>& codes) {
+  if constexpr (fills_words(kBits)) {
+#pragma unroll
+    for (int i = 0; i < kBits / 4; ++i) codes[i] = ptx::load<Chunk>(step + i * kChunkBytes);
+  } else {
+    // The lanes' steps are an odd number of these apart, and so miss each other's banks.
+    constexpr int kAtOnce = kBits % 2 ? 1 : 2;
+    uint32_t words[kBits + 1] = {};
+#pragma unroll
+    for (int first = 0; first < kBits; first += kAtOnce) {
+      const auto part = ptx::load<Vector<uint32_t, kAtOnce>>(step + 4 * first);
+#pragma unroll
+      for (int i = 0; i < kAtOnce; ++i) words[first + i] = part.at[i];
+    }
+#pragma unroll
+    for (int i = 0; i < kStep / 4; ++i) {
+      const int word = 4 * i * kBits / 32, bit = 4 * i * kBits % 32;
+      const uint64_t four = as_one_number({words[word], words[word + 1]}) >> bit;
+      codes[i / 4].at[i % 4] = spread_codes<kBits>(static_cast<uint32_t>(four));
+    }
+  }
+}
+
 // The sum of code times activation over a step.
 template <int kBits>
 __device__ __forceinline__ int32_t multiply_step(const uint8_t* step,
                                                  const Chunk (&planes)[kPlanes][2]) {
-  Chunk codes[kBits / 4];
-#pragma unroll
-  for (int i = 0; i < kBits / 4; ++i) codes[i] = ptx::load<Chunk>(step + i * kChunkBytes);
+  StepCodes<kBits> codes;
+  load_step<kBits>(step, codes);
   int32_t first = 0, second = 0;  // two chains, which need not wait for each other
 #pragma unroll
   for (int plane = kPlanes - 1; plane >= 0; --plane) {
@@ -202,10 +233,12 @@ __device__ __forceinline__ void multiply_rows(const RowProduct& job, Ring ring, 
       float sums[kRows];
 #pragma unroll
       for (int i = 0; i < kRows; ++i) {
-        const uint32_t byte =
-            weight.zeros ? ptx::load<uint8_t>(zeros + i * zero_stride) : default_zeros(kBits);
+        const uint8_t* own = zeros + i * zero_stride;
+        const uint32_t byte = weight.zeros ? ptx::load<uint8_t>(own) : default_zeros(kBits);
+        const uint32_t next = 8 % kBits && weight.zeros ? ptx::load<uint8_t>(own + 1) : 0;
+        const uint32_t zero = zero_of_block<kBits>(weight, block, byte, next);
         const int32_t sum = multiply_step<kBits>(stage + own_codes + i * code_stride, planes) -
-                            static_cast<int32_t>(zero_of_block(byte, block, kBits) * summary.total);
+                            static_cast<int32_t>(zero * summary.total);
         sums[i] = sum * summary.scale * widen(ptx::load<Float16>(scales + i * scale_stride));
       }
       const float total = sum_each_across_warp(sums);

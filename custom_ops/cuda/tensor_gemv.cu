@@ -26,10 +26,11 @@ __global__ void __launch_bounds__(kMostWarps<F::kSpan>* kWarpSize, F::kBits == 8
   constexpr int kLookahead = kSteps < 8 / kGroups ? kSteps : 8 / kGroups;  // 32 registers at most
   const int warp = threadIdx.x / kWarpSize, warps = blockDim.x / kWarpSize;
   const Tile tile = locate_tile(product, kWarpFeatures, kGroups * kMmaTokens);
+  if (tile.tokens == 0) return;
   const int k_begin = static_cast<int>(tile.k_begin) + warp * F::kSliceLength;
   const int k_end = static_cast<int>(tile.k_end), stride = warps * F::kSliceLength;
   constexpr uint32_t kWarpBytes = WeightStream<F>::kBytes;
-  WeightStream<F> stream(product.weight, tile.feature, k_end, warp * kWarpBytes);
+  WeightStream<F> stream(product.weight, tile, tile.feature, warp * kWarpBytes);
 
   ptx::let_next_kernel_start();
   wait_unless_weight_is_constant(product);
@@ -44,11 +45,11 @@ __global__ void __launch_bounds__(kMostWarps<F::kSpan>* kWarpSize, F::kBits == 8
   }
   ptx::wait_for_previous_kernel();
 
-  // Tokens past M repeat the last. A step past K keeps an earlier run, which meets a zero scale.
+  // A step past K keeps an earlier run, which meets a zero scale.
   const uint8_t* activations[kGroups];
 #pragma unroll
   for (int group = 0; group < kGroups; ++group) {
-    const int64_t token = lesser(tile.token + group * kMmaTokens + lane() / 4, product.op.m - 1);
+    const int64_t token = tile.row_for(group * kMmaTokens + lane() / 4);
     activations[group] = ptx::opaque(static_cast<const uint8_t*>(product.op.a) +
                                      (token * product.weight.k + lane() % 4 * kRun) * sizeof(T));
   }
@@ -89,7 +90,7 @@ __global__ void __launch_bounds__(kMostWarps<F::kSpan>* kWarpSize, F::kBits == 8
   const int step = blockDim.x / kWarpQuads;
   const TokenSeries tokens = {tile.token + first, step,
                               (kGroups * kMmaTokens - first + step - 1) / step};
-  write_sums<1>(product, tile.feature + quad * kQuad, tokens, [&](int i) {
+  write_sums<1>(product, tile, tile.feature + quad * kQuad, tokens, [&](int i) {
     Quad total = {};
 #pragma unroll 4
     for (int owner = 0; owner < warps; ++owner) {

@@ -39,6 +39,15 @@ class StepWeights {
       unpack(1, {words.y, 0}, offsets);
       unpack(2, {words.z, 0}, offsets);
       unpack(3, {words.w, 0}, offsets);
+    } else if constexpr (F::kBits == kAnyWidth) {
+#pragma unroll
+      for (int feature = 0; feature < 4; ++feature) {
+        const uint2 words = stream.load_run(buffer, feature, step);
+#pragma unroll
+        for (int i = 0; i < kRun / 2; ++i) {
+          keep(feature, i, Unpacker<F>::centre(words, i, stream.bits(), offsets.at[feature]));
+        }
+      }
     } else {
       const uint8_t* run =
           stream.locate_chunk(buffer, lane() / 4, 0, 2 * step, lane() % 4 / 2) + lane() % 2 * kRun;
@@ -81,10 +90,15 @@ class StepWeights {
 #pragma unroll
     for (int i = 0; i < kRun / 2; ++i) {
       const int byte = i * F::kBits / 4;
-      Pair pair = Unpacker<F>::centre(byte < 4 ? codes.x : codes.y, byte % 4, offsets.at[feature]);
-      if constexpr (F::kFolded) pair = ptx::multiply_float16(pair, scales_[0].at[feature]);
-      fragments_[feature / 2][i / 2].pairs[2 * (i % 2) + feature % 2] = pair;
+      const uint32_t word = byte < 4 ? codes.x : codes.y;
+      keep(feature, i, Unpacker<F>::centre(word, byte % 4, offsets.at[feature]));
     }
+  }
+
+  // Pair `i` of that feature's run, less its zero.
+  __device__ __forceinline__ void keep(int feature, int i, Pair pair) {
+    if constexpr (F::kFolded) pair = ptx::multiply_float16(pair, scales_[0].at[feature]);
+    fragments_[feature / 2][i / 2].pairs[2 * (i % 2) + feature % 2] = pair;
   }
 
   __device__ __forceinline__ void add_step(int half, uint4 run, FragmentC& sums) const {

@@ -10,11 +10,23 @@ namespace onnxq::cuda {
 constexpr int kRun = 8;
 constexpr int kStep = 32;  // of K: a run for each of the four lanes that share a row of an mma
 
+// Codes of 4 and 8 bits have kernels of their own. The other widths share kernels that take the
+// width at run time, since one for each would triple the time that nvcc takes.
+constexpr int kAnyWidth = 0;
+
+ONNXQ_SHARED constexpr bool fills_words(int bits) { return bits == 4 || bits == 8; }
+constexpr int compiled_width(int bits) { return fills_words(bits) ? bits : kAnyWidth; }
+
+template <class Use>
+void with_compiled_width(int bits, Use use) {
+  with_one_of<4, 8, kAnyWidth>(compiled_width(bits), use);
+}
+
 // The strides are worked out on the host, where dividing is cheap.
 struct Weight : OnnxqWeight {
   int64_t code_stride, scale_stride, zero_stride;  // from row to row, in bytes
   int block_shift;                                 // log2(block_size)
-  bool aligned_runs;
+  bool aligned_runs;                               // so each is in whole words of its row
 
   explicit Weight(const OnnxqWeight& weight)
       : OnnxqWeight(weight),
@@ -22,7 +34,7 @@ struct Weight : OnnxqWeight {
         scale_stride(blocks_per_row(weight) * type_bytes(weight.scale_type)),
         zero_stride(zero_bytes_per_row(weight)),
         block_shift(0),
-        aligned_runs(is_aligned(weight.codes, weight.bits * kRun / 8)) {
+        aligned_runs(is_aligned(weight.codes, round_up(weight.bits, 4)) && code_stride % 4 == 0) {
     while (block_size >> (block_shift + 1)) ++block_shift;
   }
 
@@ -35,12 +47,25 @@ struct Weight : OnnxqWeight {
   }
 };
 
-// The byte that stands in for absent zeros.
+template <int kBits>
+__device__ __forceinline__ int width_of(const Weight& weight) {
+  return kBits == kAnyWidth ? weight.bits : kBits;
+}
+
+// The byte that stands in for absent zeros, at a width that fills words.
 __device__ __forceinline__ uint32_t default_zeros(int bits) {
   return (middle_code(bits) | middle_code(bits) << bits) & 0xFF;
 }
 
-__device__ __forceinline__ uint32_t zero_of_block(uint32_t byte, int block, int bits) {
+// From the byte in which that zero starts. At the other widths it may end in the `next`.
+template <int kBits>
+__device__ __forceinline__ uint32_t zero_of_block(const Weight& weight, int block, uint32_t byte,
+                                                  uint32_t next) {
+  const int bits = width_of<kBits>(weight);
+  if constexpr (!fills_words(kBits)) {
+    if (!weight.zeros) return middle_code(bits);
+    byte |= next << 8;
+  }
   return byte >> (block * bits & 7) & ((1 << bits) - 1);
 }
 
@@ -49,35 +74,63 @@ __device__ __forceinline__ float scale_from_bits(uint32_t bits, OnnxqType type) 
                                : float_from_bits(bits);
 }
 
+// Where rows have no useful alignment, a copy takes the chunks that hold them.
+__device__ __forceinline__ uint32_t offset_in_chunk(uint32_t row, uint32_t stride) {
+  return row * stride % kChunkBytes;
+}
+
 // Just as loaded, so that a thread can have several runs in flight before it waits for any.
 struct PackedRun {
   uint2 codes;
-  uint32_t scale, zeros;
+  uint32_t scale, zeros, next_zeros;
 };
 
-// `bits` and `aligned` repeat the weight's fields, so that a caller can pass constants.
-__device__ __forceinline__ PackedRun fetch_run(const Weight& weight, int64_t row, int64_t column,
-                                               int bits, bool aligned) {
-  PackedRun run = {{0, 0}, 0, default_zeros(bits)};
-  const uint8_t* codes = weight.codes + row * weight.code_stride + (column >> 3) * bits;
-  if (!aligned) {
-#pragma unroll
-    for (int i = 0; i < 4; ++i) {
-      run.codes.x |= uint32_t{ptx::load<uint8_t>(codes + i)} << 8 * i;
-      if (bits == 8) run.codes.y |= uint32_t{ptx::load<uint8_t>(codes + 4 + i)} << 8 * i;
-    }
-  } else if (bits == 4) {
-    run.codes.x = ptx::load<uint32_t>(codes);
+// Where a run starts in the word that holds its first code. It always ends in that or the next.
+__device__ __forceinline__ uint32_t byte_in_word(uint32_t run, int bits) { return run * bits % 4; }
+
+__device__ __forceinline__ uint64_t as_one_number(uint2 words) {
+  return uint64_t{words.y} << 32 | words.x;
+}
+
+// A caller that names the width must have aligned_runs.
+template <int kBits>
+__device__ __forceinline__ uint2 fetch_codes(const Weight& weight, int64_t row, int64_t run) {
+  const int bits = width_of<kBits>(weight);
+  const uint8_t* codes = weight.codes + row * weight.code_stride + run * bits;
+  if constexpr (kBits == 4) {
+    return {ptx::load<uint32_t>(codes), 0};
+  } else if constexpr (kBits == 8) {
+    return ptx::load<uint2>(codes);
   } else {
-    run.codes = ptx::load<uint2>(codes);
+    const int skipped = byte_in_word(run, bits);
+    if (weight.aligned_runs) {
+      const uint8_t* first = codes - skipped;
+      return {ptx::load<uint32_t>(first), skipped + bits > 4 ? ptx::load<uint32_t>(first + 4) : 0};
+    }
+    uint64_t bytes = 0;
+#pragma unroll 1
+    for (int i = 0; i < bits; ++i) {
+      bytes |= uint64_t{ptx::load<uint8_t>(codes + i)} << 8 * (skipped + i);
+    }
+    return {static_cast<uint32_t>(bytes), static_cast<uint32_t>(bytes >> 32)};
   }
+}
+
+template <int kBits = kAnyWidth>
+__device__ __forceinline__ PackedRun fetch_run(const Weight& weight, int64_t row, int64_t column) {
+  PackedRun run = {fetch_codes<kBits>(weight, row, column >> 3), 0, 0, 0};
+  if constexpr (fills_words(kBits)) run.zeros = default_zeros(kBits);
   const int64_t block = column >> weight.block_shift;
   const uint8_t* scales = static_cast<const uint8_t*>(weight.scales) + row * weight.scale_stride;
   run.scale = weight.scale_type == ONNXQ_FLOAT16 ? ptx::load<uint16_t>(scales + 2 * block)
                                                  : ptx::load<uint32_t>(scales + 4 * block);
   if (weight.zeros) {
-    const int64_t byte = block * bits >> 3;
-    run.zeros = ptx::load<uint8_t>(weight.zeros + row * weight.zero_stride + byte);
+    const int bits = width_of<kBits>(weight);
+    const uint8_t* zeros = weight.zeros + row * weight.zero_stride;
+    run.zeros = ptx::load<uint8_t>(zeros + (block * bits >> 3));
+    if constexpr (!fills_words(kBits)) {
+      run.next_zeros = ptx::load<uint8_t>(zeros + ((block * bits + bits - 1) >> 3));
+    }
   }
   return run;
 }
@@ -89,25 +142,39 @@ __device__ __forceinline__ float biased_byte(uint32_t word, int byte) {
   return float_from_bits(ptx::permute(word, kFloatWithUnitStep, 0x7440 + byte));
 }
 
+// 2^23 + code `i` of the run.
+template <int kBits>
+__device__ __forceinline__ float biased_code(const Weight& weight, uint2 codes, int64_t column,
+                                             int i) {
+  if constexpr (kBits == 4) {
+    return biased_byte(codes.x >> i % 2 * 4 & 0x0F0F0F0F, i / 2);
+  } else if constexpr (kBits == 8) {
+    return biased_byte(i < 4 ? codes.x : codes.y, i % 4);
+  } else {
+    const int bits = weight.bits, first_bit = 8 * byte_in_word(column >> 3, bits) + i * bits;
+    const uint32_t code = static_cast<uint32_t>(as_one_number(codes) >> first_bit);
+    return float_from_bits(ptx::and_or(code, (1 << bits) - 1, kFloatWithUnitStep));
+  }
+}
+
 // code - zero for each element of the run.
+template <int kBits>
 __device__ __forceinline__ Floats<kRun> centre_run(const Weight& weight, const PackedRun& run,
-                                                   int64_t column, int bits) {
+                                                   int64_t column) {
   const int block = static_cast<int>(column >> weight.block_shift);
-  const float zero = float_from_bits(kFloatWithUnitStep | zero_of_block(run.zeros, block, bits));
-  const uint32_t even = run.codes.x & 0x0F0F0F0F, odd = run.codes.x >> 4 & 0x0F0F0F0F;
+  const uint32_t zero = zero_of_block<kBits>(weight, block, run.zeros, run.next_zeros);
   Floats<kRun> values;
 #pragma unroll
   for (int i = 0; i < kRun; ++i) {
-    const float code = bits == 4 ? biased_byte(i % 2 ? odd : even, i / 2)
-                                 : biased_byte(i < 4 ? run.codes.x : run.codes.y, i % 4);
-    values.at[i] = code - zero;
+    values.at[i] = biased_code<kBits>(weight, run.codes, column, i) -
+                   float_from_bits(kFloatWithUnitStep | zero);
   }
   return values;
 }
 
 __device__ __forceinline__ Floats<kRun> dequantize_run(const Weight& weight, const PackedRun& run,
                                                        int64_t column) {
-  Floats<kRun> values = centre_run(weight, run, column, weight.bits);
+  Floats<kRun> values = centre_run<kAnyWidth>(weight, run, column);
   const float scale = scale_from_bits(run.scale, weight.scale_type);
 #pragma unroll
   for (int i = 0; i < kRun; ++i) values.at[i] *= scale;

@@ -14,7 +14,7 @@ from onnxq.errors import CheckFailed
 from onnxq.running.binding import Library
 from onnxq.running.driver import Gpu
 from tests.cuda.plans import check_every_plan
-from tests.cuda.shapes import planned_cases, split_cases
+from tests.cuda.shapes import planned_cases, routed_cases, split_cases
 
 
 def main():
@@ -30,7 +30,7 @@ def main():
     library = Library(options.library)
     memory = Host("cuda") if library.cuda_architectures() == ["emulated"] else Gpu()
     judge = checking.torch_outputs if options.torch else oracle.outputs
-    cases = [(check_case, case) for case in (*all_cases(), *split_cases())]
+    cases = [(check_case, case) for case in (*all_cases(), *split_cases(), *routed_cases())]
     check_planned = check_case if options.first_plan else check_every_plan
     cases += [(check_planned, case) for case in planned_cases()]
     cases = [(check, case) for check, case in cases if options.only in case.name]

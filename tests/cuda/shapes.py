@@ -1,11 +1,15 @@
 """Cases on top of the shared list, for the paths that depend on the card and on a plan."""
 
 import itertools
+from random import Random
 
 from onnxq.diagnosis.attention.cases import attention
 from onnxq.diagnosis.case import Case
+from onnxq.diagnosis.experts import expert_case
+from onnxq.quant.packing import COMMON_BITS, KERNEL_BITS
 
 _EPILOGUES = ("", "residual", "silu", "split", "gelu")
+OTHER_BITS = [bits for bits in KERNEL_BITS if bits not in COMMON_BITS]
 
 
 def product(m, k, n, *traits, dtype="float16", bits=4, block_size=32, epilogue="", norm=""):
@@ -14,12 +18,21 @@ def product(m, k, n, *traits, dtype="float16", bits=4, block_size=32, epilogue="
         traits += ("residual",)
     elif epilogue == "split":
         attributes["split"] = [n - 24, 8, 16]
+    elif epilogue == "relu":
+        attributes["activation"] = epilogue
     elif epilogue:
         attributes["gate"] = epilogue
-    if not norm and "constant" not in traits:
+    if not norm and "constant" not in traits and bits in COMMON_BITS and epilogue != "relu":
         return Case(f"Int{bits}MatMul", dtype, (m,), attributes, traits)
     attributes |= {"bits": bits} | ({"norm": norm} if norm else {})
     return Case("QuantMatMul", dtype, (m,), attributes, traits)
+
+
+def experts(shape, count, k, n, *traits, **options):
+    """`shape` is tokens and choices. The optional inputs that are not named are drawn."""
+    options = {"dtype": "float16", "bits": 4, "block_size": 32, "epilogue": ""} | options
+    draw = Random(f"{shape} {count} {k} {n} {options}")
+    return expert_case(draw, shape, count, k, n, *traits, compute="float", **options)
 
 
 def decode(context, heads, *traits, **options):
@@ -72,6 +85,38 @@ def planned_cases():
     ]:  # rows of whole slices, for the folded GEMV
         options = {"block_size": block_size, "norm": "rms" * ("gain" in traits)}
         yield product(m, 5120, n, *traits, epilogue=next(epilogues) * (n % 2 == 0), **options)
+    for m in (1, 20):  # an activation, in every kernel
+        yield product(m, 512, 48, "bias", epilogue="relu")
+    yield product(40, 256, 37, "bias", epilogue="relu")
+    yield from _planned_widths(elements[:3], epilogues)
+
+
+def _planned_widths(elements, epilogues):
+    """Rows of an odd number of steps start at every word of a chunk."""
+    for bits in OTHER_BITS:  # the row GEMV is compiled for each
+        yield product(
+            1, 2080, 112, "zeros", "gain", bits=bits, norm="rms", epilogue=next(epilogues)
+        )
+    widths = itertools.cycle((*OTHER_BITS, 3))
+    for (dtype, scales), block_size in itertools.product(elements, (16, 32)):
+        for m, n, k in [(5, 36, 1312), (11, 36, 800), (70, 44, 416)]:
+            options = {"dtype": dtype, "bits": next(widths), "block_size": block_size}
+            yield product(m, k, n, *scales, "zeros", epilogue=next(epilogues), **options)
+
+
+def routed_cases():
+    """ExpertMatMul on each kernel, with choices that are sorted and that are not."""
+    for bits, dtype, block_size in [(4, "float16", 32), (3, "bfloat16", 16), (8, "float32", 128)]:
+        options = {"bits": bits, "dtype": dtype, "block_size": block_size}
+        yield experts((2, 3), 16, 288, 44, "bad_index", epilogue="silu", **options)
+        yield experts((1, 11), 32, 96, 132, "per_choice", epilogue="weights", **options)
+        yield experts((21, 2), 5, 288, 36, "crowded", "bad_index", epilogue="weights", **options)
+        yield experts((70, 2), 3, 160, 36, "crowded", epilogue="gelu", **options)
+    yield experts((1, 2), 4, 8480, 8, epilogue="weights")  # K is split
+    yield experts((50, 2), 2, 1312, 8, epilogue="silu")
+    yield experts((2, 1), 4, 72, 1030, "misaligned")
+    for epilogue, traits in [("weights", ()), ("silu", ("per_choice",))]:  # in two batches
+        yield experts((343, 3), 2, 32, 8, *traits, epilogue=epilogue)
 
 
 def split_cases():

@@ -60,6 +60,7 @@ Value __shfl_xor_sync(uint32_t mask, Value value, int lane_mask) {
 
 uint32_t __ballot_sync(uint32_t mask, bool vote);
 
+inline int __popc(uint32_t bits) { return __builtin_popcount(bits); }
 inline float rsqrtf(float value) { return 1 / std::sqrt(value); }
 
 enum cudaError_t { cudaSuccess, cudaErrorLaunchFailure };
