@@ -12,14 +12,22 @@ import numpy as np
 
 from onnxq.errors import some
 from onnxq.graph import Model, Tensor
+from onnxq.graph.constants import stored_proto
 from onnxq.graph.experts import RoutedProduct
-from onnxq.graph.ir import only_reader
+from onnxq.graph.ir import only_reader, producer
 from onnxq.rewriter.plan.data import WeightJob
 from onnxq.rewriter.plan.expert_activations import Activation, find_activation
 from onnxq.rewriter.settings import Settings
 from onnxq.rewriter.targets.blocks import kernel_block
 
 _GATES = ("silu", "gelu", "gelu_tanh")  # of ExpertMatMul
+_NEVER_NEGATIVE = ("Softmax", "Sigmoid", "Softplus", "Exp", "Relu", "Sqrt", "Abs", "ReduceL1")
+_KEEP_SIGNS = ("Add", "Mul", "Div", "Concat", "Clip", "Max", "Min")
+# Only the first input's sign matters to these.
+_MOVES = (
+    *("TopK", "Gather", "GatherElements", "GatherND", "Slice", "Split", "ReduceSum", "Cast"),
+    *("CastLike", "Reshape", "Squeeze", "Unsqueeze", "Expand", "Identity"),
+)
 
 
 @dataclass(eq=False)
@@ -70,7 +78,7 @@ def plan_experts(
     if settings.target == "ort":
         fused = []
         for layer in layers:
-            if reason := _why_not_qmoe(layer, rounded):
+            if reason := _why_not_qmoe(model, layer, rounded):
                 reasons |= dict.fromkeys(layer.stacks, reason)
             else:
                 fused.append(layer)
@@ -124,7 +132,7 @@ def _is_gate(layer: FusedExperts) -> bool:
     return layer.activation.rows is not None and layer.activation.name in _GATES
 
 
-def _why_not_qmoe(layer: FusedExperts, rounded: Container[Tensor]) -> str | None:
+def _why_not_qmoe(model: Model, layer: FusedExperts, rounded: Container[Tensor]) -> str | None:
     (up, down), activation = layer.stacks, layer.activation
     assert activation
     first, second = up.routed.stack, down.routed.stack
@@ -133,6 +141,8 @@ def _why_not_qmoe(layer: FusedExperts, rounded: Container[Tensor]) -> str | None
         return "they are not a plain layer with a weighted sum, as QMoE is"
     if not isinstance((up.routed.chosen.shape or (None,))[-1], int):
         return "QMoE needs to know how many experts a token chooses"
+    if not down.routed.weights or _may_be_negative(model, down.routed.weights):
+        return "QMoE drops an expert whose share is negative, as these may be"
     known = ("relu", "silu", "gelu_tanh") if activation.rows is None else ("silu", "clamped")
     if activation.name not in known:
         return f"QMoE has no such {activation.name} activation"
@@ -145,6 +155,21 @@ def _why_not_qmoe(layer: FusedExperts, rounded: Container[Tensor]) -> str | None
     if first.k % block or second.k % block:
         return f"QMoE needs a block size that divides {first.k} and {second.k}"
     return None
+
+
+def _may_be_negative(model: Model, shares: Tensor) -> bool:
+    pending = [shares]
+    for tensor in pending:
+        node = producer(tensor)
+        if stored_proto(tensor) is not None:
+            if not model.constants.is_fixed(tensor) or (model.constants.value(tensor) < 0).any():
+                return True
+        elif node and node.is_op(*_MOVES, *_KEEP_SIGNS):
+            sources = node.inputs[:1] if node.op in _MOVES else node.inputs
+            pending += [source for source in sources if source.name and source not in pending]
+        elif not node or not node.is_op(*_NEVER_NEGATIVE):
+            return True
+    return False
 
 
 def _stored_block(job: WeightJob) -> int:

@@ -54,11 +54,11 @@ def relu(b, x):
     return b.op("Relu", x)
 
 
-def routed_layer(between=swiglu, *, bias=True, weights=ternary, extra_outputs=()):
+def routed_layer(between=swiglu, *, bias=True, weights=ternary, score="Sigmoid", extra_outputs=()):
     """As `onnxq export` writes it, with a routing rule that QMoE does not have."""
     b = Speller()
     logits = b.linear("x", "router", HIDDEN, 4 * EXPERTS)
-    scores = b.op("Tanh", b.op("Slice", logits, [0], [EXPERTS], [-1]))
+    scores = b.op(score, b.op("Slice", logits, [0], [EXPERTS], [-1]))
     shares, chosen = b.outputs("TopK", 2, scores, [CHOICES])
 
     def project(name, a, n, k, per_choice):

@@ -95,10 +95,11 @@ def test_a_gate_that_is_seen_from_outside_stays_a_node():
     [
         ({"exclude": "weight:up.3"}, "expert_gate_up@0 stay separate.*only some"),
         ({"target": "ort", "block_size": 64}, "block size that divides 64 and 32"),
+        ({"target": "ort"}, "share is negative"),
     ],
 )
 def test_experts_that_cannot_share_a_node_are_reported(options, reason):
-    layer = routed_layer()
+    layer = routed_layer(score="Tanh" if "negative" in reason else "Sigmoid")
     with pytest.warns(OnnxqWarning, match=reason):
         rewritten = onnxq.rewrite(layer, compute="float", **options, **LOSSLESS).model
     assert_runs_alike(layer, rewritten, FEEDS, 1e-5)
