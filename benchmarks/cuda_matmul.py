@@ -1,11 +1,12 @@
-"""Time Int4MatMul on a GPU against cuBLAS float16, torch's INT4 kernel and MatMulNBits.
+"""Time QuantMatMul on a GPU against cuBLAS float16, torch's INT4 kernel and MatMulNBits.
 
-    python benchmarks/cuda_matmul.py [LIBRARY] [--shapes KxN ...] [--rows M ...] [--blocks B ...]
+    python benchmarks/cuda_matmul.py [LIBRARY] [--shapes KxN ...] [--rows M ...] [--bits B ...]
 
 Each contender is first checked against a float32 product. It then runs as a CUDA graph over enough
 copies of its weight to push them out of L2, in turns with the others; figures are medians. Ours has
-zero points, float16 scales and a constant weight. torch's kernel takes only bfloat16. Bandwidth is
-the bytes of our weight a second, as a share of what a large sum reads.
+zero points below 8 bits, float16 scales and a constant weight. torch's kernel takes only bfloat16,
+and like MatMulNBits is timed only at 4 bits. Bandwidth is the bytes of our weight a second, as a
+share of what a large sum reads.
 """
 
 import itertools
@@ -21,6 +22,7 @@ import torch
 from cuda_timing import TYPES, Card, Timer, Weight, print_row, wall_timer
 
 from onnxq.diagnosis.cuda_plans import forced_plan, list_plans
+from onnxq.quant.packing import KERNEL_BITS
 
 RIVALS = ("cuBLAS", "torch INT4", "MatMulNBits")
 
@@ -37,7 +39,10 @@ class Problem:
 
     @cached_property
     def copies(self) -> list[Weight]:
-        return [Weight(*tensors, bits=4) for tensors in make_copies(self.weight.tensors)]
+        return [
+            Weight(codes, scales, zeros[0] if zeros else None, self.weight.bits)
+            for codes, scales, *zeros in make_copies(self.weight.tensors)
+        ]
 
     def require_close(self, name: str, y: torch.Tensor) -> None:
         epsilon = max(torch.finfo(dtype).eps for dtype in (y.dtype, torch.half))
@@ -168,7 +173,7 @@ def measure(
     timers = {plan: ours(card, problem, index) for index, plan in enumerate(plans)}
     for name, rival in zip(RIVALS, (cublas, torch_int4, matmul_nbits), strict=True):
         try:
-            if name in rivals:
+            if name in rivals and (rival is cublas or problem.weight.bits == 4):
                 timers[name] = rival(card, problem)
         except Exception as error:  # whatever another library raises, ours is still timed
             absent[name] = str(error).strip().split("\n")[0]
@@ -181,6 +186,7 @@ def main() -> None:
     parser.add_argument("--shapes", nargs="+", default=["4096x12288", "12288x4096", "4096x4096"])
     parser.add_argument("--rows", nargs="+", type=int, default=[1, 8, 16, 32, 64, 128, 256, 2048])
     parser.add_argument("--blocks", nargs="+", type=int, default=[32])
+    parser.add_argument("--bits", nargs="+", type=int, choices=KERNEL_BITS, default=[4])
     parser.add_argument("--rivals", nargs="+", choices=RIVALS, default=RIVALS)
     options = parser.parse_args()
     card = Card(options.library)
@@ -188,22 +194,23 @@ def main() -> None:
 
     bandwidth = card.read_bandwidth()
     print(f"{card.name} reads {bandwidth / 1e9:.0f} GB/s. Ratios above 1 are in our favour.\n")
-    columns = ["K×N", "Block", "M", "µs", "Bandwidth", "TFLOP/s", *options.rivals, "Plan"]
+    columns = ["K×N", "Bits", "Block", "M", "µs", "Bandwidth", "TFLOP/s", *options.rivals, "Plan"]
     print_row(*columns, *["Best plan"] * options.sweep, header=True)
     rows, absent = [], {}
-    for shape, block, m in itertools.product(options.shapes, options.blocks, options.rows):
+    sizes = itertools.product(options.shapes, options.bits, options.blocks, options.rows)
+    for shape, bits, block, m in sizes:
         k, n = map(int, shape.split("x"))
         if k % block:
             parser.error(f"K={k} is not a multiple of the block size {block}")
         a = torch.randn(m, k, device=card.device).to(getattr(torch, options.dtype))
-        problem = Problem(a, Weight.random(n, k, card.device, block), block)
+        problem = Problem(a, Weight.random(n, k, card.device, block, bits), block)
         times = measure(card, problem, options.rivals, options.sweep, absent)
-        rows.append({"k": k, "n": n, "block_size": block, "m": m, **times})
+        rows.append({"k": k, "n": n, "bits": bits, "block_size": block, "m": m, **times})
 
         plans, rivals = times["plans"], times["rivals"]
         (chosen, own), best = next(iter(plans.items())), min(plans, key=plans.get)
         share = problem.weight.nbytes / own * 1e6 / bandwidth
-        cells = [f"{k}×{n}", block, m, f"{own:.1f}", f"{share:.0%}"]
+        cells = [f"{k}×{n}", bits, block, m, f"{own:.1f}", f"{share:.0%}"]
         cells += [f"{2 * m * k * n / own / 1e6:.1f}"]
         cells += [
             f"{rivals[name] / own:.2f}×" if name in rivals else "–" for name in options.rivals

@@ -17,6 +17,7 @@ import torch
 import onnxq
 from onnxq.diagnosis.elements import ONNX_TYPES
 from onnxq.errors import CheckFailed
+from onnxq.quant import Packing
 from onnxq.running import binding
 
 ROUNDS = 15
@@ -116,7 +117,7 @@ class Weight:
 
         blocks = k // block
         scales = (torch.rand(n, blocks, device=device) + 0.5) / (2 ** (bits - 1) * k**0.5)
-        zeros = random_bytes(n, (blocks + 1) // 2) if bits == 4 else None
+        zeros = random_bytes(n, Packing(bits).byte_count(blocks)) if bits < 8 else None
         return cls(random_bytes(n, blocks, block * bits // 8), scales.half(), zeros, bits)
 
     @property
@@ -131,8 +132,18 @@ class Weight:
         """The codes [N, blocks, block size] and the zeros [N, blocks], one to a byte."""
         if self.zeros is None:
             return self.codes, torch.full_like(self.scales, 128)
-        codes, zeros = (torch.stack([x & 15, x >> 4], -1).flatten(-2) for x in self.tensors[::2])
-        return codes, zeros[:, : self.scales.shape[1]]
+        zeros = self._unpack(self.zeros)[:, : self.scales.shape[1]]
+        return self._unpack(self.codes), zeros
+
+    def _unpack(self, packed: torch.Tensor) -> torch.Tensor:
+        starts = torch.arange(8 * packed.shape[-1] // self.bits, device=packed.device) * self.bits
+        low, high = (packed[..., bit // 8].int() for bit in (starts, starts + self.bits - 1))
+        return ((low | high << 8) >> (starts % 8).int() & Packing(self.bits).top).byte()
+
+    def rows(self, first: int, count: int) -> "Weight":
+        own = slice(first, first + count)
+        zeros = None if self.zeros is None else self.zeros[own]
+        return Weight(self.codes[own], self.scales[own], zeros, self.bits)
 
     def dense(self) -> torch.Tensor:
         codes, zeros = self.unpacked()
@@ -154,11 +165,14 @@ def address(tensor: torch.Tensor | None) -> int | None:
     return None if tensor is None else tensor.data_ptr()
 
 
-def argument_parser(description: str | None) -> argparse.ArgumentParser:
+def argument_parser(description: str | None, sweeps: bool = True) -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(description=description)
     parser.add_argument("library", nargs="?", help="by default, the installed one")
     parser.add_argument("--dtype", default="float16", choices=("float16", "bfloat16", "float32"))
-    parser.add_argument("--sweep", action="store_true", help="also time the other launch shapes")
+    if sweeps:
+        parser.add_argument(
+            "--sweep", action="store_true", help="also time the other launch shapes"
+        )
     parser.add_argument("--json", type=Path, help="a file for the figures")
     return parser
 

@@ -17,10 +17,11 @@ from dataclasses import dataclass, field
 from importlib.util import find_spec
 from pathlib import Path
 
+from onnxq.quant.packing import KERNEL_BITS
 from tests.cuda import builds
 
 CHECKS = ("cases", "sanitizer", "sessions")
-BENCHMARKS = ("products", "step", "commands")
+BENCHMARKS = ("products", "widths", "experts", "step", "commands")
 # Each tool runs one case in this many. racecheck is the slowest by far.
 SANITIZERS = {"memcheck": 7, "synccheck": 11, "initcheck": 13, "racecheck": 37}
 SHARDS = 4  # of the cases, which take their time on the CPU
@@ -128,6 +129,14 @@ def commands(step, library, emulate):
     if step == "products":
         sizes = ["--shapes", "256x64", "--rows", "1", "20"] * emulate
         script = ["benchmarks/cuda_matmul.py", library, "--sweep", "--rivals", "cuBLAS", *sizes]
+    elif step == "widths":
+        rows = ["1", "20"] if emulate else ["1", "8", "32", "256", "2048"]
+        sizes = ["--shapes", "256x32" if emulate else "4096x12288", "--rows", *rows]
+        script = ["benchmarks/cuda_matmul.py", library, "--rivals", "cuBLAS", *sizes]
+        script += ["--bits", *KERNEL_BITS]
+    elif step == "experts":
+        sizes = ["--models", "tiny", "--tokens", "1", "20"] * emulate
+        script = ["benchmarks/cuda_experts.py", library, *sizes]
     elif step == "step":
         sizes = ["--models", "tiny", "--contexts", "3"] * emulate
         script = ["benchmarks/cuda_step.py", library, "--sweep", *sizes]

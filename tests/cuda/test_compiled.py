@@ -78,6 +78,8 @@ STREAMING = ["LDGSTS.E.BYPASS.128", "LDS.128", "LOP3", "PRMT"]
         ("sm_90a", "wgmma_gemmILi32ELi4E", ["HGMMA.64x32x16.F32", "UTMALDG", "LDS.128"]),
         ("sm_80", "multiply_folded", ["HMMA.16816.F32", "LDSM", "LDGSTS.E.BYPASS.128"]),
         ("sm_90a", "multiply_tokenILi4E", ["IDP.4A", "UBLKCP", "LDS.128"]),
+        ("sm_90a", "multiply_tokenILi6E", ["IDP.4A", "UBLKCP", "LDS.64"]),
+        ("sm_80", "mma_gemv.*7Float16ELi0ELi32E", [*STREAMING, "HMMA.16816.F32", "SHF.R.U64"]),
         ("sm_80", "attend_in_tiles.*7Float16ELi64E", ["HMMA.16816.F32", "LDSM.16.MT88.4"]),
         ("sm_80", "attend_in_tiles.*IfLi64E", ["HMMA.1688.F32.TF32", "LDGSTS.E.BYPASS.128"]),
         ("sm_75", "attend_once.*7Float16ELi64E", ["HMMA.1688.F32", "LDSM"]),

@@ -13,8 +13,18 @@ from onnxq.diagnosis.harness import Buffers, Host, check_case, run_case
 from onnxq.running.binding import Context
 from tests.cuda import builds, tools
 from tests.cuda.plans import check_every_plan
-from tests.cuda.shapes import decode, planned_cases, product, split_cases
+from tests.cuda.shapes import (
+    OTHER_BITS,
+    decode,
+    experts,
+    planned_cases,
+    product,
+    routed_cases,
+    split_cases,
+)
 from tests.cuda.turbomind import TURBOMIND_SHAPES, check_turbomind
+
+SORTED = ("sort_choices", "stage_rows", "write_choices")
 
 
 @pytest.fixture(scope="module")
@@ -62,7 +72,7 @@ def check_with_only_a_misaligned(library, case):
 
 
 def test_every_kernel_is_right(emulated, emulate, monkeypatch, kernels, launched):
-    for case in [*all_cases(), *split_cases()]:
+    for case in [*all_cases(), *split_cases(), *routed_cases()]:
         check_case(emulated, case, Host("cuda"), judge=torch_outputs)
     check_turbomind(emulated, Host("cuda"), *TURBOMIND_SHAPES[0])
     check_with_only_a_misaligned(emulated, product(3, 96, 40, "bias", dtype="bfloat16"))
@@ -74,7 +84,7 @@ def test_every_kernel_is_right(emulated, emulate, monkeypatch, kernels, launched
     for case in [*all_cases()[::5], *split_cases()]:
         check_case(emulated, case, Host("cuda"))
     emulate(card="t4")
-    for case in [*all_cases(), *split_cases()]:
+    for case in [*all_cases(), *split_cases(), *routed_cases()]:
         check_case(emulated, case, Host("cuda"))
     assert set(kernels.values()) - launched() == set()
 
@@ -85,12 +95,13 @@ def test_every_kernel_is_right(emulated, emulate, monkeypatch, kernels, launched
 )
 def test_other_cards_in_other_thread_orders(emulated, emulate, card, order, first):
     emulate(card=card, order=order)
-    for case in [*all_cases()[first::3], *split_cases()]:
+    for case in [*all_cases()[first::3], *split_cases(), *routed_cases()]:
         check_case(emulated, case, Host("cuda"))
 
 
 def test_the_order_of_threads_and_blocks_changes_no_bit(emulated, emulate):
-    for case in [*split_cases(), product(70, 1056, 200), product(9, 4096, 64)]:
+    routed = experts((150, 2), 5, 64, 16, epilogue="weights")
+    for case in [*split_cases(), product(70, 1056, 200), product(9, 4096, 64), routed]:
         results = set()
         for order in ("forward", "reverse", "shuffled"):
             emulate(order=order)
@@ -105,6 +116,10 @@ def test_shared_memory_has_no_bank_conflicts(emulated, emulate):
             for m, n in [(8, 32), (16, 32), (130, 64)]:
                 case = product(m, 256, n, "zeros", bits=bits, block_size=block_size)
                 check_every_plan(emulated, case, Host("cuda"))
+    for bits in OTHER_BITS:
+        check_case(emulated, product(1, 1024, 16, bits=bits), Host("cuda"))
+    for bits, m in [(2, 8), (3, 130), (5, 16)]:  # at 6 bits, a row's step is wider than its banks
+        check_every_plan(emulated, product(m, 256, 32, "zeros", bits=bits), Host("cuda"))
     for m in (4, 64):
         check_case(emulated, product(m, 264, 64), Host("cuda"))
     for dtype in ("float16", "float32"):
@@ -119,6 +134,11 @@ def test_shared_memory_has_no_bank_conflicts(emulated, emulate):
         ("h100", product(4, 576, 192, dtype="float32"), {"stage_rows", "mma_gemv"}),
         ("h100", product(64, 8192, 64), {"wgmma_gemm"}),
         ("a100", product(1, 8192, 512), {"mma_gemv", "add_splits"}),
+        ("h100", product(1, 576, 192, bits=3), {"multiply_token"}),
+        ("h100", experts((1, 2), 8, 64, 8, epilogue="silu"), {"mma_gemv", "write_choices"}),
+        ("t4", experts((1, 2), 8, 64, 8, epilogue="weights"), {"plain_gemv", "add_choices"}),
+        ("h100", experts((8, 2), 8, 64, 8), {*SORTED, "mma_gemv"}),
+        ("h100", experts((128, 2), 8, 64, 8), {*SORTED, "mma_gemm"}),
         ("h100", decode(2048, (8, 2, 64), dtype="float16"), {"attend_once"}),
         ("a100", decode(2048, (8, 2, 64), dtype="float16"), {"attend_once", "merge_parts"}),
         ("h100", attention((1, 9), None, (2, 2, 32)), {"attend_in_tiles"}),
@@ -126,6 +146,7 @@ def test_shared_memory_has_no_bank_conflicts(emulated, emulate):
     ids=lambda value: getattr(value, "name", None),
 )
 def test_an_op_launches_no_more_than_it_needs(emulated, emulate, launched, card, case, expected):
-    emulate(card=card, tail=1)
+    # The last block alone is enough, unless a kernel finds its work in what the others wrote.
+    emulate(card=card, **({} if case.op == "ExpertMatMul" else {"tail": 1}))
     run_case(emulated, case, Host("cuda"))
     assert {name.split("<")[0] for name in launched()} == expected

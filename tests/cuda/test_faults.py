@@ -12,7 +12,7 @@ from onnxq.diagnosis.harness import Host, check_case
 from onnxq.errors import CheckFailed
 from tests.cuda import builds
 from tests.cuda.plans import check_every_plan
-from tests.cuda.shapes import decode, product, rounding
+from tests.cuda.shapes import decode, experts, product, rounding
 
 SYNCHRONIZATION = re.compile(
     r"__sync(threads|warp)\(|ptx::(wait_for_|commit_|begin_|publish_|sync_|arrive)\w*\b.*[;,]"
@@ -36,6 +36,10 @@ HOPPER = [
     ("h100", product(64, 2048, 64, "constant", "zeros"), "hopper-gemm"),
 ]
 ROWS = [("small-h100", product(1, 4096, 256, "constant", "residual", norm="layer"), "row-gemv")]
+EXPERTS = [
+    ("h100", experts((1, 2), 8, 64, 8), None),
+    ("h100", experts((70, 2), 3, 32, 8, epilogue="weights"), None),
+]
 ATTENTION = [
     ("h100", decode(2500, (4, 1, 128), dtype="float16"), None),
     ("small-h100", decode(700, (4, 1, 64), dtype="float16", cache="int8"), None),
@@ -48,6 +52,7 @@ PROBES = {
     "attention_prefill.cu": ATTENTION[2:],
     "attention_tiles.cuh": ATTENTION,
     "attention_warp.cuh": ATTENTION,
+    "experts.cu": EXPERTS,
     "folded_gemv.cu": FOLDED,
     "folded_slices.cuh": FOLDED,
     "gather.cu": [("h100", first_of("QuantGather"), None)],
@@ -58,7 +63,7 @@ PROBES = {
     "hopper_gemm.cu": HOPPER,
     "hopper_producers.cuh": HOPPER,
     "matmul.cu": [("h100", product(2, 8192, 32), None)],
-    "product.cuh": [("h100", product(2, 256, 32), None)],
+    "product.cuh": [("h100", product(2, 256, 32), None), *EXPERTS[:1]],
     "ring.cuh": HOPPER,
     "rounding.cu": [("small-h100", rounding((130, 516), scope="token"), None)],
     "row_gemv.cu": ROWS,
@@ -146,7 +151,7 @@ def test_every_case_is_clean_under_address_sanitizer(sanitized_path):
     [
         ("gather.cu", "row < weight.n", "row <= weight.n", "bad_index", "heap-buffer-overflow"),
         ("gather.cu", "weight.k - column", "kRun", "Dequantize-", "wrote outside output"),
-        ("gather.cu", "weight.aligned_runs", "true", "QuantGather", "misaligned address"),
+        ("gather.cu", "is_aligned(op.output, 16)", "true", "QuantGather", "misaligned address"),
         ("rounding.cu", "kWarps * sizeof", "4 * sizeof", "2x20011", "shared memory overrun"),
         ("row_gemv.cu", "(filled, bytes)", "(filled, bytes + 16)", "-1-K=6688", "deadlock"),
     ],

@@ -8,6 +8,7 @@ import sys
 import pytest
 import torch
 
+from onnxq.quant.packing import KERNEL_BITS
 from tests.cuda import builds
 
 # A machine that only runs gpu-check has none of these.
@@ -41,6 +42,9 @@ def test_the_rehearsal_needs_no_onnx_package_and_writes_one_report(emulated_path
     skipped = [title for title, step in steps.items() if step["verdict"].startswith("skipped")]
     assert skipped == ["sanitizer", "sessions", "commands"]
     assert all(len(row["plans"]) > 1 for row in steps["products"]["figures"]["microseconds"])
+    widths = {row["bits"] for row in steps["widths"]["figures"]["microseconds"]}
+    assert widths == set(KERNEL_BITS)
+    assert [row["error"] < 0.002 for row in steps["experts"]["figures"]["layers"]] == [True] * 2
     [step] = steps["step"]["figures"]["steps"]
     assert set(step["sweep"]) == {"qkv", "out", "gate_up", "down", "head"}
     assert step["step_error"] < 0.005

@@ -14,8 +14,8 @@ SWEEPS = Path(__file__).with_name("hopper_sweeps.txt").read_text().splitlines()
 ALIGNED = 4096  # planning reads no memory
 
 
-def plans(library, m, k, n, block_size=32, scales="float16", dtype="float16"):
-    weight = Weight(ALIGNED, ALIGNED, ALIGNED, n, k, 4, block_size, ONNX_TYPES[scales])
+def plans(library, m, k, n, block_size=32, scales="float16", dtype="float16", bits=4):
+    weight = Weight(ALIGNED, ALIGNED, ALIGNED, n, k, bits, block_size, ONNX_TYPES[scales])
     op = MatMul(weight, ALIGNED, None, None, (ALIGNED,), (n,), m, ONNX_TYPES[dtype])
     return [plan.split() for plan in list_plans(library, op)]
 
@@ -46,6 +46,11 @@ def test_the_cost_model_picks_one_of_the_five_best(emulated, row):
         ("h100", (2048, 576, 1536), {"dtype": "float32"}, "hopper-gemm"),
         ("h100", (2048, 4096, 4096), {"block_size": 16}, "tensor-gemm"),
         ("h100", (1, 1000, 192), {}, "general-gemv"),
+        ("h100", (1, 576, 192), {"bits": 3}, "row-gemv"),
+        ("h100", (8, 576, 192), {"bits": 5}, "tensor-gemv"),
+        ("h100", (8, 576, 191), {"bits": 5}, "general-gemv"),
+        ("h100", (2048, 4096, 4096), {"bits": 6}, "tensor-gemm"),
+        ("a100", (1, 4096, 4096), {"bits": 2}, "tensor-gemv"),
         ("a100", (1, 4096, 4096), {"dtype": "float32"}, "folded-gemv"),
         ("a100", (2048, 4096, 4096), {"dtype": "float32"}, "tensor-gemm"),
         ("t4", (1, 576, 192), {}, "general-gemv"),
