@@ -138,15 +138,18 @@ class QuantizedWeight:
         }
 
 
-def stack_rows(parts: Sequence[QuantizedWeight], interleave: bool = False) -> QuantizedWeight:
-    """One weight from several of the same format: one after another, or row by row in turn."""
-    if len(parts) == 1:
+def stack_rows(
+    parts: Sequence[QuantizedWeight], order: np.ndarray | None = None
+) -> QuantizedWeight:
+    """One weight from several of the same format. Its row i is row order[i] of them all."""
+    if len(parts) == 1 and order is None:
         return parts[0]
+    if len(parts) == 1 and len(parts[0].scales) == 1:  # one scale for the whole tensor
+        return replace(parts[0], codes=parts[0].codes[order])
 
     def join(arrays: list[np.ndarray]) -> np.ndarray:
-        if interleave:
-            return np.stack(arrays, axis=1).reshape(-1, arrays[0].shape[1])
-        return np.concatenate(arrays)
+        joined = np.concatenate(arrays)
+        return joined if order is None else joined[order]
 
     first = parts[0].pack()
     grids = [part.row_grids() for part in parts]

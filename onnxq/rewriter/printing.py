@@ -27,7 +27,7 @@ def print_summary(summary: Entry) -> None:
     bits = summary["bits_per_weight"]
     rate = f", {bits:.2f} bits a weight" if bits else ""
     say(f"Size: {size_text(before)} to {size_text(after)}{change}{rate}")
-    for line in summary.get("steps", []):
+    for line in (*summary.get("steps", []), *summary["slow_paths"], *summary["advice"]):
         say(line)
     if summary["dry_run"]:
         say(f"Dry run: {summary['output']} was not written.")

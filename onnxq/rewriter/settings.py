@@ -49,6 +49,7 @@ class Settings:
     options: Options
     rules: tuple[Rule, ...] = ()
     flags: frozenset[str] = field(default=frozenset(), compare=False)  # given outside a recipe
+    lenient: bool = field(default=False, compare=False)  # one graph of several may select nothing
 
     def __post_init__(self) -> None:
         self.weight_format({}, table=False)

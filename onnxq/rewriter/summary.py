@@ -13,6 +13,7 @@ from onnxq.graph.constants import stored_proto
 from onnxq.graph.filters import RECURRENT_OPS
 from onnxq.graph.matrices import ALREADY_QUANTIZED, MIN_ELEMENTS
 from onnxq.graph.products import MICROSOFT, is_quantized_op
+from onnxq.rewriter.advice import encoder_advice, slow_paths
 from onnxq.rewriter.plan import Plan
 from onnxq.rewriter.plan.attention import describe_attention
 from onnxq.rewriter.plan.formats import TOO_SMALL, job_bytes
@@ -130,12 +131,16 @@ def describe_plan(plan: Plan, statistics: Statistics) -> dict[str, Any]:
             for site in plan.hidden_sites
         ],
         "attention": describe_attention(plan.attention),
+        "slow_paths": list(slow_paths(plan)),
+        "advice": list(filter(None, [encoder_advice(plan)])),
         "fusions": {
             "attention": len(plan.attention.fused),
             "norm": len(plan.norms),
             "gate": sum(bool(group.gate) for group in plan.groups),
             "split": sum(len(group.jobs) > 1 and not group.gate for group in plan.groups),
             "bias": sum(bool(m.bias) for group in plan.groups for m in group.members),
-            "residual": sum(bool(group.tail) and not group.gate for group in plan.groups),
+            "activation": sum(bool(group.activation) for group in plan.groups),
+            "residual": sum(group.has_residual for group in plan.groups),
+            "experts": len(plan.experts),
         },
     }

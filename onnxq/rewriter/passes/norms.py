@@ -1,6 +1,10 @@
-"""Have whatever reads a fused norm's output read its input. The products then normalize it."""
+"""Have whatever reads a fused norm's output read its input. The products then normalize it.
+
+If the norm is shared, only the products do. Its output is left for one of them to make.
+"""
 
 from onnxq.graph import Model, Node, Tensor, Variable
+from onnxq.graph.ir import producer
 from onnxq.rewriter.plan import Plan
 
 
@@ -8,10 +12,12 @@ def bypass_norms(model: Model, plan: Plan) -> None:
     """Leaves the norms' nodes unread, for `Graph.cleanup` to remove."""
     for fused in plan.norms:
         norm, (node, slot) = fused.norm, fused.norm.entry
-        readers = list(norm.output.outputs)
+        readers = list(fused.products if fused.is_shared else norm.output.outputs)
         source = _keep_only_the_sum(model, norm.skip) if norm.skip else node.inputs[slot]
         for reader in readers:
             reader.inputs[reader.inputs.index(norm.output)] = source
+        if fused.is_shared and (last := producer(norm.output)):
+            last.outputs[0] = Variable(model.fresh_name("replaced"))
 
 
 def _keep_only_the_sum(model: Model, skip: Node) -> Tensor:

@@ -3,7 +3,7 @@
 import numpy as np
 
 from onnxq.graph import Model, Tensor, Use
-from onnxq.graph.edit import Builder
+from onnxq.graph.edit import Builder, take_over
 from onnxq.rewriter.passes.storing import StoredGroup
 from onnxq.rewriter.plan import Plan
 from onnxq.rewriter.targets.prologue import Prologue
@@ -15,6 +15,7 @@ class ProductInputs:
     def __init__(self, model: Model, plan: Plan) -> None:
         self._model, self._has_prologues = model, plan.settings.fuses_products
         self._norms = {product: fused.norm for fused in plan.norms for product in fused.products}
+        self._to_return = {fused.norm for fused in plan.norms if fused.is_shared}
         self._vectors: dict[tuple[str, bytes], Tensor] = {}
         self._prepared: dict[tuple[object, ...], Tensor] = {}
 
@@ -34,7 +35,17 @@ class ProductInputs:
 
         if norm is None:
             return Prologue(gain=vector(1.0, 1))
-        return Prologue(norm.kind, norm.epsilon, vector(norm.gain, 1), vector(norm.shift, 0))
+        gain, shift = vector(norm.gain, 1), vector(norm.shift, 0)
+        return Prologue(norm.kind, norm.epsilon, gain, shift, returned=norm in self._to_return)
+
+    def hand_over(self, b: Builder, use: Use, stored: StoredGroup, normed: Tensor) -> None:
+        """Give the other readers of a product's norm the value that the product returns."""
+        norm, scale = self._norms[use.node], stored.input_scale
+        self._to_return.remove(norm)
+        if scale is not None:  # which went into the gain and the shift
+            normed = b.op("Div", normed, b.cast(self._constant(b, scale), scale.dtype, use.dtype))
+        norm.output.dtype, norm.output.declare = use.dtype, True
+        take_over(normed, norm.output)
 
     def _add_nodes(
         self, b: Builder, use: Use, scale: np.ndarray | None, order: np.ndarray | None

@@ -1,7 +1,7 @@
 """Write quantized weights out as they arrive, so that only a few are in memory at once."""
 
 from collections.abc import Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 
@@ -9,6 +9,7 @@ from onnxq.graph import Model, Product
 from onnxq.graph.edit import Builder
 from onnxq.graph.save import Store
 from onnxq.quant import QuantizedWeight
+from onnxq.quant.grids import spans_within_float16
 from onnxq.quant.weight import stack_rows
 from onnxq.rewriter.passes.filters import store_filter
 from onnxq.rewriter.plan import Plan, WeightGroup, WeightJob
@@ -39,7 +40,9 @@ def store_weights(
             continue
         first = group.jobs[0]
         builder = Builder(model, model.graph, first.weight.name)
-        joined = stack_rows([waiting.pop(part) for part in group.jobs], interleave=bool(group.gate))
+        joined = stack_rows([waiting.pop(part) for part in group.jobs], group.row_order)
+        if group.factors is not None:
+            joined = _scaled_rows(joined, group.factors)
         use = next((use for use in first.uses if isinstance(use, Product)), first.uses[0])
         order = first.ready.order if first.ready else None
         if first.expanded:
@@ -48,3 +51,9 @@ def store_weights(
             written = target.store(builder, data, joined, use)
         stored[group] = StoredGroup(written, input_scale, order)
     return stored
+
+
+def _scaled_rows(weight: QuantizedWeight, factors: np.ndarray) -> QuantizedWeight:
+    scales = weight.scales.astype(np.float32) * factors[:, None]
+    fits = spans_within_float16(scales, weight.bits)
+    return replace(weight, scales=scales.astype(weight.scales.dtype) if fits else scales)

@@ -14,7 +14,7 @@ from typing import TypeGuard
 
 import numpy as np
 
-from onnxq.graph import Graph, Lookup, Model, Node, Product, Tensor, Use
+from onnxq.graph import Graph, Lookup, Model, Node, Product, Tensor, Use, Variable
 from onnxq.graph.edit import Builder, fold_shape_readers, take_over
 from onnxq.graph.ir import producer
 from onnxq.rewriter.passes.filters import expand_filter
@@ -53,10 +53,11 @@ def replace_weights(model: Model, plan: Plan, stored: Mapping[WeightGroup, Store
             prologue = inputs.prepare(builder, use, stored[group])
             matmul = partial(custom.matmul, prologue=prologue) if prologue else plain_matmul
             if matmul and group.members:
-                _fused_product(builder, matmul, group, weight)
-            elif matmul and _is_lone_product(use):
+                for normed in _fused_product(builder, matmul, group, weight):
+                    inputs.hand_over(builder, use, stored[group], normed)
+            elif matmul and is_lone_product(use):
                 _lone_product(builder, matmul, job, use, weight)
-            elif target and _is_row_lookup(use):
+            elif target and is_row_lookup(use):
                 _row_lookup(builder, target, use, weight)
             else:
                 _read_dequantized(builder, TARGETS[plan.settings.target], use, weight, matrices)
@@ -85,7 +86,7 @@ def _replace(nodes: list[Node], results: list[Tensor], outputs: list[Tensor] | N
     new.metadata = first.metadata if len(outputs) == 1 else {}
 
 
-def _is_row_lookup(use: Use) -> bool:
+def is_row_lookup(use: Use) -> bool:
     return isinstance(use, Lookup) and use.rows_are_outputs and not use.crosswise
 
 
@@ -93,7 +94,7 @@ def _row_lookup(b: Builder, target: MatMulTarget, use: Use, weight: StoredWeight
     _replace([use.node], [target.lookup(b, use.input, weight, _type(use))])
 
 
-def _is_lone_product(use: Use) -> TypeGuard[Product]:
+def is_lone_product(use: Use) -> TypeGuard[Product]:
     """Whether the target's product, with a few standard nodes around it, can stand for a use."""
     if not isinstance(use, Product):
         return False
@@ -129,7 +130,7 @@ def _matrix_product(
     is_plain = spelling.alpha == spelling.beta == 1 and not spelling.transpose_output
     bias = None
     if addend and is_plain and constant_bias(b.model, addend, use.n, 2):
-        bias, addend = _bias_vector(b, [addend], [use.n], dtype), None
+        bias, addend = _bias_vector(b, addend), None
     (y,) = matmul(b, x, weight, dtype, job.compute, Epilogue(bias))
     if len(use.shape) > 2 and rank < len(use.shape):
         # A weight of [1, K, N] adds leading axes. A product with one column shows how many.
@@ -160,40 +161,58 @@ def _merged_product(
     _replace([use.node], [b.op("Reshape", y, b.op("Concat", leading, list(kept), axis=0))])
 
 
-def _fused_product(b: Builder, matmul: MatMul, group: WeightGroup, weight: StoredWeight) -> None:
+def _fused_product(
+    b: Builder, matmul: MatMul, group: WeightGroup, weight: StoredWeight
+) -> list[Tensor]:
+    """Returns the new node's output that replaces none of the group's: its norm, if it has that."""
     members, job = group.members, group.jobs[0]
     use, widths = job.uses[0], [member.job.weight.n for member in members]
     outputs = [member.last.outputs[0] for member in members]
-    bias = _bias_vector(b, [m.bias for m in members], widths, _type(use), bool(group.gate))
-    if group.gate:
-        epilogue = Epilogue(bias, gate=group.gate)
+    bias = _group_bias(b, group)
+    if group.gate or group.activation:
+        epilogue = Epilogue(bias, gate=group.gate, activation=group.activation)
     elif group.tail:
-        add = group.tail[0]
-        epilogue = Epilogue(bias, residual=add.inputs[add.inputs[0] is outputs[0]])
+        *_, last, add = members[0].last, *group.tail
+        epilogue = Epilogue(bias, residual=add.inputs[add.inputs[0] is last.outputs[0]])
     else:
         epilogue = Epilogue(bias, split=tuple(widths) if len(widths) > 1 else ())
     results = matmul(b, use.input, weight, _type(use), job.compute, epilogue)
     nodes = [node for member in members for node in (member.job.uses[0].node, member.last)]
-    _replace([*nodes, *group.tail], results, None if group.tail else outputs)
+    if group.view:
+        outputs = [_view_last(b, group.view, group.tail)]
+    elif group.tail:
+        nodes, outputs = [*nodes, *group.tail], [group.tail[-1].outputs[0]]
+    _replace(nodes, results[: len(outputs)], outputs)
+    return results[len(outputs) :]
 
 
-def _bias_vector(
-    b: Builder,
-    biases: list[Tensor | None],
-    widths: list[int],
-    dtype: np.dtype,
-    interleave: bool = False,
-) -> Tensor | None:
-    if not any(biases):
+def _view_last(b: Builder, view: Node, function: list[Node]) -> Tensor:
+    """Have a Reshape make the result of the function that follows it. Returns its new input."""
+    # A tensor that keeps its name must keep its values, since `compare` matches them by name.
+    source = Variable(b.fresh_name("activated"), shape=view.inputs[0].shape)
+    _replace([view, *function], [b.op("Reshape", source, view.inputs[1], **view.attrs)])
+    return source
+
+
+def _bias_vector(b: Builder, bias: Tensor) -> Tensor:
+    values = b.model.constants.value(bias)
+    return bias if values.ndim == 1 else b.constant(values.reshape(-1))
+
+
+def _group_bias(b: Builder, group: WeightGroup) -> Tensor | None:
+    members, dtype = group.members, _type(group.jobs[0].uses[0])
+    if not any(member.bias for member in members):
         return None
+    if len(members) == 1 and members[0].bias and group.row_order is group.factors is None:
+        return _bias_vector(b, members[0].bias)
     parts = [
-        b.model.constants.value(bias) if bias else np.zeros(width, dtype)
-        for bias, width in zip(biases, widths, strict=True)
+        b.model.constants.value(m.bias).reshape(-1) if m.bias else np.zeros(m.job.weight.n, dtype)
+        for m in members
     ]
-    if len(parts) == 1 and parts[0].ndim == 1:
-        return biases[0]
-    flat = [part.reshape(-1) for part in parts]
-    return b.constant(np.stack(flat, axis=1).reshape(-1) if interleave else np.concatenate(flat))
+    joined = np.concatenate(parts)
+    if group.factors is not None:
+        joined = (joined.astype(np.float32) * group.factors).astype(dtype)
+    return b.constant(joined if group.row_order is None else joined[group.row_order])
 
 
 def _read_dequantized(

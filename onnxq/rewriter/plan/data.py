@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
+from typing import TYPE_CHECKING
 
 import numpy as np
 
@@ -13,6 +14,9 @@ from onnxq.rewriter.plan.prologues import FusedNorm
 from onnxq.rewriter.settings import Settings
 from onnxq.rewriter.targets.interface import Rounding
 from onnxq.tagging import Site
+
+if TYPE_CHECKING:
+    from onnxq.rewriter.plan.experts import FusedExperts
 
 
 @dataclass(frozen=True, eq=False)
@@ -77,8 +81,16 @@ class WeightGroup:
     members: list[Member] = field(default_factory=list)
     gate: str | None = None
     # The nodes after the members' that are absorbed too. The last one makes the result: it is the
-    # gating Mul or, if there is no gate, the residual Add.
+    # gating Mul, the end of the activation function, or else the residual Add.
     tail: list[Node] = field(default_factory=list)
+    activation: str | None = None
+    view: Node | None = None  # a Reshape before the activation function, which will follow it
+    factors: np.ndarray | None = None  # on each row and its bias, in place of the tail's first node
+    row_order: np.ndarray | None = None  # under a gate: of all the jobs' rows, gate and up in turn
+
+    @property
+    def has_residual(self) -> bool:
+        return bool(self.tail) and not (self.gate or self.activation)
 
 
 @dataclass(frozen=True)
@@ -96,6 +108,7 @@ class Plan:
     attention: AttentionPlan
     norms: Sequence[FusedNorm]
     opset: int  # what the emitted nodes need
+    experts: Sequence["FusedExperts"] = ()
     notes: tuple[str, ...] = ()  # what the user should be warned of
 
     @property

@@ -11,7 +11,6 @@ from onnxq.quant import Packing, WeightFormat
 from onnxq.quant.weight import row_chunks
 from onnxq.rewriter.plan.data import ReadyWeight, WeightJob
 from onnxq.rewriter.plan.outliers import has_outlier_gains
-from onnxq.rewriter.plan.routers import is_router
 from onnxq.rewriter.plan.selection import Picked, is_weight_site
 from onnxq.rewriter.settings import Settings
 from onnxq.rewriter.targets.blocks import kernel_block
@@ -47,7 +46,7 @@ def plan_weights(
             continue
         own_sites = [site_of[use.node] for use in uses]
         options = [picked.get(site, {}) for site in own_sites]
-        if not given and not any(options) and any(map(is_router, uses)):
+        if not given and not any(options) and any(site.name == "router" for site in own_sites):
             skipped[weight] = "a router among experts, where a slip changes the choice"
             continue
         formats = [

@@ -1,16 +1,21 @@
 """Decide which nodes become one.
 
 - A product takes in the Add of its bias.
-- Gate and up become one node, with the activation function and the Mul between them.
+- Gate and up become one node, with the activation function and the Mul between them. So does a
+  product that holds both.
 - Otherwise q, k and v, or gate and up, become one node with several outputs.
-- `attn_proj` and `mlp_down` take in their residual Add, if its shapes are known to be equal.
+- `attn_proj` and `mlp_down` take in their residual Add, if its shapes are known to be equal,
+  and a layer scale on the way to it.
+- Any other product takes in the activation function that follows it.
 
 Nothing is fused across a rounded edge, nor if another node or a graph output reads the value.
 """
 
 from collections import defaultdict
-from collections.abc import Callable, Container, Hashable, Sequence
-from typing import NamedTuple
+from collections.abc import Container, Hashable, Sequence
+from itertools import permutations
+
+import numpy as np
 
 from onnxq.graph import Model, Node, Product, Tensor
 from onnxq.graph.constants import CannotFold
@@ -18,7 +23,9 @@ from onnxq.graph.ir import only_reader
 from onnxq.rewriter.plan.attention import Bench
 from onnxq.rewriter.plan.data import Member, WeightGroup, WeightJob, is_direct
 from onnxq.rewriter.plan.edges import RoundedEdge
-from onnxq.rewriter.plan.gates import find_gate
+from onnxq.rewriter.plan.gates import find_activation, find_gate, with_own_bias
+from onnxq.rewriter.plan.halves import find_halves
+from onnxq.rewriter.plan.layer_scale import find_layer_scale
 from onnxq.rewriter.plan.prologues import FusedNorm, plan_prologues
 
 _SIBLINGS = {
@@ -28,36 +35,26 @@ _SIBLINGS = {
     "mlp_gate": "mlp",
     "mlp_up": "mlp",
 }
+_BEFORE_RESIDUAL = ("attn_proj", "mlp_down")
 _MOST_OUTPUTS = 3
 _STEPPED_SLICE_OPSET = 10  # the body of a gated node takes every second row
 
 Edges = dict[Tensor, RoundedEdge]
 
 
-class Sums(NamedTuple):
-    """What tells a residual Add."""
-
-    skip_norms: Container[Node | None]  # plain Adds, once a product has taken their norm
-    have_one_shape: Callable[[Tensor, Tensor], bool]  # where the graph does not declare it
-
-
 def plan_products(
     bench: Bench, jobs: Sequence[WeightJob], edges: Edges
 ) -> tuple[list[FusedNorm], list[WeightGroup]]:
     """The norms that go into products, and the products' nodes."""
+    as_members = {job: _as_member(bench.model, job, edges) for job in jobs}
     uses = [use for job in jobs for use in job.uses if is_direct(use)]
-    norms = plan_prologues(bench.model, uses, edges)
-    skips = {fused.norm.skip for fused in norms}
-    return norms, plan_fusions(bench.model, jobs, edges, Sums(skips, bench.have_one_shape))
+    hosts = {job.uses[0].node for job in jobs if as_members[job] and _can_return_norm(job)}
+    norms = plan_prologues(bench.model, uses, edges, hosts)
+    skip_norms = {fused.norm.skip for fused in norms}
 
-
-def plan_fusions(
-    model: Model, jobs: Sequence[WeightJob], edges: Edges, sums: Sums
-) -> list[WeightGroup]:
     groups = []
     siblings: dict[Hashable, list[Member]] = defaultdict(list)
-    for job in jobs:
-        member = _as_member(model, job, edges)
+    for job, member in as_members.items():
         if member:
             siblings[_sibling_key(member, edges)].append(member)
         else:
@@ -65,10 +62,19 @@ def plan_fusions(
     taken: set[Node] = set()
     for members in siblings.values():
         for start in range(0, len(members), _MOST_OUTPUTS):
-            group = _fuse(model, members[start : start + _MOST_OUTPUTS], edges, taken, sums)
+            group = _fuse(bench, members[start : start + _MOST_OUTPUTS], edges, skip_norms)
+            # A parallel block adds two products together, and only one can take the Add.
+            if taken.intersection(group.tail):
+                group = WeightGroup(group.jobs, group.members)
             taken.update(group.tail)
             groups.append(group)
-    return groups
+    return norms, groups
+
+
+def _can_return_norm(job: WeightJob) -> bool:
+    """A node with a residual cannot. A head must stay free to take the last token alone."""
+    is_reordered = job.ready is not None and job.ready.order is not None
+    return not is_reordered and job.sites[0].name not in (*_BEFORE_RESIDUAL, "lm_head")
 
 
 def constant_bias(model: Model, tensor: Tensor, n: int, rank: int) -> bool:
@@ -132,34 +138,77 @@ def _sibling_key(member: Member, edges: Edges) -> Hashable:
 
 
 def _fuse(
-    model: Model, members: list[Member], edges: Edges, taken: set[Node], sums: Sums
+    bench: Bench, members: list[Member], edges: Edges, skip_norms: Container[Node | None]
 ) -> WeightGroup:
-    by_role = {member.job.sites[0].name: member for member in members}
+    by_role, first = {member.job.sites[0].name: member for member in members}, members[0]
+    fused = None
     if len(members) == 2 and set(by_role) == {"mlp_gate", "mlp_up"}:
-        gated = _gated(model, by_role["mlp_gate"], by_role["mlp_up"], edges)
-        if gated:
-            return gated
-    group = WeightGroup([member.job for member in members], members)
-    if len(members) == 1 and by_role.keys() & {"attn_proj", "mlp_down"}:
-        output = members[0].last.outputs[0]
-        following = _next_add(output, members[0].last, edges, sums.skip_norms)
-        # A parallel block adds two products together, and only one can take the Add.
-        if following and following[0] not in taken and _same_shape(output, following[1], sums):
-            group.tail = [following[0]]
-    return group
+        fused = _gated(bench.model, by_role["mlp_gate"], by_role["mlp_up"])
+    elif len(members) == 1 and by_role.keys() & _BEFORE_RESIDUAL:
+        fused = _with_residual(bench, first, edges, skip_norms)
+    elif len(members) == 1:
+        fused = _gated_halves(bench, first) or _activated(bench.model, first)
+    if fused and _can_absorb(bench.model, fused, edges):
+        return fused
+    return WeightGroup([member.job for member in members], members)
 
 
-def _same_shape(a: Tensor, b: Tensor, sums: Sums) -> bool:
+def _can_absorb(model: Model, group: WeightGroup, edges: Edges) -> bool:
+    if group.gate and model.opset < _STEPPED_SLICE_OPSET:
+        return False
+    nodes, graph = [*group.tail, *filter(None, [group.view])], group.members[0].last.graph
+    # A residual may be rounded, as the node reads it from outside.
+    inner = nodes[:-1] if group.has_residual else nodes
+    is_rounded = any(edges.keys() & node.inputs for node in inner)
+    return not is_rounded and all(node.graph is graph for node in nodes)
+
+
+def _with_residual(
+    bench: Bench, member: Member, edges: Edges, skip_norms: Container[Node | None]
+) -> WeightGroup | None:
+    mul, factors = find_layer_scale(bench.model, member.job, member.last.outputs[0]) or (None, None)
+    last = mul or member.last
+    following = _next_add(last.outputs[0], last, edges, skip_norms)
+    if not following or not _same_shape(bench, last.outputs[0], following[1]):
+        return None
+    tail = [mul, following[0]] if mul else [following[0]]
+    return WeightGroup([member.job], [member], tail=tail, factors=factors)
+
+
+def _same_shape(bench: Bench, a: Tensor, b: Tensor) -> bool:
     is_known = a.shape is not None and not {None, "", "?", -1} & set(a.shape)
-    return (is_known and a.shape == b.shape) or sums.have_one_shape(a, b)
+    return (is_known and a.shape == b.shape) or bench.have_one_shape(a, b)
 
 
-def _gated(model: Model, gate: Member, up: Member, edges: Edges) -> WeightGroup | None:
-    gate_output, up_output = gate.last.outputs[0], up.last.outputs[0]
-    found = find_gate(model, gate_output, up_output)
-    if not found or gate.job.weight.n != up.job.weight.n or model.opset < _STEPPED_SLICE_OPSET:
+def _gated(model: Model, gate: Member, up: Member) -> WeightGroup | None:
+    found = find_gate(model, gate.last.outputs[0], up.last.outputs[0])
+    if not found or gate.job.weight.n != up.job.weight.n:
         return None
-    name, nodes = found
-    if any(node.graph is not gate.last.graph or edges.keys() & node.inputs for node in nodes):
+    order = np.arange(2 * up.job.weight.n).reshape(2, -1).T.ravel()
+    return WeightGroup([gate.job, up.job], [gate, up], *found, row_order=order)
+
+
+def _gated_halves(bench: Bench, member: Member) -> WeightGroup | None:
+    cut = find_halves(bench, member.last.outputs[0], member.job.weight.n)
+    if cut is None:
         return None
-    return WeightGroup([gate.job, up.job], [gate, up], name, nodes)
+    columns, cuts = cut
+    for gate, up in permutations(columns):
+        if found := find_gate(bench.model, gate, up):
+            name, nodes = found
+            order = np.stack([columns[gate], columns[up]], axis=1).ravel()
+            return WeightGroup([member.job], [member], name, [*cuts, *nodes], row_order=order)
+    return None
+
+
+def _activated(model: Model, member: Member) -> WeightGroup | None:
+    job, output = member.job, member.last.outputs[0]
+    reader = only_reader(output)
+    if reader and not member.bias and (name := with_own_bias(reader)):
+        if not constant_bias(model, reader.inputs[1], job.weight.n, 1):
+            return None
+        biased = Member(job, reader.inputs[1], member.last)
+        return WeightGroup([job], [biased], tail=[reader], activation=name)
+    view = reader if reader and reader.is_op("Reshape") and reader.input(1) else None
+    found = find_activation(model, view.outputs[0] if view else output)
+    return found and WeightGroup([job], [member], tail=found[1], activation=found[0], view=view)

@@ -1,10 +1,11 @@
 """Decide which norms go into the products that read them.
 
 A norm goes if planned products read its output, perhaps reshaped, and nothing else reads more than
-its shape. It stays if its output or a value inside it is rounded or is a graph output.
+its shape. If other nodes read it too, as BERT's residuals do, it goes only if a product can return
+it for them. It stays if its output or a value inside it is rounded or is a graph output.
 """
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Container, Mapping, Sequence
 from dataclasses import dataclass
 
 from onnxq.graph import Model, Node, Tensor, Use
@@ -19,23 +20,36 @@ _VIEWS = ("Reshape", "Flatten")
 class FusedNorm:
     norm: Norm
     products: list[Node]
+    is_shared: bool = False  # other nodes read it, so one of the products returns it
 
 
 def plan_prologues(
-    model: Model, uses: Sequence[Use], edges: Mapping[Tensor, RoundedEdge]
+    model: Model,
+    uses: Sequence[Use],
+    edges: Mapping[Tensor, RoundedEdge],
+    hosts: Container[Node],
 ) -> list[FusedNorm]:
-    """`uses` are the products that can have a prologue."""
+    """`uses` are the products that can have a prologue, and `hosts` those that can return it."""
     planned = {use.node: use for use in uses}
     fused = []
     for output, use in {_unviewed(use.input): use for use in uses}.items():
         assert use.dtype is not None
-        products = _only_products(output, planned, edges)
+        only = _only_products(output, planned, edges)
+        products = only or [
+            node for node in _beside(output) if node in hosts and planned[node].input is output
+        ]
         norm = products and find_norm(model, output, use.dtype)
-        if not products or not norm or not _is_private(norm, edges):
+        if not norm or not _is_private(norm, edges):
             continue
         if all(_has_width(norm, planned[product]) for product in products):
-            fused.append(FusedNorm(norm, products))
+            fused.append(FusedNorm(norm, products, is_shared=not only))
     return fused
+
+
+def _beside(tensor: Tensor) -> list[Node]:
+    """A tensor's readers in the graph that makes it."""
+    maker = producer(tensor)
+    return [node for node in tensor.outputs if maker and node.graph is maker.graph]
 
 
 def _unviewed(tensor: Tensor) -> Tensor:
@@ -69,6 +83,9 @@ def _is_private(norm: Norm, edges: Mapping[Tensor, RoundedEdge]) -> bool:
         statistics = norm.skip.outputs[1:3]
         inside = [t for node in norm.nodes for t in node.outputs[:1]]
         if any(tensor.outputs or tensor.is_output for tensor in statistics):
+            return False
+        normed = norm.skip.outputs[0]  # which the node will no longer make
+        if normed is not norm.output and not set(norm.nodes).issuperset(normed.outputs):
             return False
         # The norm reads the sum inside the node, where it is never rounded.
         if edges.keys() & norm.skip.outputs[3:]:

@@ -22,17 +22,17 @@ _PLAIN_PRODUCTS = {4: "Int4MatMul", 8: "Int8MatMul"}
 store = blocks.store
 
 
-def _weight_inputs(weight: StoredWeight) -> Inputs:
+def weight_inputs(weight: StoredWeight) -> Inputs:
     return {"codes": weight.codes, "scales": weight.scales, "zeros": weight.zeros}
 
 
-def _weight_attrs(weight: StoredWeight) -> dict[str, Any]:
+def weight_attrs(weight: StoredWeight) -> dict[str, Any]:
     return {"K": weight.k, "N": weight.n, "block_size": weight.block_size}
 
 
-def _inside(b: Builder, weight: StoredWeight, formal: dict[str, Any]) -> StoredWeight:
+def inside(b: Builder, weight: StoredWeight, formal: dict[str, Any]) -> StoredWeight:
     """The weight as a function's body sees it, in a width that ONNX Runtime's ops take."""
-    return widened(b, replace(weight, **{name: formal[name] for name in _weight_inputs(weight)}))
+    return widened(b, replace(weight, **{name: formal[name] for name in weight_inputs(weight)}))
 
 
 def matmul(
@@ -50,15 +50,17 @@ def matmul(
         if prologue:
             vectors = replace(prologue, gain=formal["gain"], shift=formal["shift"])
             a = apply_prologue(inner, a, dtype, vectors)
-        return ort.matmul(inner, a, _inside(inner, weight, formal), dtype, compute, extras)
+        results = ort.matmul(inner, a, inside(inner, weight, formal), dtype, compute, extras)
+        return [*results, a] if returns_normed else results
 
+    returns_normed = bool(prologue and prologue.returned)
     inputs = {
         "A": x,
-        **_weight_inputs(weight),
+        **weight_inputs(weight),
         "bias": epilogue.bias,
         "residual": epilogue.residual,
     }
-    attrs = {**_weight_attrs(weight), "compute": compute}
+    attrs = {**weight_attrs(weight), "compute": compute}
     if epilogue.gate:
         attrs["gate"] = epilogue.gate
     if epilogue.split:
@@ -68,28 +70,30 @@ def matmul(
     if prologue:
         inputs |= {"gain": prologue.gain, "shift": prologue.shift}
         attrs |= {"norm": prologue.norm, "epsilon": prologue.epsilon} if prologue.norm else {}
+    if returns_normed:
+        attrs["normed"] = 1
     op = None if prologue or epilogue.activation else _PLAIN_PRODUCTS.get(weight.bits)
     if op is None:
         op, attrs["bits"] = "QuantMatMul", weight.bits
-    types = [dtype] * (len(epilogue.split) or 1)
+    types = [dtype] * ((len(epilogue.split) or 1) + returns_normed)
     return call(b, op, inputs, attrs, types, body, weight.scale_type.name)
 
 
 def lookup(b: Builder, indices: Tensor, weight: StoredWeight, dtype: np.dtype) -> Tensor:
     def body(inner: Builder, formal: dict[str, Any]) -> list[Tensor]:
-        return [ort.lookup(inner, formal["indices"], _inside(inner, weight, formal), dtype)]
+        return [ort.lookup(inner, formal["indices"], inside(inner, weight, formal), dtype)]
 
-    inputs = {"like": b.constant(np.zeros((), dtype)), "indices": indices, **_weight_inputs(weight)}
-    attrs = {**_weight_attrs(weight), "bits": weight.bits}
+    inputs = {"like": b.constant(np.zeros((), dtype)), "indices": indices, **weight_inputs(weight)}
+    attrs = {**weight_attrs(weight), "bits": weight.bits}
     return call(b, "QuantGather", inputs, attrs, [dtype], body, weight.scale_type.name)[0]
 
 
 def dequantize(b: Builder, weight: StoredWeight, dtype: np.dtype) -> Tensor:
     def body(inner: Builder, formal: dict[str, Any]) -> list[Tensor]:
-        return [ort.dequantize(inner, _inside(inner, weight, formal), dtype)]
+        return [ort.dequantize(inner, inside(inner, weight, formal), dtype)]
 
-    inputs = {"like": b.constant(np.zeros((), dtype)), **_weight_inputs(weight)}
-    attrs = {**_weight_attrs(weight), "bits": weight.bits}
+    inputs = {"like": b.constant(np.zeros((), dtype)), **weight_inputs(weight)}
+    attrs = {**weight_attrs(weight), "bits": weight.bits}
     (matrix,) = call(b, "Dequantize", inputs, attrs, [dtype], body, weight.scale_type.name)
     matrix.shape = (weight.n, weight.k)
     return matrix

@@ -1,24 +1,27 @@
 """The `ort` target: ONNX Runtime's own ops. They are also the `ai.onnxq` function bodies."""
 
-import math
 from dataclasses import replace
 
 import numpy as np
+from numpy.typing import DTypeLike
 
 from onnxq.errors import InputError
 from onnxq.graph import Tensor, Use, Variable
+from onnxq.graph.activations import activation
 from onnxq.graph.edit import Builder
 from onnxq.graph.products import MICROSOFT
 from onnxq.graph.save import Store
 from onnxq.quant import Packing, QuantizedWeight
 from onnxq.quant.activation import ActivationFormat
+from onnxq.quant.weight import row_chunks
 from onnxq.rewriter.targets import blocks
 from onnxq.rewriter.targets.interface import Epilogue, Rounding, StoredWeight
 from onnxq.rewriter.targets.rounding import needed_opset, round_with_standard_ops
 
 IR_VERSION = 4
 WEIGHT_OPSET = 9
-_INT8_ACCURACY_LEVEL = 4
+INT8_ACCURACY_LEVEL = 4
+_MOST_FOLDED = 1 << 27  # elements; ONNX Runtime folds no node whose result is over 1 GiB
 
 
 def store(b: Builder, data: Store, weight: QuantizedWeight, use: Use) -> StoredWeight:
@@ -36,6 +39,14 @@ def rounding_opset(format: ActivationFormat) -> int:
 
 def round(b: Builder, x: Tensor, dtype: np.dtype, rounding: Rounding) -> Tensor:
     return round_with_standard_ops(b, x, dtype, rounding.format)
+
+
+def is_expanded(bits: int, compute: str) -> bool:
+    """Whether a product is a plain MatMul, by a matrix that the runtime computes as it loads.
+
+    The CPU has no float kernel for an 8-bit MatMulNBits, and dequantizes all of it on every run.
+    """
+    return compute == "float" and not Packing(bits).shares_bytes
 
 
 def _working_type(weight: StoredWeight, dtype: np.dtype) -> np.dtype:
@@ -56,11 +67,11 @@ def matmul(
             _product(b, x, *_alternate_rows(b, weight, bias, first), working, compute)
             for first in (0, 1)
         )
-        y = b.op("Mul", _activation(b, gate, epilogue.gate, working), up)
+        y = b.op("Mul", activation(b, gate, epilogue.gate, working), up)
     else:
         y = _product(b, x, weight, bias, working, compute)
     if epilogue.activation:
-        y = _activation(b, y, epilogue.activation, working)
+        y = activation(b, y, epilogue.activation, working)
     if epilogue.residual:
         y = b.op("Add", y, b.cast(epilogue.residual, dtype, working))
     y = b.cast(y, working, dtype)
@@ -88,13 +99,46 @@ def _kept_in_float16(b: Builder, x: Tensor) -> Tensor:
 def _product(
     b: Builder, x: Tensor, weight: StoredWeight, bias: Tensor | None, dtype: np.dtype, compute: str
 ) -> Tensor:
+    if is_expanded(weight.bits, compute):
+        y = _float_product(b, x, weight, dtype)
+    else:
+        y = _block_product(b, x, weight, dtype, compute)
+    # Not every provider takes MatMulNBits' bias input; those that do fuse this Add themselves.
+    return b.op("Add", y, bias) if bias else y
+
+
+def _float_product(b: Builder, x: Tensor, weight: StoredWeight, dtype: np.dtype) -> Tensor:
+    parts = []
+    for rows in row_chunks(weight.n, weight.k, _MOST_FOLDED):
+        part = weight if rows == slice(0, weight.n) else _rows(b, weight, rows.start, rows.stop)
+        parts.append(b.op("MatMul", x, _columns(b, part, dtype)))
+    return b.op("Concat", *parts, axis=-1) if len(parts) > 1 else parts[0]
+
+
+def _columns(b: Builder, weight: StoredWeight, dtype: np.dtype) -> Tensor:
+    """An 8-bit weight as [k, n]. ONNX Runtime folds no op that dequantizes, but it folds these."""
+
+    def by_block(grid: Tensor, stored: DTypeLike) -> Tensor:
+        arranged = b.op("Reshape", b.op("Transpose", grid), [-1, 1, weight.n])
+        return b.cast(arranged, stored, np.float32)
+
+    codes = b.cast(b.op("Transpose", weight.codes, perm=[1, 2, 0]), np.uint8, np.float32)
+    zeros = by_block(weight.zeros, np.uint8) if weight.zeros else float(Packing(weight.bits).middle)
+    blocked = b.op("Mul", b.op("Sub", codes, zeros), by_block(weight.scales, weight.scale_type))
+    matrix = b.op("Reshape", b.cast(blocked, np.float32, dtype), [-1, weight.n])
+    return b.slice(matrix, 0, 0, weight.k) if weight.k % weight.block_size else matrix
+
+
+def _block_product(
+    b: Builder, x: Tensor, weight: StoredWeight, dtype: np.dtype, compute: str
+) -> Tensor:
     codes, scales = weight.codes, b.cast(weight.scales, weight.scale_type, dtype)
     is_computed = any(isinstance(grid, Variable) for grid in (scales, weight.zeros))
     if compute == "int8" and is_computed:
         # ONNX Runtime repacks constant codes as it loads, and then takes scales that are not
         # constant as 0. This Reshape becomes a constant when they do, and only then.
         codes = b.op("Reshape", codes, [0, 0, 0])
-    y = b.op(
+    return b.op(
         "MatMulNBits",
         x,
         codes,
@@ -105,38 +149,24 @@ def _product(
         N=weight.n,
         bits=weight.bits,
         block_size=weight.block_size,
-        accuracy_level=_INT8_ACCURACY_LEVEL if compute == "int8" else 0,
+        accuracy_level=INT8_ACCURACY_LEVEL if compute == "int8" else 0,
     )
-    # Not every provider takes MatMulNBits' bias input; those that do fuse this Add themselves.
-    return b.op("Add", y, bias) if bias else y
 
 
 def _alternate_rows(
     b: Builder, weight: StoredWeight, bias: Tensor | None, first: int
 ) -> tuple[StoredWeight, Tensor | None]:
     """Every second row of a gated weight, which the runtime slices out once, as it loads."""
-    codes, scales, zeros, bias = (
-        tensor and b.slice(tensor, 0, first, weight.n, 2)
-        for tensor in (weight.codes, weight.scales, weight.zeros, bias)
+    return _rows(b, weight, first, weight.n, 2), bias and b.slice(bias, 0, first, weight.n, 2)
+
+
+def _rows(b: Builder, weight: StoredWeight, start: int, stop: int, step: int = 1) -> StoredWeight:
+    codes, scales, zeros = (
+        tensor and b.slice(tensor, 0, start, stop, step)
+        for tensor in (weight.codes, weight.scales, weight.zeros)
     )
     assert codes and scales
-    return replace(weight, codes=codes, scales=scales, zeros=zeros, n=weight.n // 2), bias
-
-
-def _activation(b: Builder, x: Tensor, name: str, dtype: np.dtype) -> Tensor:
-    def number(value: float) -> np.ndarray:
-        return np.array(value, dtype)
-
-    if name == "relu":
-        return b.op("Relu", x)
-    if name == "silu":
-        return b.op("Mul", x, b.op("Sigmoid", x))
-    if name == "gelu":
-        curve = b.op("Erf", b.op("Div", x, number(math.sqrt(2))))
-    else:
-        cubic = b.op("Add", x, b.op("Mul", b.op("Pow", x, number(3)), number(0.044715)))
-        curve = b.op("Tanh", b.op("Mul", cubic, number(math.sqrt(2 / math.pi))))
-    return b.op("Mul", b.op("Mul", x, number(0.5)), b.op("Add", curve, number(1)))
+    return replace(weight, codes=codes, scales=scales, zeros=zeros, n=len(range(start, stop, step)))
 
 
 def lookup(b: Builder, indices: Tensor, weight: StoredWeight, dtype: np.dtype) -> Tensor:

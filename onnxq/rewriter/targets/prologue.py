@@ -14,6 +14,7 @@ class Prologue:
     epsilon: float = 0.0
     gain: Tensor | None = None  # float32, like the shift
     shift: Tensor | None = None
+    returned: bool = False  # the result is the node's last output too
 
 
 def apply_prologue(b: Builder, x: Tensor, dtype: np.dtype, prologue: Prologue) -> Tensor:

@@ -138,7 +138,8 @@ def _runtime_op_types(node: Node, inputs: Sequence[Type | None]) -> list[Type | 
         return [first if index in (0, 3) else None for index in range(len(node.outputs))]
     if (node.domain, node.op) in QUANTIZED_PRODUCTS:
         widths = attrs.get("split") or [attrs.get("N", 0) // (2 if attrs.get("gate") else 1)]
-        return [Type(first.dtype, (*first.shape[:-1], width)) for width in widths]
+        normed = [first] if attrs.get("normed") else []
+        return [*(Type(first.dtype, (*first.shape[:-1], width)) for width in widths), *normed]
     if node.op in ("GatherBlockQuantized", "QuantGather"):
         return [_table_rows_type(node, inputs)]
     if node.op in ("GroupQueryAttention", "MultiHeadAttention") and len(first.shape) == 3:

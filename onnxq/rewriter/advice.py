@@ -1,0 +1,87 @@
+"""What the summary tells a user about a plan: where it is slow, and what to try instead."""
+
+from collections.abc import Iterator
+
+from onnxq.errors import some
+from onnxq.quant import WeightFormat
+from onnxq.rewriter.passes.weight_uses import is_lone_product, is_row_lookup
+from onnxq.rewriter.plan import Plan, WeightJob
+from onnxq.rewriter.plan.formats import TABLE_SITES, stored_packing
+from onnxq.rewriter.targets.ort import is_expanded
+
+_ENCODER_BITS = 6
+
+
+def slow_paths(plan: Plan) -> Iterator[str]:
+    """A sentence for each choice that is known to be no faster than float on a CPU."""
+    jobs = plan.matrix_jobs
+    if plan.settings.target != "qdq":
+        yield from _slow_products(
+            plan, [job for job in jobs if any(map(is_lone_product, job.uses))]
+        )
+    elif tables := [job for job in jobs if _is_table(job)]:
+        yield (
+            f"ONNX Runtime dequantizes all of {_names(tables)} on every run, which is slower than "
+            "float. Use another --target there."
+        )
+    if plan.edges:
+        yield "Rounded activations show what rounding loses. On a CPU they only add time."
+
+
+def _slow_products(plan: Plan, products: list[WeightJob]) -> Iterator[str]:
+    target = plan.settings.target
+    runtime = "Without onnxq's library, ONNX Runtime" if target == "onnxq" else "ONNX Runtime"
+    in_float = [job for job in products if job.compute == "float"]
+    if in_float:
+        yield (
+            f"Float compute in {_names(in_float)} can be slower than the float model, for more "
+            "than a few tokens at a time. --compute int8 is faster."
+        )
+    if expanded := [j for j in in_float if is_expanded(j.format.packing.common.bits, j.compute)]:
+        yield (
+            f"{runtime} has no kernel for float compute over 4 bits. It expands {_names(expanded)} "
+            "as it loads, to the float model's speed and memory."
+        )
+    wide = [job for job in products if not job.format.packing.common.shares_bytes]
+    if any(job.compute == "int8" and not _is_table(job) for job in wide):
+        yield (
+            f"{runtime} multiplies weights of over 4 bits as 8-bit ones. For many tokens at a "
+            "time, that is slower than float on a processor with only AVX2."
+        )
+    opaque = [
+        job
+        for job in plan.matrix_jobs
+        if not all(is_lone_product(use) or is_row_lookup(use) for use in job.uses)
+    ]
+    if opaque:
+        yield (
+            f"The nodes of {_names(opaque)} need a float matrix, so they save bytes but not time, "
+            "and are slower than float where it is rebuilt on every run. See --exclude."
+        )
+
+
+def encoder_advice(plan: Plan) -> str | None:
+    """Unless the user chose the width, the one that suits an encoder."""
+    settings, linears = plan.settings, [job for job in plan.matrix_jobs if not _is_table(job)]
+    is_chosen = settings.options.keys() & {"bits", "max_size"} or any(
+        job.pinned or job.ready for job in linears
+    )
+    if is_chosen or not linears or not _is_encoder(plan):
+        return None
+    bits = stored_packing(WeightFormat(_ENCODER_BITS), settings.target).bits
+    return f"An encoder is sensitive to 4 bits: --bits {bits} loses far less."
+
+
+def _is_encoder(plan: Plan) -> bool:
+    names = {site.name for site in plan.sites}
+    if fused := plan.attention.fused:
+        return not any(each.form.causal or "past_key" in each.feeds for each in fused)
+    return "attn_proj" in names and "lm_head" not in names
+
+
+def _is_table(job: WeightJob) -> bool:
+    return any(site.name in TABLE_SITES for site in job.sites)
+
+
+def _names(jobs: list[WeightJob]) -> str:
+    return some(list(dict.fromkeys(site.name for job in jobs for site in job.sites)), most=4)

@@ -1,0 +1,44 @@
+"""Find a fixed factor on each of a product's outputs, such as a vision transformer's layer scale.
+
+It can go into the weight's scales and the bias, and then no longer parts product and residual.
+"""
+
+import numpy as np
+
+from onnxq.graph import Model, Node, Tensor
+from onnxq.graph.constants import CannotFold
+from onnxq.graph.ir import only_reader
+from onnxq.quant.weight import row_chunks
+from onnxq.rewriter.plan.data import WeightJob
+
+_LEAST_SCALE = 2.0**-15  # float16 holds ten significant bits of it
+
+
+def find_layer_scale(
+    model: Model, job: WeightJob, output: Tensor
+) -> tuple[Node, np.ndarray] | None:
+    """The Mul that alone reads a product's output, and its factor for each of the N columns."""
+    mul, n = only_reader(output), job.weight.n
+    if mul is None or not mul.is_op("Mul") or job.ready or job.format.block_size == "tensor":
+        return None
+    operand = mul.inputs[mul.inputs[0] is output]
+    if not model.constants.is_fixed(operand):
+        return None
+    try:
+        values = model.constants.value(operand)
+    except CannotFold:
+        return None
+    if values.ndim > len(output.shape or (1,)) or values.shape[-1:] not in ((), (1,), (n,)):
+        return None
+    if values.size != np.prod(values.shape[-1:]) or not np.isfinite(values).all():
+        return None
+    factors = np.broadcast_to(values.reshape(-1), n).astype(np.float32)
+    return (mul, factors) if _keeps_precision(job, factors) else None
+
+
+def _keeps_precision(job: WeightJob, factors: np.ndarray) -> bool:
+    """Whether float16 still holds the typical row's scales. Training starts some at 1e-5."""
+    values = job.weight.values()
+    peaks = [np.abs(values[rows].astype(np.float32)).max(1) for rows in row_chunks(*values.shape)]
+    scales = np.concatenate(peaks) * np.abs(factors) / job.format.packing.middle
+    return bool(np.median(scales) >= _LEAST_SCALE)
