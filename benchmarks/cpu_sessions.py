@@ -43,6 +43,10 @@ def session_of(graph: onnx.GraphProto, threads: int, path: str) -> onnxruntime.I
     opsets = [helper.make_opsetid(*domain) for domain in domains.items()]
     model = helper.make_model(graph, opset_imports=opsets, ir_version=10)
     onnx.save(model, path)
+    return pinned_session(path, threads)
+
+
+def pinned_session(path: str, threads: int) -> onnxruntime.InferenceSession:
     options = onnxruntime.SessionOptions()
     # Otherwise one session's idle threads spin on the cores while the other is timed.
     options.add_session_config_entry("session.force_spinning_stop", "1")

@@ -1,5 +1,5 @@
-// The activation functions of a matmul. Their error is a few units in the last place of float32 (of
-// the argument, for gelu's negative tail).
+// The activation functions of a matmul. Their error is a few units in the last place of float32;
+// gelu's is within 1e-6 of its argument.
 #pragma once
 
 #include "onnxq.h"
@@ -43,23 +43,24 @@ ONNXQ_SHARED float exponential(float x) {
 
 ONNXQ_SHARED float silu(float x) { return x / (1.0f + exponential(-x)); }
 
+// Keeps a NaN.
+ONNXQ_SHARED float relu(float x) { return x < 0.0f ? 0.0f : x; }
+
 ONNXQ_SHARED float gelu(float x) {
-  // erfc by formula 7.1.26 of Abramowitz and Stegun, which is within 1.5e-7.
-  const float z = fabsf(x) * 0.70710678f;
-  const float t = 1.0f / (1.0f + 0.3275911f * z);
-  const float tail = 1.421413741f + t * (-1.453152027f + t * 1.061405429f);
-  const float beyond =
-      0.5f * t * (0.254829592f + t * (-0.284496736f + t * tail)) * exponential(-z * z);
-  return x * (x < 0.0f ? beyond : 1.0f - beyond);
+  // erfc(|x| / sqrt(2)) = 1 / p^16, by formula 7.1.28 of Abramowitz and Stegun.
+  const float size = fabsf(x), square = x * x;
+  const float last = fast_multiply_add(size, 5.38297500e-06f, 4.88906356e-05f);
+  const float middle = fast_multiply_add(size, 3.80035750e-05f, 3.27762632e-03f);
+  const float first = fast_multiply_add(size, 2.11410061e-02f, 4.98673470e-02f);
+  const float slope = fast_multiply_add(square, fast_multiply_add(square, last, middle), first);
+  const float p = fast_multiply_add(size, slope, 1.0f), p2 = p * p, p4 = p2 * p2, p8 = p4 * p4;
+  return fast_multiply_add(size / (p8 * p8), -0.5f, relu(x));
 }
 
 // (1 + tanh(u)) / 2 is the logistic function of 2u.
 ONNXQ_SHARED float gelu_tanh(float x) {
   return x / (1.0f + exponential(-1.59576912f * x * (1.0f + 0.044715f * x * x)));
 }
-
-// Keeps a NaN.
-ONNXQ_SHARED float relu(float x) { return x < 0.0f ? 0.0f : x; }
 
 ONNXQ_SHARED float apply_gate(OnnxqGate gate, float x) {
   if (gate == ONNXQ_GATE_RELU) return relu(x);

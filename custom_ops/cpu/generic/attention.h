@@ -25,7 +25,7 @@ class Attention {
  private:
   // An even number, so that an odd number of KV heads loads two threads alike.
   int64_t count_parts() const {
-    if (blocks_ > 1 || units_ >= kEnoughTasks) return 1;
+    if (blocks_ > 1 || cache_.in_place() || units_ >= kEnoughTasks) return 1;
     int64_t longest = 0;
     for (int64_t unit = 0; unit < units_; unit += op_.kv_heads) {
       const Slots slots = whole_share(unit).slots;
@@ -55,7 +55,8 @@ class Attention {
       share.slots = {first + length * part / parts_, first + length * (part + 1) / parts_};
       share.partials = partials(unit, part);
     }
-    if (share.queries <= kMostStreamedQueries && op_.head_size % kLanes == 0) {
+    if (share.queries <= kMostStreamedQueries && op_.head_size % kLanes == 0 &&
+        !cache_.in_place()) {
       StreamedAttention(share).run();
     } else if (uses_pairs(op_)) {
       TiledAttention<kFastPairs>(share).run();

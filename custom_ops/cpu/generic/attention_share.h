@@ -64,6 +64,14 @@ struct Share {
   void read_queries(int first, int count, float* values, int stride) const {
     const int size = op.head_size;
     const float scale = op.scale;
+    if (group() == 1 && !op.cos && !op.query_gain) {  // rows that lie evenly, and need no more
+      const int64_t start = (batch * op.tokens + token(first)) * op.query_stride + kv_head * size;
+      read_floats(op.query, op.type, start, size, values, {count, stride, op.query_stride});
+      for (; count > 0; --count, values += stride) {
+        for (int i = 0; i < size; ++i) values[i] *= scale;
+      }
+      return;
+    }
     for (int query = first; query < first + count;) {
       const TokenReader reader(op, batch, token(query));
       const int64_t end = (kv_head + 1) * group();
@@ -91,8 +99,17 @@ struct Share {
     }
     const float factor = 1 / tail.total;
     for (int i = 0; i < size; ++i) sums[i] = tail.total == 0 ? 0.0f : sums[i] * factor;
-    const int64_t token_index = batch * op.tokens + token(query);
-    write_floats(sums, size, op.output, op.type, (token_index * op.heads + head(query)) * size);
+    write_outputs(query, 1, sums, 0);
+  }
+
+  // `count` finished queries from `first` on, `stride` apart.
+  void write_outputs(int first, int count, const float* values, int stride) const {
+    const int size = op.head_size, together = group() == 1 ? count : 1;
+    for (int query = first; query < first + count; query += together, values += stride) {
+      const int64_t token_index = batch * op.tokens + token(query);
+      write_floats(values, size, op.output, op.type, (token_index * op.heads + head(query)) * size,
+                   {together, stride, int64_t{op.heads} * size});
+    }
   }
 };
 

@@ -79,11 +79,16 @@ struct Tile {
 class TileReader {
  public:
   // The products run over whole groups of rows and of elements, and so read some padding.
-  explicit TileReader(const OnnxqAttention& op) : op_(op) { memset(scratch_.data, 0, bytes_); }
+  TileReader(const OnnxqAttention& op, const Cache& cache, int fewest_rows)
+      : op_(op),
+        cache_(cache),
+        rows_(smaller<int64_t>(larger<int64_t>(op.total, fewest_rows), kSlotTile) + kBroadcasts) {
+    memset(scratch_.data, 0, bytes_);
+  }
 
   // An odd number of cache lines, so that a column of values spreads over the cache's sets.
   int stride() const { return stride_; }
-  // Room for kSlotTile rows, between one tile and the next.
+  // Room for `fewest_rows`, between one tile and the next.
   float* spare_rows() const { return rows(0); }
 
   Tile keys(const uint8_t* stored, int count) const {
@@ -121,11 +126,11 @@ class TileReader {
 
  private:
   float* rows(int index) const {
-    return reinterpret_cast<float*>(scratch_.data) + index * kRows * stride_;
+    return reinterpret_cast<float*>(scratch_.data) + index * rows_ * stride_;
   }
 
   Tile read(const uint8_t* stored, int count, float* floats) const {
-    read_rows(op_, stored, count, floats, stride_);
+    read_rows(op_, cache_, stored, count, floats, stride_);
     return {floats, 1};
   }
 
@@ -143,12 +148,13 @@ class TileReader {
     return __builtin_isfinite(magnitude) ? larger(magnitude / levels, kSmallestStep) : NAN;
   }
 
-  static constexpr int kRows = kSlotTile + kBroadcasts;
   const OnnxqAttention& op_;
+  const Cache& cache_;
+  const int rows_;
   const bool pairs_ = uses_pairs(op_);
   const int size_ = op_.head_size;
   const int stride_ = (ceil_div(size_, kCacheLine / 4) | 1) * (kCacheLine / 4);
-  const size_t bytes_ = 3 * kRows * stride_ * sizeof(float);
+  const size_t bytes_ = 3 * rows_ * stride_ * sizeof(float);
   const Scratch scratch_{bytes_};
 };
 

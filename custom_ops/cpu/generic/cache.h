@@ -11,15 +11,20 @@ constexpr int64_t kCopyTaskSize = 128 << 10, kAppendTaskSize = 4 << 10;
 
 // The consecutive rows of one head.
 struct HeadRows {
-  uint8_t *keys, *values;
+  const uint8_t *keys, *values;
 };
 
-// The present. An op without one keeps its keys and values here for the length of the call.
+// Fewer tokens are copied, since few queries want their rows without gaps.
+constexpr int64_t kFewestTokensInPlace = 9;
+
+// The present. An op without one keeps its keys and values here for the length of the call, unless
+// they serve as they are, as an encoder's do.
 class Cache {
  public:
   explicit Cache(const OnnxqAttention& op) : op_(op) {}
 
   void update(const ThreadPool& pool) const {
+    if (in_place_) return;
     if (op_.present_slots > 0) {
       carry_over(op_.past_key, keys_, pool);
       carry_over(op_.past_value, values_, pool);
@@ -34,13 +39,24 @@ class Cache {
   }
 
   HeadRows rows(int64_t batch, int64_t head, int64_t slot) const {
-    const int64_t offset = ((batch * op_.kv_heads + head) * slots_ + slot) * row_bytes();
-    return {keys_ + offset, values_ + offset};
+    if (!in_place_) return {keys_ + offset(batch, head, slot), values_ + offset(batch, head, slot)};
+    const int64_t first = (batch * op_.tokens + slot) * op_.key_stride + head * op_.head_size;
+    const auto row = [bytes = first * type_bytes(op_.type)](const void* tensor) {
+      return static_cast<const uint8_t*>(tensor) + bytes;
+    };
+    return {row(op_.key), row(op_.value)};
   }
 
+  bool in_place() const { return in_place_; }
+  // From slot to slot, in elements.
+  int64_t stride() const { return in_place_ ? op_.key_stride : op_.head_size; }
   int64_t row_bytes() const { return cache_row_bytes(op_); }
 
  private:
+  int64_t offset(int64_t batch, int64_t head, int64_t slot) const {
+    return ((batch * op_.kv_heads + head) * slots_ + slot) * row_bytes();
+  }
+
   // Fills all but the new slots, unless the past is the present.
   void carry_over(const void* past, uint8_t* present, const ThreadPool& pool) const {
     if ((past == present && op_.past_slots > 0) || slots_ == op_.tokens) return;
@@ -64,11 +80,10 @@ class Cache {
     const int64_t slot = new_slots(op_, batch).first + token;
     float values[kLargestHead];
     for (int64_t head = 0; head < op_.kv_heads; ++head) {
-      const HeadRows to = rows(batch, head, slot);
       reader.key(head, values);
-      write_row(values, to.keys);
+      write_row(values, keys_ + offset(batch, head, slot));
       reader.value(head, values);
-      write_row(values, to.values);
+      write_row(values, values_ + offset(batch, head, slot));
     }
   }
 
@@ -87,8 +102,11 @@ class Cache {
 
   const OnnxqAttention& op_;
   const bool temporary_ = op_.present_slots == 0;
+  const bool in_place_ = temporary_ && op_.cache == ONNXQ_CACHE_SAME && !op_.cos && !op_.key_gain &&
+                         op_.key_stride == op_.value_stride && op_.tokens >= kFewestTokensInPlace;
   const int64_t slots_ = temporary_ ? op_.tokens : op_.present_slots;
-  const size_t own_bytes_ = temporary_ ? op_.batch * op_.kv_heads * slots_ * row_bytes() : 0;
+  const size_t own_bytes_ =
+      temporary_ && !in_place_ ? op_.batch * op_.kv_heads * slots_ * row_bytes() : 0;
   const Scratch own_{2 * own_bytes_};
   uint8_t* const keys_ = temporary_ ? own_.data : static_cast<uint8_t*>(op_.present_key);
   uint8_t* const values_ =
@@ -126,11 +144,12 @@ struct Int8Rows {
 };
 
 // Writes `count` rows as floats, `stride` apart.
-void read_rows(const OnnxqAttention& op, const uint8_t* rows, int count, float* values,
-               int stride) {
+void read_rows(const OnnxqAttention& op, const Cache& cache, const uint8_t* rows, int count,
+               float* values, int stride) {
   const int size = op.head_size, bytes = cache_row_bytes(op);
   if (op.cache != ONNXQ_CACHE_INT8) {
-    return read_floats(rows, cache_float_type(op), 0, size, values, {count, stride, size});
+    return read_floats(rows, cache_float_type(op), 0, size, values,
+                       {count, stride, cache.stride()});
   }
   for (; count > 0; --count, rows += bytes, values += stride) {
     const float scale = cache_scale(load<uint32_t>(rows + size));

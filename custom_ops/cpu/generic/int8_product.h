@@ -203,11 +203,13 @@ struct Int8Panels {
   }
 };
 
-// Widths share whatever code they can: 2 and 3 bits are 4 once widened, and where sums are wide, a
-// panel of 5 or 6 bits is multiplied as one of 4 is.
+// Widths share whatever code they can. Once widened, 2 and 3 bits are 4. Five bits are 6, but for
+// narrow sums and the usual block. Where sums are wide, their panel is multiplied as one of 4 is.
 template <int kBits, int kBlock>
 struct Int8Kernels {
-  static constexpr int kPanelBits = kBits <= 4 ? 4 : kBits == 5 && !kNarrowSums ? 6 : kBits;
+  static constexpr int kPanelBits = kBits <= 4                                     ? 4
+                                    : kBits == 5 && !(kNarrowSums && kBlock == 32) ? 6
+                                                                                   : kBits;
   using Panels = Int8Panels<kPanelBits, kBlock>;
   using Multiplier = Int8Panels<(PanelForm<kPanelBits>::kFoldsZero ? 4 : kPanelBits), kBlock>;
 

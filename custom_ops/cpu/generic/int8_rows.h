@@ -1,9 +1,9 @@
-// A shortcut for decoding with compute=int8.
+// A shortcut for decoding with compute=int8 and 4 or 8 bits.
 //
 // With very few rows of A, gathering a strip's codes, scales and zeros from many rows of W costs
 // more than multiplying them. Here W is read as it lies, row after row without a pause, in
-// stretches of four vectors. A lane takes a piece, which is 16 bytes once widened, and a row may
-// end at any lane. A is laid out to match: repeated until it ends where a stretch does.
+// stretches of four vectors. A lane takes a piece of 16 bytes, and a row may end at any lane. A is
+// laid out to match: repeated until it ends where a stretch does.
 #pragma once
 
 #include <utility>
@@ -13,6 +13,7 @@
 namespace onnxq::cpu {
 namespace {
 
+constexpr int kPieceBytes = 16, kStretchBytes = kLanes * kPieceBytes;
 // How far ahead each run is prefetched. A block's codes are 8 or more times the size of its scale.
 constexpr int kCodeLead = 4096, kScaleLead = kCodeLead / 4, kZeroLead = kCodeLead / 16;
 // Codes then move on to the first-level cache, this far ahead.
@@ -24,8 +25,7 @@ struct RoundedStretch {
   Floats step, negated_sum;
 };
 
-// Consecutive rows of W, and where their sums go. No gap follows a row's zeros, and those of a
-// widened weight have a byte each.
+// Consecutive rows of W, with no gap after a row's zeros, and where their sums go.
 struct RowRun {
   const uint8_t *codes, *scales, *zeros;
   float* sums;
@@ -45,15 +45,10 @@ struct RowKernels;
 
 template <int kBits, int kBlock, int... kLane>
 struct RowKernels<kBits, kBlock, std::integer_sequence<int, kLane...>> {
-  static constexpr int kWide = widened_bits(kBits);
-  using Codes = CodeVector<kBits, kWide>;
-  static constexpr int kPlanes = kBits == 8 && kNarrowSums ? 2 : 1;
-  using Int8 = Int8Strips<kWide, kBlock, kPlanes>;
-  // Narrow sums hold only two steps of 6-bit codes, so a piece's four need two of them.
-  static constexpr int kSums = kBits == 6 && kNarrowSums ? 2 : kPlanes;
-  static constexpr int kPiece = kQuarterBytes * 8 / kWide, kBlockPieces = kBlock / kPiece;
-  static constexpr int kStretchBytes = 4 * Codes::kBytes, kBlocks = kLanes / kBlockPieces;
-  static constexpr int kZeroBytes = kBits == 4 ? kBlocks / 2 : kBlocks;
+  using Int8 = Int8Strips<kBits, kBlock>;
+  static constexpr int kPlanes = PanelForm<kBits>::kPlanes;
+  static constexpr int kPiece = kPieceBytes * 8 / kBits, kBlockPieces = kBlock / kPiece;
+  static constexpr int kBlocks = kLanes / kBlockPieces, kZeroBytes = kBlocks * kBits / 8;
 
   // The vectors are transposed in this order. The two words of a stretch's zeros then alternate
   // from lane to lane, as a broadcast leaves them.
@@ -113,17 +108,11 @@ struct RowKernels<kBits, kBlock, std::integer_sequence<int, kLane...>> {
   }
 
   static ONNXQ_INLINE Floats load_zeros(const uint8_t* zeros) {
-    if constexpr (kBits != kWide) {
-      const Ints in_order = load_widened(zeros);
-      return to_floats(Ints{in_order[block_in_lane(kLane)]...});
-    } else {
-      static_assert(kZeroBytes >= 1 && kZeroBytes <= 8);
-      const Words words = kZeroBytes == 8
-                              ? Words(Longs{} + load<uint64_t>(zeros))
-                              : Words{} + load_start<uint32_t, smaller(kZeroBytes, 4)>(zeros);
-      return to_floats((words >> Words{block_in_lane(kLane) * kBits % 32 ...}) &
-                       ((1 << kBits) - 1));
-    }
+    static_assert(kZeroBytes >= 1 && kZeroBytes <= 8);
+    const Words words = kZeroBytes == 8
+                            ? Words(Longs{} + load<uint64_t>(zeros))
+                            : Words{} + load_start<uint32_t, smaller(kZeroBytes, 4)>(zeros);
+    return to_floats((words >> Words{block_in_lane(kLane) * kBits % 32 ...}) & ((1 << kBits) - 1));
   }
 
   // What each lane's piece adds to the sum of its row.
@@ -132,17 +121,15 @@ struct RowKernels<kBits, kBlock, std::integer_sequence<int, kLane...>> {
                                     const RoundedStretch* a, Floats (&terms)[kHeight]) {
     Words words[4];
     ONNXQ_UNROLL
-    for (int i = 0; i < 3; ++i) words[i] = Codes::read(w.codes + vector_in_lane(i) * Codes::kBytes);
-    words[3] = Codes::template read<true>(w.codes + 3 * Codes::kBytes);  // W may end here
+    for (int i = 0; i < 4; ++i) words[i] = load<Words>(w.codes + vector_in_lane(i) * sizeof(Words));
     transpose_quarters(words);
-    Ints products[kHeight][kSums] = {};
+    Ints products[kHeight][kPlanes] = {};
     ONNXQ_UNROLL
     for (int i = 0; i < 4; ++i) {
       Int8::split_word(i, words[i], [&](int step, int plane, Words codes) ONNXQ_INLINE_LAMBDA {
         ONNXQ_UNROLL
         for (int row = 0; row < kHeight; ++row) {
-          Ints& sum = products[row][kSums > kPlanes ? step / 2 : plane];
-          sum = dot(sum, codes, a[row].quads[step]);
+          products[row][plane] = dot(products[row][plane], codes, a[row].quads[step]);
         }
       });
     }
@@ -150,10 +137,8 @@ struct RowKernels<kBits, kBlock, std::integer_sequence<int, kLane...>> {
     const Floats zero = has_zeros ? load_zeros(w.zeros) : splat(middle_code(kBits));
     ONNXQ_UNROLL
     for (int row = 0; row < kHeight; ++row) {
-      Ints product = Int8::join_planes(products[row]);
-      if constexpr (kSums > kPlanes) product += widen_sums(products[row][1], 1);
-      terms[row] =
-          multiply_add(zero, a[row].negated_sum, to_floats(product)) * (scale * a[row].step);
+      const Floats product = to_floats(Int8::join_planes(products[row]));
+      terms[row] = multiply_add(zero, a[row].negated_sum, product) * (scale * a[row].step);
     }
   }
 
@@ -163,7 +148,7 @@ struct RowKernels<kBits, kBlock, std::integer_sequence<int, kLane...>> {
     // What a default rewrite writes gets a loop without branches on the format.
     constexpr bool kUsualZeros = kBits == 4;
     const bool has_zeros = runs[0].zeros;
-    if (kBits == kWide && kBlock == 32 && shape.scale_bytes == 2 && has_zeros == kUsualZeros) {
+    if (kBlock == 32 && shape.scale_bytes == 2 && has_zeros == kUsualZeros) {
       stream_as<kHeight>(runs, count, {shape.pieces, 2}, kUsualZeros, a);
     } else {
       stream_as<kHeight>(runs, count, shape, has_zeros, a);
@@ -231,12 +216,12 @@ RowProduct row_product_of(const OnnxqMatMul& op) {
     constexpr decltype(RowProduct::stream) kStreams[kMostStreamedRows] = {
         Kernels::template stream<1>, Kernels::template stream<2>, Kernels::template stream<3>,
         Kernels::template stream<4>};
-    const int64_t pieces = blocks_per_row(op.weight) * Kernels::kBlockPieces;
+    const int64_t pieces = code_bytes_per_row(op.weight) / kPieceBytes;
     if (pieces < kLanes) return {};
     const int64_t common_factor = smaller<int64_t>(pieces & -pieces, kLanes);
     return {{pieces, type_bytes(op.weight.scale_type)},
             pieces / common_factor,
-            RowKernels<Kernels::kWide, kBlock>::regroup,
+            Kernels::regroup,
             kStreams[op.m - 1]};
   }
   return {};
@@ -244,8 +229,9 @@ RowProduct row_product_of(const OnnxqMatMul& op) {
 
 RowProduct row_product(const OnnxqMatMul& op) {
   const int block_size = op.weight.block_size;
-  if (op.compute != ONNXQ_COMPUTE_INT8 || block_size < 32) return {};
-  return with_any_code_width(op.weight.bits, [&](auto width) {
+  if (op.compute != ONNXQ_COMPUTE_INT8 || block_size < 32 || code_widener(op.weight.bits))
+    return {};
+  return with_code_width(op.weight.bits, [&](auto width) {
     constexpr int kBits = decltype(width)::kBits;
     if (block_size == 32) return row_product_of<kBits, 32>(op);
     return block_size == 64 ? row_product_of<kBits, 64>(op) : row_product_of<kBits, 128>(op);
@@ -253,7 +239,7 @@ RowProduct row_product(const OnnxqMatMul& op) {
 }
 
 // Copies pairs of rows that each hold an odd number of 4-bit zeros, without the unused nibbles.
-void close_up_nibbles(const uint8_t* zeros, int rows, int64_t row_bytes, uint8_t* out) {
+void close_up_zeros(const uint8_t* zeros, int rows, int64_t row_bytes, uint8_t* out) {
   for (; rows > 0; rows -= 2, zeros += 2 * row_bytes, out += 2 * row_bytes - 1) {
     const uint8_t* second = zeros + row_bytes;
     memcpy(out, zeros, row_bytes - 1);
@@ -261,29 +247,6 @@ void close_up_nibbles(const uint8_t* zeros, int rows, int64_t row_bytes, uint8_t
     for (int64_t i = 1; i < row_bytes; ++i)
       out[row_bytes - 1 + i] = second[i - 1] >> 4 | second[i] << 4;
   }
-}
-
-// The room that close_up_zeros needs; none if the zeros serve as they lie.
-int64_t closed_up_bytes(const OnnxqWeight& w, int rows) {
-  const bool in_place = w.bits == 8 || (w.bits == 4 && blocks_per_row(w) % 2 == 0);
-  return !w.zeros || in_place ? 0 : rows * blocks_per_row(w) + sizeof(Words);
-}
-
-// Copies some rows' zeros into the form that a RowRun has.
-void close_up_zeros(const OnnxqWeight& w, int64_t first_row, int rows, uint8_t* out) {
-  const int64_t row_bytes = zero_bytes_per_row(w), blocks = blocks_per_row(w);
-  const uint8_t* zeros = w.zeros + first_row * row_bytes;
-  prefetch<kSecondLevel>(address_of(zeros) + rows * row_bytes,
-                         rows * row_bytes);  // the next task's
-  with_any_code_width(w.bits, [&](auto width) {
-    constexpr int kBits = decltype(width)::kBits;
-    if constexpr (kBits == 4) {
-      close_up_nibbles(zeros, rows, row_bytes, out);
-    } else if constexpr (kBits < 8) {
-      widen_rows<kBits, 8>({zeros, row_bytes, w.zeros + w.n * row_bytes, rows}, blocks, out,
-                           blocks);
-    }
-  });
 }
 
 }  // namespace

@@ -3,6 +3,7 @@
 #pragma once
 
 #include "epilogue.h"
+#include "int16_rows.h"
 #include "int8_rows.h"
 #include "operands.h"
 
@@ -23,6 +24,7 @@ class StreamedMatMul : Operands {
   // The shortcut takes as many whole strips as its runs can share alike. The pool gives a thread
   // consecutive tasks, so each run goes on from task to task.
   void run(const ThreadPool& pool) const {
+    if (suits_int16_rows(op)) return run_int16_rows(pool);
     const int64_t run_tasks = ceil_div(run_length_, columns_), rest = runs_ * run_length_;
     parallel_for(pool, run_tasks + ceil_div(op.weight.n - rest, columns_), [&](int64_t task) {
       if (task < run_tasks) {
@@ -40,21 +42,36 @@ class StreamedMatMul : Operands {
     return {0, first, static_cast<int>(op.m), static_cast<int>(smaller(columns_, end - first))};
   }
 
+  template <class Sums = Ints>
+  void run_int16_rows(const ThreadPool& pool) const {
+    if constexpr (kFastPairs) {
+      const Int16Rows<Sums> rows(op, packed.data, product.packed_block_bytes);
+      parallel_for(pool, ceil_div(op.weight.n, columns_), [&](int64_t task) {
+        alignas(kCacheLine) float sums[kMostStreamedRows * kSpan] = {};
+        const Patch part = patch(task * columns_, op.weight.n);
+        prefetch_patch(op, part);
+        rows.multiply(part.first_column, part.columns, sums);
+        finish_patch(op, activation, part, sums);
+      });
+    }
+  }
+
   void multiply_runs(Patch patch) const {
     alignas(kCacheLine) float sums[kMostStreamedRows * kSpan] = {};
     const OnnxqWeight& w = op.weight;
-    const int64_t zero_bytes = zero_bytes_per_row(w), copied = closed_up_bytes(w, patch.columns);
-    const Scratch closed_up(runs_ * copied);
+    const int64_t zero_bytes = zero_bytes_per_row(w);
+    const bool has_gaps = w.zeros && blocks * w.bits % 8 != 0;
+    const Scratch closed_up(has_gaps ? runs_ * patch.columns * zero_bytes : 0);
     RowRun runs[runs_at_once(1)];
     for (int i = 0; i < runs_; ++i) {
       const int64_t row = patch.first_column + i * run_length_;
-      runs[i] = {w.codes + row * code_bytes_per_row(w),
+      runs[i] = {w.codes + row * shortcut_.shape.pieces * kPieceBytes,
                  static_cast<const uint8_t*>(w.scales) + row * blocks * shortcut_.shape.scale_bytes,
                  w.zeros ? w.zeros + row * zero_bytes : nullptr, sums + i * kSpan};
       prefetch_patch(op, {0, row, patch.rows, patch.columns});
-      if (copied > 0) {
-        uint8_t* copy = closed_up.data + i * copied;
-        close_up_zeros(w, row, patch.columns, copy);
+      if (has_gaps) {
+        uint8_t* copy = closed_up.data + i * patch.columns * zero_bytes;
+        close_up_zeros(runs[i].zeros, patch.columns, zero_bytes, copy);
         runs[i].zeros = copy;
       }
     }

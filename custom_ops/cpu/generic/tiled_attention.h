@@ -235,8 +235,18 @@ class TiledAttention {
 
   void deliver(const Band& band) const {
     float* sums = reader_.spare_rows();
+    for (int v = 0; !share_.partials && v < band.vectors; ++v) {
+      const Floats total = band.total[v], factor = 1 / total;
+      for (int i = 0; i < size_; ++i) {
+        Floats& sum = band.sums[i * band.vectors + v];
+        sum = total == 0 ? Floats{} : sum * factor;
+      }
+    }
     transpose(reinterpret_cast<const float*>(band.sums), band.vectors * kLanes, size_, band.queries,
               sums, reader_.stride());
+    if (!share_.partials) {
+      return share_.write_outputs(band.first_query, band.queries, sums, reader_.stride());
+    }
     for (int query = 0; query < band.queries; ++query, sums += reader_.stride()) {
       const int v = query / kLanes, lane = query % kLanes;
       share_.deliver(band.first_query + query, sums, {band.largest[v][lane], band.total[v][lane]});
@@ -244,12 +254,13 @@ class TiledAttention {
   }
 
   const Share& share_;
-  const TileReader reader_{share_.op};
+  const TileReader reader_{share_.op, share_.cache, kBandQueries};
   const int size_ = share_.op.head_size, band_count_ = ceil_div(share_.queries, kBandQueries);
   const int band_vectors_ = (size_ + larger(kBroadcasts, kLanes)) * kBandVectors;
   const size_t scratch_bytes_ = 2 * band_count_ * band_vectors_ * sizeof(Floats);
   const Scratch scratch_{scratch_bytes_};
-  const int64_t prefetch_step_ = ceil_div(kBroadcasts * share_.cache.row_bytes(), band_count_);
+  const int64_t prefetch_step_ =
+      share_.cache.in_place() ? 0 : ceil_div(kBroadcasts * share_.cache.row_bytes(), band_count_);
   Tile keys_ = {}, values_ = {};
   uintptr_t next_keys_ = 0, next_values_ = 0;
   Band bands_[kMostTiledQueries / kBandQueries];

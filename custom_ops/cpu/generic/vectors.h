@@ -36,12 +36,15 @@ typedef float Floats4 __attribute__((vector_size(16)));
 // The layer. It also defines these constants:
 //   kTileRows, kTileVectors  the shape of the int8 sums that fit in registers
 //   kRegisters               how many vectors the registers hold
-//   kNarrowSums              `dot` sums in int16, so it takes at most 8 steps of 4-bit codes
+//   kNarrowSums              `dot` sums in int16, and wraps around; codes must be below 128
 //   kSignedCodes             `dot` reads codes as signed bytes
 //   kFastPairs               `dot_pairs` takes less time than two `multiply_add`
 
 // A quarter is four lanes, or 16 bytes. Quarter i of the result is read from first + i * stride.
 ONNXQ_INLINE Words load_quarters(const uint8_t* first, int64_t stride);
+// Likewise, but quarters 2i and 2i + 1 are both read from there. Only for kFastPairs.
+template <class Vector>
+ONNXQ_INLINE Vector load_quarter_pairs(const uint8_t* first, int64_t stride);
 // Transposes the 4 x 4 words that the four vectors hold in each quarter.
 ONNXQ_INLINE void transpose_quarters(Words (&words)[4]);
 // Four activations in the form that `dot` takes. It may read 8 bytes.
@@ -123,6 +126,12 @@ ONNXQ_INLINE constexpr T larger(T a, T b) {
 
 ONNXQ_INLINE Floats splat(float value) { return value - Floats{}; }
 ONNXQ_INLINE Ints broadcast(const void* word) { return Ints{} + load<int32_t>(word); }
+
+ONNXQ_INLINE Ints lane_numbers() {
+  constexpr int32_t kNumbers[] = {0, 1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 14, 15};
+  return load<Ints>(kNumbers);
+}
+
 ONNXQ_INLINE Floats to_floats(Ints values) { return __builtin_convertvector(values, Floats); }
 ONNXQ_INLINE Floats to_floats(Words small) { return to_floats(reinterpret<Ints>(small)); }
 

@@ -11,15 +11,14 @@ constexpr int kQuarterBytes = 16;
 
 constexpr int widened_bits(int bits) { return bits <= 4 ? 4 : 8; }
 
-// Gives a byte to each of the 16 fields that a quarter holds after kSkipped bytes.
-template <int kField, int kSkipped>
+// Gives a byte to each of the 16 fields that a quarter starts with.
+template <int kField>
 ONNXQ_INLINE Words spread_fields(Words stream) {
   // Two neighbouring fields always lie within two bytes, and a product lifts them to the top.
   UnsignedShorts selector, lift;
   _Pragma("GCC unroll 32") for (int i = 0; i < 2 * kLanes; ++i) {
     const int first_bit = i % 8 * 2 * kField;
-    const int first_byte = kSkipped + first_bit / 8;
-    selector[i] = first_byte | smaller(first_byte + 1, kQuarterBytes - 1) << 8;
+    selector[i] = first_bit / 8 * 0x0101 + 0x0100;
     lift[i] = 1 << (16 - 2 * kField - first_bit % 8);
   }
   const UnsignedShorts top = UnsignedShorts(shuffle_bytes(stream, Words(selector))) * lift;
@@ -32,18 +31,14 @@ template <int kBits, int kTo>
 struct CodeVector {
   static constexpr int kField = kBits * 8 / kTo;  // the bits that become a byte
   static constexpr int kBytes = sizeof(Words) * kField / 8;
-  // `read` also touches this many bytes after the codes, or with kBackwards before them.
-  static constexpr int kExcess = kQuarterBytes - 2 * kField;
+  static constexpr int kReach = kBytes + kQuarterBytes - 2 * kField;  // what `read` touches
 
-  template <bool kBackwards = false>
   static ONNXQ_INLINE Words read(const uint8_t* stream) {
     if constexpr (kBits == kTo) {
       return load<Words>(stream);
     } else {
-      constexpr int kSkipped = kBackwards ? kExcess : 0;
       constexpr uint32_t kLow = 0x01010101 * ((1 << kBits) - 1);
-      const Words fields =
-          spread_fields<kField, kSkipped>(load_quarters(stream - kSkipped, 2 * kField));
+      const Words fields = spread_fields<kField>(load_quarters(stream, 2 * kField));
       return kTo == 8 ? fields : (fields & kLow) | (fields << (kTo - kBits) & kLow << 4);
     }
   }
@@ -61,15 +56,14 @@ struct PackedRows {
 template <int kBits, int kTo>
 void widen_rows(PackedRows from, int64_t bytes, uint8_t* to, int64_t stride) {
   using Vector = CodeVector<kBits, kTo>;
-  constexpr int kReach = Vector::kBytes + Vector::kExcess;
   for (; from.rows > 0; --from.rows, from.first += from.stride, to += stride) {
     const uint8_t* stream = from.first;
     ONNXQ_NO_UNROLL
     for (int64_t done = 0; done < bytes; done += sizeof(Words), stream += Vector::kBytes) {
-      if (__builtin_expect(from.end - stream >= kReach, true)) {
+      if (__builtin_expect(from.end - stream >= Vector::kReach, true)) {
         store(to + done, Vector::read(stream));
       } else {
-        uint8_t rest[kReach] = {};
+        uint8_t rest[Vector::kReach] = {};
         memcpy(rest, stream, from.end - stream);
         store(to + done, Vector::read(rest));
       }
