@@ -12,12 +12,12 @@ from onnxq.terminal import print_json, say, size_text
 def command(
     source: Annotated[str, typer.Argument(metavar="SOURCE", help="A Hugging Face id or folder.")],
     output: Annotated[
-        Path, typer.Option("--output", "-o", metavar="DIR", help="Where model.onnx goes.")
+        Path, typer.Option("--output", "-o", metavar="DIR", help="Where the model goes.")
     ],
     dtype: Annotated[
         str, typer.Option(metavar="float32|float16", help="The type of weights and activations.")
     ] = "float32",
-    cache: Annotated[bool, typer.Option(help="Give a causal model a KV cache.")] = True,
+    cache: Annotated[bool, typer.Option(help="Give a decoder a KV cache.")] = True,
     target: Annotated[
         str | None,
         typer.Option(metavar="onnxq|ort|qdq", help="A 4-bit checkpoint's ops.  [default: onnxq]"),
@@ -61,11 +61,13 @@ def _print_summary(result: dict[str, Any]) -> None:
     traits += ["KV cache"] if result["cache"] else []
     say(f"Wrote {result['output']} ({size_text(result['bytes'])}) in {result['seconds']:.0f} s")
     say(f"  {', '.join(traits)}")
+    if graphs := result.get("graphs"):
+        say(f"  {', '.join(graphs)}, which share one data file")
     if checkpoint := result.get("checkpoint"):
         say(
             f"  {checkpoint['weights']} {checkpoint['format']} weights carried over "
             f"to the {checkpoint['target']} target"
         )
-    cases = ", ".join(check["case"] for check in result["checks"])
+    cases = ", ".join(dict.fromkeys(check["case"] for check in result["checks"]))
     worst = max(check["error"] for check in result["checks"])
     say(f"  Matches torch within {worst:.1e}: {cases}")

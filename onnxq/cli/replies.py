@@ -82,15 +82,25 @@ def show(text: str) -> None:
 
 def finish(result: dict[str, Any]) -> None:
     """End the reply's line, and give its figures on stderr."""
-    speed, reused = result["tokens_per_second"], result["reused_tokens"]
+    speed = result["tokens_per_second"]
     print(flush=True)
     say(
         f"{result['new_tokens']} new"
         + (f" at {speed:.1f} tokens/s" if speed else "")
-        + f"; {result['prompt_tokens'] - reused} in the prompt"
-        + f" at {result['prefill_tokens_per_second']:.0f} tokens/s"
-        + (f", after {reused} cached" if reused else "")
+        + f"; {_what_was_read(result)}"
         + f"; stopped at {_STOPS[result['stop']]}"
         + ("" if result["seed"] is None else f"; seed {result['seed']}"),
         stderr=True,
+    )
+
+
+def _what_was_read(result: dict[str, Any]) -> str:
+    if "audio_seconds" in result:
+        language = f" ({result['language']})" if result["language"] else ""
+        return f"{result['audio_seconds']:.1f} s of audio{language} in {result['seconds']:.1f} s"
+    reused = result["reused_tokens"]
+    return (
+        f"{result['prompt_tokens'] - reused} in the prompt"
+        + f" at {result['prefill_tokens_per_second']:.0f} tokens/s"
+        + (f", after {reused} cached" if reused else "")
     )

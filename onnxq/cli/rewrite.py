@@ -5,7 +5,7 @@ from typing import Annotated, Any
 
 import typer
 
-from onnxq.cli.options import Json
+from onnxq.cli.options import Json, Provider
 from onnxq.rewriter.options import MODEL_OPTIONS, SELECTOR_OPTIONS, Option, flag
 from onnxq.terminal import print_json
 
@@ -25,6 +25,7 @@ def command(
     dry_run: Annotated[
         bool, typer.Option("--dry-run", help="Print the plan and write nothing.")
     ] = False,
+    provider: Provider = "cpu",
     json: Json = False,
     **options: Any,
 ) -> None:
@@ -34,7 +35,7 @@ def command(
 
     for name in SELECTOR_OPTIONS:
         options[name] = ",".join(options[name]) if options[name] else None
-    summary = rewrite(model, output, recipe=recipe, dry_run=dry_run, **options)
+    summary = rewrite(model, output, recipe=recipe, dry_run=dry_run, provider=provider, **options)
     (print_json if json else print_summary)(summary)
 
 

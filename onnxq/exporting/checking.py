@@ -8,14 +8,14 @@ import numpy as np
 
 from onnxq.errors import CheckFailed, InputError, require
 from onnxq.exporting.subject import Subject, Trial
-from onnxq.running.runtime import ort_errors
+from onnxq.running.runtime import library_path, ort_errors
 
 # Limits on the relative error. In float16, rounding alone takes a 30-layer model to about 0.02.
 _TOLERANCES = {"float32": 1e-3, "float16": 0.1}
 
 
-def stock_session(path: Path) -> Any:
-    """Without the op library: an export has to run on ONNX Runtime as it comes."""
+def stock_session(path: Path, library: bool = False) -> Any:
+    """An export has to run on ONNX Runtime as it comes, unless only the op `library` suits it."""
     runtime = require("onnxruntime", "cpu")
     options = runtime.SessionOptions()
     options.log_severity_level = 4  # errors arrive as exceptions
@@ -23,16 +23,20 @@ def stock_session(path: Path) -> Any:
     options.add_session_config_entry("session.disable_prepacking", "1")  # it copies each weight
     # Or it fuses the qdq target's ops into a product that rounds activations to int8.
     options.add_session_config_entry("session.qdq_matmulnbits_accuracy_level", "0")
+    if library:
+        options.register_custom_ops_library(library_path())
     return runtime.InferenceSession(path, options, providers=["CPUExecutionProvider"])
 
 
-def check(path: Path, subject: Subject, dtype: str) -> list[dict[str, Any]]:
+def check(
+    path: Path, subject: Subject, dtype: str, *, library: bool = False
+) -> list[dict[str, Any]]:
     """The worst error of each case. One that rounding cannot explain raises CheckFailed."""
     tolerance = _TOLERANCES[dtype]
     errors: dict[str, float] = {}
     try:
         with ort_errors("the exported model does not run"):
-            for trial in subject.trials(stock_session(path)):
+            for trial in subject.trials(stock_session(path, library)):
                 errors[trial.case] = max(errors.get(trial.case, 0.0), _judge(trial, tolerance))
     except InputError as error:  # the fault is the export's, and not the user's
         raise CheckFailed(str(error)) from error

@@ -13,8 +13,10 @@ from onnxq.data import hub
 from onnxq.data.companions import companion_file, find_companions
 from onnxq.errors import warn
 from onnxq.exporting.quiet import first_line
+from onnxq.graph import load
 from onnxq.graph.output import usual_data_path
 from onnxq.graph.save import rename_data, save_proto
+from onnxq.graph.shared_data import SharedStore
 
 MODEL = "model.onnx"
 
@@ -41,6 +43,15 @@ def save_model(model: ir.Model, path: Path) -> None:
     weights = (value.const_value for value in model.graph.initializers.values())
     large = sum(tensor.nbytes for tensor in weights if tensor is not None) >= _EXTERNAL_FROM
     ir.save(model, path, external_data=usual_data_path(path).name if large else None)
+
+
+def add_graph(model: ir.Model, path: Path, store: SharedStore) -> None:
+    """Move a graph's weights into the store, by way of a file at `path`."""
+    data = usual_data_path(path)
+    ir.save(model, path, external_data=data.name)
+    store.graphs[path.name] = load(path).proto
+    store.adopt(store.graphs[path.name])
+    data.unlink(missing_ok=True)
 
 
 def save_companions(source: Any, scratch: Path, folder: Path, trust_remote_code: bool) -> None:

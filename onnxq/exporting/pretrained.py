@@ -17,9 +17,9 @@ from onnxq.exporting.support import check_layers, check_rehearsal, refuse
 from onnxq.running.decoder import Decoder
 
 # The traced sizes differ from each other and from every checked size, so none is pinned unseen.
-_BATCH, _LENGTH, _PAST = 2, 5, 4
+BATCH, LENGTH, PAST = 2, 5, 4
 _LONG_TEXT = 37
-_TOKEN_AXES = {0: "batch", 1: "sequence"}
+TOKEN_AXES = {0: "batch", 1: "sequence"}
 _CACHE_ARGUMENTS = ("cache", "past_key_values", "cache_params")
 
 
@@ -28,17 +28,26 @@ def _accepted(model: Any, inputs: Tensors) -> Tensors:
     return {name: value for name, value in inputs.items() if name in parameters}
 
 
-def _random_ids(model: Any, *shape: int) -> torch.Tensor:
-    vocabulary = model.config.get_text_config().vocab_size
+def random_ids(vocabulary: int, *shape: int) -> torch.Tensor:
     return torch.randint(vocabulary, shape, generator=torch.Generator().manual_seed(sum(shape)))
 
 
-def _long_text(model: Any) -> int:
-    limit = getattr(model.config, "max_position_embeddings", None) or 0
+def _random_ids(model: Any, *shape: int) -> torch.Tensor:
+    return random_ids(model.config.get_text_config().vocab_size, *shape)
+
+
+def cache_argument(model: Any) -> str:
+    parameters = inspect.signature(model.forward).parameters
+    return next((name for name in _CACHE_ARGUMENTS if name in parameters), "cache")
+
+
+def long_text(model: Any) -> int:
+    names = ("max_position_embeddings", "max_target_positions")
+    limit = min(filter(None, (getattr(model.config, name, None) for name in names)), default=0)
     return min(_LONG_TEXT, limit - 2) if limit > 2 else _LONG_TEXT
 
 
-def _padded_mask(length: int, steps: int = 0) -> torch.Tensor:
+def padded_mask(length: int, steps: int = 0) -> torch.Tensor:
     """A full row, one padded on the left and one on the right; then `steps` more real tokens."""
     mask = torch.ones(3, length + steps, dtype=torch.int64)
     mask[1, :3] = mask[2, length - 2 : length] = 0
@@ -66,10 +75,10 @@ def _causal_inputs(model: Any, ids: torch.Tensor, mask: torch.Tensor) -> Tensors
 
 def _causal_trials(model: Any, session: Any) -> Iterator[Trial]:
     """torch always reads the whole text at once, so no cache code is checked against itself."""
-    long = _long_text(model)
+    long = long_text(model)
     texts = (
         (torch.ones(1, long).long(), {"one token": 1, "long step": long - 1}),
-        (_padded_mask(7, 3), {"padded batch": 7, "cached step": 1, "two-token step": 2}),
+        (padded_mask(7, 3), {"padded batch": 7, "cached step": 1, "two-token step": 2}),
     )
     for mask, steps in texts:
         ids = _random_ids(model, *mask.shape)
@@ -87,7 +96,7 @@ def check_causal(model: Any) -> None:
     """Refuses a model that could not be traced even without a cache."""
 
     def run(length: int) -> None:
-        ids = _random_ids(model, _BATCH, length)
+        ids = _random_ids(model, BATCH, length)
         _first_run(model, _causal_inputs(model, ids, torch.ones_like(ids)) | {"use_cache": False})
 
     check_layers(model)
@@ -96,23 +105,22 @@ def check_causal(model: Any) -> None:
 
 
 def causal_subject(model: Any) -> Subject:
-    ids = _random_ids(model, _BATCH, _LENGTH)
+    ids = _random_ids(model, BATCH, LENGTH)
     inputs = _causal_inputs(model, ids, torch.ones_like(ids))
 
     def call(values: list[torch.Tensor]) -> list[torch.Tensor]:
         return [_run(model, dict(zip(inputs, values, strict=True), use_cache=False))["logits"]]
 
-    axes = dict.fromkeys([*inputs, "logits"], _TOKEN_AXES)
+    axes = dict.fromkeys([*inputs, "logits"], TOKEN_AXES)
     return Subject(model, inputs, ["logits"], call, lambda s: _causal_trials(model, s), axes)
 
 
 def cached_subject(model: Any) -> Subject:
-    parameters = inspect.signature(model.forward).parameters
-    cache_argument = next((name for name in _CACHE_ARGUMENTS if name in parameters), "cache")
-    past = _example_state(model, cache_argument)
+    argument = cache_argument(model)
+    past = _example_state(model, argument)
     growing = [name for name in past if part_of(name) in (KEY, VALUE)]
-    mask = torch.ones(_BATCH, _PAST + _LENGTH, dtype=torch.int64)
-    tokens = _causal_inputs(model, _random_ids(model, _BATCH, _LENGTH), mask)
+    mask = torch.ones(BATCH, PAST + LENGTH, dtype=torch.int64)
+    tokens = _causal_inputs(model, _random_ids(model, BATCH, LENGTH), mask)
 
     def call(values: list[torch.Tensor]) -> list[torch.Tensor]:
         cache = TracedCache(dict(zip(past, values[len(tokens) :], strict=True)))
@@ -120,10 +128,10 @@ def cached_subject(model: Any) -> Subject:
         if not growing and "attention_mask" in arguments:  # it then masks new tokens only
             length = arguments["input_ids"].shape[1]
             arguments["attention_mask"] = arguments["attention_mask"][:, -length:]
-        logits = _run(model, arguments | {"use_cache": True, cache_argument: cache})["logits"]
+        logits = _run(model, arguments | {"use_cache": True, argument: cache})["logits"]
         return [logits, *map(cache.tensors().__getitem__, past)]
 
-    axes = dict.fromkeys([*tokens, "logits"], _TOKEN_AXES)
+    axes = dict.fromkeys([*tokens, "logits"], TOKEN_AXES)
     axes["attention_mask"] = {0: "batch", 1: "total_sequence"}
     for name in past:
         for stem, length in (("past_key_values", "past_sequence"), ("present", "total_sequence")):
@@ -134,13 +142,13 @@ def cached_subject(model: Any) -> Subject:
 
 
 def _example_state(model: Any, argument: str) -> Tensors:
-    cache, inputs = TracedCache({}), {"input_ids": _random_ids(model, _BATCH, _PAST)}
+    cache, inputs = TracedCache({}), {"input_ids": _random_ids(model, BATCH, PAST)}
     try:
         with substituted(model, lambda: None, fused=False):
             _run(model, inputs | {"use_cache": True, argument: cache})
         tensors = cache.tensors()
         growing = [tensors[name] for name in tensors if part_of(name) in (KEY, VALUE)]
-        is_plain = tensors and all(t.ndim == 4 and t.shape[2] == _PAST for t in growing)
+        is_plain = tensors and all(t.ndim == 4 and t.shape[2] == PAST for t in growing)
     except Exception:  # the model's own code, which wants a cache of another kind
         is_plain = False
     if not is_plain:
@@ -157,19 +165,19 @@ def _text_inputs(model: Any, mask: torch.Tensor) -> Tensors:
     return _accepted(model, inputs)
 
 
-def _image_size(model: Any, preprocessor: dict[str, Any]) -> tuple[int, int]:
+def image_size(model: Any, preprocessor: dict[str, Any]) -> tuple[int, int]:
     """What the preprocessor makes, if the model takes it; DINOv2's config names a larger size."""
     cropped = preprocessor.get("do_center_crop") and preprocessor.get("crop_size")
     made: Any = cropped or preprocessor.get("size")
     with suppress(KeyError, RuntimeError, TypeError, ValueError):
         size = (made, made) if isinstance(made, int) else (made["height"], made["width"])
-        _run(model, _image_inputs(model, 1, size))
+        _run(model, image_inputs(model, 1, size))
         return size
     named = getattr(model.config, "image_size", None) or 224
     return (named, named) if isinstance(named, int) else (named[0], named[1])
 
 
-def _image_inputs(model: Any, batch: int, size: tuple[int, int]) -> Tensors:
+def image_inputs(model: Any, batch: int, size: tuple[int, int]) -> Tensors:
     shape = (batch, getattr(model.config, "num_channels", 3), *size)
     pixels = torch.randn(shape, generator=torch.Generator().manual_seed(batch))
     return {"pixel_values": pixels.to(model.dtype)}
@@ -178,14 +186,14 @@ def _image_inputs(model: Any, batch: int, size: tuple[int, int]) -> Tensors:
 def encoder_subject(model: Any, preprocessor: dict[str, Any]) -> Subject:
     """A text or image model that runs once over its input."""
     if model.main_input_name == "pixel_values":
-        images = partial(_image_inputs, model, size=_image_size(model, preprocessor))
-        inputs, free = images(_BATCH), {0: "batch"}
+        images = partial(image_inputs, model, size=image_size(model, preprocessor))
+        inputs, free = images(BATCH), {0: "batch"}
         cases = {"one image": images(1), "three images": images(3)}
     else:
-        inputs, free = _text_inputs(model, torch.ones(_BATCH, _LENGTH).long()), _TOKEN_AXES
+        inputs, free = _text_inputs(model, torch.ones(BATCH, LENGTH).long()), TOKEN_AXES
         cases = {
-            "long text": _text_inputs(model, torch.ones(1, _long_text(model)).long()),
-            "padded batch": _text_inputs(model, _padded_mask(7)),
+            "long text": _text_inputs(model, torch.ones(1, long_text(model)).long()),
+            "padded batch": _text_inputs(model, padded_mask(7)),
         }
     options = {"use_cache": False} if getattr(model.config, "use_cache", False) else {}
     outputs = list(_first_run(model, inputs | options))

@@ -55,7 +55,13 @@ def model_class(source: str, config: Any, trust_remote_code: bool) -> Any:
     kind = config.model_type
     causal = modeling_auto.MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
     is_encoder = kind in modeling_auto.MODEL_FOR_MASKED_LM_MAPPING_NAMES or kind not in causal
+    writers = (
+        modeling_auto.MODEL_FOR_SEQ_TO_SEQ_CAUSAL_LM_MAPPING_NAMES
+        | modeling_auto.MODEL_FOR_SPEECH_SEQ_2_SEQ_MAPPING_NAMES
+    )
     names = modeling_auto.MODEL_MAPPING_NAMES if is_encoder else causal
+    if kind in writers and getattr(config, "is_encoder_decoder", False):
+        names = writers
     if not isinstance(names.get(kind), str):
         raise InputError(f"the config of {source} names no architecture")
     return getattr(transformers, str(names[kind]))

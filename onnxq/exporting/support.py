@@ -27,8 +27,6 @@ def refuse(config: Any, reason: str, advice: str = _OTHER_EXPORTER) -> NoReturn:
 
 def check_config(config: Any) -> None:
     """What shows before any weight is downloaded."""
-    if getattr(config, "is_encoder_decoder", False):
-        refuse(config, "it is an encoder-decoder")
     for kind in _layer_types(config):
         if "indexed" in kind or "compressed" in kind:
             refuse(config, f"its {kind} layers pick or merge the tokens that they attend to")
@@ -52,8 +50,13 @@ def _rope_types(config: Any) -> Iterator[str]:
             yield each["rope_type"]
 
 
+def is_encoder_decoder(config: Any, cls: Any) -> bool:
+    """One that writes text. With another head, such as a classifier's, it is a single graph."""
+    return bool(getattr(config, "is_encoder_decoder", False)) and cls.can_generate()
+
+
 def check_class(config: Any, cls: Any) -> None:
-    if cls.main_input_name not in _MAIN_INPUTS:
+    if cls.main_input_name not in _MAIN_INPUTS and not is_encoder_decoder(config, cls):
         refuse(config, f"it reads {cls.main_input_name}")
 
 

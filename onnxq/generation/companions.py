@@ -30,6 +30,9 @@ class Companions:
         self._tokenizer = self._json("special_tokens_map.json") | self._json(
             "tokenizer_config.json"
         )
+
+    def warn_of_ignored(self) -> None:
+        """For a causal model, whose greedy token is picked on its device."""
         for key in _IGNORED:
             if self._generation.get(key):
                 warn(f"generation_config.json sets {key}, which is not applied")
@@ -71,6 +74,22 @@ class Companions:
     def context_length(self) -> int | None:
         length = self._first("max_position_embeddings", "n_positions", "context_length")
         return length if isinstance(length, int) and length > 0 else None
+
+    def positions(self, side: str) -> int | None:
+        """The most tokens that the "encoder" or "decoder" takes. T5's have no limit."""
+        config = self._config[side] if isinstance(self._config.get(side), dict) else self._config
+        own = config.get("max_source_positions" if side == "encoder" else "max_target_positions")
+        length = own or config.get("max_position_embeddings")
+        return length if isinstance(length, int) and length > 0 else None
+
+    def generation_settings(self) -> dict[str, Any]:
+        """Older models keep them in config.json."""
+        start = {"decoder_start_token_id": self._first("decoder_start_token_id")}
+        return (self._generation or self._config) | start
+
+    def preprocessor(self) -> dict[str, Any]:
+        nested = self._json("processor_config.json").get("feature_extractor")
+        return self._json("preprocessor_config.json") or nested or {}
 
     def repetition_penalty(self) -> float:
         penalty = self._first("repetition_penalty") or 1.0

@@ -2,15 +2,20 @@
 
 from __future__ import annotations
 
+import os
 from collections.abc import Callable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
 from onnxq.arguments import checked_arguments
 from onnxq.data.companions import Source
-from onnxq.errors import InputError
+from onnxq.errors import InputError, check_choice
+from onnxq.generation.encoder_decoder import EncoderDecoderWriter
+from onnxq.generation.prompts import Message, Prompts
 from onnxq.generation.request import make_request
-from onnxq.generation.writer import Message, Writer
+from onnxq.generation.writer import Writer
 from onnxq.graph import ModelSource
+from onnxq.running.encoder_decoder.folder import Graphs, find_graphs, graphs_beside
+from onnxq.running.loop import CACHES
 
 if TYPE_CHECKING:
     import onnxruntime
@@ -18,8 +23,10 @@ if TYPE_CHECKING:
 
 def generate(
     model: ModelSource | onnxruntime.InferenceSession,
-    prompt: str | Sequence[Message],
+    prompt: str | Sequence[Message] | None = None,
     *,
+    audio: Source | None = None,
+    language: str | None = None,
     max_new_tokens: int = 256,
     temperature: float | None = None,
     top_k: int | None = None,
@@ -40,6 +47,8 @@ def generate(
     `model` is an ONNX file, a folder that holds one, a proto or a session. Decoding is greedy
     unless `temperature`, `top_k` or `top_p` is given. The chat template is applied if there is one,
     unless `chat` is False. `on_text` gets each piece of text as it comes.
+
+    A speech model transcribes the file `audio` instead, in `language` or else the one it hears.
     """
     request = make_request(
         max_new_tokens=max_new_tokens,
@@ -51,13 +60,29 @@ def generate(
         stop=stop,
         on_text=on_text,
     )
-    messages = [_message("user", prompt)] if isinstance(prompt, str) else _checked(prompt)
-    writer = Writer(
-        model, chat=chat, tokenizer=tokenizer, provider=provider, threads=threads, cache=cache
-    )
+    if (prompt is None) == (audio is None):
+        raise InputError("give either a prompt or, for a speech model, --audio")
+    if language is not None and audio is None:
+        raise InputError("--language goes with --audio")
+    messages = [] if prompt is None else _checked(prompt)
+    options: Any = {"chat": chat, "tokenizer": tokenizer, "provider": provider, "threads": threads}
+    writer: Writer | EncoderDecoderWriter
+    if graphs := _encoder_decoder(model):
+        check_choice("an encoder-decoder's cache", cache, CACHES[:2])
+        writer = EncoderDecoderWriter(graphs, **options)
+    elif audio is None:
+        writer = Writer(model, cache=cache, **options)
+    else:
+        raise InputError("--audio needs the folder of an encoder-decoder, such as Whisper's export")
+
+    opening = _opening(system, writer.prompts)
+    if audio is not None and isinstance(writer, EncoderDecoderWriter):
+        from onnxq.generation.speech import transcribe
+
+        return transcribe(writer, audio, language, request)
     if not isinstance(prompt, str):
-        writer.require_template("a list of messages")
-    return writer.write([*_opening(system, writer), *messages], request)
+        writer.prompts.require_template("a list of messages")
+    return writer.write([*opening, *messages], request)
 
 
 class Chat:
@@ -81,6 +106,8 @@ class Chat:
         **options: Any,
     ) -> None:
         make_request(**options)
+        if _encoder_decoder(model):
+            raise InputError("an encoder-decoder holds no conversation: use generate")
         self._options, self._system = options, system
         self._writer = Writer(
             model, chat=chat, tokenizer=tokenizer, provider=provider, threads=threads, cache=cache
@@ -90,7 +117,7 @@ class Chat:
 
     def reset(self) -> None:
         """Forget the conversation, but for its system message."""
-        self.messages = _opening(self._system, self._writer)
+        self.messages = _opening(self._system, self._writer.prompts)
 
     @checked_arguments
     def send(self, text: str, **options: Any) -> dict[str, Any]:
@@ -102,18 +129,26 @@ class Chat:
         return result
 
 
+def _encoder_decoder(model: object) -> Graphs | None:
+    """Naming one of its files picks a variant, such as the float16 one."""
+    is_path = isinstance(model, str | os.PathLike)
+    return find_graphs(model) or (graphs_beside(str(model)) if is_path else None)
+
+
 def _message(role: str, content: str) -> Message:
     return {"role": role, "content": content}
 
 
-def _opening(system: str | None, writer: Writer) -> list[Message]:
+def _opening(system: str | None, prompts: Prompts) -> list[Message]:
     if system is None:
         return []
-    writer.require_template("--system")
+    prompts.require_template("--system")
     return [_message("system", system)]
 
 
-def _checked(messages: Sequence[Message]) -> list[Message]:
+def _checked(messages: str | Sequence[Message]) -> list[Message]:
+    if isinstance(messages, str):
+        return [_message("user", messages)]
     if not messages:
         raise InputError("the prompt has no messages")
     for number, message in enumerate(messages, 1):

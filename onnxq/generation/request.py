@@ -17,6 +17,10 @@ class Request:
     stops: tuple[str, ...]
     on_text: Callable[[str], object] | None
 
+    def why_cut(self, limit: int) -> str:
+        """What stopped a reply that reached `limit` tokens."""
+        return "max_new_tokens" if limit == self.max_new_tokens else "context_length"
+
 
 @checked_arguments
 def make_request(

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 
@@ -35,6 +35,10 @@ class Sampling:
     def is_greedy(self) -> bool:
         """Whether the largest logit wins, so that the logits need not leave their device."""
         return self.temperature == 0 and self.repetition_penalty in (None, 1)
+
+    def with_penalty(self, default: float) -> "Sampling":
+        is_given = self.repetition_penalty is not None
+        return self if is_given else replace(self, repetition_penalty=default)
 
     def choose(self, logits: np.ndarray, history: Sequence[int], rng: np.random.Generator) -> int:
         """A token, or NOT_FINITE."""

@@ -49,7 +49,7 @@ def write_output(
         save_proto(proto, scratch / path.name)
         entries["output_bytes"] = proto.ByteSize() + store.size
         if source:
-            entries["copied"] = _copy_companions(source, path, scratch)
+            entries["copied"] = copy_companions(source, path, scratch)
         if recipe:
             place = _recipe_path(path, inputs)
             (scratch / place.name).write_bytes(stamped(recipe).encode())
@@ -82,7 +82,7 @@ def _recipe_path(model: Path, inputs: Sequence[Path]) -> Path:
     return chosen
 
 
-def _copy_companions(model: Path, output: Path, scratch: Path) -> list[str]:
+def copy_companions(model: Path, output: Path, scratch: Path) -> list[str]:
     """Stage the tokenizer and config files that the output lacks. Returns those that it has."""
     if output.parent.samefile(model.parent):
         return []

@@ -80,15 +80,10 @@ class Decoder:
 
     def _run_bound(self, feeds: dict[str, np.ndarray]) -> list[Any]:
         values = {name: runtime.host_value(array) for name, array in feeds.items()} | self._cache
-        binding = self._session.io_binding()
-        for name, value in values.items():
-            binding.bind_ortvalue_input(name, value)
-        binding.bind_output(self._logits, "cpu")
-        for name in self._presents:
-            binding.bind_output(name, *self._device)
-        self._session.run_with_iobinding(binding, self._options)
-        logits, *presents = binding.get_outputs()
-        return [logits.numpy(), *presents]
+        logits, presents = runtime.run_bound(
+            self._session, values, self._logits, self._presents, self._options
+        )
+        return [logits, *presents]
 
 
 def describe(session: Any, head_size: int | None = None) -> Interface:

@@ -61,7 +61,7 @@ def open_loop(
 
     proto = copy.deepcopy(model.proto)
     trim(proto.graph)
-    return _loop(_session(proto, provider, threads), proto.graph)
+    return _loop(open_session(proto, provider, threads), proto.graph)
 
 
 def loop_on(session: Any, cache: str = "auto") -> Loop:
@@ -109,7 +109,7 @@ def _step_session(proto: onnx.ModelProto, provider: str, threads: int | None) ->
     """
     options = {"enable_cuda_graph": "1"} if provider == runtime.CUDA else {}
     try:
-        return _session(proto, (provider, options), threads)
+        return open_session(proto, (provider, options), threads)
     except InputError as error:
         if _CAPTURE_REFUSED not in str(error):
             raise
@@ -117,7 +117,8 @@ def _step_session(proto: onnx.ModelProto, provider: str, threads: int | None) ->
     return None
 
 
-def _session(proto: onnx.ModelProto, provider: runtime.Provider, threads: int | None) -> Any:
+def open_session(proto: onnx.ModelProto, provider: runtime.Provider, threads: int | None) -> Any:
+    """A session of a loaded model's proto, which is changed to find its weights."""
     options = require("onnxruntime", "cpu").SessionOptions()
     if folder := step_graph.locate_weights(proto):
         key = "session.model_external_initializers_file_folder_path"

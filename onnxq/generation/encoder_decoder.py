@@ -1,0 +1,122 @@
+"""An encoder-decoder that is loaded once, with its tokenizer, and answers one input at a time."""
+
+from collections.abc import Callable, Iterator, Sequence
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+
+from onnxq.data.companions import Source
+from onnxq.errors import CheckFailed, InputError, warn
+from onnxq.generation import whisper
+from onnxq.generation.prompts import Message, Prompts, check_prompt
+from onnxq.generation.reply import Reply
+from onnxq.generation.request import Request
+from onnxq.generation.rules import Rules, as_list, first_tokens
+from onnxq.generation.text import TextStream
+from onnxq.running.encoder_decoder import ENCODER, WITH_PAST, Decoding, EncoderDecoder, Graphs
+from onnxq.running.encoder_decoder.runner import Arrays
+from onnxq.running.interface import IDS
+from onnxq.running.loop import NOT_FINITE
+
+AUDIO_INPUTS = ("input_features", "input_values")
+
+# Changes the next token's scores, given the tokens written so far.
+Adjustment = Callable[[np.ndarray, list[int]], None]
+
+
+class EncoderDecoderWriter:
+    def __init__(
+        self,
+        graphs: Graphs,
+        *,
+        chat: bool | None = None,
+        tokenizer: Source | None = None,
+        provider: str = "cpu",
+        threads: int | None = None,
+    ) -> None:
+        self._graphs, self._provider, self._threads = graphs, provider, threads
+        places = [place for place in (tokenizer, graphs[ENCODER]) if place is not None]
+        self.prompts = Prompts(places, chat)
+        self.settings = self.prompts.files.generation_settings()
+        self.ends = self.prompts.files.end_tokens(self.prompts.tokenizer)
+
+    @cached_property
+    def model(self) -> EncoderDecoder:
+        """Opened when first needed, so that a bad input is refused without that wait."""
+        model = EncoderDecoder(self._graphs, self._provider, self._threads)
+        if WITH_PAST not in model.interfaces:
+            warn("the model has no KV cache, so each token rereads the whole text")
+        return model
+
+    def require_source(self, *names: str) -> None:
+        """Refuse a model whose encoder reads none of these inputs."""
+        if (read := self.model.source_port.name) in names:
+            return
+        if read in AUDIO_INPUTS:
+            raise InputError("the model reads audio: give it a file with --audio, and no prompt")
+        if read == IDS:
+            raise InputError("the model reads text, so --audio does not apply")
+        raise InputError(f"the model reads {read}; generate can give it text or audio only")
+
+    def write(self, messages: Sequence[Message], request: Request) -> dict[str, Any]:
+        """The decoder's answer to the `messages` that the encoder reads."""
+        ids = self.prompts.encode(messages)
+        self.require_source(IDS)
+        vocabulary = self.model.interfaces[ENCODER].vocabulary
+        check_prompt(ids, vocabulary, self.prompts.files.positions("encoder"))
+        limit = self.limit(len(first_tokens(self.settings)), request)
+        text = TextStream(self.prompts.tokenizer, [], request.stops, request.on_text)
+        reply = Reply(request, text, self.ends, limit)
+        decoding, scores, _ = self.begin(self.model.encode([ids]))
+        reply.take(self.tokens(decoding, scores, request, ids))
+        result = reply.result(len(ids)) | self.facts()
+        if result["new_tokens"] == limit and as_list(self.settings.get("forced_eos_token_id")):
+            result["stop"] = request.why_cut(limit)  # the end token was not the model's choice
+        return result
+
+    def facts(self) -> dict[str, Any]:
+        return {"provider": self._provider, "cache": self.model.cache_type}
+
+    def limit(self, given: int, request: Request) -> int:
+        """The most tokens that may follow the `given` first ones."""
+        positions = self.prompts.files.positions("decoder")
+        return min(request.max_new_tokens, positions - given if positions else np.iinfo(int).max)
+
+    def begin(
+        self, encoded: Arrays, language: str | None = None, *, timed: bool = False
+    ) -> tuple[Decoding, np.ndarray, str | None]:
+        """A decoding that has read its opening tokens, the next one's scores, and the language."""
+        decoding = Decoding(self.model, encoded)
+        scores = decoding.step([first_tokens(self.settings)])[0, -1]
+        language = language or whisper.spoken_language(self.settings, scores)
+        if task := whisper.task_tokens(self.settings, language, timed=timed):
+            scores = decoding.step([task])[0, -1]
+        return decoding, scores, language
+
+    def tokens(
+        self,
+        decoding: Decoding,
+        scores: np.ndarray,
+        request: Request,
+        source: Sequence[int] = (),
+        adjust: Adjustment | None = None,
+    ) -> Iterator[int]:
+        """Continue what `begin` returned, up to an end token or the limit."""
+        sampling = request.sampling.with_penalty(self.prompts.files.repetition_penalty())
+        rng, text = np.random.default_rng(request.seed), decoding.ids[0].tolist()
+        given, limit = len(text), self.limit(len(text), request)
+        rules = Rules(self.settings, given, limit, source)
+        while True:
+            scores = scores.astype(np.float32)
+            rules.apply(scores, text)
+            if adjust:
+                adjust(scores, text[given:])
+            token = sampling.choose(scores, text, rng)
+            if token == NOT_FINITE:
+                raise CheckFailed("the model's logits hold NaN or infinity")
+            text.append(token)
+            yield token
+            if token in self.ends or len(text) == given + limit:
+                return
+            scores = decoding.step([[token]])[0, -1]

@@ -1,0 +1,69 @@
+"""Find an encoder-decoder's graphs, which go by the names that optimum gives them."""
+
+import os
+from collections.abc import Collection
+from pathlib import Path
+
+from onnxq.errors import InputError, some
+from onnxq.graph import Model, load
+from onnxq.running.encoder_decoder.merged import split_merged
+
+ENCODER = "encoder_model"
+DECODER = "decoder_model"  # reads the first tokens, and starts both caches
+WITH_PAST = "decoder_with_past_model"  # reads each later token
+MERGED = "decoder_model_merged"  # the two decoders, as the branches of an If
+ROLES = (ENCODER, MERGED, DECODER, WITH_PAST)
+
+Graphs = dict[str, Path]  # by role
+
+
+def find_graphs(source: object) -> Graphs | None:
+    """The graphs in a folder; None if `source` is no encoder-decoder's folder.
+
+    A hub repository has several variants, such as `encoder_model_fp16.onnx`. The plain one counts.
+    """
+    if not isinstance(source, str | os.PathLike) or not os.path.isdir(source):
+        return None
+    folder = Path(source)
+    if not any(folder.glob("*.onnx")):
+        folder /= "onnx"
+    variants = [path.stem.removeprefix(ENCODER) for path in sorted(folder.glob(f"{ENCODER}*.onnx"))]
+    whole = {variant: graphs for variant in variants if (graphs := _variant(folder, variant))}
+    if len(whole) > 1 and "" not in whole:
+        names = some([graphs[ENCODER].name for graphs in whole.values()])
+        raise InputError(f"{folder} holds several encoder-decoders ({names}): keep one in a folder")
+    if not whole and (folder / f"{WITH_PAST}.onnx").exists() and variants:
+        raise InputError(f"{folder} lacks {DECODER}.onnx, which reads the first token")
+    return whole.get("") or next(iter(whole.values()), None)
+
+
+def graphs_beside(file: str | os.PathLike[str]) -> Graphs | None:
+    """The graphs that a file is one of, if it is."""
+    path = Path(file)
+    role = next((role for role in ROLES if path.name.startswith(role)), None)
+    return _variant(path.parent, path.stem.removeprefix(role)) if role and path.is_file() else None
+
+
+def _variant(folder: Path, variant: str) -> Graphs | None:
+    paths = {role: folder / f"{role}{variant}.onnx" for role in ROLES}
+    graphs = {role: path for role, path in paths.items() if path.exists()}
+    return graphs if ENCODER in graphs and graphs.keys() & {DECODER, MERGED} else None
+
+
+def check_no_other_graphs(folder: Path, written: Collection[str]) -> None:
+    """Refuse to write beside a graph that would then pass for a part of the new model."""
+    variant = next(iter(written)).removeprefix(ENCODER)
+    for name in (role + variant for role in ROLES):
+        if name not in written and (folder / name).exists():
+            raise InputError(
+                f"{folder / name} belongs to another model: remove it, or choose another folder"
+            )
+
+
+def load_steps(graphs: Graphs) -> dict[str, Model]:
+    """The encoder, the decoder and, if there is a cache, the decoder with past. None has an If."""
+    encoder = {ENCODER: load(graphs[ENCODER])}
+    if MERGED in graphs and not graphs.keys() >= {DECODER, WITH_PAST}:
+        first, later = split_merged(load(graphs[MERGED]))
+        return encoder | {DECODER: first, WITH_PAST: later}
+    return encoder | {role: load(graphs[role]) for role in (DECODER, WITH_PAST) if role in graphs}
