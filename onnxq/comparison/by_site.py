@@ -5,27 +5,36 @@ accumulated error is how far apart the two models are there, when each runs on i
 """
 
 from collections import defaultdict
+from collections.abc import Iterator
+from functools import partial
 from typing import Any
 
 import numpy as np
 
 from onnxq.comparison.matching import Point, activations, match_sites
 from onnxq.errors import InputError
-from onnxq.graph import Model, Node, Weight, storage
+from onnxq.graph import Model, Node, Use, Weight, storage
 from onnxq.graph.ir import producer
+from onnxq.graph.stacked import spell_out_experts
 from onnxq.running.interface import Interface, Sample, real_rows
-from onnxq.running.probing.effects import output_loss, probe_samples
+from onnxq.running.probing.effects import Step, probe_samples, site_effects
 from onnxq.running.probing.metrics import Difference, ratio
-from onnxq.running.probing.pieces import Piece, Values, cut_graph, run_through
+from onnxq.running.probing.pieces import Piece, Values, cut_graph
 from onnxq.tagging import Site
 from onnxq.terminal import progress
 from onnxq.threads import in_parallel
+
+
+def _weight_count(use: Use) -> int:
+    """An expert stands for its whole stack."""
+    return use.n * use.k * (use.routed.stack.experts if use.routed else 1)
 
 
 class SiteTotals:
     """Adds up each site's errors over samples."""
 
     def __init__(self, reference: Model, candidate: Model, provider: str) -> None:
+        reference = spell_out_experts(reference)  # as the rewrite did
         self._interfaces = Interface(reference.proto.graph), Interface(candidate.proto.graph)
         # The outputs of one fused node are measured together, so that it runs once.
         groups: dict[Node | None, list[Point]] = defaultdict(list)
@@ -87,14 +96,14 @@ class SiteTotals:
         losses = self._effects() if effects else {}
         entries, counted = [], set[Weight]()
         for group, piece in zip(self._groups, self._alone, strict=True):
-            count = sum(s.use.n * s.use.k for point in group for s in point.sites if s.use)
+            count = sum(_weight_count(s.use) for point in group for s in point.sites if s.use)
             stored = sum(storage.byte_size(constant.proto) for constant in piece.initializers)
             for point, site in ((each, site) for each in group for site in each.listed):
                 entry = self._entry(point, site) | {"effect": losses.get(point)}
                 if site.use:
                     entry["bits_per_weight"] = 8 * stored / count
                     if site.use.weight not in counted:  # a tied table is stored once
-                        entry["bytes"] = round(stored * site.use.n * site.use.k / count)
+                        entry["bytes"] = round(stored * _weight_count(site.use) / count)
                         counted.add(site.use.weight)
                 entries.append(entry)
         return sorted(entries, key=lambda entry: -np.nan_to_num(entry["own_error"], nan=np.inf))
@@ -115,21 +124,18 @@ class SiteTotals:
 
     def _effects(self) -> dict[Point, float]:
         """The loss at the output of the reference, when only one weight has its own error."""
-        interface, probes = self._interfaces[0], self._probes
-        states: list[Values] = [interface.feeds(sample) for sample in probes]
-        exact = [run_through(self._expected, state) for state in states]
+        entries = [[point for point in group if point.is_weight] for group in self._groups]
+        kinds = {point: point.sites[0].name for points in entries for point in points}
 
-        def effect(index: int, point: Point) -> float:
-            def finish(state: Values) -> Values:
-                own = self._alone[index].run(state)[point.actual.name]
-                return run_through(self._expected[index + 1 :], {**state, point.expected.name: own})
+        def step(index: int, points: list[Point], state: Values) -> Values:
+            state = self._expected[index].run(state)
+            own = self._alone[index].run(state) if points else {}
+            return {**state, **{point.expected.name: own[point.actual.name] for point in points}}
 
-            return output_loss(interface, probes, exact, in_parallel(finish, states))
-
-        losses: dict[Point, float] = {}
-        with progress("Measuring each site's effect", len(self._groups)) as advance:
-            for index, group in enumerate(self._groups):
-                states = in_parallel(self._expected[index].run, states)
-                losses |= {point: effect(index, point) for point in group if point.is_weight}
+        def steps() -> Iterator[Step]:
+            for index in range(len(self._expected)):
+                yield partial(step, index)
                 advance(1)
-        return losses
+
+        with progress("Measuring each site's effect", len(self._expected)) as advance:
+            return site_effects(self._interfaces[0], self._probes, kinds, [*entries, []], steps())

@@ -20,7 +20,7 @@ from onnxq.quant.format import WeightFormat
 from onnxq.quant.quantizer import quantize_rows
 from onnxq.quant.weight import QuantizedWeight
 
-# The grids that a block tries, as the share of its range that they span.
+# The grids that a block tries at 4 bits, as the share of its range that they span.
 _SPANS = np.linspace(1.08, 0.8, 12)
 _FINE_SPANS = np.array([1.01, 1.0])
 _LONG_BLOCK_SPANS = np.linspace(1.04, 0.68, 12)
@@ -37,10 +37,17 @@ class Factors:
     feedback: np.ndarray  # Uᵀ: row j weighs the errors made before channel j
     costs: np.ndarray  # D
 
+    @staticmethod
+    def independent(costs: np.ndarray) -> Factors:
+        """For a weight that is rounded with no feedback, as if its Hessian were diagonal."""
+        return Factors(np.arange(len(costs)), np.empty((0, 0)), costs)
+
     def scaled(self, channel_scales: np.ndarray) -> Factors:
         """The factors for a weight whose columns are multiplied by these, and inputs divided."""
         scales = channel_scales[self.order]
-        return Factors(self.order, self.feedback * scales[:, None] / scales, self.costs / scales**2)
+        feedback = self.feedback * scales[:, None]
+        feedback /= scales
+        return Factors(self.order, feedback, self.costs / scales**2)
 
 
 def searched_block(format: WeightFormat, n: int, k: int) -> int | None:
@@ -59,20 +66,21 @@ def factorize(hessian: np.ndarray, block: int | None, damping: float = 0.01) -> 
     # Each channel is damped by its own energy, because a few outliers would swamp the mean.
     # Scaling by that too lets float32 factor a matrix whose entries span many magnitudes.
     size = np.sqrt(energy[backwards] + 0.1 * typical)
-    unit = hessian[np.ix_(backwards, backwards)] / size.astype(np.float32)
-    unit /= size.astype(np.float32)[:, None]
-    while True:
+    while True:  # in place throughout, since a wide layer's Hessian takes a gigabyte
+        unit = hessian[np.ix_(backwards, backwards)].astype(np.float32, copy=False)
+        unit /= size.astype(np.float32)
+        unit /= size.astype(np.float32)[:, None]
+        unit[np.diag_indices_from(unit)] += damping
         try:
-            lower = linalg.cholesky(
-                unit + damping * np.eye(len(unit), dtype=np.float32), lower=True
-            )
+            lower = linalg.cholesky(unit.T, lower=True, overwrite_a=True)
             break
         except linalg.LinAlgError:
             damping = max(10 * damping, 1e-4)
     lower *= (size / size.mean()).astype(np.float32)[:, None]
-    pivots = np.diag(lower)
-    feedback = np.ascontiguousarray((lower / pivots)[::-1, ::-1].T, np.float32)
-    return Factors(order, feedback, np.square(pivots[::-1], dtype=np.float32))
+    pivots = np.diag(lower).copy()
+    lower /= pivots
+    feedback = np.ascontiguousarray(lower[::-1, ::-1].T)
+    return Factors(order, feedback, np.square(pivots[::-1]))
 
 
 def _order(energy: np.ndarray, block: int) -> np.ndarray:
@@ -82,9 +90,17 @@ def _order(energy: np.ndarray, block: int) -> np.ndarray:
 
 
 def gptq(
-    rows: np.ndarray, factors: Factors, format: WeightFormat, scale_type: np.dtype
+    rows: np.ndarray,
+    factors: Factors,
+    format: WeightFormat,
+    scale_type: np.dtype,
+    *,
+    quick: bool = False,
 ) -> QuantizedWeight:
-    """Quantize a finite [N, K] weight. `factors` must come from its `searched_block`."""
+    """Quantize a finite [N, K] weight. `factors` must come from its `searched_block`.
+
+    With `quick`, each block takes the grid that spans it, and tries no other.
+    """
     n, k = rows.shape
     length = format.block_length(n, k)
     fixed = None if searched_block(format, n, k) else quantize_rows(rows, format)
@@ -111,7 +127,8 @@ def gptq(
                 ideal = weights[tile] + np.linalg.inv(feedback) @ pull
                 # Or weak channels could grow without bound to make up for a far stronger one.
                 reach = _MOST_GROWTH * np.abs(weights[tile]).max(axis=0)
-                scale, zero = _candidate_grids(ideal.clip(-reach, reach), format, scale_type)
+                spans = np.ones(1) if quick else _spans(format, len(ideal))
+                scale, zero = _candidate_grids(ideal.clip(-reach, reach), spans, format, scale_type)
             levels, misses, cost = _round_tile(
                 weights[tile], pull, feedback, factors.costs[tile], scale, zero, format.packing.top
             )
@@ -136,12 +153,18 @@ def gptq(
     ).pack()
 
 
+def _spans(format: WeightFormat, length: int) -> np.ndarray:
+    if format.is_fine:
+        return _FINE_SPANS
+    # The coarser the grid, the more clipping can gain.
+    spans = _LONG_BLOCK_SPANS if length > 32 else _SPANS
+    return 1 + (spans - 1) * (15 / format.packing.top) ** 0.5
+
+
 def _candidate_grids(
-    block: np.ndarray, format: WeightFormat, scale_type: np.dtype
+    block: np.ndarray, spans: np.ndarray, format: WeightFormat, scale_type: np.dtype
 ) -> tuple[np.ndarray, np.ndarray]:
     """Scales and zeros [1, candidates, N] for a block [length, N]."""
-    coarse_spans = _LONG_BLOCK_SPANS if len(block) > 32 else _SPANS
-    spans = _FINE_SPANS if format.is_fine else coarse_spans
     low, high = grids.block_range(block, None)
     step = _range_steps(low, high, format)
     scales = grids.stored_scales(spans[:, None] * step, scale_type).astype(np.float32)
@@ -184,7 +207,7 @@ def _round_tile(
     return levels, errors, np.tensordot(costs, np.square(misses, out=misses), 1)
 
 
-def channel_scales(rows: np.ndarray, factors: Factors) -> np.ndarray:
+def channel_scales(rows: np.ndarray, factors: Factors, power: float = 0.25) -> np.ndarray:
     """Factors for the weight's columns that even out what their rounding costs, as in AWQ.
 
     A column that is scaled up is rounded more finely, but widens the grid of its blocks. The
@@ -196,16 +219,21 @@ def channel_scales(rows: np.ndarray, factors: Factors) -> np.ndarray:
     variance = (squares / np.maximum(squares.mean(axis=1, keepdims=True), 1e-60)).mean(axis=0)
     costs = np.empty_like(variance)
     costs[factors.order] = factors.costs
-    scales = (costs / (variance + 0.01)) ** 0.25
+    scales = (costs / (variance + 0.01)) ** power
     scales = np.clip(scales / np.median(scales), 1 / 4, 16)
     return (scales / scales.min()).astype(np.float32)
+
+
+def row_sample(rows: np.ndarray, count: int) -> np.ndarray:
+    """At least `count` rows if there are so many, evenly spread."""
+    return np.ascontiguousarray(rows[:: max(len(rows) // count, 1)], np.float32)
 
 
 def expected_cost(rows: np.ndarray, factors: Factors, format: WeightFormat) -> float:
     """About what GPTQ's rounding will cost, up to a factor that is the same for every format."""
     n, k = rows.shape
     starts = np.arange(0, k, format.block_length(n, k))
-    sample = rows[:: max(n // 256, 1)].astype(np.float64)
+    sample = row_sample(rows, 256).astype(np.float64)
     low = np.minimum(np.minimum.reduceat(sample, starts, axis=1), 0)
     high = np.maximum(np.maximum.reduceat(sample, starts, axis=1), 0)
     costs = np.empty(k)

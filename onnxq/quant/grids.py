@@ -51,9 +51,17 @@ def spans_within_float16(scales: np.ndarray, bits: int) -> bool:
 
 
 def choose_grid(
-    map_pieces: MapPieces, length: int, low: np.ndarray, high: np.ndarray, format: WeightFormat
+    map_pieces: MapPieces,
+    length: int,
+    low: np.ndarray,
+    high: np.ndarray,
+    format: WeightFormat,
+    costs: np.ndarray | None = None,
 ) -> tuple[np.ndarray, np.ndarray]:
-    """The scales (float64, positive, or 0 for a block of zeros) and zeros of the blocks."""
+    """The scales (float64, positive, or 0 for a block of zeros) and zeros of the blocks.
+
+    `costs` weighs each value's squared error, by 1 or more.
+    """
     scale = nearest_scale(low, high, format)
     unit = np.where(scale > 0, np.maximum(scale, np.finfo(np.float32).tiny), 1.0)
     # From here on, everything is measured in those steps, where no square can overflow.
@@ -77,8 +85,9 @@ def choose_grid(
             np.rint(levels, out=levels)
             np.maximum(levels, -zero, out=levels)
             np.minimum(levels, top - zero, out=levels)
-            sums[0, index] = _column_dots(values, levels)
-            sums[1, index] = _column_dots(levels, levels)
+            weighed = levels if costs is None else levels * costs
+            sums[0, index] = _column_dots(values, weighed)
+            sums[1, index] = _column_dots(levels, weighed)
         return sums
 
     cross, square = reduce(np.add, map_pieces(sums_of))

@@ -1,6 +1,6 @@
 """Quantize a whole weight, in cache-sized chunks spread over threads."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Collection, Iterator
 from dataclasses import replace
 from functools import partial
 
@@ -9,7 +9,7 @@ from numpy.typing import ArrayLike
 
 from onnxq.errors import InputError, check_choice, warn
 from onnxq.quant import grids
-from onnxq.quant.format import WeightFormat
+from onnxq.quant.format import BLOCK_SIZES, WeightFormat
 from onnxq.quant.weight import QuantizedWeight, row_chunks
 from onnxq.threads import in_parallel
 
@@ -54,14 +54,22 @@ def quantize(
 
 
 def quantize_rows(
-    rows: np.ndarray, format: WeightFormat, *, packed: bool = True, name: str = "the weight"
+    rows: np.ndarray,
+    format: WeightFormat,
+    *,
+    packed: bool = True,
+    name: str = "the weight",
+    costs: np.ndarray | None = None,
 ) -> QuantizedWeight:
-    """Quantize an [N, K] matrix of any float type. `gptq`, which needs data, acts as `search`."""
-    packed = packed and format.packing.shares_bytes
+    """Quantize an [N, K] matrix of any float type. Every method but `rtn` acts as `search`.
+
+    `costs` [K], all positive, says how much each column's squared error counts.
+    """
+    attempt = partial(_quantize, rows, format, packed and format.packing.shares_bytes, name, costs)
     try:
-        return _quantize(rows, format, packed, name, np.dtype(np.float16))
+        return attempt(np.dtype(np.float16))
     except _NeedsFloat32:
-        return _quantize(rows, format, packed, name, np.dtype(np.float32))
+        return attempt(np.dtype(np.float32))
 
 
 def scale_type(rows: np.ndarray, format: WeightFormat) -> np.dtype:
@@ -69,8 +77,33 @@ def scale_type(rows: np.ndarray, format: WeightFormat) -> np.dtype:
     return quantize_rows(rows, replace(format, method="rtn")).scales.dtype
 
 
+def scale_types(
+    rows: np.ndarray, formats: Collection[WeightFormat]
+) -> dict[WeightFormat, np.dtype]:
+    """The same for many formats. Those of plain blocks share one reading of the weight."""
+    n, k = rows.shape
+    plain = [f for f in formats if f.block_size in BLOCK_SIZES and f.clip_percentile is None]
+    types = {f: np.dtype(np.float16) if f in plain else scale_type(rows, f) for f in formats}
+    for chunk in row_chunks(n, k) if plain else ():
+        values = _as_float32(rows[chunk].T)
+        padded = np.pad(values, ((0, -k % BLOCK_SIZES[-1]), (0, 0)))  # every range holds 0 anyway
+        shortest = padded.reshape(-1, BLOCK_SIZES[0], padded.shape[1]).swapaxes(0, 1)
+        lows, highs = grids.block_range(shortest, None)
+        for format in plain:
+            shape = (-1, format.block_length(n, k) // BLOCK_SIZES[0], lows.shape[1])
+            low, high = lows.reshape(shape).min(axis=1), highs.reshape(shape).max(axis=1)
+            if not grids.fits_float16(grids.nearest_scale(low, high, format), format.bits):
+                types[format] = np.dtype(np.float32)
+    return types
+
+
 def _quantize(
-    rows: np.ndarray, format: WeightFormat, packed: bool, name: str, dtype: np.dtype
+    rows: np.ndarray,
+    format: WeightFormat,
+    packed: bool,
+    name: str,
+    costs: np.ndarray | None,
+    dtype: np.dtype,
 ) -> QuantizedWeight:
     n, k = rows.shape
     length = format.block_length(n, k)
@@ -92,7 +125,9 @@ def _quantize(
                 scale, zero = (np.repeat(part, count) for part in shared)
             else:
                 low, high = _finite_range(blocks, format, name)
-                scale, zero = _grid(partial(_whole, blocks), len(blocks), low, high, format, dtype)
+                own = None if costs is None else _block_costs(costs[columns], len(blocks), count)
+                whole = partial(_whole, blocks)
+                scale, zero = _grid(whole, len(blocks), low, high, format, dtype, own)
             run_codes, *run_sums = grids.round_to_grid(blocks, scale, zero, format.bits, largest)
             sums += run_sums
             # From [position in block, block, row] back to [row, column].
@@ -129,6 +164,12 @@ def _block_runs(rows: np.ndarray, length: int) -> Iterator[tuple[slice, np.ndarr
             yield columns, _as_float32(blocks).reshape(size, -1)
 
 
+def _block_costs(costs: np.ndarray, length: int, rows: int) -> np.ndarray:
+    """In the layout of `_block_runs`, and with each block's least as 1."""
+    blocks = costs.reshape(-1, length).T
+    return np.repeat((blocks / blocks.min(axis=0)).astype(np.float32), rows, axis=1)
+
+
 def _as_float32(values: np.ndarray) -> np.ndarray:
     with np.errstate(over="ignore"):  # becomes infinity, which is refused
         return np.ascontiguousarray(values, np.float32)
@@ -153,11 +194,12 @@ def _grid(
     high: np.ndarray,
     format: WeightFormat,
     dtype: np.dtype,
+    costs: np.ndarray | None = None,
 ) -> tuple[np.ndarray, np.ndarray]:
     nearest = grids.nearest_scale(low, high, format)
     if dtype == np.float16 and not grids.fits_float16(nearest, format.bits):
         raise _NeedsFloat32
-    scales, zeros = grids.choose_grid(map_pieces, length, low, high, format)
+    scales, zeros = grids.choose_grid(map_pieces, length, low, high, format, costs)
     return grids.stored_scales(scales, dtype), zeros
 
 

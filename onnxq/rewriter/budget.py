@@ -2,32 +2,43 @@
 
 from collections import Counter, defaultdict
 from collections.abc import Mapping
-from functools import cache, partial
+from functools import partial
 
 import numpy as np
 
 from onnxq.errors import InputError
 from onnxq.graph import Model
 from onnxq.graph.save import Store
-from onnxq.quant import WeightFormat, scale_type
+from onnxq.quant import WeightFormat
 from onnxq.quant.format import BLOCK_SIZES
+from onnxq.quant.quantizer import scale_types
 from onnxq.rewriter import quantizing
+from onnxq.rewriter.automatic import freely_scaled, provider_of, weighed_jobs
 from onnxq.rewriter.calibration import choose_formats, measure_losses
 from onnxq.rewriter.calibration.stages import why_not_calibrated
+from onnxq.rewriter.journal import Journal
 from onnxq.rewriter.options import flag
 from onnxq.rewriter.passes.pipeline import apply_plan
 from onnxq.rewriter.plan import Plan, WeightJob, make_plan
-from onnxq.rewriter.plan.formats import TABLE_SITES, job_bytes
+from onnxq.rewriter.plan.formats import TABLE_SITES, job_bytes, stored_packing
 from onnxq.rewriter.plan.selection import pick_sites
 from onnxq.rewriter.settings import Options, Rule, Settings
 from onnxq.running.interface import Sample
 
-Choice = Mapping[WeightJob, WeightFormat]
+Unit = tuple[WeightJob, ...]
+Choice = Mapping[Unit, WeightFormat]
 
 # Calibration writes the tensors in another order than the trial, which moves their padding.
 _SLACK_BYTES_A_WEIGHT = 64
-# Longer 8-bit blocks save little, and the CPU kernel would round activations more coarsely.
-_BLOCK_CHOICES = {4: BLOCK_SIZES, 8: (32,)}
+# The CPU kernel rounds activations in the weight's blocks, so long ones would spoil a fine width.
+_BLOCK_CHOICES = {
+    2: BLOCK_SIZES,
+    3: BLOCK_SIZES,
+    4: BLOCK_SIZES,
+    5: (32, 64),
+    6: (32, 64),
+    8: (32,),
+}
 
 
 def _candidate_formats(job: WeightJob, settings: Settings, own: Options) -> list[WeightFormat]:
@@ -36,12 +47,25 @@ def _candidate_formats(job: WeightJob, settings: Settings, own: Options) -> list
         return [job.format]
     is_table = any(site.name in TABLE_SITES for site in job.sites)
     given = settings.options
-    widths = [job.format.bits] if "bits" in given and not is_table else _BLOCK_CHOICES
+    widths = [
+        b for b in _BLOCK_CHOICES if stored_packing(WeightFormat(b), settings.target).bits == b
+    ]
+    if "bits" in given and not is_table:
+        widths = [job.format.bits]
     return [
         settings.weight_format({**own, "bits": bits, "block_size": size}, table=is_table)
         for bits in widths
         for size in ([given["block_size"]] if "block_size" in given else _BLOCK_CHOICES[bits])
     ]
+
+
+def _units(plan: Plan) -> list[Unit]:
+    """The jobs that are open to choice. Those of one node stay together, or it would fall apart."""
+    group_of = {job: group for group in plan.groups for job in group.jobs}
+    units = defaultdict(list)
+    for job in (job for job in plan.jobs if not job.pinned):
+        units[job.uses[0].routed or group_of[job]].append(job)
+    return list(map(tuple, units.values()))
 
 
 class Budget:
@@ -52,13 +76,18 @@ class Budget:
         self._limit: int = plan.settings.options["max_size"]
         picked, _ = pick_sites(model, plan.sites, plan.settings)
         self._candidates = {}
-        for job in (job for job in plan.jobs if not job.pinned):
-            own = {key: value for site in job.sites for key, value in picked.get(site, {}).items()}
-            self._candidates[job] = _candidate_formats(job, plan.settings, own)
-        self._scale_type = cache(lambda job, format: scale_type(job.weight.values(), format))
+        for unit in _units(plan):
+            sites = unit[0].sites
+            own = {key: value for site in sites for key, value in picked.get(site, {}).items()}
+            self._candidates[unit] = _candidate_formats(unit[0], plan.settings, own)
+        formats = {job: formats for unit, formats in self._candidates.items() for job in unit}
+        self._scale_types = {
+            job: scale_types(job.weight.values(), formats.get(job, [job.format]))
+            for job in plan.jobs
+        }
         self._smallest = {
-            job: min(formats, key=partial(self._bytes, job))
-            for job, formats in self._candidates.items()
+            unit: min(formats, key=partial(self._bytes, unit))
+            for unit, formats in self._candidates.items()
         }
         self._least_size = self._file_size(self._smallest)
         if self._least_size > self._limit:
@@ -69,9 +98,9 @@ class Budget:
                 f"{-(-self._least_size // 1000) / 1000} MB ({self._least_size:,} bytes)"
             )
 
-    def spend(self, samples: list[Sample]) -> tuple[Model, Plan]:
+    def spend(self, samples: list[Sample], journal: Journal) -> tuple[Model, Plan]:
         """A plan that fits, whose settings have rules in place of the budget."""
-        losses = measure_losses(self._model, self._candidates, samples)
+        losses = self._losses(samples, journal)
         least = sum(self._bytes(*item) for item in self._smallest.items())
         spare = self._limit - self._least_size
         # Mixed formats need more nodes and longer rules, so only a trial tells the real size.
@@ -83,19 +112,39 @@ class Budget:
             spare = sum(self._bytes(*item) for item in choice.items()) - least - excess
         return make_plan(self._model, self._settings(self._smallest))
 
-    def _bytes(self, job: WeightJob, format: WeightFormat) -> int:
-        return job_bytes(job, format, self._plan.settings.target, self._scale_type(job, format))
+    def _losses(
+        self, samples: list[Sample], journal: Journal
+    ) -> dict[Unit, dict[WeightFormat, float]]:
+        def measure() -> np.ndarray:
+            losses = measure_losses(
+                self._model,
+                self._candidates,
+                samples,
+                channel_scales=self._plan.channel_scales,
+                provider=provider_of(self._plan),
+            )
+            return np.array([loss for own in losses.values() for loss in own.values()])
+
+        in_order = iter(journal.array("losses", measure).tolist())
+        return {unit: {f: next(in_order) for f in own} for unit, own in self._candidates.items()}
+
+    def _bytes(self, unit: Unit, format: WeightFormat) -> int:
+        target = self._plan.settings.target
+        return sum(job_bytes(job, format, target, self._scale_types[job][format]) for job in unit)
 
     def _file_size(self, choice: Choice) -> int:
         """An upper bound, from a rewrite with blank weights that is counted and not written."""
         model, trial = make_plan(Model(self._model.proto), self._settings(choice))
+        formats = {job: format for unit, format in choice.items() for job in unit}
         wide = {
             job.weight.name
             for job in self._plan.jobs
-            if self._scale_type(job, choice.get(job, job.format)) == np.float32
+            if self._scale_types[job][formats.get(job, job.format)] == np.float32
         }
         data = Store(self._data_name)
-        results = quantizing.blank_weights(trial, wide)
+        results = quantizing.blank_weights(
+            trial, wide, freely_scaled(trial, weighed_jobs(model, trial))
+        )
         proto = apply_plan(
             model, trial, results, quantizing.static_ranges(model, trial, None), data
         )
@@ -104,11 +153,11 @@ class Budget:
     def _settings(self, choice: Choice) -> Settings:
         labels = Counter(site.label for site in self._plan.sites)
         selectors: dict[WeightFormat, list[str]] = defaultdict(list)
-        for job, format in choice.items():
-            if format != job.format:
-                own = [site.label for site in job.sites]
-                is_exact = all(labels[label] == 1 for label in own)
-                selectors[format] += own if is_exact else [f"weight:{job.weight.name}"]
+        for unit, format in choice.items():
+            if any(format != job.format for job in unit):
+                own = Counter(site.label for job in unit for site in job.sites)
+                is_exact = all(labels[label] == count for label, count in own.items())
+                selectors[format] += own if is_exact else [f"weight:{j.weight.name}" for j in unit]
         rules = [
             Rule(
                 {

@@ -3,6 +3,7 @@
 import math
 import os
 from collections.abc import Callable, Iterable
+from functools import partial
 from itertools import islice
 from pathlib import Path
 
@@ -13,20 +14,23 @@ from onnxq.data.arrays import ArraySamples, array_samples
 from onnxq.data.text import read_documents
 from onnxq.data.tokenizer import find_tokenizer, load_tokenizer
 from onnxq.data.windows import added_tokens, longest_window, token_samples, token_windows
-from onnxq.errors import InputError
+from onnxq.errors import InputError, warn
 from onnxq.graph import Model, find_weights
-from onnxq.rewriter.calibration.inputs import image_samples, paired_samples
+from onnxq.rewriter.calibration.encoder_decoder import encoder_decoder_samples
+from onnxq.rewriter.calibration.inputs import media_samples, paired_samples, reads_media
 from onnxq.rewriter.calibration.judging import ROWS_PER_CHANNEL
 from onnxq.rewriter.calibration.sampling import sample_tokens
 from onnxq.rewriter.calibration.stages import Stage, find_stages
+from onnxq.rewriter.journal import Journal
 from onnxq.running.interface import IDS, MASK, Interface, Sample
 from onnxq.running.probing.pieces import Values, cut_graph, run_through
-from onnxq.running.task import reads_images
 
 FilePath = str | os.PathLike[str]
 
 _TOKENS = 16384
 _SAMPLED_TOKENS = 12288
+_OWN_SHARE = 3 / 8  # tokens of the model's own text, for each of the user's
+_MOST_WEIGHTS_TO_BLEND = 1.5e9  # by default, since the model must be loaded whole to write
 _WINDOWS_CONSIDERED = 8192  # a larger file is not read to its end
 _STAGES_A_PIECE = 8
 _MOST_ARRAY_BYTES = 1 << 28
@@ -40,16 +44,21 @@ def load_samples(
     tokenizer: FilePath | None = None,
     seed: int = 0,
     check_only: bool = False,
+    blend: bool | None = None,
+    provider: str = "cpu",
+    journal: Journal | None = None,
 ) -> list[Sample]:
     """Samples from text, records, arrays or images, or from the model itself if `source` is "self".
 
     With `check_only` the model is spared writing its text.
     """
-    interface = Interface(model.proto.graph)
+    interface, journal = Interface(model.proto.graph), journal or Journal()
     uses = (use for weight in find_weights(model) if not weight.reason for use in weight.uses)
     stages = find_stages(model, uses)
     needed = ROWS_PER_CHANNEL * max((stage.uses[0].k for stage in stages), default=0)
     seed %= 1 << 64
+    if answered := encoder_decoder_samples(model, source, needed, tokenizer, seed, check_only):
+        return answered
     if Path(source).suffix.lower() == ".npz":
         samples = array_samples(source, interface)
         rows = _rows_a_sample(model, interface, stages, samples)
@@ -57,8 +66,8 @@ def load_samples(
     is_self = source == "self"
     if not is_self and not os.path.exists(source):
         raise InputError(f"{source}: no such calibration file (the other choice is 'self')")
-    if not is_self and reads_images(interface):
-        return image_samples(
+    if not is_self and reads_media(interface):
+        return media_samples(
             model,
             source,
             lambda sample: _rows_a_sample(model, interface, stages, [sample]),
@@ -67,7 +76,7 @@ def load_samples(
         )
     interface.text_inputs()
     encoder = _tokenizer(model, tokenizer, required=not is_self)
-    run = _runner(model, interface, stages)
+    run = _runner(model, interface, stages, provider)
     if is_self and not interface.is_causal(run):
         raise InputError(
             "only a causal language model can sample its own text; "
@@ -77,17 +86,54 @@ def load_samples(
         return []
     length = longest_window(interface, run)
     wanted = max(_SAMPLED_TOKENS if is_self else _TOKENS, needed)
-    if is_self:
+
+    def own_windows(count: int) -> list[np.ndarray]:
         prefix = added_tokens(encoder)[0] if encoder else []
-        tokens = sample_tokens(model, run, prefix, wanted, length, seed)
+        write = partial(sample_tokens, model, run, prefix, count, length, seed, provider)
+        tokens = journal.array("text", write)
         # Joining the texts shows calibration the later positions too.
-        windows = np.split(tokens, range(length, len(tokens), length))
-    else:
-        assert encoder is not None
-        if pairs := paired_samples(source, encoder, length, interface, run, wanted, seed):
-            return pairs
-        windows = _chosen_windows(source, encoder, length, wanted, seed)
+        return np.split(tokens, range(length, len(tokens), length))
+
+    if is_self:
+        return list(token_samples(own_windows(wanted), interface))
+    assert encoder is not None
+    if pairs := paired_samples(source, encoder, length, interface, run, wanted, seed):
+        return pairs
+    blends = blend is not False and not check_only and interface.is_causal(run)
+    if blends and not blend and _weight_count(stages) > _MOST_WEIGHTS_TO_BLEND:
+        journal.note("--blend would add the model's own text, but has to load all of the model.")
+        blends = False
+    if blends:
+        wanted = max(_TOKENS, math.ceil(wanted / (1 + _OWN_SHARE)))
+    windows = _chosen_windows(source, encoder, length, wanted, seed)
+    if blends:
+        list(token_samples(windows, interface))  # refuse the wrong tokenizer before the slow work
+        windows = _blended(windows, own_windows, journal)
     return list(token_samples(windows, interface))
+
+
+def _weight_count(stages: list[Stage]) -> int:
+    return sum(use.n * use.k for stage in stages for use in stage.uses)
+
+
+def _blended(
+    given: list[np.ndarray], own_windows: Callable[[int], list[np.ndarray]], journal: Journal
+) -> list[np.ndarray]:
+    """The model's own text stands for all that it knows, so the fit suits more than one domain."""
+    count = sum(map(len, given))
+    try:
+        own = own_windows(math.ceil(_OWN_SHARE * count))
+    except InputError as error:
+        warn(f"calibrating on your text alone, since the model cannot write its own: {error}")
+        return given
+    journal.note(
+        f"Added {sum(map(len, own)):,} tokens of the model's own text to {count:,} of yours. "
+        "To fit yours alone: --no-blend"
+    )
+    # Evenly mixed, because runs of them serve as held-out data and as probes.
+    places = np.concatenate([np.linspace(0, 1, len(part), endpoint=False) for part in (given, own)])
+    windows = given + own
+    return [windows[index] for index in np.argsort(places, kind="stable")]
 
 
 def _tokenizer(model: Model, named: FilePath | None, *, required: bool) -> Tokenizer | None:
@@ -98,11 +144,13 @@ def _tokenizer(model: Model, named: FilePath | None, *, required: bool) -> Token
     return None
 
 
-def _runner(model: Model, interface: Interface, stages: list[Stage]) -> Callable[[Sample], Values]:
+def _runner(
+    model: Model, interface: Interface, stages: list[Stage], provider: str
+) -> Callable[[Sample], Values]:
     """A way to run the model without loading all of it."""
     stops = [[stage.input] for stage in stages[::_STAGES_A_PIECE]]
     results = [tensor for tensor in model.graph.outputs if tensor.name in interface.results]
-    pieces = cut_graph(model, [*stops, results])
+    pieces = cut_graph(model, [*stops, results], provider=provider)
 
     def run(sample: Sample) -> Values:
         outputs = run_through(pieces, interface.feeds(sample), close=True)

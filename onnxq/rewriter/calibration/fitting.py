@@ -17,6 +17,7 @@ from onnxq.errors import InputError, some, warn
 from onnxq.graph import Model, Product, Tensor, Use
 from onnxq.rewriter.calibration.judging import Judge
 from onnxq.rewriter.calibration.moments import Moments, measure, pooled
+from onnxq.rewriter.calibration.resuming import journaled
 from onnxq.rewriter.calibration.solving import Calibrated, uncalibrated
 from onnxq.rewriter.calibration.stages import (
     Stage,
@@ -26,6 +27,7 @@ from onnxq.rewriter.calibration.stages import (
     why_not_calibrated,
 )
 from onnxq.rewriter.calibration.variety import novel_share
+from onnxq.rewriter.journal import Journal
 from onnxq.running.interface import Interface, Sample, real_rows
 from onnxq.running.probing.pieces import Piece, Values, cut_graph
 from onnxq.terminal import progress
@@ -41,12 +43,15 @@ def calibrated_weights(
     samples: Sequence[Sample],
     *,
     channel_scales: bool = True,
+    provider: str = "cpu",
+    journal: Journal | None = None,
 ) -> Iterator[Calibrated]:
     """Yield each job once, with its weight. The graph must stay unedited until the last."""
     owners = {use: job for job in _jobs_to_calibrate(jobs) for use in job.uses}
     stages = find_stages(model, owners)
-    pieces = cut_graph(model, [stage.tensors for stage in stages], swappable_operands(jobs))
-    swaps = _Swaps(pieces)
+    stops = [stage.tensors for stage in stages]
+    pieces = cut_graph(model, stops, swappable_operands(jobs), provider)
+    swaps, journal = _Swaps(pieces), journal or Journal()
     yield from (swaps.add(uncalibrated(job)) for job in jobs if job.uses[0] not in owners)
 
     interface = Interface(model.proto.graph)
@@ -54,20 +59,31 @@ def calibrated_weights(
     exact: list[Values] = [interface.feeds(sample) for sample in samples]
     drifted = list(exact)
     shared: dict[WeightJob, list[Moments]] = defaultdict(list)
+
+    def fit(stage: Stage) -> list[Calibrated]:
+        readers = [owners[use] for use in stage.uses]
+        alone = [job for job in readers if len(job.uses) == 1]
+        rows = _stacked(alone, stage.uses[0].k)
+        moments = stage_moments(stage, samples, drifted, exact if alone else None, rows)
+        groups = [(alone, rows, moments)] if alone else []
+        groups += _finished_shared(readers, moments, shared)
+        return [
+            result
+            for group, rows, moments in groups
+            for result in judge.best(group, rows, moments, channel_scales and group == readers)
+        ]
+
     with progress("Calibrating", len(stages)) as advance:
-        for stage, piece in zip(stages, pieces, strict=True):
+        for index, (stage, piece) in enumerate(zip(stages, pieces, strict=True)):
             exact = in_parallel(piece.run, exact)
             drifted = in_parallel(partial(piece.run, swapped=swaps.take(piece)), drifted)
             piece.close()
             readers = [owners[use] for use in stage.uses]
-            alone = [job for job in readers if len(job.uses) == 1]
-            rows = _stacked(alone, stage.uses[0].k)
-            moments = stage_moments(stage, samples, drifted, exact if alone else None, rows)
-            groups = [(alone, rows, moments)] if alone else []
-            groups += _finished_shared(readers, moments, shared)
-            for group, rows, moments in groups:
-                may_scale = channel_scales and group == readers
-                yield from map(swaps.add, judge.best(group, rows, moments, may_scale))
+            if any(len(_products(job)) > 1 for job in readers):  # later stages need its moments
+                results = fit(stage)
+            else:
+                results = journaled(journal, f"stage{index}", readers, judge, partial(fit, stage))
+            yield from map(swaps.add, results)
             advance(1)
     judge.report()
 
@@ -135,6 +151,8 @@ def stage_moments(
     weight = np.empty((0, stage.uses[0].k), np.float32) if rows is None else rows
     # Routing, as among experts, sends the two models different rows, which cannot be paired.
     name = stage.input.name
+    if stage.uses[0].routed:
+        exact = None
     if exact and any(a[name].shape != b[name].shape for a, b in zip(exact, states, strict=True)):
         exact = None
 

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from dataclasses import replace
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
 
@@ -16,6 +16,16 @@ if TYPE_CHECKING:
 
 ROWS_PER_CHANNEL = 4  # of data, below which calibration starts to learn the sample's accidents
 _REPETITIVE = 0.5  # with a smaller share of novel rows, held-out ones are likely to be repeats
+_NO_BETTER = ", which did better on held-out data"
+
+
+class Verdict(NamedTuple):
+    """On the weights that read one input."""
+
+    names: list[str]
+    rows: int
+    width: int
+    has_won: bool | None  # None if calibration was not tried
 
 
 class Judge:
@@ -23,24 +33,21 @@ class Judge:
 
     def __init__(self, novelty: float) -> None:
         self._novelty = novelty
-        self._data_seen: list[tuple[int, int]] = []  # each layer's rows, and its width
-        self._untested: list[str] = []
-        self._no_better: list[str] = []
+        self.verdicts: list[Verdict] = []
 
     def best(
         self, jobs: list[WeightJob], rows: np.ndarray, moments: Moments, may_scale: bool
     ) -> list[Calibrated]:
         names, width = [f"'{job.weight.name}'" for job in jobs], rows.shape[1]
-        self._data_seen.append((moments.rows, width))
+        verdict = Verdict(names, moments.rows, width, None)
         if self._novelty < _REPETITIVE:
             moments = replace(moments, rows=self._distinct(moments.rows))
         only_repeats = self._novelty < _REPETITIVE and moments.rows < width
         if only_repeats or not len(moments.held_inputs):
-            self._untested += names
+            self.verdicts.append(verdict)
             return [uncalibrated(job) for job in jobs]
         results, has_won = solve(jobs, rows, moments, may_scale)
-        if not has_won:
-            self._no_better += names
+        self.verdicts.append(verdict._replace(has_won=has_won))
         return results
 
     def _distinct(self, rows: int) -> int:
@@ -48,8 +55,8 @@ class Judge:
 
     def report(self) -> None:
         # Scarcity goes by the layers that see every token: a pooled head gets one row a sample.
-        most = max((rows for rows, _ in self._data_seen), default=0)
-        width = max((width for rows, width in self._data_seen if rows == most), default=0)
+        most = max((verdict.rows for verdict in self.verdicts), default=0)
+        width = max((v.width for v in self.verdicts if v.rows == most), default=0)
         amount, wanted = f"{most:,} tokens (or rows)", ROWS_PER_CHANNEL * width
         if self._novelty < _REPETITIVE:
             most = self._distinct(most)
@@ -60,10 +67,8 @@ class Judge:
                 f"too little calibration data: {amount} for a layer with {width:,} inputs. "
                 f"At least {wanted:,} are wanted"
             )
-        if self._untested:
-            notes.append(f"{some(self._untested, 3)} stayed uncalibrated for lack of data")
-        if self._no_better:
-            names = some(self._no_better, 3)
-            notes.append(f"{names} stayed uncalibrated, which did better on held-out data")
+        for has_won, why in ((None, " for lack of data"), (False, _NO_BETTER)):
+            if names := [name for v in self.verdicts if v.has_won is has_won for name in v.names]:
+                notes.append(f"{some(names, 3)} stayed uncalibrated{why}")
         if notes:
             warn("; ".join(notes))

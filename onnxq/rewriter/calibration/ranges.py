@@ -14,7 +14,7 @@ from onnxq.threads import in_parallel
 
 
 def activation_ranges(
-    model: Model, tensors: Iterable[Tensor], samples: Sequence[Sample]
+    model: Model, tensors: Iterable[Tensor], samples: Sequence[Sample], provider: str = "cpu"
 ) -> dict[Tensor, tuple[float, float]]:
     """The lowest and highest value of each tensor in the float model, widened to hold 0."""
     position = {t: index for index, node in enumerate(model.graph.nodes) for t in node.outputs}
@@ -28,7 +28,7 @@ def activation_ranges(
 
     interface = Interface(model.proto.graph)
     states: list[Values] = [interface.feeds(sample) for sample in samples]
-    pieces = cut_graph(model, [[tensor] for tensor in ordered])
+    pieces = cut_graph(model, [[tensor] for tensor in ordered], provider=provider)
     ranges = {}
     with progress("Measuring activations", len(pieces)) as advance:
         for tensor, piece in zip(ordered, pieces, strict=True):

@@ -7,7 +7,7 @@ from functools import partial
 import numpy as np
 
 from onnxq.data.windows import token_samples
-from onnxq.errors import InputError, warn
+from onnxq.errors import InputError, require, warn
 from onnxq.graph import Model
 from onnxq.rewriter.calibration.incremental import History, IncrementalModel
 from onnxq.running.decoder import Decoder
@@ -23,6 +23,7 @@ Step = Callable[[np.ndarray, int], np.ndarray]
 _BATCH = 32
 # The length of each text. Without a cache, a token costs more the later it comes.
 _CACHED_LENGTH, _INCREMENTAL_LENGTH, _PLAIN_LENGTH = 256, 48, 16
+_MOST_PREPACKED_BYTES = 1 << 30  # prepacking is faster, but copies weights that could stay mapped
 
 
 def sample_tokens(
@@ -32,6 +33,7 @@ def sample_tokens(
     count: int,
     window: int,
     seed: int,
+    provider: str = "cpu",
 ) -> np.ndarray:
     """At least `count` tokens, in texts that each begin with `prefix` and a random token."""
     interface = Interface(model.proto.graph)
@@ -40,9 +42,10 @@ def sample_tokens(
     name = interface.logits_name(outputs)
     assert name is not None
     vocabulary = min(filter(None, (outputs[name].shape[-1], interface.vocabulary)))
-    new_step, length = _stepper(model, interface, name, run)
-    length = min(tokens.fixed_length or length, window)
+    new_step, length = _stepper(model, interface, name, run, provider)
     batch = tokens.fixed_batch or _BATCH
+    length = min(length, max(-(-count // batch), _PLAIN_LENGTH))
+    length = min(tokens.fixed_length or length, window)
     batches = -(-count // (batch * length))
     abandoned = threading.Event()  # so that Ctrl-C does not wait for the texts to end
 
@@ -78,7 +81,7 @@ def _draw(logits: np.ndarray, random: np.random.Generator) -> np.ndarray:
 
 
 def _stepper(
-    model: Model, interface: Interface, logits: str, run: Callable[[Sample], Values]
+    model: Model, interface: Interface, logits: str, run: Callable[[Sample], Values], provider: str
 ) -> tuple[Callable[[], Step], int]:
     """The cheapest way to continue texts, as a maker of fresh steps, and the length it affords."""
     if not interface.text_inputs().cache:
@@ -90,9 +93,12 @@ def _stepper(
 
         if _agrees(new_incremental_step(), interface, logits, run):
             return new_incremental_step, _INCREMENTAL_LENGTH
-        warn("this graph is slow to sample from, so the texts are short; a text file does better")
+        warn("this graph is slow to sample from, so the texts that it writes are short")
 
-    session, ports = open_model(model)
+    options = require("onnxruntime", "cpu").SessionOptions()
+    if sum(file.stat().st_size for file in model.files) > _MOST_PREPACKED_BYTES:
+        options.add_session_config_entry("session.disable_prepacking", "1")
+    session, ports = open_model(model, provider, options)
 
     def new_step() -> Step:
         decoder = Decoder(session, ports)

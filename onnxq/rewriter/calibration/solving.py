@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
 
-from onnxq.quant import QuantizedWeight, quantize_rows
+from onnxq.quant import QuantizedWeight, WeightFormat, quantize_rows
 from onnxq.quant.gptq import Factors, channel_scales, expected_cost, factorize, gptq, searched_block
 from onnxq.quant.weight import row_chunks
 from onnxq.rewriter.calibration.moments import Moments, drift_correction
@@ -17,6 +17,7 @@ if TYPE_CHECKING:
 
 # Channel scales cost a multiplication at run time, so they must take this share off the error.
 _LEAST_SCALING_GAIN = 0.08
+_SCALING_ROWS = 1024  # of a weight, that its columns' sizes are taken from
 
 
 class Calibrated(NamedTuple):
@@ -77,8 +78,8 @@ def _fit(
     factors = [factor(searched_block(job.format, job.weight.n, job.weight.k)) for job in jobs]
 
     input_scale = None
-    if may_scale and all(job.direct and len(job.uses) == 1 for job in jobs):
-        input_scale = _input_scale(jobs, parts, factors)
+    if may_scale and can_scale(jobs):
+        input_scale = paying_input_scale([job.format for job in jobs], parts, factors)
     results = []
     for job, part, own, dtype in zip(jobs, parts, factors, scale_types, strict=True):
         if input_scale is not None:
@@ -88,14 +89,21 @@ def _fit(
     return results
 
 
-def _input_scale(
-    jobs: list[WeightJob], parts: list[np.ndarray], factors: list[Factors]
+def can_scale(jobs: list[WeightJob]) -> bool:
+    return all(job.direct and len(job.uses) == 1 and not job.uses[0].routed for job in jobs)
+
+
+def paying_input_scale(
+    formats: list[WeightFormat], parts: list[np.ndarray], factors: list[Factors]
 ) -> np.ndarray | None:
-    if all(job.format.is_fine for job in jobs):
+    """A factor for the input that these weights share, if it is worth its multiplication."""
+    if all(format.is_fine for format in formats):
         return None
+    step = max(sum(map(len, parts)) // _SCALING_ROWS, 1)
+    parts = [part[::step] for part in parts]
     scales = channel_scales(np.concatenate(parts), factors[0])
     plain = scaled = 0.0
-    for job, part, own in zip(jobs, parts, factors, strict=True):
-        plain += expected_cost(part, own, job.format)
-        scaled += expected_cost(part * scales, own.scaled(scales), job.format)
+    for format, part, own in zip(formats, parts, factors, strict=True):
+        plain += expected_cost(part, own, format)
+        scaled += expected_cost(part * scales, own.scaled(scales), format)
     return (1 / scales).astype(np.float16) if scaled < (1 - _LEAST_SCALING_GAIN) * plain else None

@@ -1,16 +1,36 @@
-"""Measure what one change in the middle of a model does to its output."""
+"""Measure what each site's error does to a model's output, in time that is linear in its depth.
 
-from collections.abc import Iterable, Sequence
+To run the rest of the model after every site would take the square of the depth. So sites of one
+kind and of nearby layers form a band, and a fixed number of bands run to the output, each with all
+its sites' errors. Small errors add up, so a band's loss is then shared among its sites, by how far
+each one alone has moved the activations a little later. A band of one site is exact.
+"""
+
+from collections import defaultdict
+from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from functools import partial
+from itertools import islice
+from typing import Any
+
+import numpy as np
 
 from onnxq.running.interface import IDS, MASK, Interface, Sample, real_rows
 from onnxq.running.probing.metrics import Difference, Divergence
 from onnxq.running.probing.pieces import Values
+from onnxq.threads import in_parallel
+
+# Runs the next piece of a model on one sample's tensors, with the errors of the given sites.
+Step = Callable[[list[Any], Values], Values]
 
 _PROBE_LENGTH = 128
+_BANDS = 40
+_HORIZON = 4  # steps that a site is followed for, which is a block of a transformer
+_TAIL = 2  # the last steps may hold logits, so only one lane at a time goes through them
 
 
 def probe_samples(samples: Iterable[Sample], interface: Interface, count: int) -> list[Sample]:
-    """Samples worth `count` short windows. Every site reruns them, so they must be cheap."""
+    """Samples worth `count` short windows. They run many times, so they must be cheap."""
     tokens = interface.tokens
     probes, rows = [], 0
     for sample in samples:
@@ -38,3 +58,99 @@ def output_loss(
             total = divergence if logits else differences[name]
             total.add(real_rows(first[name], sample), real_rows(second[name], sample))
     return divergence.kl if logits else sum(d.relative_error**2 for d in differences.values())
+
+
+@dataclass(eq=False)
+class _Lane:
+    """The probes on their way through the model, with the errors of some sites."""
+
+    sites: Sequence[Any]
+    states: list[Values]
+
+    def advance(self, step: Step, entering: Sequence[Any]) -> None:
+        own = [site for site in entering if site in self.sites]
+        self.states = in_parallel(partial(step, own), self.states)
+
+
+def site_effects(
+    interface: Interface,
+    probes: Sequence[Sample],
+    kinds: Mapping[Any, Hashable],
+    entries: Sequence[Sequence[Any]],
+    steps: Iterator[Step],
+) -> dict[Any, float]:
+    """The loss that each site of `kinds` causes. `entries` has each step's sites."""
+    body = max(len(entries) - _TAIL, 0)
+    ends = _ends(entries[:body], {site for sites in entries[body:] for site in sites})
+    bands = _bands({site: kinds[site] for sites in entries for site in sites}, ends)
+    exact = _Lane((), [interface.feeds(sample) for sample in probes])
+    lanes: dict[tuple[Any, ...], _Lane] = {}
+    distances = {site: 1.0 for site, band in bands.items() if len(band) == 1}
+
+    for index, step in enumerate(islice(steps, body)):
+        for site in entries[index]:
+            for sites in (bands[site], (site,)):
+                lanes.setdefault(sites, _Lane(sites, exact.states))
+        for lane in (exact, *lanes.values()):
+            lane.advance(step, entries[index])
+        for site in [s[0] for s in lanes if s != bands[s[0]] and ends[s[0]] == index]:
+            distances[site] = _distance(probes, exact.states, lanes.pop((site,)).states)
+
+    tail = list(zip(steps, entries[body:], strict=True))
+
+    def finished(lane: _Lane) -> list[Values]:
+        for step, entering in tail:
+            lane.advance(step, entering)
+        return lane.states
+
+    expected, losses = finished(_Lane((), exact.states)), dict.fromkeys(kinds, 0.0)
+    for band in dict.fromkeys(bands.values()):
+        actual = finished(lanes.pop(band, None) or _Lane(band, exact.states))
+        loss, total = (
+            output_loss(interface, probes, expected, actual),
+            sum(map(distances.get, band)),
+        )
+        for site in band:
+            losses[site] = loss * (distances[site] / total if total else 1 / len(band))
+    return losses
+
+
+def _ends(entries: Sequence[Sequence[Any]], later: set[Any]) -> dict[Any, int]:
+    """The step up to which each site is followed alone, unless it is too near the output.
+
+    A site, such as a stack of experts, may take many steps. Only its last one counts.
+    """
+    last = {site: index for index, sites in enumerate(entries) for site in sites}
+    marks = sorted(set(last.values()))
+    horizons = dict(zip(marks, marks[_HORIZON:], strict=False))
+    return {site: horizons[at] for site, at in last.items() if at in horizons and site not in later}
+
+
+def _bands(kinds: Mapping[Any, Hashable], ends: Mapping[Any, int]) -> dict[Any, tuple[Any, ...]]:
+    """Each site's band. `kinds` is in the order that the sites run."""
+    bands = {site: (site,) for site in kinds}
+    alike = defaultdict(list)
+    for site in filter(ends.__contains__, kinds):
+        alike[kinds[site]].append(site)
+    for sites in alike.values():
+        count = min(max(_BANDS * len(sites) // len(ends), 1), len(sites))
+        for places in np.array_split(np.arange(len(sites)), count):
+            band = tuple(sites[place] for place in places)
+            bands |= dict.fromkeys(band, band)
+    return bands
+
+
+@np.errstate(all="ignore")
+def _distance(
+    probes: Sequence[Sample], expected: Sequence[Values], actual: Sequence[Values]
+) -> float:
+    """Squared error, relative to each row, since a few tokens' activations dwarf the others'."""
+    total = 0.0
+    for sample, first, second in zip(probes, expected, actual, strict=True):
+        for name, a in first.items():
+            b = second[name]
+            if isinstance(a, np.ndarray) and a.dtype.kind == "f" and a.shape == b.shape:
+                a, b = (real_rows(array, sample).astype(np.float32) for array in (a, b))
+                errors = np.square(a - b).sum(axis=1) / np.square(a).sum(axis=1)
+                total += float(errors[np.isfinite(errors)].sum())  # masks hold infinities
+    return total

@@ -34,13 +34,13 @@ def _has_bfloat16(proto: onnx.ModelProto) -> bool:
     return TensorProto.BFLOAT16 in stored or any(_bfloat16_fields(proto))
 
 
-def open_model(model: Model, provider: str = "cpu") -> tuple[Any, Interface]:
+def open_model(model: Model, provider: str = "cpu", options: Any = None) -> tuple[Any, Interface]:
     """A session of the whole model, and its ports, which on a CPU may have been widened."""
     if model.path and (provider != "cpu" or not _has_bfloat16(model.proto)):
-        return runtime.session(model.path, provider), Interface(model.proto.graph)
+        return runtime.session(model.path, provider, options=options), Interface(model.proto.graph)
     proto = onnx.ModelProto()
     proto.CopyFrom(model.proto)
-    session = open_loaded(proto, provider)
+    session = open_loaded(proto, provider, options)
     return session, Interface(proto.graph)
 
 

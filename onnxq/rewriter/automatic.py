@@ -1,0 +1,70 @@
+"""Decide what the `auto` method can do for a model. Where it can do nothing, it is `search`."""
+
+from __future__ import annotations
+
+from importlib.util import find_spec
+from typing import TYPE_CHECKING
+
+from onnxq.errors import InputError
+from onnxq.graph import Model, Product
+from onnxq.rewriter.journal import Journal
+from onnxq.rewriter.plan import Plan, WeightJob
+from onnxq.running.interface import Interface
+
+if TYPE_CHECKING:
+    from onnxq.rewriter.calibration.channels import Channels
+
+_FEWEST_WEIGHTS = 4_000_000  # with fewer, running the model would take most of the time
+
+
+def weighed_jobs(model: Model, plan: Plan) -> list[WeightJob]:
+    """Those whose input channels are to be weighed, if the model can be run."""
+    # A checkpoint's weights are not in the graph, and random tokens reach too few experts.
+    if any(job.ready or job.uses[0].routed for job in plan.matrix_jobs):
+        return []
+    jobs = [
+        job
+        for job in plan.matrix_jobs
+        if job.format.method == "auto" and not job.format.is_fine
+        if len(job.uses) == 1 and isinstance(job.uses[0], Product)
+    ]
+    if sum(job.weight.n * job.weight.k for job in jobs) < _FEWEST_WEIGHTS:
+        return []
+    tokens = Interface(model.proto.graph).tokens
+    return jobs if tokens and not tokens.others else []
+
+
+def freely_scaled(plan: Plan, jobs: list[WeightJob]) -> set[WeightJob]:
+    """Those whose product applies a norm's gain, so that channel scales cost it nothing."""
+    normed = {node for fused in plan.norms if not fused.is_shared for node in fused.products}
+    return {job for job in jobs if plan.channel_scales and job.uses[0].node in normed}
+
+
+def channel_weights(model: Model, plan: Plan, journal: Journal) -> dict[WeightJob, Channels]:
+    jobs = weighed_jobs(model, plan)
+    if not jobs:
+        if any(job.format.method == "auto" and not job.ready for job in plan.matrix_jobs):
+            journal.note("Chose codes from the weights alone.")
+        return {}
+    if find_spec("onnxruntime") is None:
+        journal.note(
+            "Chose codes from the weights alone. With ONNX Runtime installed (onnxq's 'cpu' "
+            "extra), the same command loses less."
+        )
+        return {}
+    from onnxq.rewriter.calibration import channels
+
+    try:
+        found = channels.weigh_channels(model, jobs, freely_scaled(plan, jobs), provider_of(plan))
+    except InputError as error:
+        journal.note(f"Chose codes from the weights alone, as a trial run failed: {error}")
+        return {}
+    journal.note(
+        f"Weighed the input channels of {len(found)} matrices by running the model on random "
+        "tokens. To use the weights alone: --method search"
+    )
+    return found
+
+
+def provider_of(plan: Plan) -> str:
+    return plan.settings.options.get("provider", "cpu")

@@ -1,0 +1,124 @@
+"""The `auto` method: find which input channels are large, from a few random tokens.
+
+That is mostly a property of the model, so random tokens show it as well as text does. They say
+little of how channels go together, so there is no GPTQ here: each block's grid favours its large
+channels, and a norm's gain, where the product applies it anyway, takes channel scales.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Container, Sequence
+from typing import TYPE_CHECKING, NamedTuple
+
+import numpy as np
+
+from onnxq.data.windows import token_samples
+from onnxq.errors import InputError
+from onnxq.graph import Lookup, Model, Use, find_weights
+from onnxq.quant.gptq import Factors, channel_scales, row_sample
+from onnxq.rewriter.calibration.stages import Stage, find_stages, operand
+from onnxq.running.interface import Interface, Sample
+from onnxq.running.probing.opening import widened
+from onnxq.running.probing.pieces import Values, cut_graph
+from onnxq.terminal import progress
+from onnxq.threads import in_parallel
+
+if TYPE_CHECKING:
+    from onnxq.rewriter.plan import WeightJob
+
+TEXTS, LENGTH = 2, 128
+_COMMON_TOKENS = 200  # about equally likely; from there on, likelihood falls as 1 / id
+_FLOOR = 0.1  # of the mean, for channels that these tokens happen to leave idle
+_POWER = 0.15  # less than with GPTQ, where feedback makes up for the channels that lose out
+_SAMPLED_ROWS = 256
+
+
+class Channels(NamedTuple):
+    costs: np.ndarray  # [K]: of an error in each column of the weight, once that is scaled
+    input_scale: np.ndarray | None
+
+
+def weigh_channels(
+    model: Model, jobs: Sequence[WeightJob], scalable: Container[WeightJob], provider: str
+) -> dict[WeightJob, Channels]:
+    """For jobs of one product each. Raises InputError if the model cannot run on tokens alone."""
+    owners: dict[Use, WeightJob] = {job.uses[0]: job for job in jobs}
+    stages = find_stages(model, owners)
+    found = {}
+    for stage, energy in zip(stages, _energies(model, stages, provider), strict=True):
+        if not np.isfinite(energy).all():
+            raise InputError(f"'{stage.input.name}' reaches NaN or infinity on random tokens")
+        costs = energy / (energy.mean() or 1.0) + _FLOOR
+        readers = [owners[use] for use in stage.uses]
+        channels = Channels(costs, None)
+        if all(job in scalable for job in readers):
+            channels = _scaled(readers, costs)
+        found |= dict.fromkeys(readers, channels)
+    return found
+
+
+def _scaled(jobs: list[WeightJob], costs: np.ndarray) -> Channels:
+    rows = np.concatenate([row_sample(job.weight.values(), _SAMPLED_ROWS) for job in jobs])
+    if not np.isfinite(rows).all():  # quantizing will name the weight
+        return Channels(costs, None)
+    input_scale = (1 / channel_scales(rows, Factors.independent(costs), _POWER)).astype(np.float16)
+    return Channels(costs * np.square(input_scale, dtype=np.float64), input_scale)
+
+
+def _energies(model: Model, stages: list[Stage], provider: str) -> list[np.ndarray]:
+    """The sum of squares of each stage's input channels.
+
+    Weights are fed from their files, and a table is read only where a token is, to spare memory.
+    """
+    interface = Interface(model.proto.graph)
+    samples = _random_samples(interface)
+    uses = [use for weight in find_weights(model) if not weight.reason for use in weight.uses]
+    uses = [use for use in uses if use.node.graph is model.graph]
+    lookups = [use for use in uses if isinstance(use, Lookup) and _reads_rows(use)]
+    position = {node: index for index, node in enumerate(model.graph.nodes)}
+
+    def place(stop: Lookup | Stage) -> int:
+        return position[stop.node if isinstance(stop, Lookup) else stop.uses[0].node]
+
+    stops = sorted([*lookups, *stages], key=place)
+    pieces = cut_graph(
+        model,
+        [[stop.input] for stop in stops],
+        {operand(use) for use in uses},
+        provider,
+        supplied=[[stop.output] if isinstance(stop, Lookup) else [] for stop in stops],
+    )
+    states: list[Values] = [interface.feeds(sample) for sample in samples]
+    energies = []
+    with progress("Weighing channels", len(stops)) as advance:
+        for stop, piece in zip(stops, pieces, strict=True):
+            states = in_parallel(piece.run, states)
+            piece.close()
+            if isinstance(stop, Lookup):
+                states = [{**state, stop.output.name: _looked_up(stop, state)} for state in states]
+            else:
+                rows = np.concatenate(list(map(stop.rows, states, samples)))
+                energies.append(np.einsum("ij,ij->j", rows, rows, dtype=np.float64))
+            advance(1)
+    return energies
+
+
+def _reads_rows(use: Lookup) -> bool:
+    return use.rows_are_outputs and not use.crosswise
+
+
+def _looked_up(use: Lookup, values: Values) -> np.ndarray:
+    try:
+        return widened(use.weight.values()[values[use.input.name]].astype(use.dtype))
+    except IndexError:
+        raise InputError(f"'{use.weight.name}' has too few rows for {LENGTH} tokens") from None
+
+
+def _random_samples(interface: Interface) -> list[Sample]:
+    """Tokenizers tend to number their commonest tokens first, so ids follow Zipf's law."""
+    length = min(interface.text_inputs().fixed_length or LENGTH, LENGTH)
+    if not interface.vocabulary:
+        raise InputError("its tokens are not looked up in a table")
+    shares = np.random.default_rng(0).random((TEXTS, length))
+    ids = _COMMON_TOKENS * ((1 + interface.vocabulary / _COMMON_TOKENS) ** shares - 1)
+    return list(token_samples(ids.astype(np.int64), interface))
