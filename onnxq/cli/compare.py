@@ -8,7 +8,7 @@ import typer
 from onnxq.cli.options import Json, Provider
 from onnxq.terminal import print_json, print_table, say
 
-_SITES_SHOWN = 20
+_SITES_SHOWN, _TEXTS_SHOWN = 20, 2
 
 
 def command(
@@ -85,6 +85,9 @@ def command(
         float | None,
         typer.Option(metavar="X", help="The same for a classifier or reranker's order."),
     ] = None,
+    max_word_error_rate: Annotated[
+        float | None, typer.Option(metavar="X", help="Exit 1 if more of the words change.")
+    ] = None,
     by_site: Annotated[bool, typer.Option("--by-site", help="Rank the sites by error.")] = False,
     html: Annotated[
         Path | None, typer.Option(metavar="FILE", help="Write a report with a heat map of sites.")
@@ -116,6 +119,7 @@ def command(
         min_neighbour_overlap=min_neighbour_overlap,
         min_agreement=min_agreement,
         min_rank_correlation=min_rank_correlation,
+        max_word_error_rate=max_word_error_rate,
         by_site=by_site,
         html=html,
     )
@@ -137,17 +141,20 @@ def _print_summary(result: dict[str, Any]) -> None:
     from onnxq.comparison.words import data_text, headline, leads_with_task, output_rows
 
     say(f"Compared {result['candidate']} with {result['reference']}")
-    say(f"  on {data_text(result)}")
+    more = " (there are more: --windows 0 reads them all)" if result["more_examples"] else ""
+    say(f"  on {data_text(result)}{more}")
     for label, value, meaning in headline(result):
         say(f"  {label:<16} {value:<7} {meaning}".rstrip())
+    for pair in (result["changed_texts"] or [])[:_TEXTS_SHOWN]:
+        say()
+        for side, text in pair.items():
+            say(f"  {side}: {text}")
     if len(result["outputs"]) > 1 or leads_with_task(result):
         say()
         if leads_with_task(result):
-            say("The raw outputs, value by value. Decide by the figures above, not by these:")
+            say("For detail, the raw outputs value by value:")
         headers = ("output", "cosine", "relative error", "largest error")
         print_table(headers, output_rows(result), right=headers[1:])
-    if result["more_examples"]:
-        say("There are more examples: --windows 0 reads them all.")
     if result["data"] == "random":
         say(
             "Random inputs only show gross faults. For accuracy, give --text, --images or --inputs."

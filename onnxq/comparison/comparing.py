@@ -3,15 +3,23 @@
 import os
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from onnxq.comparison.by_site import SiteTotals
 from onnxq.comparison.embeddings import POOLINGS, usual_pooling
+from onnxq.comparison.encoder_decoder import compare_folders, load_graphs
 from onnxq.comparison.limits import Limits
 from onnxq.comparison.outputs import OutputTotals, paired_outputs
 from onnxq.comparison.report import report_page
 from onnxq.comparison.runners import OnnxRunner, Runner, is_torch_source, torch_runner
-from onnxq.comparison.samples import WINDOWS, Data, FilePath, other_samples, text_samples
+from onnxq.comparison.samples import (
+    WINDOWS,
+    Data,
+    FilePath,
+    answer_samples,
+    other_samples,
+    text_samples,
+)
 from onnxq.comparison.verdict import missing_evidence
 from onnxq.data.arrays import Arrays
 from onnxq.data.companions import find_companions
@@ -20,7 +28,10 @@ from onnxq.data.images import SUFFIXES
 from onnxq.data.windows import WINDOW
 from onnxq.errors import InputError, check_choice, some
 from onnxq.files import check_outputs, write_file
+from onnxq.generation.answers import is_decoder
 from onnxq.graph import Model, ModelSource, load
+from onnxq.running.encoder_decoder import Graphs, find_graphs
+from onnxq.running.encoder_decoder.folder import graphs_beside
 from onnxq.running.interface import IDS, Interface, Sample
 from onnxq.running.task import KINDS, Task, find_task, text_probe
 from onnxq.terminal import progress
@@ -48,6 +59,7 @@ def compare(
     min_neighbour_overlap: float | None = None,
     min_agreement: float | None = None,
     min_rank_correlation: float | None = None,
+    max_word_error_rate: float | None = None,
     by_site: bool = False,
     html: FilePath | None = None,
 ) -> dict[str, Any]:
@@ -64,10 +76,62 @@ def compare(
         min_neighbour_overlap=min_neighbour_overlap,
         min_agreement=min_agreement,
         min_rank_correlation=min_rank_correlation,
+        max_word_error_rate=max_word_error_rate,
     )
     check_choice("--task", task, ("auto", *KINDS, "other"))
     check_choice("--pooling", pooling or "mean", POOLINGS)
+    if not (folders := _folders(reference, candidate)):
+        options = _FileOptions(provider, cache, task, pooling, by_site, html)
+        result = _compare_files(reference, candidate, data, limits, options)
+    elif by_site:
+        raise InputError(
+            "--by-site compares one graph: name it in each folder, such as the encoder"
+        )
+    elif cache or pooling or task != "auto":
+        raise InputError("--cache, --task and --pooling do not apply to an encoder-decoder")
+    else:
+        if html is not None:
+            models = [model for graphs in folders for model in load_graphs(graphs).values()]
+            _check_writable(Path(html), models, data)
+        result = compare_folders(*folders, data, limits, provider)
+    if html is not None:
+        write_file(html, report_page(result).encode())
+    return result
 
+
+def _folders(reference: ModelSource, candidate: ModelSource) -> tuple[Graphs, Graphs] | None:
+    """The two sides' graphs, if they are encoder-decoders' folders."""
+    ours, theirs = find_graphs(reference), find_graphs(candidate)
+    if ours and theirs:
+        return ours, theirs
+    if theirs and is_torch_source(reference):
+        raise InputError(f"export {reference} first, and give that folder as the reference")
+    if ours or theirs:
+        folder = reference if ours else candidate
+        raise InputError(
+            f"{folder} is an encoder-decoder's folder, and the other side is not: "
+            "give two such folders, or one graph of each"
+        )
+    return None
+
+
+class _FileOptions(NamedTuple):
+    provider: str
+    cache: str | None
+    task: str
+    pooling: str | None
+    by_site: bool
+    html: FilePath | None
+
+
+def _compare_files(
+    reference: ModelSource,
+    candidate: ModelSource,
+    data: Data,
+    limits: Limits,
+    options: _FileOptions,
+) -> dict[str, Any]:
+    provider, cache, task, pooling, by_site, html = options
     original = None if is_torch_source(reference) else load(reference)
     quantized = load(_candidate_file(candidate, original))
     interface = Interface(quantized.proto.graph)
@@ -87,7 +151,12 @@ def compare(
         run_expected = torch_runner(str(reference), interface)
 
     causal = data.kind in ("text", "inputs") and interface.is_causal(run_expected)
-    samples = None if data.kind == "text" else other_samples(data, interface, places)
+    samples = None
+    graphs = graphs_beside(original.path) if original and original.path else None
+    if graphs and is_decoder(interface) and data.kind not in ("inputs", "random"):
+        samples = answer_samples(data, interface, graphs, places)
+    elif data.kind != "text":
+        samples = other_samples(data, interface, places)
     probe = samples.first if samples else text_probe(interface)
     found, pooling = _task(interface, probe, (run_expected, run_actual), task, pooling, places)
     samples = samples or text_samples(data, interface, places, run_actual, found, causal)
@@ -119,8 +188,6 @@ def compare(
     result |= {"passed": not failures, "failures": failures}
     if sites:
         result["sites"] = sites.ranking(effects=html is not None)
-    if html is not None:
-        write_file(html, report_page(result).encode())
     return result
 
 
@@ -162,11 +229,11 @@ def _candidate_file(source: ModelSource, reference: Model | None) -> ModelSource
     return found[0] if found else source
 
 
-def _check_writable(path: Path, models: list[Model | None], data: Data) -> None:
+def _check_writable(path: Path, models: Sequence[Model | None], data: Data) -> None:
     if path.is_dir() or not path.absolute().parent.is_dir():
         raise InputError(f"cannot write {path}: it must name a file in a folder that exists")
     read = [file for model in models if model for file in model.files]
-    named = (data.text, data.inputs, data.tokenizer)
+    named = (data.text, data.inputs, data.audio, data.tokenizer)
     read += [Path(file) for file in named if isinstance(file, str | os.PathLike)]
     read += [found for file in read if file.exists() for found in find_companions(file)]
     if data.images is not None:

@@ -37,6 +37,12 @@ _GATES = {
         "a classifier or a reranker; if this is one, say which with --task",
         "3 or more examples of your own, with different scores",
     ),
+    "max_word_error_rate": _Gate(
+        "word_error_rate",
+        "the word error rate",
+        "the folders of two encoder-decoders",
+        "inputs that the models answer with some words",
+    ),
 }
 _ANY_NUMBER = ("max_kl", "min_cosine")
 

@@ -5,7 +5,7 @@ after it; see graph/names.py.
 """
 
 from collections import defaultdict
-from collections.abc import Container, Iterable
+from collections.abc import Container, Iterable, Mapping
 from dataclasses import dataclass
 
 from onnxq.errors import InputError, some, warn
@@ -55,11 +55,15 @@ def _weight_points(
     sites: list[Site], ours: dict[str, Tensor], theirs: dict[str, Tensor]
 ) -> list[Point]:
     uses = {site: site.use for site in sites if site.use and site.use.n * site.use.k}
+    # A stack of experts is measured whole, as its first. QMoE shows only the end of two stacks.
+    uses = {site: use for site, use in uses.items() if not use.routed or use is use.routed.uses[0]}
+    leaps = {use.routed.nodes[0]: use.routed.output for use in uses.values() if use.routed}
     products = {use.node for use in uses.values()}
     points: dict[Tensor, Point] = {}
     unmatched = []
     for site, use in uses.items():
-        tensor, yardstick = _first_shared(use.output, theirs, products)
+        start = use.routed.output if use.routed else use.output
+        tensor, yardstick = _first_shared(start, theirs, products, leaps)
         if tensor is None or ours.get(tensor.name) is not tensor:
             unmatched.append(site.label)
         elif tensor in points:
@@ -117,7 +121,10 @@ def _reached(nodes: Iterable[Node], shared: Container[str]) -> set[str]:
 
 
 def _first_shared(
-    start: Tensor, shared: Container[str], barriers: Container[Node] = ()
+    start: Tensor,
+    shared: Container[str],
+    barriers: Container[Node] = (),
+    leaps: Mapping[Node, Tensor] | None = None,
 ) -> tuple[Tensor | None, Tensor]:
     """The nearest tensor from `start` on that is shared, and the last one that scaled errors."""
     pending, seen = [(start, start)], set()
@@ -128,5 +135,8 @@ def _first_shared(
             if node not in barriers and node not in seen and not node.is_op("Shape"):
                 seen.add(node)
                 passes = node.is_op(*_PASSES_ERROR_ON)
-                pending += [(output, yardstick if passes else output) for output in node.outputs]
+                if leaps and node in leaps:
+                    pending.append((leaps[node], leaps[node]))
+                else:
+                    pending += [(t, yardstick if passes else t) for t in node.outputs]
     return None, start

@@ -21,7 +21,7 @@ _OPTIONAL_FIGURES = (
     *("task", "task_output", "examples", "kl", "top1_agreement"),
     *("perplexity", "reference_perplexity"),
     *("pooling", "pooled_cosine", "worst_pooled_cosine", "neighbours", "neighbour_overlap"),
-    *("queries", "rank_correlation", "same_text", "word_error_rate"),
+    *("queries", "rank_correlation", "same_text", "word_error_rate", "changed_texts"),
 )
 
 

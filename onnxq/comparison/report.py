@@ -73,13 +73,14 @@ def report_page(result: Entry) -> str:
         # A macro's result is markup already. Other text may come from a model.
         finalize=lambda value: value if hasattr(value, "__html__") else plain(value),
     )
-    sites = result["sites"]
+    sites = result.get("sites", [])
     return environment.get_template("page.html.jinja").render(
         result=result,
         title=Path(result["candidate"] or "candidate").name,
         data=data_text(result),
         headline=headline(result),
         outputs=output_rows(result),
+        changed=[list(pair.values()) for pair in result["changed_texts"] or ()],
         advice=_recipe_advice(sites),
         sizes=_sizes(_weights(sites), result["candidate_bytes"]),
         gradient=[_colour(heat) for heat in (0, 0.5, 1)],

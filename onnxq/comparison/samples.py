@@ -2,20 +2,23 @@
 
 import os
 from collections.abc import Iterable, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import chain, islice
 from pathlib import Path
 
-from tokenizers import Tokenizer
-
 from onnxq.comparison.runners import Runner
 from onnxq.data.arrays import Arrays, array_samples, random_samples
+from onnxq.data.companions import companion_file
 from onnxq.data.examples import example_samples
 from onnxq.data.images import ImageSamples
+from onnxq.data.recordings import audio_samples, reads_audio
 from onnxq.data.text import read_documents
-from onnxq.data.tokenizer import find_tokenizer, load_tokenizer
+from onnxq.data.tokenizer import load_tokenizer
 from onnxq.data.windows import longest_window, token_samples, token_windows
 from onnxq.errors import InputError
+from onnxq.generation.answers import answer, decoder_samples, longest_source, sources
+from onnxq.generation.encoder_decoder import EncoderDecoderWriter
+from onnxq.running.encoder_decoder import ENCODER, Graphs
 from onnxq.running.interface import Interface, Sample
 from onnxq.running.task import Task
 
@@ -66,12 +69,12 @@ class Data:
         """0 means all."""
         return usual if self.windows is None else self.windows
 
-    def find_tokenizer(self, places: Iterable[FilePath]) -> Tokenizer:
+    def tokenizer_place(self, places: Iterable[FilePath]) -> FilePath:
         if self.tokenizer is not None:
-            return load_tokenizer(self.tokenizer)
+            return self.tokenizer
         for place in places:
-            if tokenizer := find_tokenizer(place):
-                return tokenizer
+            if companion_file(place, "tokenizer.json"):
+                return place
         raise InputError(
             "there is no tokenizer.json beside either model. Name one with --tokenizer"
         )
@@ -110,7 +113,8 @@ def text_samples(
     fixed, wanted = interface.text_inputs().fixed_length, data.window_length
     if wanted and fixed and wanted > fixed:
         raise InputError(f"the model takes {fixed} tokens, so a window cannot have {wanted}")
-    length, tokenizer = wanted or longest_window(interface, run), data.find_tokenizer(places)
+    length = wanted or longest_window(interface, run)
+    tokenizer = load_tokenizer(data.tokenizer_place(places))
     if task:
         examples = example_samples(data.text, tokenizer, length, interface, task.kind)
         return Samples(examples, data.count(_EXAMPLES), data.text)
@@ -122,10 +126,7 @@ def text_samples(
 
 def other_samples(data: Data, interface: Interface, places: Sequence[FilePath]) -> Samples:
     if data.audio is not None:
-        raise InputError(
-            "--audio needs the folders of two encoder-decoders, such as Whisper's; "
-            "for any other model, give its inputs in a .npz file"
-        )
+        return Samples(audio_samples(data.audio, interface, places, data.seed), data.count(WINDOWS))
     if data.images is not None:
         images = ImageSamples(data.images, interface, places, data.seed)
         return Samples(images, min(len(images), data.count(_EXAMPLES) or len(images)))
@@ -134,3 +135,28 @@ def other_samples(data: Data, interface: Interface, places: Sequence[FilePath]) 
         return Samples(given, min(len(given), data.windows or len(given)))
     count, length = data.windows or WINDOWS, data.window_length or _RANDOM_LENGTH
     return Samples(random_samples(interface, count, length, data.seed), count)
+
+
+def encoder_samples(
+    data: Data, writer: EncoderDecoderWriter, places: Sequence[FilePath]
+) -> Iterable[Sample]:
+    """All that there are, for an encoder-decoder. A line of text is one input."""
+    encoder = writer.model.interfaces[ENCODER]
+    if data.text is None:
+        return other_samples(
+            data if data.kind == "random" else replace(data, windows=0), encoder, places
+        )
+    if reads_audio(encoder):
+        raise InputError("the model reads audio: give it a recording, or a folder, with --audio")
+    length = data.window_length or longest_source(writer)
+    return example_samples(data.text, writer.prompts.tokenizer, length, encoder)
+
+
+def answer_samples(
+    data: Data, interface: Interface, graphs: Graphs, places: Sequence[FilePath]
+) -> Samples:
+    """For a decoder that is compared alone: what it reads as the reference's `graphs` answer."""
+    writer = EncoderDecoderWriter(graphs, tokenizer=data.tokenizer_place(places))
+    inputs = sources(writer, encoder_samples(data, writer, places))
+    answers = (answer(writer, source) for source in islice(inputs, data.count(WINDOWS) or None))
+    return Samples(decoder_samples(writer, interface, answers), 0, data.text or data.audio)

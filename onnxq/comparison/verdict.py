@@ -7,7 +7,7 @@ from onnxq.errors import some, warn
 from onnxq.graph import Model
 
 
-def _is_same_model(reference: Model, candidate: Model) -> bool:
+def is_same_model(reference: Model, candidate: Model) -> bool:
     """One proto, one file by any name, or a copy of it."""
     if not reference.files or len(reference.files) != len(candidate.files):
         return reference.proto is candidate.proto
@@ -22,7 +22,7 @@ def missing_evidence(totals: OutputTotals, reference: Model | None, candidate: M
         return ["nothing was measured: the outputs are empty, all zeros or all padding"]
     if reference is None:
         return []
-    if _is_same_model(reference, candidate):
+    if is_same_model(reference, candidate):
         return ["both sides are the same model: name the quantized file as the candidate"]
     lost = [name for name, is_paired in totals.paired.items() if not is_paired]
     if lost and lost[0] == next(iter(totals.paired)):

@@ -23,9 +23,9 @@ _QUERY_WORDS = 16
 
 
 def example_samples(
-    path: FilePath, tokenizer: Tokenizer, length: int, interface: Interface, kind: str
+    path: FilePath, tokenizer: Tokenizer, length: int, interface: Interface, kind: str = ""
 ) -> Iterator[Sample]:
-    """The file as the users of that `kind` of model would feed it."""
+    """A sample for each text; or for each pair, if the model is of a `kind` that scores pairs."""
     records = read_records(path, tabs=kind == "reranker")
     if kind == "reranker":
         return pair_samples(_as_pairs(records, path), tokenizer, length, interface)

@@ -1,4 +1,4 @@
-"""Calibration data other than running text and arrays: images, and pairs of texts."""
+"""Calibration data other than running text and arrays: images, audio and pairs of texts."""
 
 import math
 import os
@@ -10,31 +10,40 @@ from tokenizers import Tokenizer
 
 from onnxq.data.examples import QUERY, example_samples
 from onnxq.data.images import ImageSamples
+from onnxq.data.recordings import audio_samples, reads_audio
 from onnxq.data.text import read_records
 from onnxq.graph import Model
 from onnxq.running.interface import MASK, Interface, Sample
 from onnxq.running.probing.pieces import Values
-from onnxq.running.task import find_task, text_probe
+from onnxq.running.task import find_task, reads_images, text_probe
 
 FilePath = str | os.PathLike[str]
 
 _FEWEST_IMAGES = 32  # a convolution meets enough rows in one, but they are all of one scene
+_FEWEST_CLIPS = 16  # a short one is mostly the silence that fills its window
 _PAIRS_CONSIDERED = 4096
 
 
-def image_samples(
+def reads_media(interface: Interface) -> bool:
+    return reads_images(interface) or reads_audio(interface)
+
+
+def media_samples(
     model: Model,
     source: FilePath,
     rows_of: Callable[[Sample], float],
     wanted: int,
     seed: int,
 ) -> list[Sample]:
-    """Enough of a folder's images to give the busiest layer `wanted` rows."""
-    places = [model.path] if model.path else []
-    samples = iter(ImageSamples(source, Interface(model.proto.graph), places, seed))
+    """Enough images or clips to give the busiest layer `wanted` rows."""
+    interface, places = Interface(model.proto.graph), [model.path] if model.path else []
+    if reads_audio(interface):
+        samples, fewest = audio_samples(source, interface, places, seed), _FEWEST_CLIPS
+    else:
+        samples, fewest = iter(ImageSamples(source, interface, places, seed)), _FEWEST_IMAGES
     first = next(samples)
     batch = len(next(iter(first.values())))
-    count = math.ceil(max(wanted / rows_of(first), _FEWEST_IMAGES / batch))
+    count = math.ceil(max(wanted / rows_of(first), fewest / batch))
     return [first, *islice(samples, count - 1)]
 
 

@@ -1,0 +1,41 @@
+"""Samples from a sound file, or a folder of them."""
+
+from collections.abc import Iterable, Iterator
+from pathlib import Path
+
+import numpy as np
+
+from onnxq.data.companions import Source, companion_json
+from onnxq.data.folders import shuffled_files
+from onnxq.errors import InputError
+from onnxq.running.interface import MASK, Interface, Sample
+
+_SUFFIXES = (".wav", ".flac", ".ogg", ".oga", ".opus", ".mp3", ".aif", ".aiff")
+_INPUTS = ("input_features", "input_values")
+
+
+def reads_audio(interface: Interface) -> bool:
+    return any(name in interface.ports for name in _INPUTS)
+
+
+def audio_samples(
+    source: Source, interface: Interface, places: Iterable[Source], seed: int
+) -> Iterator[Sample]:
+    """One clip a sample. A long recording is cut into the windows that the model takes."""
+    from onnxq.data.audio import AudioFeatures  # its libraries are slow to import
+
+    if not reads_audio(interface):
+        names = ", ".join(interface.ports)
+        raise InputError(f"audio cannot supply the model's inputs ({names})")
+    name = next(name for name in _INPUTS if name in interface.ports)
+    features = AudioFeatures(next(filter(None, map(_config, places)), {}))
+    is_one_file = Path(source).is_file()
+    for path in [source] if is_one_file else shuffled_files(source, _SUFFIXES, "audio", seed):
+        for clip in features.of_file(path):
+            mask = {MASK: np.ones(clip.shape[:2], np.int64)} if MASK in interface.ports else {}
+            yield {name: clip} | mask
+
+
+def _config(place: Source) -> dict:
+    nested = companion_json(place, "processor_config.json").get("feature_extractor")
+    return companion_json(place, "preprocessor_config.json") or nested or {}
