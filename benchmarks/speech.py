@@ -2,7 +2,7 @@
 
     python benchmarks/speech.py CLIPS MODEL_DIR...
 
-CLIPS is a folder of recordings, each with a .txt file of its words. If it does not exist it is made:
+CLIPS is a folder of recordings, each with a .txt file of its words. If it is absent, it is made:
 a Piper voice reads speech.txt. That is synthetic speech of one speaker, so it ranks the models, and
 says little of their rates on real recordings. Needs `pip install jiwer piper-tts`.
 """

@@ -18,8 +18,8 @@ DATA = "shared.onnx.data"
 
 
 class SharedStore(Store):
-    def __init__(self, file: BinaryIO | None = None) -> None:
-        super().__init__(DATA, file)
+    def __init__(self, file: BinaryIO | None = None, name: str = DATA) -> None:
+        super().__init__(name, file)
         self.graphs: dict[str, onnx.ModelProto] = {}  # the finished ones, by file name
         self._extents: dict[bytes, storage.Extent] = {}
 

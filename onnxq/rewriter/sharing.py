@@ -14,6 +14,7 @@ from onnxq.graph import Model
 from onnxq.quant import QuantizedWeight, WeightFormat
 from onnxq.quant.weight import row_chunks
 from onnxq.rewriter import quantizing
+from onnxq.rewriter.journal import Journal
 from onnxq.rewriter.passes.storing import Quantized
 from onnxq.rewriter.plan import Plan, WeightGroup, WeightJob
 
@@ -30,8 +31,11 @@ Finished = dict[tuple[bytes, WeightFormat], _Done]
 class SharedWeights:
     """One graph's weights. Those that are `finished` are reused, and the rest are added to them."""
 
-    def __init__(self, model: Model, plan: Plan, finished: Finished, dry_run: bool) -> None:
+    def __init__(
+        self, model: Model, plan: Plan, finished: Finished, journal: Journal, dry_run: bool
+    ) -> None:
         self._model, self._finished, self._dry_run = model, finished, dry_run
+        self._journal = journal
         self._keys = {job: (_digest(job), job.format) for job in plan.jobs}
         self.reused = {
             job: finished[self._keys[job]]
@@ -44,7 +48,9 @@ class SharedWeights:
             jobs=[job for job in plan.jobs if job not in self.reused],
             groups=[group for group in plan.groups if group.jobs[0] not in self.reused],
         )
-        samples = quantizing.load_calibration(model, self._rest, check_only=dry_run)
+        samples = quantizing.load_calibration(
+            model, self._rest, check_only=dry_run, journal=journal
+        )
         self.samples = None if dry_run else samples
 
     def _is_finished(self, group: WeightGroup) -> bool:
@@ -64,7 +70,7 @@ class SharedWeights:
             results = self._marked_blanks()
         else:
             results = quantizing.quantized_weights(
-                self._model, self._rest, self.samples, statistics
+                self._model, self._rest, self.samples, statistics, self._journal
             )
         for job, weight, input_scale in results:
             self._finished[self._keys[job]] = _Done(weight, input_scale, statistics.get(job, {}))

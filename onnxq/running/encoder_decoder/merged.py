@@ -15,10 +15,13 @@ SWITCH = "use_cache_branch"
 _BRANCHES = ("else_branch", "then_branch")  # the first step, and each later one
 
 
+def is_merged(model: Model) -> bool:
+    return sum(map(_is_switch, model.proto.graph.node)) == 1
+
+
 def split_merged(model: Model) -> tuple[Model, Model]:
     """The decoder without a past and the one with, each with only the inputs that it reads."""
-    switches = [node for node in model.proto.graph.node if _is_switch(node)]
-    if len(switches) != 1:
+    if not is_merged(model):
         raise InputError(f"{model.path} is no merged decoder: it should have one If on {SWITCH}")
     first, later = (Model(_taken(model.proto, name), model.path, model.files) for name in _BRANCHES)
     return first, later
