@@ -3,6 +3,7 @@
 Each product is traced as a placeholder, and then written as graph/routing.py spells it.
 """
 
+import re
 from collections.abc import Callable
 from functools import partial
 from typing import Any
@@ -25,6 +26,11 @@ def is_stacked_experts(module: object) -> bool:
 def matrix_name(parameter: str, expert: int) -> str:
     module, _, projection = parameter.rpartition(".")
     return f"{module}.{expert}.{projection}.weight"
+
+
+def is_later_expert(matrix: str) -> bool:
+    """Whether `matrix_name` gave this name to an expert other than the first."""
+    return re.search(r"experts\.[1-9]\d*\.\w+\.weight$", matrix) is not None
 
 
 def feed_forward(experts: Any, project: Callable[..., Any], x: torch.Tensor) -> torch.Tensor:

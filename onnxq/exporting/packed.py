@@ -40,6 +40,11 @@ class PackedModel:
     format: str
     weights: dict[str, ReadyWeight]  # by the name of the initializer that stands for each
 
+    @property
+    def needs_library(self) -> bool:
+        """Whether stock ONNX Runtime would need many times the file's size in memory to load it."""
+        return any(ready.bits != 4 for ready in self.weights.values())
+
 
 def load_packed(
     cls: Any, source: str, config: Any, dtype: torch.dtype, checkpoint: Checkpoint
@@ -64,13 +69,22 @@ def load_packed(
             continue
         name, module = _find_linear(skeleton, layer, renamings)
         rows, columns = module.weight.shape
+        if packed_experts.is_router(skeleton, name):
+            tensors[f"{layer}.weight"] = _in_float(checkpoint.read(layer, rows, columns), dtype)
+            continue
         n, k = (columns, rows) if isinstance(module, Conv1D) else (rows, columns)
         weights[f"{name}.weight"] = _ready(partial(checkpoint.read, layer, n, k))
         tensors[f"{layer}.weight"] = _placeholder(rows, columns, dtype)
         # AutoGPTQ stores a bias even where the architecture has none.
         if module.bias is None and (bias := tensors.pop(f"{layer}.bias", None)) is not None:
             biases[name] = bias
-    hollow = [*weights, *{place.parameter for place in expert_layers}]
+    hollow = [*weights, *{place.parameter for place in expert_layers}, *checkpoint.stacks]
+    for stack in checkpoint.stacks:
+        (count, *shape), (n, k) = packed_experts.stack_sizes(skeleton, stack)
+        tensors[stack] = _placeholder(shape[0], shape[1], dtype).expand(count, -1, -1)
+        for expert in range(count):
+            read = partial(checkpoint.read_expert, stack, expert, n, k)
+            weights[experts.matrix_name(stack, expert)] = _ready(read)
     for name, read in packed_experts.matrices(skeleton, checkpoint, expert_layers):
         weights[name] = _ready(read)
     checkpoint.warn_if_off_centre()
@@ -83,9 +97,7 @@ def load_packed(
     return PackedModel(model, checkpoint.format.name, weights)
 
 
-def _find_linear(
-    skeleton: Any, layer: str, renamings: list[WeightRenaming]
-) -> tuple[str, torch.nn.Linear | Conv1D]:
+def _find_linear(skeleton: Any, layer: str, renamings: list[WeightRenaming]) -> tuple[str, Any]:
     """The module into which transformers loads the checkpoint's `layer`, and its name."""
     renamed = rename_source_key(f"{layer}.weight", renamings, [])[0].removesuffix(".weight")
     prefix = f"{skeleton.base_model_prefix}."
@@ -95,7 +107,7 @@ def _find_linear(
             module = skeleton.get_submodule(name)
         except AttributeError:
             continue
-        if isinstance(module, torch.nn.Linear | Conv1D):
+        if isinstance(module, torch.nn.Linear | Conv1D) or packed_experts.is_router(skeleton, name):
             return name, module
     raise InputError(
         f"unsupported architecture: the checkpoint quantizes {layer}, "
@@ -106,7 +118,13 @@ def _find_linear(
 def _ready(read: Callable[[], OrderedWeight]) -> ReadyWeight:
     stored = read()  # read once now, so that a broken weight is refused before the long trace
     weight = stored.weight
-    return ReadyWeight(4, weight.block_size, weight.symmetric, lambda: read().weight, stored.order)
+    layout = weight.bits, weight.block_size, weight.symmetric
+    return ReadyWeight(*layout, lambda: read().weight, stored.order)
+
+
+def _in_float(stored: OrderedWeight, dtype: torch.dtype) -> torch.Tensor:
+    values = torch.from_numpy(stored.weight.dequantize()).to(dtype)
+    return values if stored.order is None else values[:, stored.order.argsort()]
 
 
 def _placeholder(rows: int, columns: int, dtype: torch.dtype) -> torch.Tensor:
@@ -136,7 +154,9 @@ def save_packed(
     # A layer that the outputs do not depend on is not in the graph.
     values = graph.graph.initializers
     weights = {name: ready for name, ready in weights.items() if name in values}
-    sites = [f"node:{node.name}" for name in weights for node in values[name].consumers()]
+    # A ready weight is taken even if it is not selected, so one expert may stand for its stack.
+    named = [name for name in weights if not experts.is_later_expert(name)]
+    sites = [f"node:{node.name}" for name in named for node in values[name].consumers()]
     with tempfile.TemporaryDirectory(dir=path.parent) as scratch:
         hollow = Path(scratch, "hollow.onnx")
         _save_hollow(graph, hollow, weights)
@@ -181,6 +201,8 @@ def with_float_compute(path: Path, compute: str) -> Iterator[Path]:
         for attribute in node.attribute:
             if attribute.name == "accuracy_level":
                 attribute.i = 0
+            elif attribute.name == "compute":
+                attribute.s = b"float"
     twin = path.with_name("float.onnx")
     twin.write_bytes(model.SerializeToString())
     yield twin
@@ -198,9 +220,12 @@ def dequantizing(packed: PackedModel) -> Iterator[None]:
 
     def by_expert(module: str, expert: int, projection: str, x: torch.Tensor) -> torch.Tensor:
         name = f"{module}.{projection}"
+        owner: Any = packed.model.get_submodule(module)
+        bias = getattr(owner, f"{projection}_bias")[expert] if owner.has_bias else None
         if ready := packed.weights.get(experts.matrix_name(name, expert)):
-            return _product(ready, None, x)
-        return functional.linear(x, packed.model.get_parameter(name)[expert])
+            return _product(ready, bias, x)
+        matrix = getattr(owner, projection)[expert]
+        return functional.linear(x, matrix.T if owner.is_transposed else matrix, bias)
 
     with ExitStack() as undo:
         for name, module in packed.model.named_modules():

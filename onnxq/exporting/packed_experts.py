@@ -42,6 +42,26 @@ def find_place(skeleton: Any, layer: str, transforms: list[Any]) -> Place | None
     return None
 
 
+def is_router(skeleton: Any, name: str) -> bool:
+    """Whether a module beside stacked experts holds a matrix with a row for each."""
+    weight = getattr(skeleton.get_submodule(name), "weight", None)
+    siblings = skeleton.get_submodule(name.rpartition(".")[0]).children()
+    counts = {len(each.down_proj) for each in siblings if experts.is_stacked_experts(each)}
+    return weight is not None and weight.ndim == 2 and len(weight) in counts
+
+
+def stack_sizes(skeleton: Any, parameter: str) -> tuple[tuple[int, ...], tuple[int, ...]]:
+    """The shape of a parameter of stacked experts, and each one's outputs and inputs."""
+    owner = dict(skeleton.named_modules()).get(parameter.rpartition(".")[0])
+    if not owner or not experts.is_stacked_experts(owner) or parameter not in skeleton.state_dict():
+        raise InputError(
+            f"unsupported architecture: the checkpoint quantizes {parameter}, "
+            f"which holds no experts of {type(skeleton).__name__}"
+        )
+    shape = tuple(skeleton.get_parameter(parameter).shape)
+    return shape, shape[:0:-1] if owner.is_transposed else shape[1:]
+
+
 def matrices(
     skeleton: Any, checkpoint: Checkpoint, layers: Mapping[Place, str]
 ) -> Iterator[tuple[str, Callable[[], OrderedWeight]]]:

@@ -1,4 +1,4 @@
-"""Reading AWQ, GPTQ and compressed-tensors checkpoints, one weight at a time."""
+"""Reading AWQ, GPTQ, compressed-tensors and MXFP4 checkpoints, one weight at a time."""
 
 from onnxq.exporting.checkpoints.formats import SETTINGS_KEYS, Format, recognise
 from onnxq.exporting.checkpoints.reader import Checkpoint, OrderedWeight

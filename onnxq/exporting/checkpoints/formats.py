@@ -7,6 +7,7 @@ from onnxq.data.companions import companion_json
 from onnxq.errors import InputError, warn
 
 AWQ, GPTQ, GPTQ_V2, COMPRESSED_TENSORS = "awq", "gptq", "gptq_v2", "compressed-tensors"
+MXFP4 = "mxfp4"
 
 # Early writers left config.json alone and put their settings in a file of their own.
 _SIDE_FILES = {"quantize_config.json": GPTQ, "quant_config.json": AWQ}
@@ -51,6 +52,7 @@ def recognise(source: str, config: Settings) -> Format | None:
         AWQ: _awq,
         GPTQ: _gptq,
         COMPRESSED_TENSORS: _compressed_tensors,
+        MXFP4: lambda _: Format(MXFP4, ()),
         "auto-round": _auto_round,
         "intel/auto-round": _auto_round,
     }
@@ -66,7 +68,7 @@ def recognise(source: str, config: Settings) -> Format | None:
 def _refuse(what: str) -> NoReturn:
     raise InputError(
         f"{what} is not supported. onnxq reads 4-bit integer weights packed as AWQ (gemm), "
-        "GPTQ (v1 or v2) or compressed-tensors (pack-quantized)"
+        "GPTQ (v1 or v2) or compressed-tensors (pack-quantized), and experts in MXFP4"
     )
 
 

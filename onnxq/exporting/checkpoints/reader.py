@@ -1,14 +1,23 @@
 """From a checkpoint's packed tensors to quantized weights. No code, scale or zero is changed."""
 
-from collections.abc import Iterable
-from dataclasses import dataclass
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, replace
 
 import numpy as np
 import torch
 
 from onnxq import layouts
 from onnxq.errors import InputError, warn
-from onnxq.exporting.checkpoints.formats import AWQ, COMPRESSED_TENSORS, GPTQ, GPTQ_V2, Format
+from onnxq.exporting.checkpoints.formats import (
+    AWQ,
+    COMPRESSED_TENSORS,
+    GPTQ,
+    GPTQ_V2,
+    MXFP4,
+    Format,
+)
+from onnxq.exporting.checkpoints.mxfp4 import read_mxfp4
 from onnxq.exporting.checkpoints.shards import map_tensors
 from onnxq.quant import QuantizedWeight
 
@@ -21,6 +30,7 @@ _PARTS = ("qweight", "scales", "qzeros", "g_idx", "shape")
 _COMPRESSED_PARTS = tuple(
     f"weight_{part}" for part in ("packed", "scale", "zero_point", "g_idx", "shape")
 )
+_STACK_PARTS = ("blocks", "scales")
 
 
 @dataclass(frozen=True, eq=False)
@@ -32,27 +42,41 @@ class OrderedWeight:
 
 
 class Checkpoint:
-    """Holds only memory maps. `layers` are the quantized modules, `floats` every other tensor."""
+    """Holds only memory maps.
+
+    `layers` are the quantized modules, `stacks` the quantized parameters that hold all of a layer's
+    experts, and `floats` every other tensor.
+    """
 
     def __init__(self, source: str, format: Format) -> None:
         self.format = format
         self.floats = map_tensors(source)
         self._warned = False
         self._means: dict[str, float] = {}  # of each layer read so far, in steps of its grids
-        names = _COMPRESSED_PARTS if format.name == COMPRESSED_TENSORS else _PARTS
-        suffix = f".{names[0]}"
-        self.layers = [name.removesuffix(suffix) for name in self.floats if name.endswith(suffix)]
-        if not self.layers:
+        names: tuple[str, ...] = _COMPRESSED_PARTS if format.name == COMPRESSED_TENSORS else _PARTS
+        names, joint = (_STACK_PARTS, "_") if format.name == MXFP4 else (names, ".")
+        suffix = joint + names[0]
+        found = [name.removesuffix(suffix) for name in self.floats if name.endswith(suffix)]
+        if not found:
             raise InputError(f"{source} says it is {format.name}, but has no {names[0]} tensors")
+        self.layers, self.stacks = ([], found) if format.name == MXFP4 else (found, [])
         self._parts = {
-            layer: [self.floats.pop(f"{layer}.{name}", None) for name in names]
-            for layer in self.layers
+            layer: [self.floats.pop(layer + joint + name, None) for name in names]
+            for layer in found
         }
+
+    def read_expert(self, stack: str, expert: int, n: int, k: int) -> OrderedWeight:
+        blocks, exponents = (_array(part) for part in self._parts[stack])
+        with self._reading(stack):
+            if blocks is None or exponents is None or expert >= min(len(blocks), len(exponents)):
+                raise InputError(f"it lacks the blocks or the scales of expert {expert}")
+            weight = read_mxfp4(blocks[expert], exponents[expert], n, k)
+        return OrderedWeight(replace(weight, scales=_narrowed(weight.scales)), None)
 
     def read(self, layer: str, n: int, k: int) -> OrderedWeight:
         """The weight of a layer with `n` outputs and `k` inputs."""
         codes, scales, zeros, groups, _ = (_array(part) for part in self._parts[layer])
-        try:
+        with self._reading(layer):
             assert codes is not None
             if scales is None:
                 raise InputError("it has no scales")
@@ -66,6 +90,11 @@ class Checkpoint:
                 self._means[layer] = float(unpacked.codes.mean() - unpacked.zeros.mean())
             unpacked = unpacked._replace(scales=_narrowed(unpacked.scales))
             return _in_blocks(unpacked, groups, self.format.group_sizes)
+
+    @contextmanager
+    def _reading(self, layer: str) -> Iterator[None]:
+        try:
+            yield
         except InputError as error:
             raise InputError(
                 f"cannot read the {self.format.name} weight {layer}: {error}"
@@ -73,7 +102,7 @@ class Checkpoint:
 
     def warn_if_off_centre(self) -> None:
         """The export's check compares with this same reading, so it cannot see a wrong one."""
-        mean = float(np.mean(list(self._means.values())))
+        mean = float(np.mean(list(self._means.values()) or 0))
         if self.format.name in (GPTQ, GPTQ_V2) and abs(mean) > _SUSPECT_MEAN:
             other = GPTQ_V2 if self.format.name == GPTQ else GPTQ
             warn(

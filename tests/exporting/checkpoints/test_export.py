@@ -8,9 +8,10 @@ import pytest
 import safetensors.torch
 import torch
 import transformers
+from transformers.integrations.mxfp4 import convert_moe_packed_tensors
 
 import onnxq
-from onnxq import InputError, layouts
+from onnxq import InputError, layouts, reference
 from onnxq.quant import QuantizedWeight
 from tests.exporting.checkpoints.build import CONFIGS, random_weight, save, save_checkpoint
 from tests.exporting.helpers import assert_same_logits, tiny_decoder
@@ -117,8 +118,8 @@ def test_settings_under_text_config_and_names_that_transformers_changes(tmp_path
 
 
 def save_mixtral(folder, quantized_experts):
-    """With GPTQ experts in activation order. Returns the model that it stands for."""
-    tiny_decoder("mixtral", num_local_experts=4).save_pretrained(folder)
+    """With GPTQ experts and router in activation order. Returns the model that it stands for."""
+    tiny_decoder("mixtral", num_local_experts=8).save_pretrained(folder)
     tensors = safetensors.torch.load_file(folder / "model.safetensors")
     packed = dict(tensors)
     for expert, part in itertools.product(quantized_experts, ("w1", "w2", "w3")):
@@ -130,6 +131,11 @@ def save_mixtral(folder, quantized_experts):
         tensors[f"{layer}.weight"] = torch.from_numpy(values * 2.0**-factor)
         parts = layouts.pack_gptq(*weight._replace(scales=weight.scales * 2.0**-factor))
         packed |= {f"{layer}.{name}": x for name, x in (parts | {"g_idx": groups}).items()}
+    router = "model.layers.0.block_sparse_moe.gate"
+    weight, groups, values = random_weight(*packed.pop(f"{router}.weight").shape, act_order=True)
+    tensors[f"{router}.weight"] = torch.from_numpy(values)
+    parts = layouts.pack_gptq(*weight) | {"g_idx": groups}
+    packed |= {f"{router}.{name}": x for name, x in parts.items()}
     safetensors.torch.save_file(tensors, folder / "model.safetensors")
     model = transformers.AutoModelForCausalLM.from_pretrained(folder)
     config = model.config.to_dict() | {"quantization_config": CONFIGS["gptq"]}
@@ -138,10 +144,62 @@ def save_mixtral(folder, quantized_experts):
 
 
 def test_quantized_experts_are_carried_over(tmp_path):
-    model = save_mixtral(tmp_path, range(4))
+    model = save_mixtral(tmp_path, range(8))
     result = onnxq.export(tmp_path / "packed", tmp_path / "out")
-    assert result["checkpoint"]["weights"] == 8
+    assert result["checkpoint"]["weights"] == 16
     assert_same_logits(onnxq.session(result["output"]), model, "float32")
+    # Each expert's columns are stored in its own order.
+    for stored, stack in zip(stored_experts(result["output"]), ("gate_up", "down"), strict=True):
+        expected = getattr(model.model.layers[0].mlp.experts, f"{stack}_proj").detach()
+        if stack == "gate_up":
+            expected = torch.stack(expected.chunk(2, 1), 2).flatten(1, 2)
+        assert torch.equal(stored.sort().values, expected.sort().values)
+
+
+def stored_experts(path):
+    """The values that each ExpertMatMul multiplies by, as [experts, N, K]."""
+    graph = onnx.load(path).graph
+    arrays = {t.name: onnx.numpy_helper.to_array(t) for t in graph.initializer}
+    for node in (node for node in graph.node if node.op_type == "ExpertMatMul"):
+        sizes = {attribute.name: attribute.i for attribute in node.attribute}
+        parts = [torch.tensor(arrays[name]) for name in node.input[2:5] if name]
+        values = reference.dequantize(*parts, k=sizes["K"], bits=sizes["bits"])
+        yield values.unflatten(0, (sizes["experts"], -1))
+
+
+def save_gpt_oss(folder, exponents=(119, 123)):
+    """With MXFP4 experts. Returns the model that transformers reads from it."""
+    model = tiny_decoder(
+        "gpt_oss", num_local_experts=4, num_experts_per_tok=2, intermediate_size=32
+    )
+    tensors, experts = model.state_dict(), model.model.layers[0].mlp.experts
+    for name in ("gate_up_proj", "down_proj"):
+        full = f"model.layers.0.mlp.experts.{name}"
+        count, k, n = tensors.pop(full).shape
+        blocks = torch.randint(0, 256, (count, n, k // 32, 16), dtype=torch.uint8)
+        scales = torch.randint(*exponents, blocks.shape[:-1], dtype=torch.uint8)
+        blocks[0, 0], scales[0, 0] = 0, 0
+        tensors |= {f"{full}_blocks": blocks, f"{full}_scales": scales}
+        values = convert_moe_packed_tensors(blocks, scales, dtype=torch.float32)
+        getattr(experts, name).data.copy_(values)
+    config = model.config.to_dict() | {"quantization_config": {"quant_method": "mxfp4"}}
+    save(folder, tensors, config | {"architectures": [type(model).__name__]})
+    return model
+
+
+def test_mxfp4_experts_keep_every_value(tmp_path):
+    model = save_gpt_oss(tmp_path / "packed")
+    result = onnxq.export(tmp_path / "packed", tmp_path / "out")
+    experts = model.model.layers[0].mlp.experts
+    up, down = stored_experts(result["output"])
+    assert torch.equal(up, experts.gate_up_proj.mT) and torch.equal(down, experts.down_proj.mT)
+    assert_same_logits(onnxq.session(result["output"]), model, "float32")
+
+
+def test_an_mxfp4_scale_that_is_nan_is_refused(tmp_path):
+    save_gpt_oss(tmp_path / "packed", exponents=(254, 256))
+    with pytest.raises(InputError, match=r"mxfp4 weight .*_proj: its scales are not all finite"):
+        onnxq.export(tmp_path / "packed", tmp_path / "out")
 
 
 def test_experts_that_are_only_partly_quantized_are_refused(tmp_path):
