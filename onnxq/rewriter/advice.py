@@ -3,9 +3,10 @@
 from collections.abc import Iterator
 
 from onnxq.errors import some
+from onnxq.graph import Product
 from onnxq.quant import WeightFormat
-from onnxq.rewriter.passes.weight_uses import is_lone_product, is_row_lookup
 from onnxq.rewriter.plan import Plan, WeightJob
+from onnxq.rewriter.plan.data import needs_matrix
 from onnxq.rewriter.plan.formats import TABLE_SITES, stored_packing
 from onnxq.rewriter.targets.ort import is_expanded
 
@@ -16,9 +17,12 @@ def slow_paths(plan: Plan) -> Iterator[str]:
     """A sentence for each choice that is known to be no faster than float on a CPU."""
     jobs = plan.matrix_jobs
     if plan.settings.target != "qdq":
-        yield from _slow_products(
-            plan, [job for job in jobs if any(map(is_lone_product, job.uses))]
-        )
+        yield from _slow_products([job for job in jobs if _is_product(job)], plan.settings.target)
+        if opaque := [job for job in jobs if any(map(needs_matrix, job.uses))]:
+            yield (
+                f"The nodes of {_names(opaque)} need a float matrix, which is rebuilt on every "
+                "run. That is slower than float; --exclude leaves them as they are."
+            )
     elif tables := [job for job in jobs if _is_table(job)]:
         yield (
             f"ONNX Runtime dequantizes all of {_names(tables)} on every run, which is slower than "
@@ -28,14 +32,13 @@ def slow_paths(plan: Plan) -> Iterator[str]:
         yield "Rounded activations show what rounding loses. On a CPU they only add time."
 
 
-def _slow_products(plan: Plan, products: list[WeightJob]) -> Iterator[str]:
-    target = plan.settings.target
+def _slow_products(products: list[WeightJob], target: str) -> Iterator[str]:
     runtime = "Without onnxq's library, ONNX Runtime" if target == "onnxq" else "ONNX Runtime"
     in_float = [job for job in products if job.compute == "float"]
     if in_float:
         yield (
             f"Float compute in {_names(in_float)} can be slower than the float model, for more "
-            "than a few tokens at a time. --compute int8 is faster."
+            "than a few tokens at a time. --compute int8 is faster, but rounds activations."
         )
     if expanded := [j for j in in_float if is_expanded(j.format.packing.common.bits, j.compute)]:
         yield (
@@ -47,16 +50,6 @@ def _slow_products(plan: Plan, products: list[WeightJob]) -> Iterator[str]:
         yield (
             f"{runtime} multiplies weights of over 4 bits as 8-bit ones. For many tokens at a "
             "time, that is slower than float on a processor with only AVX2."
-        )
-    opaque = [
-        job
-        for job in plan.matrix_jobs
-        if not all(is_lone_product(use) or is_row_lookup(use) for use in job.uses)
-    ]
-    if opaque:
-        yield (
-            f"The nodes of {_names(opaque)} need a float matrix, so they save bytes but not time, "
-            "and are slower than float where it is rebuilt on every run. See --exclude."
         )
 
 
@@ -77,6 +70,11 @@ def _is_encoder(plan: Plan) -> bool:
     if fused := plan.attention.fused:
         return not any(each.form.causal or "past_key" in each.feeds for each in fused)
     return "attn_proj" in names and "lm_head" not in names
+
+
+def _is_product(job: WeightJob) -> bool:
+    """Experts have ops of their own."""
+    return any(isinstance(u, Product) and not (u.routed or needs_matrix(u)) for u in job.uses)
 
 
 def _is_table(job: WeightJob) -> bool:

@@ -113,7 +113,7 @@ def test_encodings_and_line_ends(tmp_path, encoding, newline):
             "line 2: unknown key 'blok_size'. Did you mean 'block_size'",
         ),
         (
-            '[[rule]]\nsites = "linear"\nbits = 8\n[[rule]]\nsites = "embed"\nbits = 3',
+            '[[rule]]\nsites = "linear"\nbits = 8\n[[rule]]\nsites = "embed"\nbits = 7',
             "line 6: bits must",
         ),
         ('bits = 4\n\n[[rule]]\nsites = "linear"\n  "bitz" = 8', "line 5: unknown key 'bitz'"),

@@ -21,6 +21,7 @@ from onnxq.rewriter.passes.filters import expand_filter
 from onnxq.rewriter.passes.product_inputs import ProductInputs
 from onnxq.rewriter.passes.storing import StoredGroup
 from onnxq.rewriter.plan import Plan, WeightGroup, WeightJob
+from onnxq.rewriter.plan.data import needs_matrix
 from onnxq.rewriter.plan.fusion import constant_bias
 from onnxq.rewriter.targets import (
     MATMUL_TARGETS,
@@ -55,9 +56,9 @@ def replace_weights(model: Model, plan: Plan, stored: Mapping[WeightGroup, Store
             if matmul and group.members:
                 for normed in _fused_product(builder, matmul, group, weight):
                     inputs.hand_over(builder, use, stored[group], normed)
-            elif matmul and is_lone_product(use):
+            elif matmul and _is_lone_product(use):
                 _lone_product(builder, matmul, job, use, weight)
-            elif target and is_row_lookup(use):
+            elif target and isinstance(use, Lookup) and not needs_matrix(use):
                 _row_lookup(builder, target, use, weight)
             else:
                 _read_dequantized(builder, TARGETS[plan.settings.target], use, weight, matrices)
@@ -86,22 +87,16 @@ def _replace(nodes: list[Node], results: list[Tensor], outputs: list[Tensor] | N
     new.metadata = first.metadata if len(outputs) == 1 else {}
 
 
-def is_row_lookup(use: Use) -> bool:
-    return isinstance(use, Lookup) and use.rows_are_outputs and not use.crosswise
-
-
 def _row_lookup(b: Builder, target: MatMulTarget, use: Use, weight: StoredWeight) -> None:
     _replace([use.node], [target.lookup(b, use.input, weight, _type(use))])
 
 
-def is_lone_product(use: Use) -> TypeGuard[Product]:
+def _is_lone_product(use: Use) -> TypeGuard[Product]:
     """Whether the target's product, with a few standard nodes around it, can stand for a use."""
-    if not isinstance(use, Product):
+    if not isinstance(use, Product) or needs_matrix(use):
         return False
-    spelling = use.spelling
-    swaps_axes = spelling.transpose_input or spelling.transpose_output
-    is_opaque = spelling.opaque and not spelling.plain_when_merged
-    return not (is_opaque or use.crosswise or (swaps_axes and _input_rank(use) is None))
+    swaps_axes = use.spelling.transpose_input or use.spelling.transpose_output
+    return not swaps_axes or _input_rank(use) is not None
 
 
 def _input_rank(use: Product) -> int | None:

@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
-from onnxq.graph import Filter, Node, Product, Tensor, Use, Weight
+from onnxq.graph import Filter, Lookup, Node, Product, Tensor, Use, Weight
 from onnxq.quant import QuantizedWeight, WeightFormat
 from onnxq.rewriter.plan.attention import AttentionPlan
 from onnxq.rewriter.plan.edges import RoundedEdge
@@ -62,6 +62,13 @@ def is_direct(use: Use) -> bool:
     if not isinstance(use, Product):
         return False
     return not (use.crosswise or use.spelling.opaque or use.spelling.transpose_input)
+
+
+def needs_matrix(use: Use) -> bool:
+    """Whether a use is no plain product or lookup of rows, and so must read the float matrix."""
+    if isinstance(use, Product):
+        return use.crosswise or (use.spelling.opaque and not use.spelling.plain_when_merged)
+    return not isinstance(use, Lookup) or use.crosswise or not use.rows_are_outputs
 
 
 @dataclass
