@@ -18,6 +18,21 @@ ONNXQ_INLINE void add_to(float* __restrict sums, const float* __restrict values,
   for (int i = 0; i < count; ++i) sums[i] += values[i];
 }
 
+template <OnnxqGate kKind>
+struct GateKind {
+  static constexpr OnnxqGate kGate = kKind;
+};
+
+// Calls use(GateKind<activation>).
+template <class Use>
+ONNXQ_INLINE auto with_activation(OnnxqGate activation, Use use) {
+  if (activation == ONNXQ_GATE_RELU) return use(GateKind<ONNXQ_GATE_RELU>{});
+  if (activation == ONNXQ_GATE_SILU) return use(GateKind<ONNXQ_GATE_SILU>{});
+  if (activation == ONNXQ_GATE_GELU) return use(GateKind<ONNXQ_GATE_GELU>{});
+  if (activation == ONNXQ_GATE_GELU_TANH) return use(GateKind<ONNXQ_GATE_GELU_TANH>{});
+  return use(GateKind<ONNXQ_GATE_NONE>{});
+}
+
 // Leaves each row's results at its start. It takes whole vectors, whatever the patch's width.
 template <OnnxqGate kGate>
 void gate_pairs(const Patch& patch, float* sums) {
@@ -64,16 +79,72 @@ void write_split(const OnnxqMatMul& op, const Patch& patch, const float* sums) {
   }
 }
 
+// Where a column of the product goes: which output, and which of its columns.
+struct Place {
+  int output;
+  int64_t column;
+};
+
+ONNXQ_INLINE Place place_of(const OnnxqMatMul& op, int64_t column) {
+  Place place = {0, column >> (op.gate != ONNXQ_GATE_NONE)};
+  while (place.output + 1 < ONNXQ_MAX_OUTPUTS && place.column >= op.widths[place.output]) {
+    place.column -= op.widths[place.output++];
+  }
+  return place;
+}
+
 // A patch's rows are short and far apart, which no hardware prefetcher follows.
 ONNXQ_INLINE void prefetch_patch(const OnnxqMatMul& op, const Patch& patch) {
   const int gated = op.gate != ONNXQ_GATE_NONE, bytes = type_bytes(op.type);
-  const int64_t column = patch.first_column >> gated, length = (patch.columns >> gated) * bytes;
-  if (column >= op.widths[0]) return;
-  for (int64_t row = patch.first_row; row < patch.first_row + patch.rows; ++row) {
-    const int64_t offset = (row * op.widths[0] + column) * bytes;
-    prefetch(address_of(op.outputs[0]) + offset, length);
+  const Place place = place_of(op, patch.first_column);
+  const int64_t stride = op.widths[place.output] * bytes, length = (patch.columns >> gated) * bytes;
+  int64_t offset = patch.first_row * stride + place.column * bytes;
+  for (int row = 0; row < patch.rows; ++row, offset += stride) {
+    prefetch(address_of(op.outputs[place.output]) + offset, length);
     if (op.residual) prefetch(address_of(op.residual) + offset, length);
   }
+}
+
+// finish_patch in one pass, for whole vectors of one float32 output.
+template <OnnxqGate kActivation>
+void finish_vectors(const OnnxqMatMul& op, const Patch& patch, const float* sums) {
+  const Place place = place_of(op, patch.first_column);
+  const int64_t stride = op.widths[place.output] * sizeof(float);
+  const auto* bias = static_cast<const uint8_t*>(op.bias);
+  const auto* residual = static_cast<const uint8_t*>(op.residual);
+  auto* output = static_cast<uint8_t*>(op.outputs[place.output]);
+  for (int i = 0, rows = patch.rows; i < patch.columns; i += kLanes) {
+    const Floats shift =
+        bias ? load<Floats>(bias + (patch.first_column + i) * sizeof(float)) : Floats{};
+    int64_t offset = patch.first_row * stride + (place.column + i) * sizeof(float);
+    for (int row = 0; row < rows; ++row, offset += stride) {
+      Floats values = load<Floats>(sums + row * kSpan + i) + shift;
+      if constexpr (kActivation != ONNXQ_GATE_NONE) {
+        float lanes[kLanes];
+        store(lanes, values);
+        ONNXQ_NO_UNROLL
+        for (int lane = 0; lane < kLanes; ++lane)
+          lanes[lane] = apply_gate(kActivation, lanes[lane]);
+        values = load<Floats>(lanes);
+      } else if (residual) {
+        values += load<Floats>(residual + offset);
+      }
+      store(output + offset, values);
+    }
+  }
+}
+
+using FinishTile = void (*)(const OnnxqMatMul& op, const Patch& patch, const float* sums);
+
+// What writes each tile of that width as soon as it is done, so that the stores overlap with the
+// next tile's products. Null if the op needs finish_patch.
+FinishTile tile_finisher(const OnnxqMatMul& op, OnnxqGate activation, int width) {
+  if (op.type != ONNXQ_FLOAT32 || op.gate != ONNXQ_GATE_NONE) return nullptr;
+  for (const int64_t columns : op.widths) {
+    if (columns % width != 0) return nullptr;
+  }
+  return with_activation(
+      activation, [](auto kind) -> FinishTile { return finish_vectors<decltype(kind)::kGate>; });
 }
 
 void finish_patch(const OnnxqMatMul& op, OnnxqGate activation, const Patch& patch, float* sums) {
@@ -89,10 +160,9 @@ void finish_patch(const OnnxqMatMul& op, OnnxqGate activation, const Patch& patc
              patch.columns);
     }
   }
-  if (activation == ONNXQ_GATE_RELU) activate<ONNXQ_GATE_RELU>(patch, sums);
-  if (activation == ONNXQ_GATE_SILU) activate<ONNXQ_GATE_SILU>(patch, sums);
-  if (activation == ONNXQ_GATE_GELU) activate<ONNXQ_GATE_GELU>(patch, sums);
-  if (activation == ONNXQ_GATE_GELU_TANH) activate<ONNXQ_GATE_GELU_TANH>(patch, sums);
+  if (activation != ONNXQ_GATE_NONE) {
+    with_activation(activation, [&](auto kind) { activate<decltype(kind)::kGate>(patch, sums); });
+  }
   if (op.gate == ONNXQ_GATE_NONE) {
     write_split(op, patch, sums);
   } else {

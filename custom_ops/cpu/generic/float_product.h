@@ -11,6 +11,7 @@ namespace {
 struct FloatTiles {
   static constexpr int kRun = 16;  // the shortest block
   static constexpr int kRows = kMostTileRows;
+  static constexpr bool kUnpacksAnyWidth = false;
   static constexpr int kStrips = kTileVectors;
   static constexpr int kDepth = kPanelBytes / (kStrips * sizeof(Floats));
 
@@ -101,7 +102,7 @@ struct FloatKernels : FloatTiles {
     }
   }
 
-  static void unpack(const StripChunk& chunk, int strip, void* panel) {
+  static void unpack(const StripChunk& chunk, int strip, void* panel, float*) {
     Floats* out = static_cast<Floats*>(panel) + strip;
     const uint8_t* codes = chunk.codes.bytes;
     for (int block = 0; block < chunk.blocks; ++block) {

@@ -3,124 +3,26 @@
 // The bracket is an exact integer, so a row's result is the same whatever rows come with it.
 #pragma once
 
-#include "product.h"
-#include "rounded_blocks.h"
+#include "int8_strips.h"
 
 namespace onnxq::cpu {
 namespace {
 
-// What reads a strip of W, whose codes have 4 or 8 bits by now.
-template <int kBits, int kBlock, int kPlanes = PanelForm<kBits>::kPlanes,
-          bool kRecentered = kBits == 8 && kSignedCodes>
-struct Int8Strips {
-  using Block = RoundedBlock<kBlock>;
-
-  // A step multiplies four elements of K, and a run is as many as narrow sums can hold.
-  static constexpr int kRun = smaller(kBlock, 32);
-  static constexpr int kRunBytes = kRun * kBits / 8;
-
-  // Calls use(step, plane, codes) for word i of a run, with codes as `dot` takes them.
-  template <class Use>
-  static ONNXQ_INLINE void split_word(int i, Words word, Use use) {
-    if (kBits == 8 && kPlanes == 1) {
-      use(i, 0, kRecentered ? word ^ 0x80808080 : word);
-    } else {
-      use(kBits == 4 ? 2 * i : i, 0, nibbles(word, 0));
-      use(kBits == 4 ? 2 * i + 1 : i, kPlanes - 1, nibbles(word, 1));
-    }
-  }
-
-  // Likewise for a whole run of a strip.
-  template <class Use>
-  static ONNXQ_INLINE void for_each_step(const uint8_t* codes, int64_t stride, Use use) {
-    Words words[4];
-    ONNXQ_UNROLL
-    for (int i = 0; i < kRunBytes / 4; ++i) {
-      if (i % 4 == 0) load_transposed(codes + 4 * i, stride, words);
-      split_word(i, words[i % 4], use);
-    }
-  }
-
-  static ONNXQ_INLINE Ints join_planes(const Ints* sums) {
-    return kPlanes == 1 ? widen_sums(sums[0], 1) : widen_sums(sums[0], 1) + widen_sums(sums[1], 16);
-  }
-
-  static ONNXQ_INLINE Affine as_multiplied(const Affine& affine) {
-    return {affine.scale, kRecentered ? affine.zero - 128.0f : affine.zero};
-  }
-
-  template <int kHeight>
-  static void stream(const StripChunk& chunk, const void* tile, uintptr_t ahead, float* sums) {
-    const Block* a = static_cast<const Block*>(tile);
-    const uint8_t* codes = chunk.codes.bytes;
-    const int64_t stride = chunk.codes.stride;
-    Floats totals[kHeight];
-    ONNXQ_UNROLL
-    for (int row = 0; row < kHeight; ++row) totals[row] = load<Floats>(sums + row * kSpan);
-
-    for (int block = 0; block < chunk.blocks; ++block, a += kHeight) {
-      Ints products[kHeight] = {};
-      ONNXQ_NO_UNROLL
-      for (int run = 0; run < kBlock; run += kRun, codes += kRunBytes) {
-        prefetch(ahead, kLanes * kRunBytes);
-        ahead += kLanes * kRunBytes;
-        Ints partial[kHeight][kPlanes] = {};
-        for_each_step(codes, stride, [&](int step, int plane, Words w) ONNXQ_INLINE_LAMBDA {
-          ONNXQ_UNROLL
-          for (int row = 0; row < kHeight; ++row) {
-            partial[row][plane] =
-                dot(partial[row][plane], w, load_quad(a[row].codes + run + 4 * step));
-          }
-        });
-        ONNXQ_UNROLL
-        for (int row = 0; row < kHeight; ++row) products[row] += join_planes(partial[row]);
-      }
-      ONNXQ_UNROLL
-      for (int row = 0; row < kHeight; ++row) {
-        const Affine affine = as_multiplied(chunk.affines[block]);
-        const Floats centered =
-            multiply_add(affine.zero, splat(a[row].negated_sum), to_floats(products[row]));
-        totals[row] = multiply_add(centered, affine.scale * a[row].step, totals[row]);
-      }
-    }
-    ONNXQ_UNROLL
-    for (int row = 0; row < kHeight; ++row) store(sums + row * kSpan, totals[row]);
-  }
-};
-
-// What runs tiles of A against a panel, which is Words[step][strip][plane].
-template <int kBits, int kBlock>
+// What runs tiles of A against a panel, which is Words[step][strip][plane]. It has two forms:
+// 8-bit codes as they are, and narrower ones centered (see kCodeOffset).
+template <bool kCentered, int kBlock>
 struct Int8Panels {
   using Block = RoundedBlock<kBlock>;
-  using Form = PanelForm<kBits>;
-  static constexpr int kPlanes = Form::kPlanes, kStrips = kTileVectors / kPlanes;
-  static constexpr int kRun = smaller(kBlock, Form::kLongestRun), kRunSteps = kRun / 4;
-  using Strips = Int8Strips<widened_bits(kBits), kBlock, kPlanes, kBits == 8 && kSignedCodes>;
-
-  static void unpack(const StripChunk& chunk, int strip, void* panel) {
-    Words* out = static_cast<Words*>(panel) + strip * kPlanes;
-    const uint8_t* codes = chunk.codes.bytes;
-    const int64_t stride = chunk.codes.stride;
-    for (int block = 0; block < chunk.blocks; ++block) {
-      const Ints zero = __builtin_convertvector(chunk.affines[block].zero, Ints);
-      const Words centering = Form::kFoldsZero ? Words(Form::kOffset - zero) * 0x01010101 : Words{};
-      ONNXQ_NO_UNROLL
-      for (int run = 0; run < kBlock; run += Strips::kRun) {
-        Strips::for_each_step(codes, stride, [=](int step, int plane, Words w) ONNXQ_INLINE_LAMBDA {
-          out[step * kTileVectors + plane] = w + centering;
-        });
-        codes += Strips::kRunBytes;
-        out += Strips::kRun / 4 * kTileVectors;
-      }
-    }
-  }
+  using Strips = Int8Strips<kCentered ? 4 : 8, kBlock>;
+  static constexpr int kPlanes = Strips::kPlanes, kStrips = kTileVectors / kPlanes;
+  static constexpr int kRun = Strips::kRun, kRunSteps = Strips::kRunSteps;
 
   template <int kHeight>
   static ONNXQ_INLINE void start_sums(const Block* a, int run,
                                       Ints (&sums)[kHeight][kTileVectors]) {
     ONNXQ_UNROLL
     for (int row = 0; row < kHeight; ++row) {
-      const Ints start = Form::kOffset == 0 ? Ints{} : broadcast(a[row].starts + run);
+      const Ints start = kCentered ? Ints{} + a[row].starts[run] : Ints{};
       ONNXQ_UNROLL
       for (int v = 0; v < kTileVectors; ++v) sums[row][v] = start;
     }
@@ -129,7 +31,6 @@ struct Int8Panels {
   template <int kHeight>
   static ONNXQ_INLINE void multiply_run(const Words* w, const Block* a, int run,
                                         Ints (&sums)[kHeight][kTileVectors]) {
-    w += run * kRunSteps * kTileVectors;
     ONNXQ_UNROLL
     for (int step = 0; step < kRunSteps; ++step, w += kTileVectors) {
       ONNXQ_UNROLL
@@ -141,50 +42,39 @@ struct Int8Panels {
     }
   }
 
-  template <int kHeight>
-  static ONNXQ_INLINE void multiply_block(const Words* w, const Block* a,
-                                          Ints (&products)[kHeight][kStrips]) {
-    if constexpr (kNarrowSums) {
-      // Runs are unrolled up to 32 elements, the usual block.
-      ONNXQ_NO_UNROLL
-      for (int first = 0; first < kBlock / kRun; first += Strips::kRun / kRun) {
-        ONNXQ_UNROLL
-        for (int run = 0; run < Strips::kRun / kRun; ++run) {
-          Ints partial[kHeight][kTileVectors];
-          start_sums(a, first + run, partial);
-          multiply_run(w, a, first + run, partial);
-          ONNXQ_UNROLL
-          for (int i = 0; i < kHeight * kStrips; ++i) {
-            const int row = i / kStrips, s = i % kStrips;
-            products[row][s] += Strips::join_planes(&partial[row][s * kPlanes]);
-          }
-        }
-      }
-    } else {
-      start_sums(a, 0, products);
-      ONNXQ_NO_UNROLL
-      for (int run = 0; run < kBlock / kRun; ++run) multiply_run(w, a, run, products);
-    }
-  }
-
   // The integer sums fill the registers, so the float sums stay in memory.
   template <int kHeight>
-  static void multiply(const Panel& panel, const void* tile, Lookahead ahead, float* sums) {
+  static __attribute__((noinline)) void multiply(const Panel& panel, const void* tile,
+                                                 Lookahead ahead, float* sums) {
     const Block* a = static_cast<const Block*>(tile);
     const Words* w = static_cast<const Words*>(panel.weights);
     const Affine* const end = panel.affines + panel.blocks;
     for (const Affine* affine = panel.affines; affine != end; ++affine, a += kHeight) {
-      prefetch(ahead.address, kStrips * kLanes * kBlock * kBits / 8);
+      prefetch(ahead.address, ahead.bytes_per_block);
       ahead.address += ahead.bytes_per_block;
 
       Ints products[kHeight][kStrips] = {};
-      multiply_block(w, a, products);
-      w += kBlock / 4 * kTileVectors;
+      if constexpr (!kNarrowSums) start_sums(a, 0, products);
+      ONNXQ_NO_UNROLL
+      for (int run = 0; run < kBlock / kRun; ++run, w += kRunSteps * kTileVectors) {
+        if constexpr (kNarrowSums) {
+          Ints partial[kHeight][kTileVectors];
+          start_sums(a, run, partial);
+          multiply_run(w, a, run, partial);
+          ONNXQ_UNROLL
+          for (int row = 0; row < kHeight; ++row) {
+            ONNXQ_UNROLL
+            for (int s = 0; s < kStrips; ++s)
+              products[row][s] += Strips::join_planes(&partial[row][s * kPlanes]);
+          }
+        } else {
+          multiply_run(w, a, run, products);
+        }
+      }
       Affine affines[kStrips];
       ONNXQ_UNROLL
       for (int s = 0; s < kStrips; ++s) {
         affines[s] = Strips::as_multiplied(affine[s * kMostChunkBlocks]);
-        if (Form::kOffset != 0) affines[s].zero -= Form::kOffset;
       }
       ONNXQ_UNROLL
       for (int row = 0; row < kHeight; ++row) {
@@ -194,34 +84,106 @@ struct Int8Panels {
           float* total = sums + row * kSpan + s * kLanes;
           const Floats product = to_floats(products[row][s]);
           const Floats centered =
-              Form::kFoldsZero ? product : multiply_add(affines[s].zero, negated_sum, product);
+              kCentered ? product : multiply_add(affines[s].zero, negated_sum, product);
           store(total, multiply_add(centered, affines[s].scale * step, load<Floats>(total)));
         }
       }
       reread_memory();
     }
   }
+
+  // One block whose narrow sums might not fit. It widens every step, to the same result.
+  static __attribute__((noinline)) void multiply_widely(const Panel& panel, const Block* a,
+                                                        int height, float* sums) {
+    for (; height > 0; --height, ++a, sums += kSpan) {
+      const Words* w = static_cast<const Words*>(panel.weights);
+      Ints products[kStrips] = {};
+      _Pragma("GCC unroll 8") for (int first = 0; first < kBlock; first += 4, w += kStrips) {
+        const Ints quad = load_quad(a->codes + first);
+        ONNXQ_UNROLL
+        for (int s = 0; s < kStrips; ++s) products[s] += widen_sums(dot(Ints{}, w[s], quad), 1);
+      }
+      ONNXQ_UNROLL
+      for (int s = 0; s < kStrips; ++s) {
+        const Floats centered = to_floats(products[s]) + a->negated_sum * kCodeOffset;
+        const Floats factor = panel.affines[s * kMostChunkBlocks].scale * a->step;
+        store(sums + s * kLanes, multiply_add(centered, factor, load<Floats>(sums + s * kLanes)));
+      }
+    }
+  }
+
+  // Multiplies the blocks between two that fail the check of checks_sums in one call.
+  template <int kHeight>
+  static void multiply_checked(const Panel& panel, const void* tile, Lookahead ahead, float* sums) {
+    // Below 32,767 by what the rounding of A can add.
+    constexpr float kLargestSum = 32000;
+    const Block* a = static_cast<const Block*>(tile);
+    const auto part = [&](int first, int end) -> Panel {
+      return {static_cast<const Words*>(panel.weights) + first * kBlock / 4 * kTileVectors,
+              panel.affines + first, nullptr, end - first, kBlock};
+    };
+    for (int first = 0, end = 0; first < panel.blocks; first = ++end) {
+      while (end < panel.blocks &&
+             a[end * kHeight].energy * panel.energies[end] <= kLargestSum * kLargestSum) {
+        ++end;
+      }
+      const Lookahead rest = {ahead.address + first * ahead.bytes_per_block, ahead.bytes_per_block};
+      multiply<kHeight>(part(first, end), a + first * kHeight, rest, sums);
+      if (end < panel.blocks) multiply_widely(part(end, end + 1), a + end * kHeight, kHeight, sums);
+    }
+  }
 };
 
-// Widths share whatever code they can. Once widened, 2 and 3 bits are 4. Five bits are 6, but for
-// narrow sums and the usual block. Where sums are wide, their panel is multiplied as one of 4 is.
+// Only `unpack` is compiled for each width.
 template <int kBits, int kBlock>
 struct Int8Kernels {
-  static constexpr int kPanelBits = kBits <= 4                                     ? 4
-                                    : kBits == 5 && !(kNarrowSums && kBlock == 32) ? 6
-                                                                                   : kBits;
-  using Panels = Int8Panels<kPanelBits, kBlock>;
-  using Multiplier = Int8Panels<(PanelForm<kPanelBits>::kFoldsZero ? 4 : kPanelBits), kBlock>;
+  using Panels = Int8Panels<(kBits < 8), kBlock>;
+  using Strips = Int8Strips<kBits, kBlock>;
 
   static constexpr int kRows = kTileRows, kStrips = Panels::kStrips;
   static constexpr int kDepth = smaller(kChunk, kPanelBytes / (kTileVectors * kLanes));
-  static constexpr auto pack = pack_rounded<kPanelBits, kBlock>;
-  static constexpr auto unpack = Panels::unpack;
+  static constexpr bool kUnpacksAnyWidth = true;
+  static constexpr auto pack = pack_rounded<(checks_sums(kBits) ? 6 : widened_bits(kBits)), kBlock>;
   template <int kHeight>
   static constexpr Stream stream =
       Int8Strips<widened_bits(kBits), kBlock>::template stream<kHeight>;
+
   template <int kHeight>
-  static constexpr Multiply multiply = Multiplier::template multiply<kHeight>;
+  static constexpr Multiply choose_multiply() {
+    if constexpr (checks_sums(kBits)) return Panels::template multiply_checked<kHeight>;
+    return Panels::template multiply<kHeight>;
+  }
+  template <int kHeight>
+  static constexpr Multiply multiply = choose_multiply<kHeight>();
+
+  static void unpack(const StripChunk& chunk, int strip, void* panel, float* energies) {
+    Words* out = static_cast<Words*>(panel) + strip * Strips::kPlanes;
+    const uint8_t* codes = chunk.codes.bytes;
+    const int64_t stride = chunk.codes.stride;
+    for (int block = 0; block < chunk.blocks; ++block) {
+      const Ints zero = __builtin_convertvector(chunk.affines[block].zero, Ints);
+      const Words centering = kBits < 8 ? Words(kCodeOffset - zero) * 0x01010101 : Words{};
+      UnsignedShorts largest{};
+      ONNXQ_NO_UNROLL
+      for (int run = 0; run < kBlock; run += Strips::kRun) {
+        // With d = code - zero, `dot` adds up (d + 64)(d - 64), two to a step.
+        constexpr uint16_t kMissing = Strips::kRunSteps * 2 * kCodeOffset * kCodeOffset % 65536;
+        Ints squares = Ints(UnsignedShorts{} + kMissing);
+        Strips::for_each_step(codes, stride, [&](int step, int plane, Words w) ONNXQ_INLINE_LAMBDA {
+          out[step * kTileVectors + plane] = w += centering;
+          if (checks_sums(kBits)) squares = dot(squares, w, Ints(w ^ 0x80808080));
+        });
+        largest = larger(largest, UnsignedShorts(squares));
+        codes += Strips::kRunBytes;
+        out += Strips::kRunSteps * kTileVectors;
+      }
+      if (checks_sums(kBits)) {
+        const float energy =
+            largest_lane(Ints(larger(Words(largest) >> 16, Words(largest) & 0xFFFF)));
+        energies[block] = strip == 0 ? energy : larger(energy, energies[block]);
+      }
+    }
+  }
 };
 
 template <int kBits, int kBlock>

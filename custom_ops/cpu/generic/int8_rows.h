@@ -8,7 +8,7 @@
 
 #include <utility>
 
-#include "int8_product.h"
+#include "int8_strips.h"
 
 namespace onnxq::cpu {
 namespace {
@@ -46,7 +46,7 @@ struct RowKernels;
 template <int kBits, int kBlock, int... kLane>
 struct RowKernels<kBits, kBlock, std::integer_sequence<int, kLane...>> {
   using Int8 = Int8Strips<kBits, kBlock>;
-  static constexpr int kPlanes = PanelForm<kBits>::kPlanes;
+  static constexpr int kPlanes = Int8::kPlanes;
   static constexpr int kPiece = kPieceBytes * 8 / kBits, kBlockPieces = kBlock / kPiece;
   static constexpr int kBlocks = kLanes / kBlockPieces, kZeroBytes = kBlocks * kBits / 8;
 

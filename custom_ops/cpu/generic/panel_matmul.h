@@ -38,17 +38,17 @@ class PanelMatMul : Operands {
   }
 
   void compute(const Patch& patch) const {
-    alignas(kCacheLine) float sums[kMostPatchRows * kSpan];
-    memset(sums, 0, patch.rows * kSpan * sizeof(float));
+    alignas(kCacheLine) float sums[(kMostPatchRows + kMostTileRows) * kSpan];
     for (int column = 0; column < patch.columns; column += product.panel_strips * kLanes) {
-      multiply_strips(patch, patch.first_column + column, sums + column);
+      multiply_strips(patch, patch.first_column + column, finish_tile_ ? sums : sums + column);
     }
-    finish_patch(op, activation, patch, sums);
+    if (!finish_tile_) finish_patch(op, activation, patch, sums);
   }
 
   void multiply_strips(const Patch& patch, int64_t column, float* sums) const {
     alignas(kCacheLine) uint8_t weights[kPanelBytes];
     Affine affines[kTileVectors * kMostChunkBlocks];
+    float energies[kMostChunkBlocks];
     PaddedStrip padded;
     const int strips = product.panel_strips, depth = product.panel_depth / block_size;
     for (int64_t chunk = 0; chunk < blocks; chunk += chunk_blocks) {
@@ -58,11 +58,15 @@ class PanelMatMul : Operands {
                             padded);
       }
       for (int done = 0; done < count; done += depth) {
-        const Panel panel = {weights, affines + done, smaller(depth, count - done), block_size};
+        const Panel panel = {weights, affines + done, energies, smaller(depth, count - done),
+                             block_size};
         for (int s = 0; s < strips; ++s) {
-          const Strip codes = weight.codes(column + s * kLanes, chunk + done, panel.blocks, padded);
+          const int64_t row = column + s * kLanes, block = chunk + done;
+          const Strip codes = product.unpacks_any_width
+                                  ? weight.stored_codes(row, block, panel.blocks, padded)
+                                  : weight.widened_codes(row, block, panel.blocks, padded);
           product.unpack({codes, panel.affines + s * kMostChunkBlocks, panel.blocks, block_size}, s,
-                         weights);
+                         weights, energies);
         }
         multiply_panel(patch, panel, column, chunk + done, sums);
       }
@@ -72,17 +76,27 @@ class PanelMatMul : Operands {
   void multiply_panel(const Patch& patch, const Panel& panel, int64_t column, int64_t block,
                       float* sums) const {
     const int width = product.panel_strips * kLanes;
+    const bool is_last = block + panel.blocks == blocks;
     const int tiles = (patch.rows + product.tile_rows - 1) / product.tile_rows;
     Lookahead ahead = {weight.look_ahead(column, width, block, panel.blocks),
                        (width * weight.block_bytes() + tiles - 1) / tiles};
     for (int row = 0; row < patch.rows; row += product.tile_rows) {
       const int64_t first_row = patch.first_row + row;
       const int height = tile_height(first_row);
-      if (block + panel.blocks == blocks) prefetch_patch(op, {first_row, column, height, width});
-      product.multiply[height - 1](panel, tile_at(first_row, block), ahead, sums + row * kSpan);
+      float* tile_sums = sums + row * kSpan;
+      for (int i = 0; block == 0 && i < width; i += kLanes) {
+        ONNXQ_UNROLL
+        for (int r = 0; r < kMostTileRows; ++r) store(tile_sums + r * kSpan + i, Floats{});
+      }
+      const Patch tile = {first_row, column, height, width};
+      if (is_last) prefetch_patch(op, tile);
+      product.multiply[height - 1](panel, tile_at(first_row, block), ahead, tile_sums);
+      if (is_last && finish_tile_) finish_tile_(op, tile, tile_sums);
       ahead.address += ahead.bytes_per_block * panel.blocks;
     }
   }
+
+  const FinishTile finish_tile_ = tile_finisher(op, activation, product.panel_strips* kLanes);
 };
 
 }  // namespace

@@ -9,22 +9,17 @@ namespace {
 typedef uint16_t Shorts8 __attribute__((vector_size(16)));
 typedef int16_t SignedShorts8 __attribute__((vector_size(16)));
 
-constexpr int kShortestRun = 16;
+// `dot` takes unsigned codes. So below 8 bits, a panel holds code - zero + kCodeOffset, and sums
+// start from -kCodeOffset * sum(a). Narrow sums may wrap around on the way, as long as their last
+// value fits in int16.
+constexpr int kCodeOffset = 64;
 
-// How a panel of W is multiplied. `dot` takes unsigned codes, so a panel holds signed numbers plus
-// kOffset, and sums start from -kOffset * sum(a). Narrow sums may wrap around on the way; only
-// their last value, of 16 signed numbers times 127 in a run of 32, must fit in int16.
-template <int kBits>
-struct PanelForm {
-  // Whether the numbers are code - zero, which spares a multiply-add a block. Otherwise they are
-  // code - kOffset, which is half as large.
-  static constexpr bool kFoldsZero = kBits == 4 || (kBits < 8 && !kNarrowSums);
-  static constexpr int kOffset = kBits == 8 ? 0 : !kNarrowSums ? 64 : kBits == 6 ? 32 : 16;
-  // Where sums are narrow, an 8-bit code is multiplied as two planes: its low and high nibbles.
-  static constexpr int kPlanes = kBits == 8 && kNarrowSums ? 2 : 1;
-  // The elements of K that are summed before narrow sums are widened.
-  static constexpr int kLongestRun = kBits == 6 && kNarrowSums ? kShortestRun : 32;
-};
+// The elements of K that are summed before narrow sums are widened. Each half of a lane gets half.
+constexpr int run_of(int block_size) { return smaller(block_size, 32); }
+
+// 16 * 15 * 127 fits in int16, so 4 bits are safe. Five and six nearly always are, and are checked:
+// by Cauchy and Schwarz, a sum's square is at most the product of its two sides' sums of squares.
+constexpr bool checks_sums(int bits) { return kNarrowSums && (bits == 5 || bits == 6); }
 
 template <int kBlock>
 struct RoundedBlock {
@@ -32,7 +27,9 @@ struct RoundedBlock {
   float step;
   float negated_sum;
   // Where a panel's sums start: two int16 for each run if they are narrow, or else one int32.
-  int32_t starts[kNarrowSums ? kBlock / kShortestRun : 1];
+  int32_t starts[kNarrowSums ? kBlock / run_of(kBlock) : 1];
+  // If sums are checked, in a tile's first row: the largest sum of squares in any row's half-run.
+  float energy;
 };
 
 // The absolute maximum is taken on the bits, where NaN is largest and so reaches the step.
@@ -48,7 +45,7 @@ ONNXQ_INLINE float step_of_block(const float* values) {
 
 // Sixteen values, in the order that W's codes will have.
 template <int kBits>
-ONNXQ_INLINE Bytes16 round_sixteen(const float* values, Floats divisor) {
+ONNXQ_INLINE Bytes16 round_sixteen(const float* values, Floats divisor, Floats& squares) {
   // Adding 1.5 * 2^23 rounds to nearest even and leaves the integer in the low bits.
   const Floats shift = splat(12582912.0f);
   Ints codes[16 / kLanes];
@@ -56,6 +53,7 @@ ONNXQ_INLINE Bytes16 round_sixteen(const float* values, Floats divisor) {
   for (int i = 0; i < 16 / kLanes; ++i) {
     // The clamp acts only if the step is subnormal or not finite.
     const Floats scaled = load<Floats>(values + i * kLanes) / divisor;
+    squares = multiply_add(scaled, scaled, squares);
     const Ints code =
         reinterpret<Ints>(reinterpret<Words>(scaled + shift) - reinterpret<Words>(shift));
     codes[i] = smaller(larger(code, Ints{} - 127), Ints{} + 127);
@@ -64,31 +62,37 @@ ONNXQ_INLINE Bytes16 round_sixteen(const float* values, Floats divisor) {
   // A word of 4-bit codes unpacks to its even elements and then its odd ones.
   const Bytes16 in_nibble_order = {b[0], b[2],  b[4],  b[6],  b[1], b[3],  b[5],  b[7],
                                    b[8], b[10], b[12], b[14], b[9], b[11], b[13], b[15]};
-  return kBits == 4 ? in_nibble_order : b;
+  return kBits <= 4 ? in_nibble_order : b;
 }
 
+// Returns the block's energy, from before the rounding.
 template <int kBits, int kBlock>
-ONNXQ_INLINE void round_block(const float* values, RoundedBlock<kBlock>& block) {
-  using Form = PanelForm<kBits>;
-  constexpr int kRun = smaller(kBlock, Form::kLongestRun);
+ONNXQ_INLINE float round_block(const float* values, RoundedBlock<kBlock>& block) {
+  constexpr int kRun = run_of(kBlock);
   const Floats divisor = splat(block.step == 0.0f ? 1.0f : block.step);
   int32_t sum = 0;
+  float energy = 0;
   for (int run = 0; run < kBlock / kRun; ++run) {
     SignedShorts8 pairs{};
+    Floats squares{};
     ONNXQ_UNROLL
-    for (int first = run * kRun; first < (run + 1) * kRun; first += 16) {
-      const Bytes16 codes = round_sixteen<kBits>(values + first, divisor);
-      store(block.codes + first, codes);
+    for (int first = 0; first < kRun; first += 16) {
+      const Bytes16 codes = round_sixteen<kBits>(values + run * kRun + first, divisor, squares);
+      store(block.codes + run * kRun + first, codes);
       pairs += (SignedShorts8(Shorts8(codes) << 8) >> 8) + (SignedShorts8(codes) >> 8);
     }
-    // The first two codes of every four, and the last two, as the halves of a narrow sum meet them.
+    // One half of a narrow sum meets the first two codes of every four, and the other the last two.
     const auto add = [](Ints4 a, Ints4 b) { return Ints4(SignedShorts8(a) + SignedShorts8(b)); };
     const Ints4 halves = {reduce_four(Ints4(pairs), add)};
-    if (kNarrowSums) block.starts[run] = Ints4(SignedShorts8(halves) * -Form::kOffset)[0];
+    if (kNarrowSums) block.starts[run] = Ints4(Shorts8(halves) * uint16_t(-kCodeOffset))[0];
     sum += static_cast<int16_t>(halves[0]) + (halves[0] >> 16);
+    Floats4 four = reduce_quarters<Floats4>(squares, [](Floats4 a, Floats4 b) { return a + b; });
+    four += Floats4{four[1], four[0], four[3], four[2]};
+    energy = larger(energy, larger(four[0], four[2]));
   }
   block.negated_sum = -sum;
-  if (!kNarrowSums) block.starts[0] = sum * -Form::kOffset;
+  if (!kNarrowSums) block.starts[0] = sum * -kCodeOffset;
+  return energy;
 }
 
 template <int kBits, int kBlock>
@@ -98,7 +102,11 @@ void pack_rounded(const float* values, int blocks, int, int row, int rows, void*
   for (int b = 0; b < blocks; ++b) {
     packed[b * rows].step = step_of_block<kBlock>(values + b * kBlock);
   }
-  for (int b = 0; b < blocks; ++b) round_block<kBits>(values + b * kBlock, packed[b * rows]);
+  for (int b = 0; b < blocks; ++b) {
+    const float energy = round_block<kBits>(values + b * kBlock, packed[b * rows]);
+    float& of_tile = packed[b * rows - row].energy;
+    if (checks_sums(kBits)) of_tile = row == 0 ? energy : larger(energy, of_tile);
+  }
 }
 
 }  // namespace

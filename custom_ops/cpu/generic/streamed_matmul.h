@@ -96,7 +96,7 @@ class StreamedMatMul : Operands {
     for (int64_t block = 0; block < blocks; block += chunk_blocks) {
       const int count = blocks_in_chunk(block);
       weight.read_affines(column, block, count, affines, padded);
-      const StripChunk chunk = {weight.codes(column, block, count, padded), affines, count,
+      const StripChunk chunk = {weight.widened_codes(column, block, count, padded), affines, count,
                                 block_size};
       const uintptr_t ahead = weight.look_ahead(column, kLanes, block, count);
       product.stream[op.m - 1](chunk, tile_at(0, block), ahead, sums);

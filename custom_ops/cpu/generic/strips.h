@@ -15,10 +15,15 @@ constexpr int kLoadBytes = 16;
 // How far ahead to prefetch codes: what memory delivers in the time that it takes to answer.
 constexpr int kLeadBytes = 3072;
 
-// Reads 16 bytes from each of kLanes rows. Lane r of words[i] is word i of row r.
+// Reads 16 bytes from each of kLanes rows. Lane r of words[i] is word i of row r, once codes of
+// kBits are widened.
+template <int kBits = 8>
 ONNXQ_INLINE void load_transposed(const uint8_t* first_row, int64_t stride, Words (&words)[4]) {
   ONNXQ_UNROLL
-  for (int i = 0; i < 4; ++i) words[i] = load_quarters(first_row + i * stride, 4 * stride);
+  for (int i = 0; i < 4; ++i) {
+    words[i] = CodeVector<kBits, widened_bits(kBits)>::widen(
+        load_quarters(first_row + i * stride, 4 * stride));
+  }
   transpose_quarters(words);
 }
 
@@ -144,13 +149,29 @@ class WeightReader {
         bits, [&](auto width) { decode_zeros<decltype(width)::kBits>(zeros, blocks, affines); });
   }
 
-  // With 4 or 8 bits each.
-  Strip codes(int64_t first_row, int64_t first_block, int blocks, PaddedStrip& padded) const {
-    if (widen_) return widened(first_row, first_block, blocks, padded);
+  Strip stored_codes(int64_t first_row, int64_t first_block, int blocks,
+                     PaddedStrip& padded) const {
     const int64_t count = blocks * block_bytes_;
-    // Kernels may load at every 16th element, which at 4 bits is only half a load from the end.
+    // Kernels may load at every 16th element, which may be less than a load from the end.
     const int64_t reach = count + kLoadBytes - packed_bytes(16, weight_.bits);
     return strip_of(codes_, first_row, first_block * block_bytes_, count, reach, padded);
+  }
+
+  // With 4 or 8 bits each.
+  Strip widened_codes(int64_t first_row, int64_t first_block, int blocks,
+                      PaddedStrip& padded) const {
+    if (!widen_) return stored_codes(first_row, first_block, blocks, padded);
+    const int64_t bytes = packed_bytes(blocks * weight_.block_size, widened_bits(weight_.bits));
+    // An odd number of cache lines, so that the rows spread over the cache's sets.
+    const int64_t stride = (ceil_div(bytes, kCacheLine) | 1) * kCacheLine;
+    const int rows = larger<int64_t>(smaller<int64_t>(kLanes, codes_.rows - first_row), 0);
+    if (rows < kLanes) memset(padded.bytes, 0, kLanes * stride);
+    if (rows > 0) {
+      widen_({codes_.bytes + first_row * codes_.row_bytes + first_block * block_bytes_,
+              codes_.row_bytes, codes_.bytes + codes_.rows * codes_.row_bytes, rows},
+             bytes, padded.bytes, stride);
+    }
+    return {padded.bytes, stride};
   }
 
   // Rows are read side by side, which no hardware prefetcher follows well. But `rows` rows from
@@ -173,20 +194,6 @@ class WeightReader {
   int block_bytes() const { return block_bytes_; }
 
  private:
-  Strip widened(int64_t first_row, int64_t first_block, int blocks, PaddedStrip& padded) const {
-    const int64_t bytes = packed_bytes(blocks * weight_.block_size, widened_bits(weight_.bits));
-    // An odd number of cache lines, so that the rows spread over the cache's sets.
-    const int64_t stride = (ceil_div(bytes, kCacheLine) | 1) * kCacheLine;
-    const int rows = larger<int64_t>(smaller<int64_t>(kLanes, codes_.rows - first_row), 0);
-    if (rows < kLanes) memset(padded.bytes, 0, kLanes * stride);
-    if (rows > 0) {
-      widen_({codes_.bytes + first_row * codes_.row_bytes + first_block * block_bytes_,
-              codes_.row_bytes, codes_.bytes + codes_.rows * codes_.row_bytes, rows},
-             bytes, padded.bytes, stride);
-    }
-    return {padded.bytes, stride};
-  }
-
   const OnnxqWeight weight_;
   const int block_bytes_, scale_bytes_;
   const ByteMatrix codes_, scales_, zeros_;

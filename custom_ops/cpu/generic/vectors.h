@@ -125,7 +125,6 @@ ONNXQ_INLINE constexpr T larger(T a, T b) {
 }
 
 ONNXQ_INLINE Floats splat(float value) { return value - Floats{}; }
-ONNXQ_INLINE Ints broadcast(const void* word) { return Ints{} + load<int32_t>(word); }
 
 ONNXQ_INLINE Ints lane_numbers() {
   constexpr int32_t kNumbers[] = {0, 1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 14, 15};

@@ -34,11 +34,16 @@ struct CodeVector {
   static constexpr int kReach = kBytes + kQuarterBytes - 2 * kField;  // what `read` touches
 
   static ONNXQ_INLINE Words read(const uint8_t* stream) {
+    return widen(load_quarters(stream, 2 * kField));
+  }
+
+  // From the start of each quarter.
+  static ONNXQ_INLINE Words widen(Words quarters) {
     if constexpr (kBits == kTo) {
-      return load<Words>(stream);
+      return quarters;
     } else {
       constexpr uint32_t kLow = 0x01010101 * ((1 << kBits) - 1);
-      const Words fields = spread_fields<kField>(load_quarters(stream, 2 * kField));
+      const Words fields = spread_fields<kField>(quarters);
       return kTo == 8 ? fields : (fields & kLow) | (fields << (kTo - kBits) & kLow << 4);
     }
   }
