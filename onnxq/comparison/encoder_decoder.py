@@ -4,7 +4,9 @@ The reference answers each input. The candidate is scored on that answer, a toke
 its caches, and then writes its own.
 """
 
+from collections.abc import Iterator
 from itertools import islice
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -14,6 +16,8 @@ from onnxq.comparison.outputs import OutputTotals
 from onnxq.comparison.samples import Data, encoder_samples
 from onnxq.comparison.texts import TextTotals
 from onnxq.comparison.verdict import is_same_model
+from onnxq.data.recordings import audio_clips
+from onnxq.data.text import read_records
 from onnxq.errors import CheckFailed, InputError
 from onnxq.generation.answers import Answer, answer, sources
 from onnxq.generation.encoder_decoder import EncoderDecoderWriter
@@ -42,16 +46,16 @@ def compare_folders(
     if ours.model.source_port.name != theirs.model.source_port.name:
         names = (writer.model.source_port.name for writer in (ours, theirs))
         raise InputError("the reference reads {}, and the candidate {}".format(*names))
-    inputs = sources(ours, encoder_samples(data, ours, places))
+    inputs = _inputs(data, ours, places)
     count = data.count(_EXAMPLES)
 
     totals, texts = OutputTotals(theirs.model.interfaces[DECODER]), TextTotals()
     with progress("Comparing", count or 1) as advance:
-        for source in islice(inputs, count or None):
+        for source, transcript in islice(inputs, count or None):
             expected = answer(ours, source)
             actual = _scores(theirs, expected._replace(encoded=theirs.model.encode(source)))
             totals.add({}, _scores(ours, expected), actual)
-            texts.add(_text(ours, expected), _own_text(theirs, source))
+            texts.add(_text(ours, expected), _own_text(theirs, source), transcript)
             advance(1 if count else 0)
     if not totals.samples:
         raise InputError(f"{data.text or 'the data'} holds no text to compare on")
@@ -76,6 +80,20 @@ def compare_folders(
     ):
         failures = ["both sides are the same model: name the quantized folder as the candidate"]
     return result | {"passed": not failures, "failures": failures}
+
+
+def _inputs(
+    data: Data, writer: EncoderDecoderWriter, places: list[Path]
+) -> Iterator[tuple[np.ndarray, str | None]]:
+    """What the encoder reads, and what is truly said in it if that is known."""
+    if data.audio is None:
+        yield from ((each, None) for each in sources(writer, encoder_samples(data, writer, places)))
+        return
+    for sample, file in audio_clips(
+        data.audio, writer.model.interfaces[ENCODER], places, data.seed
+    ):
+        (source,) = sources(writer, [sample])
+        yield source, None if file is None else " ".join(line for (line,) in read_records(file))
 
 
 def _scores(writer: EncoderDecoderWriter, text: Answer) -> dict[str, np.ndarray]:

@@ -22,6 +22,7 @@ _OPTIONAL_FIGURES = (
     *("perplexity", "reference_perplexity"),
     *("pooling", "pooled_cosine", "worst_pooled_cosine", "neighbours", "neighbour_overlap"),
     *("queries", "rank_correlation", "same_text", "word_error_rate", "changed_texts"),
+    *("transcripts", "transcript_error_rate", "reference_transcript_error_rate"),
 )
 
 

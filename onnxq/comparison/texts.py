@@ -33,8 +33,14 @@ class TextTotals:
     def __init__(self) -> None:
         self._count = self._same = self._words = self._edits = 0
         self._changed: list[dict[str, str]] = []
+        self._transcripts = self._true_words = self._expected_errors = self._actual_errors = 0
 
-    def add(self, expected: str, actual: str) -> None:
+    def add(self, expected: str, actual: str, transcript: str | None = None) -> None:
+        if transcript is not None:
+            self._transcripts += 1
+            self._true_words += len(words(transcript))
+            self._expected_errors += edit_distance(words(transcript), words(expected))
+            self._actual_errors += edit_distance(words(transcript), words(actual))
         edits = edit_distance(words(expected), words(actual))
         self._count += 1
         self._same += not edits
@@ -46,9 +52,14 @@ class TextTotals:
     def figures(self) -> dict[str, Any]:
         """Two silences agree, but show nothing."""
         is_measured = self._words or self._edits
-        return {
+        figures: dict[str, Any] = {
             "examples": self._count,
             "same_text": self._same / self._count if is_measured else None,
             "word_error_rate": self._edits / max(self._words, 1) if is_measured else None,
             "changed_texts": self._changed,
         }
+        if self._true_words:
+            figures["transcripts"] = self._transcripts
+            figures["transcript_error_rate"] = self._actual_errors / self._true_words
+            figures["reference_transcript_error_rate"] = self._expected_errors / self._true_words
+        return figures

@@ -87,10 +87,15 @@ def _embedder(result: Result) -> list[Figure]:
 def _texts(result: Result) -> list[Figure]:
     if result["same_text"] is None:
         return []
-    changed = "word error rate, against the reference's text"
+    figures = []
+    if result["transcripts"]:
+        rates = result["reference_transcript_error_rate"], result["transcript_error_rate"]
+        against = f"against {_counted(result['transcripts'], 'transcript')}"
+        figures.append(Figure("Word error rate", "{:.1%} to {:.1%}".format(*rates), against))
     return [
+        *figures,
         Figure("Same text", f"{result['same_text']:.1%}", f"of {_example(result)}s, word for word"),
-        Figure("Words changed", f"{result['word_error_rate']:.1%}", changed),
+        Figure("Words changed", f"{result['word_error_rate']:.1%}", "from the reference's text"),
     ]
 
 

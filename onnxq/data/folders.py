@@ -35,7 +35,8 @@ def shuffled_files(
     """Shuffled, since the first files by name are often all of one class or speaker."""
     files = visible_files(source)
     chosen = [path for path in files if path.suffix.lower() in suffixes]
-    others = [path.name for path in files if path.suffix.lower() not in suffixes]
+    expected = {*chosen, *(path.with_suffix(".txt") for path in chosen)}  # captions, transcripts
+    others = [path.name for path in files if path not in expected]
     if not chosen:
         found = f"; it has {some(others)}" if others else ""
         raise InputError(f"{source} holds no {what} ({', '.join(suffixes)}){found}")

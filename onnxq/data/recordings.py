@@ -1,7 +1,9 @@
 """Samples from a sound file, or a folder of them."""
 
 from collections.abc import Iterable, Iterator
+from itertools import chain, islice
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 
@@ -22,6 +24,13 @@ def audio_samples(
     source: Source, interface: Interface, places: Iterable[Source], seed: int
 ) -> Iterator[Sample]:
     """One clip a sample. A long recording is cut into the windows that the model takes."""
+    return (sample for sample, _ in audio_clips(source, interface, places, seed))
+
+
+def audio_clips(
+    source: Source, interface: Interface, places: Iterable[Source], seed: int
+) -> Iterator[tuple[Sample, Path | None]]:
+    """Each sample, and its transcript if it is a whole recording with a .txt of the same name."""
     from onnxq.data.audio import AudioFeatures  # its libraries are slow to import
 
     if not reads_audio(interface):
@@ -31,11 +40,14 @@ def audio_samples(
     features = AudioFeatures(next(filter(None, map(_config, places)), {}))
     is_one_file = Path(source).is_file()
     for path in [source] if is_one_file else shuffled_files(source, _SUFFIXES, "audio", seed):
-        for clip in features.of_file(path):
+        clips, beside = features.of_file(path), Path(path).with_suffix(".txt")
+        first = list(islice(clips, 2))
+        transcript = beside if len(first) == 1 and beside.is_file() else None
+        for clip in chain(first, clips):
             mask = {MASK: np.ones(clip.shape[:2], np.int64)} if MASK in interface.ports else {}
-            yield {name: clip} | mask
+            yield {name: clip} | mask, transcript
 
 
-def _config(place: Source) -> dict:
+def _config(place: Source) -> dict[str, Any]:
     nested = companion_json(place, "processor_config.json").get("feature_extractor")
     return companion_json(place, "preprocessor_config.json") or nested or {}

@@ -45,6 +45,7 @@ def encoder_decoder_samples(
     tokenizer: FilePath | None,
     seed: int,
     check_only: bool,
+    provider: str = "cpu",
 ) -> list[Sample] | None:
     """None if `model` is no graph of such a folder, or can read `source` as any model does."""
     graphs = graphs_beside(model.path) if model.path else None
@@ -59,7 +60,7 @@ def encoder_decoder_samples(
     elif _is_npz(source) or not interface.tokens:
         return None
 
-    writer = EncoderDecoderWriter(graphs, tokenizer=tokenizer)
+    writer = EncoderDecoderWriter(graphs, tokenizer=tokenizer, provider=provider)
     encoder = Interface(load(graphs[ENCODER]).proto.graph)
     inputs = _encoder_samples(source, encoder, writer, graphs[ENCODER], seed)
     if check_only:
