@@ -51,13 +51,13 @@ def _python(*arguments: object) -> None:
 
 def checkpoint(name: str, home: Path) -> Path:
     if isinstance(source := MODELS[name], dict):
-        return made(home / "checkpoint", lambda folder: _random_llama(source, folder))
+        return made(home / "checkpoint", lambda folder: random_llama(source, folder))
     from huggingface_hub import snapshot_download
 
     return Path(snapshot_download(source, allow_patterns=["*.json", "*.safetensors", "*.txt"]))
 
 
-def _random_llama(shape: dict, folder: Path) -> None:
+def random_llama(shape: dict, folder: Path) -> None:
     import tokenizers
     import torch
     import transformers
@@ -118,7 +118,7 @@ def gguf_file(source: Path, home: Path) -> Path:
     def quantize(folder: Path) -> None:
         import llama_cpp
 
-        _write_gguf(source, wide := folder / "f16.gguf")
+        write_gguf(source, wide := folder / "f16.gguf")
         llama_cpp._logger.set_verbose(False)
         settings = llama_cpp.llama_model_quantize_default_params()
         settings.ftype = llama_cpp.LLAMA_FTYPE_MOSTLY_Q4_0
@@ -129,7 +129,7 @@ def gguf_file(source: Path, home: Path) -> Path:
     return made(home / "llama.cpp", quantize) / "q4_0.gguf"
 
 
-def _write_gguf(source: Path, file: Path) -> None:
+def write_gguf(source: Path, file: Path) -> None:
     """A Llama in float16. It is fed token ids, so it needs no vocabulary."""
     import gguf
     from safetensors.torch import load_file

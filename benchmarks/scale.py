@@ -4,6 +4,7 @@ Linux only. Needs about 8 GB of disk in the folder that it is given.
 """
 
 import argparse
+import os
 import subprocess
 import sys
 import tempfile
@@ -42,19 +43,27 @@ def private_bytes(pid: int) -> int:
     return sum(int(line.split()[1]) * 1024 for line in lines if line.startswith("RssAnon:"))
 
 
-def measure(title: str, model: Path, *options: str) -> float:
-    output = model.with_name("out.onnx")
-    command = [sys.executable, "-m", "onnxq", "rewrite", str(model), "-o", str(output), *options]
-    started, peak = time.perf_counter(), 0
+def run_command(title: str, *arguments: object, end: str = "\n") -> float:
+    """Run an onnxq command, print its time and peak memory, and return its seconds."""
+    command = [sys.executable, "-m", "onnxq", *map(str, arguments)]
+    started, cpu, peak = time.perf_counter(), os.times().children_user, 0
     process = subprocess.Popen(command, stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL)
     while process.poll() is None:
         peak = max(peak, private_bytes(process.pid))
         time.sleep(0.01)
-    seconds = time.perf_counter() - started
+    seconds, cpu = time.perf_counter() - started, os.times().children_user - cpu
     if process.returncode:
-        sys.exit(f"{title}: the rewrite failed")
+        sys.exit(f"{title}: the command failed")
+    print(f"{title:24}{seconds:7.1f} s {cpu:7.1f} CPU s {peak / 1e6:7.0f} MB private", end=end)
+    return seconds
+
+
+def measure(title: str, model: Path, *options: object) -> float:
+    seconds = run_command(
+        title, "rewrite", model, "-o", model.with_name("out.onnx"), *options, end=""
+    )
     size = sum(file.stat().st_size for file in model.parent.glob("out.onnx*"))
-    print(f"{title:24}{seconds:7.1f} s {peak / 1e6:7.0f} MB private {size / 1e6:8.0f} MB written")
+    print(f" {size / 1e6:8.0f} MB written", flush=True)
     return seconds
 
 

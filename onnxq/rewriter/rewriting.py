@@ -110,6 +110,12 @@ def _rewrite(
         copied=[],
         recipe=None,
     )
+    from onnxq.rewriter import folders  # late, since it uses carry_out
+
+    if path and folders.calibrates_in_halves(model, settings):
+        folders.rewrite_halves(model, path, settings, inputs, result)
+        result["seconds"] = round(time.perf_counter() - started, 2)
+        return result
     can_resume = settings.calibration and model.path and not dry_run
     keeping = journal_for(path, recipe_text(settings), inputs) if path and can_resume else None
     with keeping or nullcontext(Journal()) as journal:

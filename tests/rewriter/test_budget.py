@@ -24,9 +24,20 @@ def test_a_budget_is_met_and_its_recipe_makes_the_same_file(tied_llama, tmp_path
     first, second = tmp_path / "a" / "m.onnx", tmp_path / "b" / "m.onnx"
     summary = graphs.rewrite(tied_llama, first, max_size=budget, **options)
     assert budget - 12_000 < len(written(first)) == summary["output_bytes"] <= budget
-    assert {e["bits"] for e in summary["weights"] if "embed" not in e["sites"]} == {4, 8}
+    widths = {entry["bits"] for entry in summary["weights"]}
+    assert widths & {5, 6} if target == "onnxq" else widths == {4, 8}
     graphs.rewrite(tied_llama, second, recipe=summary["recipe"], target=target)
     assert written(first) == written(second)
+
+
+def test_a_small_budget_narrows_the_table_and_keeps_the_fusions(tied_llama, data):
+    usual = graphs.rewrite(tied_llama, calibration=data, dry_run=True)
+    summary = graphs.rewrite(
+        tied_llama, calibration=data, dry_run=True, max_size=usual["output_bytes"] - 15_000
+    )
+    assert next(e["bits"] for e in summary["weights"] if "embed" in e["sites"]) < 8
+    assert min(entry["bits"] for entry in summary["weights"]) < 4
+    assert summary["fusions"] == usual["fusions"]
 
 
 def test_the_smallest_size_that_a_refusal_names_can_be_had(tied_llama, tmp_path, data):

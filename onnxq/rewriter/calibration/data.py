@@ -57,11 +57,13 @@ def load_samples(
     stages = find_stages(model, uses)
     needed = ROWS_PER_CHANNEL * max((stage.uses[0].k for stage in stages), default=0)
     seed %= 1 << 64
-    if answered := encoder_decoder_samples(model, source, needed, tokenizer, seed, check_only):
+    if answered := encoder_decoder_samples(
+        model, source, needed, tokenizer, seed, check_only, provider
+    ):
         return answered
     if Path(source).suffix.lower() == ".npz":
         samples = array_samples(source, interface)
-        rows = _rows_a_sample(model, interface, stages, samples)
+        rows = _rows_a_sample(model, interface, stages, samples, provider)
         return _chosen_samples(samples, math.ceil(max(_TOKENS, needed) / rows), seed)
     is_self = source == "self"
     if not is_self and not os.path.exists(source):
@@ -70,7 +72,7 @@ def load_samples(
         return media_samples(
             model,
             source,
-            lambda sample: _rows_a_sample(model, interface, stages, [sample]),
+            lambda sample: _rows_a_sample(model, interface, stages, [sample], provider),
             max(_TOKENS, needed),
             seed,
         )
@@ -160,14 +162,18 @@ def _runner(
 
 
 def _rows_a_sample(
-    model: Model, interface: Interface, stages: list[Stage], samples: Iterable[Sample]
+    model: Model,
+    interface: Interface,
+    stages: list[Stage],
+    samples: Iterable[Sample],
+    provider: str,
 ) -> float:
     """The most rows that a product meets in a sample, which only a run tells of images."""
     if IDS in (first := next(iter(samples))):
         masks = [sample.get(MASK, np.ones(1)) != 0 for sample in islice(samples, 16)]
         return first[IDS].size * max(float(np.mean(masks)), _LEAST_REAL_SHARE)
     values: Values = interface.feeds(first)
-    pieces, most = cut_graph(model, [[stage.input] for stage in stages]), 1
+    pieces, most = cut_graph(model, [[stage.input] for stage in stages], provider=provider), 1
     for stage, piece in zip(stages, pieces, strict=True):
         values = run_through([piece], values, close=True)
         most = max(most, len(stage.rows(values, first)))

@@ -14,6 +14,7 @@ from onnxq.rewriter.calibration import (
 )
 from onnxq.rewriter.calibration.incremental import IncrementalModel
 from onnxq.rewriter.calibration.stages import find_stages
+from onnxq.rewriter.journal import Journal
 from tests.graphs import bigram, parsed, square_product
 from tests.samples import correlated, prose
 
@@ -34,20 +35,46 @@ def kl(llama, text, name, **options):
 def test_text_calibration_cuts_the_divergence(llama, texts, target):
     train, test = texts
     plain = kl(llama, test, "plain.onnx", target=target)
-    assert kl(llama, test, "text.onnx", target=target, calibration=train) < 0.2 * plain
+    assert kl(llama, test, "text.onnx", target=target, calibration=train, blend=False) < 0.2 * plain
+
+
+def test_blending_keeps_the_gain_on_other_text(llama, texts, tmp_path):
+    (other := tmp_path / "other.txt").write_text("".join(map(chr, range(33, 2000))), "utf-8")
+    losses = {}
+    for blend in (None, False):
+        summary = onnxq.rewrite(llama, tmp_path / "out.onnx", calibration=texts[0], blend=blend)
+        assert any("own text" in step for step in summary["steps"]) == (blend is None)
+        losses[blend] = [
+            onnxq.compare(llama, summary["output"], text=t, windows=2)["kl"]
+            for t in (texts[1], other)
+        ]
+    assert losses[None][1] < 0.8 * losses[False][1]
+    assert losses[None][0] < 0.3 * losses[None][1]
+
+
+def test_a_large_model_blends_only_when_asked(llama, texts, monkeypatch):
+    monkeypatch.setattr(data, "_MOST_WEIGHTS_TO_BLEND", 1000)
+    monkeypatch.setattr(data, "sample_tokens", lambda *_: np.full(600, 7))
+    alone, journal = load_samples(load(llama), texts[0], blend=False), Journal()
+    assert len(load_samples(load(llama), texts[0], journal=journal)) == len(alone)
+    assert journal.steps[0].startswith("--blend would")
+    assert len(load_samples(load(llama), texts[0], blend=True)) == len(alone) + 2
 
 
 def test_jsonl_records_may_differ_in_length(llama, texts, tmp_path):
     records = (json.dumps({"text": prose(1 + seed % 5, seed)}) for seed in range(2, 22))
     (tmp_path / "a.jsonl").write_text("\n".join(records))
     plain = kl(llama, texts[1], "plain.onnx")
-    assert kl(llama, texts[1], "jsonl.onnx", calibration=tmp_path / "a.jsonl") < 0.3 * plain
+    assert (
+        kl(llama, texts[1], "jsonl.onnx", calibration=tmp_path / "a.jsonl", blend=False)
+        < 0.3 * plain
+    )
 
 
 def test_a_messy_file_gives_the_same_model(llama, texts, tmp_path):
     (tmp_path / "messy.txt").write_text(texts[0].read_text().replace("\n", "\r\n\r\n"), "utf-16")
     for name, source in (("a.onnx", texts[0]), ("b.onnx", tmp_path / "messy.txt")):
-        onnxq.rewrite(llama, tmp_path / name, calibration=source)
+        onnxq.rewrite(llama, tmp_path / name, calibration=source, blend=False)
     assert onnxq.compare(tmp_path / "a.onnx", tmp_path / "b.onnx")["max_error"] == 0
 
 
