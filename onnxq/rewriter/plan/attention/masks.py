@@ -2,7 +2,7 @@
 
 They become the op's `causal`, `window` and `mask` only if they hide the same slots on every probe.
 One probe is longer than any length that the graph's constants could make special. Any other terms
-are passed as the op's bias.
+are computed as before, and passed as the op's mask if they have its shape, or else as its bias.
 """
 
 import math
@@ -57,10 +57,23 @@ class Masks:
             except Unproved:
                 self._verdicts[key] = None
         proved = self._verdicts[key]
-        if proved is None:
-            return Visibility(core.causal, bias=terms)
         rest = [term for term in terms if term not in hiding]
+        if proved is None:
+            mask = None if core.causal or past else self._computed_mask(hiding, context)
+            return Visibility(core.causal, mask=mask, bias=rest if mask else terms)
         return Visibility(proved.causal, proved.window, proved.mask, rest)
+
+    def _computed_mask(self, terms: Sequence[Term], context: Context) -> Feed | None:
+        """A lone condition on each row's slots is a padding mask, however it was computed."""
+        feed = terms[0].feed
+        if len(terms) > 1 or terms[0].use != "keep":
+            return None
+        for probe in self._bench.pair:
+            batch, tokens = context.rows(probe)
+            if probe.fed(feed).shape != (batch, 1, 1, tokens) or tokens == 1:
+                return None
+        rows = feed._replace(steps=(*feed.steps, Step("squeeze", 1), Step("squeeze", 1)))
+        return self._bench.as_type(rows, np.dtype(bool))
 
     def _with_four_axes(
         self, term: Term, scores: Tensor | None, context: Context, past: Tensor | None
