@@ -177,7 +177,7 @@ def test_chunks_and_threads_do_not_change_the_result():
         ([], {}, "cannot quantize"),
         ([1j], {}, "cannot quantize"),
         ([1.0], {"block_size": 24}, "block size must be"),
-        ([1.0], {"bits": 3}, "bits must be"),
+        ([1.0], {"bits": 7}, "bits must be"),
         ([1.0], {"method": "gptq"}, "method must be"),
         ([1.0], {"clip_percentile": float("nan")}, "clip percentile"),
         ([1.0], {"axis": 1}, "axis must be"),

@@ -15,6 +15,7 @@ import numpy as np
 
 from onnxq.errors import InputError, some, warn
 from onnxq.graph import Model, Product, Tensor, Use
+from onnxq.rewriter.calibration.experts import with_prior
 from onnxq.rewriter.calibration.judging import Judge
 from onnxq.rewriter.calibration.moments import Moments, measure, pooled
 from onnxq.rewriter.calibration.resuming import journaled
@@ -178,7 +179,7 @@ def stage_moments(
     totals = (moments.hessians, moments.errors, moments.held_inputs, moments.held_errors)
     if not all(np.isfinite(total).all() for total in totals):
         raise InputError(f"'{stage.input.name}' reaches NaN or infinity on the calibration data")
-    return moments
+    return with_prior(moments) if stage.uses[0].routed else moments
 
 
 def _finished_shared(
