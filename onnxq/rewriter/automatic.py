@@ -30,8 +30,9 @@ def weighed_jobs(model: Model, plan: Plan) -> list[WeightJob]:
     ]
     if sum(job.weight.n * job.weight.k for job in jobs) < _FEWEST_WEIGHTS:
         return []
-    tokens = Interface(model.proto.graph).tokens
-    return jobs if tokens and not tokens.others else []
+    interface = Interface(model.proto.graph)
+    reads_text = interface.tokens and not interface.tokens.others
+    return jobs if reads_text and interface.logits_name() else []
 
 
 def freely_scaled(plan: Plan, jobs: list[WeightJob]) -> set[WeightJob]:
@@ -41,28 +42,25 @@ def freely_scaled(plan: Plan, jobs: list[WeightJob]) -> set[WeightJob]:
 
 
 def channel_weights(model: Model, plan: Plan, journal: Journal) -> dict[WeightJob, Channels]:
-    jobs = weighed_jobs(model, plan)
-    if not jobs:
-        if any(job.format.method == "auto" and not job.ready for job in plan.matrix_jobs):
-            journal.note("Chose codes from the weights alone.")
-        return {}
-    if find_spec("onnxruntime") is None:
-        journal.note(
-            "Chose codes from the weights alone. With ONNX Runtime installed (onnxq's 'cpu' "
-            "extra), the same command loses less."
-        )
-        return {}
-    from onnxq.rewriter.calibration import channels
+    """What a trial run tells of each job that it can, and a note of what was done."""
+    found, cause = {}, ""
+    if jobs := weighed_jobs(model, plan):
+        if find_spec("onnxruntime") is None:
+            cause = ". With ONNX Runtime installed (onnxq's 'cpu' extra), a causal model loses less"
+        else:
+            from onnxq.rewriter.calibration.channels import weigh_channels
 
-    try:
-        found = channels.weigh_channels(model, jobs, freely_scaled(plan, jobs), provider_of(plan))
-    except InputError as error:
-        journal.note(f"Chose codes from the weights alone, as a trial run failed: {error}")
-        return {}
-    journal.note(
-        f"Weighed the input channels of {len(found)} matrices by running the model on random "
-        "tokens. To use the weights alone: --method search"
-    )
+            try:
+                found = weigh_channels(model, jobs, freely_scaled(plan, jobs), provider_of(plan))
+            except InputError as error:
+                cause = f", as a trial run failed: {error}"
+    if found:
+        journal.note(
+            f"Weighed the input channels of {len(found)} matrices by running the model on random "
+            "tokens. To use the weights alone: --method search"
+        )
+    elif any(job.format.method == "auto" and not job.ready for job in plan.matrix_jobs):
+        journal.note(f"Chose codes from the weights alone{cause}.")
     return found
 
 

@@ -1,8 +1,9 @@
 """The `auto` method: find which input channels are large, from a few random tokens.
 
-That is mostly a property of the model, so random tokens show it as well as text does. They say
+In a causal model that is mostly a property of the weights, so random tokens show it as well as text does. They say
 little of how channels go together, so there is no GPTQ here: each block's grid favours its large
 channels, and a norm's gain, where the product applies it anyway, takes channel scales.
+Encoders gain nothing to speak of, and some lose.
 """
 
 from __future__ import annotations
@@ -26,11 +27,12 @@ from onnxq.threads import in_parallel
 if TYPE_CHECKING:
     from onnxq.rewriter.plan import WeightJob
 
-TEXTS, LENGTH = 2, 128
+_TEXTS, _LENGTH = 2, 128
 _COMMON_TOKENS = 200  # about equally likely; from there on, likelihood falls as 1 / id
 _FLOOR = 0.1  # of the mean, for channels that these tokens happen to leave idle
 _POWER = 0.15  # less than with GPTQ, where feedback makes up for the channels that lose out
 _SAMPLED_ROWS = 256
+_SAME = 0.02  # a relative difference that rounding, even in float16, stays under
 
 
 class Channels(NamedTuple):
@@ -41,11 +43,14 @@ class Channels(NamedTuple):
 def weigh_channels(
     model: Model, jobs: Sequence[WeightJob], scalable: Container[WeightJob], provider: str
 ) -> dict[WeightJob, Channels]:
-    """For jobs of one product each. Raises InputError if the model cannot run on tokens alone."""
+    """For jobs of one product each; nothing for an encoder. A failed run raises InputError."""
     owners: dict[Use, WeightJob] = {job.uses[0]: job for job in jobs}
     stages = find_stages(model, owners)
+    energies, looks_ahead = _trial(model, stages, provider)
+    if looks_ahead:
+        return {}
     found = {}
-    for stage, energy in zip(stages, _energies(model, stages, provider), strict=True):
+    for stage, energy in zip(stages, energies, strict=True):
         if not np.isfinite(energy).all():
             raise InputError(f"'{stage.input.name}' reaches NaN or infinity on random tokens")
         costs = energy / (energy.mean() or 1.0) + _FLOOR
@@ -65,8 +70,8 @@ def _scaled(jobs: list[WeightJob], costs: np.ndarray) -> Channels:
     return Channels(costs * np.square(input_scale, dtype=np.float64), input_scale)
 
 
-def _energies(model: Model, stages: list[Stage], provider: str) -> list[np.ndarray]:
-    """The sum of squares of each stage's input channels.
+def _trial(model: Model, stages: list[Stage], provider: str) -> tuple[list[np.ndarray], bool]:
+    """The sum of squares of each stage's input channels, and whether the model looks ahead.
 
     Weights are fed from their files, and a table is read only where a token is, to spare memory.
     """
@@ -89,7 +94,7 @@ def _energies(model: Model, stages: list[Stage], provider: str) -> list[np.ndarr
         supplied=[[stop.output] if isinstance(stop, Lookup) else [] for stop in stops],
     )
     states: list[Values] = [interface.feeds(sample) for sample in samples]
-    energies = []
+    energies, looks_ahead = [], False
     with progress("Weighing channels", len(stops)) as advance:
         for stop, piece in zip(stops, pieces, strict=True):
             states = in_parallel(piece.run, states)
@@ -97,10 +102,17 @@ def _energies(model: Model, stages: list[Stage], provider: str) -> list[np.ndarr
             if isinstance(stop, Lookup):
                 states = [{**state, stop.output.name: _looked_up(stop, state)} for state in states]
             else:
-                rows = np.concatenate(list(map(stop.rows, states, samples)))
+                *texts, variant = map(stop.rows, states, samples)
+                looks_ahead |= _differ(texts[0][:1], variant[:1])
+                rows = np.concatenate(texts)
                 energies.append(np.einsum("ij,ij->j", rows, rows, dtype=np.float64))
             advance(1)
-    return energies
+    return energies, looks_ahead
+
+
+@np.errstate(all="ignore")
+def _differ(first: np.ndarray, second: np.ndarray) -> bool:
+    return bool(np.linalg.norm(first - second) > _SAME * np.linalg.norm(first))
 
 
 def _reads_rows(use: Lookup) -> bool:
@@ -111,14 +123,19 @@ def _looked_up(use: Lookup, values: Values) -> np.ndarray:
     try:
         return widened(use.weight.values()[values[use.input.name]].astype(use.dtype))
     except IndexError:
-        raise InputError(f"'{use.weight.name}' has too few rows for {LENGTH} tokens") from None
+        raise InputError(f"'{use.weight.name}' has too few rows for {_LENGTH} tokens") from None
 
 
 def _random_samples(interface: Interface) -> list[Sample]:
-    """Tokenizers tend to number their commonest tokens first, so ids follow Zipf's law."""
-    length = min(interface.text_inputs().fixed_length or LENGTH, LENGTH)
+    """Tokenizers tend to number their commonest tokens first, so ids follow Zipf's law.
+
+    The last sample is a short variant of the first, with only its first token the same.
+    """
+    length = min(interface.text_inputs().fixed_length or _LENGTH, _LENGTH)
     if not interface.vocabulary:
         raise InputError("its tokens are not looked up in a table")
-    shares = np.random.default_rng(0).random((TEXTS, length))
+    shares = np.random.default_rng(0).random((_TEXTS, length))
     ids = _COMMON_TOKENS * ((1 + interface.vocabulary / _COMMON_TOKENS) ** shares - 1)
-    return list(token_samples(ids.astype(np.int64), interface))
+    texts = ids.astype(np.int64)
+    variant = np.append(texts[0, :1], texts[1, 1:2])
+    return [*token_samples(texts, interface), *token_samples([variant], interface)]

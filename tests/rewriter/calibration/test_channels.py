@@ -18,7 +18,7 @@ def any_size(monkeypatch):
     monkeypatch.setattr(automatic, "_FEWEST_WEIGHTS", 0)
 
 
-def language_model(dtype=np.float32, positions=512):
+def language_model(dtype=np.float32, positions=512, mixing="Identity(h)"):
     """Some channels of its embedding are large, which no later weight shows."""
     random = np.random.default_rng(0)
     shapes = {"table": (256, 64), "places": (positions, 64), "up": (64, 96), "head": (96, 256)}
@@ -26,11 +26,11 @@ def language_model(dtype=np.float32, positions=512):
     arrays["table"][:, ::16] *= 30
     arrays["gain"] = random.uniform(0.5, 1.5, 64)
     return parsed(
-        """(int64[b, t] input_ids) => (float[b, t, 256] logits) {
+        f"""(int64[b, t] input_ids) => (float[b, t, 256] logits) {{
             s = Shape(input_ids) t = Gather(s, one) at = Range(zero, t, one)
             e = Gather(table, input_ids) p = Gather(places, at) h = Add(e, p)
-            n = LayerNormalization(h, gain) a = MatMul(n, up) r = Relu(a)
-            z = MatMul(r, head) logits = Cast<to=1>(z) }""",
+            m = {mixing} n = LayerNormalization(m, gain) a = MatMul(n, up) r = Relu(a)
+            z = MatMul(r, head) logits = Cast<to=1>(z) }}""",
         one=1,
         zero=0,
         **{name: array.astype(dtype) for name, array in arrays.items()},
@@ -83,8 +83,12 @@ def test_without_onnx_runtime_it_searches_and_says_so(monkeypatch):
 
 @pytest.mark.parametrize(
     ("model", "words"),
-    [(language_model(positions=32), "'places' has too few rows"), (square_product(), "alone.")],
-    ids=["it fails to run", "it reads no tokens"],
+    [
+        (language_model(positions=32), "'places' has too few rows"),
+        (square_product(), "alone."),
+        (language_model(mixing="CumSum<reverse=1>(h, one)"), "alone."),
+    ],
+    ids=["it fails to run", "it reads no tokens", "it looks ahead"],
 )
 def test_where_tokens_tell_nothing_it_searches_and_says_so(model, words):
     summary = onnxq.rewrite(model)
