@@ -45,7 +45,6 @@ def edit_config(source, **changes):
     [
         ({"model_type": "unheard_of"}, "unsupported architecture 'unheard_of'"),
         ({"architectures": ["UnheardOfModel"]}, "unsupported architecture 'UnheardOfModel'"),
-        ({"model_type": "t5", "is_encoder_decoder": True}, "encoder-decoder"),
         ({"architectures": ["Wav2Vec2Model"]}, "reads input_values"),
         ({"model_type": "deepseek_v32", "num_key_value_heads": 4}, "indexed_attention layers"),
         ({"model_type": None}, "no model_type"),

@@ -1,0 +1,182 @@
+"""Encoder-decoders that read text, from the export to the generated answer."""
+
+import numpy as np
+import onnx
+import pytest
+import torch
+
+import onnxq
+from onnxq import InputError
+from onnxq.exporting import pipeline
+from onnxq.graph import load
+from onnxq.running.encoder_decoder import Decoding, EncoderDecoder, find_graphs
+from tests.encoder_decoders.models import configure, exported, merge, tiny
+from tests.hub_models import TEXT, tiny_tokenizer
+
+PROMPT = "A small model reads"
+IDS = tiny_tokenizer().encode(PROMPT)
+TARGET = [0, 40, 7, 99, 250, 31]
+
+
+def expected_tokens(model, **settings):
+    ids = torch.tensor([IDS])
+    options = {"attention_mask": torch.ones_like(ids), "do_sample": False, "max_new_tokens": 16}
+    return model.generate(ids, **options, **settings)[0, 1:].tolist()
+
+
+def answer(folder, **options):
+    return onnxq.generate(folder, PROMPT, max_new_tokens=16, chat=False, **options)
+
+
+def logits(folder, first=2):
+    model = EncoderDecoder(find_graphs(folder))
+    decoding = Decoding(model, model.encode([IDS]))
+    return np.hstack([decoding.step([part]) for part in (TARGET[:first], TARGET[first:]) if part])
+
+
+def distance(actual, expected):
+    return np.linalg.norm(actual - expected) / np.linalg.norm(expected)
+
+
+@pytest.mark.parametrize("family", ["t5", "bart"])
+def test_greedy_output_equals_transformers(family):
+    folder, model = exported(family)
+    result = answer(folder)
+    assert result["token_ids"] == expected_tokens(model)
+    assert result["text"] == tiny_tokenizer().decode(result["token_ids"], skip_special_tokens=True)
+    assert result["stop"] == "max_new_tokens"
+    with torch.no_grad():
+        whole = model(torch.tensor([IDS]), decoder_input_ids=torch.tensor([TARGET])).logits
+    assert distance(logits(folder), whole.numpy()) < 1e-5
+
+
+def test_an_export_has_optimums_names_and_each_weight_once():
+    folder, model = exported("t5")
+    cache = [f"0.{side}.{part}" for side in ("decoder", "encoder") for part in ("key", "value")]
+    ports = {
+        "encoder_model": (["input_ids", "attention_mask"], ["last_hidden_state"]),
+        "decoder_model": (
+            ["input_ids", "encoder_hidden_states", "encoder_attention_mask"],
+            ["logits", *(f"present.{name}" for name in cache)],
+        ),
+        "decoder_with_past_model": (
+            ["input_ids", "encoder_attention_mask", *(f"past_key_values.{n}" for n in cache)],
+            ["logits", *(f"present.{name}" for name in cache[:2])],
+        ),
+    }
+    for name, (inputs, outputs) in ports.items():
+        onnx.checker.check_model(folder / f"{name}.onnx", full_check=True)
+        graph = load(folder / f"{name}.onnx").proto.graph
+        assert [[v.name for v in side] for side in (graph.input, graph.output)] == [inputs, outputs]
+    assert (folder / "shared.onnx.data").stat().st_size < 4 * model.num_parameters()
+
+
+@pytest.mark.parametrize(
+    "settings",
+    [
+        {"no_repeat_ngram_size": 2, "forced_bos_token_id": 9},
+        {"repetition_penalty": 3.0, "forced_eos_token_id": None},
+        {"eos_token_id": "first", "min_length": 6},
+        {"eos_token_id": "first", "min_new_tokens": 3},
+        {"suppress_tokens": "all"},
+        {"begin_suppress_tokens": "all"},
+        {"bad_words_ids": "pair"},
+    ],
+)
+def test_the_generation_config_is_obeyed(settings, tmp_path):
+    folder, model = exported("bart", tmp_path / "bart")
+    plain = expected_tokens(model)
+    taken = {"first": plain[0], "all": plain[:-1], "pair": [plain[:2]]}
+    settings = {key: taken.get(value, value) for key, value in settings.items()}
+    configure(folder, **settings)
+    assert answer(folder)["token_ids"] == expected_tokens(model, **settings) != plain
+
+
+@pytest.mark.parametrize("target", ["onnxq", "ort", "qdq"])
+def test_a_rewrite_stores_each_weight_once(target, tmp_path):
+    folder, model = exported("bart")
+    planned = onnxq.rewrite(folder, tmp_path, target=target, bits=8, dry_run=True)
+    summary = onnxq.rewrite(folder, tmp_path, target=target, bits=8)
+    assert summary["output_bytes"] == sum(path.stat().st_size for path in tmp_path.glob("*.onnx*"))
+    assert planned["output_bytes"] == pytest.approx(summary["output_bytes"], rel=0.01)
+    assert summary["quantized_weights"] == sum(p.numel() for p in model.parameters() if p.ndim > 1)
+    assert (tmp_path / "shared.onnx.data").stat().st_size < 1.2 * model.num_parameters()
+    assert 1e-4 < distance(logits(tmp_path), logits(folder)) < 0.05
+
+
+@pytest.mark.filterwarnings("ignore:.*(stayed uncalibrated|calibration data)")
+def test_calibration_reaches_inside_a_merged_decoder(tmp_path):
+    folder = merge(exported("t5", tmp_path / "merged")[0])
+    assert distance(logits(folder), logits(exported("t5")[0])) < 1e-6
+    (tmp_path / "a.txt").write_text("\n".join(TEXT.split(". ")))
+    summary = onnxq.rewrite(folder, calibration=tmp_path / "a.txt")
+    inside = [entry for entry in summary["weights"] if "merged" in entry["graph"]]
+    assert len(inside) == 11 and all(entry["calibrated"] for entry in inside)
+    plain = onnxq.rewrite(folder, tmp_path / "plain")
+    assert summary["output_bytes"] < 1.1 * plain["output_bytes"]
+    fitted = logits(folder / "int4")
+    assert distance(fitted, logits(folder)) < distance(logits(tmp_path / "plain"), logits(folder))
+    # Both branches have the calibrated weights.
+    assert distance(fitted, logits(folder / "int4", first=len(TARGET))) < 0.01
+
+    path = folder / "int4" / "decoder_model_merged.onnx"
+    onnx.checker.check_model(path)
+    session, model = onnxq.session(path), EncoderDecoder(find_graphs(folder / "int4"))
+    pasts = [port.name for port in session.get_inputs() if port.name.startswith("past")]
+    feeds = model.encode([IDS]) | dict.fromkeys(pasts, np.zeros((1, 4, 0, 16), np.float32))
+    feeds |= {"input_ids": [TARGET[:2]], "use_cache_branch": [False]}
+    first, *presents = session.run(None, feeds)
+    feeds |= dict(zip(pasts, presents, strict=True))
+    second = session.run(None, feeds | {"input_ids": [TARGET[2:3]], "use_cache_branch": [True]})[0]
+    assert distance(np.hstack([first, second]), fitted[:, :3]) < 1e-5
+
+
+def test_a_selector_needs_to_match_in_one_graph_only(tmp_path):
+    folder, _ = exported("t5")
+    summary = onnxq.rewrite(folder, tmp_path, exclude="node:/encoder/*,lm_head")
+    assert {entry["graph"] for entry in summary["weights"]} == {"decoder_model.onnx"}
+    with pytest.raises(InputError, match="matches nothing"):
+        onnxq.rewrite(folder, tmp_path, exclude="mlp_down@5")
+
+
+def test_no_other_model_is_harmed(tmp_path):
+    folder, _ = exported("t5", tmp_path / "float")
+    with pytest.raises(InputError, match="would overwrite the input"):
+        onnxq.rewrite(folder, folder)
+    onnxq.rewrite(folder, out := tmp_path / "out")
+    before = logits(out)
+    for path in list(out.glob("*.onnx")):
+        path.rename(path.with_stem(f"{path.stem}_old"))
+    with pytest.warns(onnxq.OnnxqWarning, match="shared.onnx.2.data holds the new weights"):
+        onnxq.rewrite(folder, out, bits=8)
+    assert distance(logits(out), logits(folder)) < distance(before, logits(folder))
+    for path in list(out.glob("*_model.onnx")):
+        path.unlink()
+    assert np.array_equal(logits(out), before)
+
+    (out / "decoder_model_merged.onnx").write_text("someone's")
+    with pytest.raises(InputError, match="belongs to another model"):
+        onnxq.rewrite(folder, out)
+
+
+def test_what_does_not_apply_is_refused(tmp_path):
+    folder, _ = exported("bart")
+    for call, message in [
+        (lambda: onnxq.rewrite(folder, tmp_path / "a.onnx"), "must be a folder"),
+        (lambda: onnxq.rewrite(folder, tmp_path, cache="int8"), "for causal models"),
+        (lambda: onnxq.generate(folder, PROMPT * 20), "the model takes 64"),
+        (lambda: onnxq.generate(folder, audio="a.wav"), "reads text"),
+        (lambda: onnxq.generate(folder), "either a prompt or"),
+        (lambda: answer(folder, language="de"), "goes with --audio"),
+        (lambda: onnxq.Chat(folder), "use generate"),
+    ]:
+        with pytest.raises(InputError, match=message):
+            call()
+    assert not list(tmp_path.iterdir())
+
+
+def test_routing_in_python_is_refused_before_the_trace(tmp_path, monkeypatch):
+    monkeypatch.delattr(pipeline, "trace")
+    model = tiny("nllb-moe", num_experts=2, encoder_sparse_step=1)
+    with pytest.raises(InputError, match=r"'nllb-moe'.*interface for experts"):
+        onnxq.export(model, tmp_path)
