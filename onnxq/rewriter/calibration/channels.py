@@ -1,9 +1,9 @@
 """The `auto` method: find which input channels are large, from a few random tokens.
 
-In a causal model that is mostly a property of the weights, so random tokens show it as well as text does. They say
-little of how channels go together, so there is no GPTQ here: each block's grid favours its large
-channels, and a norm's gain, where the product applies it anyway, takes channel scales.
-Encoders gain nothing to speak of, and some lose.
+In a causal model, random tokens show that as well as text does. They say little of how channels go
+together, so there is no GPTQ here: each block's grid favours its large channels, and a norm's gain,
+where the product applies it anyway, takes channel scales. Encoders gain next to nothing, and some
+lose, so they are left out.
 """
 
 from __future__ import annotations
