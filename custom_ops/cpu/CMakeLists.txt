@@ -8,6 +8,7 @@ set_target_properties(onnxq_cpu PROPERTIES POSITION_INDEPENDENT_CODE ON CXX_VISI
 target_compile_options(onnxq_cpu PRIVATE
   -O3 -Wall -Wextra -ffp-contract=off -fno-math-errno -fno-trapping-math)
 
+include(CheckCXXCompilerFlag)
 if(ONNXQ_CUDA_SOURCE_DIR)
   # The emulator's tests are not about these kernels, and are spared the other sets' compile time.
 elseif(CMAKE_SYSTEM_PROCESSOR MATCHES "^(x86_64|AMD64|amd64)$")
@@ -17,7 +18,6 @@ elseif(CMAKE_SYSTEM_PROCESSOR MATCHES "^(x86_64|AMD64|amd64)$")
   set(avx512_vnni_flags ${avx512_bw_flags} -mavx512vnni)
   set(x86_sets avx2 avx512_vnni)
   if(NOT ONNXQ_SANITIZE)  # these two read and write as those above do, and instrument slowly
-    include(CheckCXXCompilerFlag)
     check_cxx_compiler_flag(${avx_vnni_flags} ONNXQ_COMPILES_AVX_VNNI)  # GCC 11, Clang 12
     list(APPEND x86_sets avx512_bw)
     if(ONNXQ_COMPILES_AVX_VNNI)
@@ -37,4 +37,11 @@ elseif(CMAKE_SYSTEM_PROCESSOR MATCHES "^(aarch64|arm64|ARM64)$")
   target_sources(onnxq_cpu PRIVATE isa/neon.cc)
   target_compile_definitions(onnxq_cpu PRIVATE ONNXQ_ARM_KERNELS)
   set_source_files_properties(isa/neon.cc PROPERTIES COMPILE_OPTIONS -march=armv8.2-a+dotprod)
+  set(i8mm_flags -march=armv8.2-a+dotprod+i8mm)
+  check_cxx_compiler_flag(${i8mm_flags} ONNXQ_COMPILES_I8MM)  # GCC 10, Clang 11
+  if(ONNXQ_COMPILES_I8MM AND CMAKE_SYSTEM_NAME STREQUAL Linux)
+    target_sources(onnxq_cpu PRIVATE isa/i8mm.cc)
+    set_property(SOURCE kernels.cc APPEND PROPERTY COMPILE_DEFINITIONS ONNXQ_I8MM_KERNELS)
+    set_source_files_properties(isa/i8mm.cc PROPERTIES COMPILE_OPTIONS ${i8mm_flags})
+  endif()
 endif()

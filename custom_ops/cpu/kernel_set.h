@@ -14,7 +14,7 @@ struct KernelSet {
   void (*greedy)(const OnnxqGreedy& op, const ThreadPool& pool);
 };
 
-extern const KernelSet kPortableKernels, kNeonKernels;
+extern const KernelSet kPortableKernels, kNeonKernels, kI8mmKernels;
 extern const KernelSet kAvx2Kernels, kAvxVnniKernels, kAvx512BwKernels, kAvx512VnniKernels;
 
 // Memory for the length of one call, aligned to a cache line. Nothing outlives a call or belongs

@@ -62,6 +62,13 @@ bool has_neon_dot_product() {
   return false;
 #endif
 }
+
+#ifdef ONNXQ_I8MM_KERNELS
+bool has_i8mm() {
+  constexpr unsigned long kI8mm = 1 << 13;  // HWCAP2_I8MM, which older C libraries lack
+  return getauxval(AT_HWCAP2) & kI8mm;
+}
+#endif
 #endif
 
 // What this processor runs, best first.
@@ -79,6 +86,9 @@ std::vector<InstructionSet> usable_sets() {
     sets.push_back({"avx2", &kAvx2Kernels});
   }
 #elif defined(ONNXQ_ARM_KERNELS)
+#ifdef ONNXQ_I8MM_KERNELS
+  if (has_neon_dot_product() && has_i8mm()) sets.push_back({"i8mm", &kI8mmKernels});
+#endif
   if (has_neon_dot_product()) sets.push_back({"neon", &kNeonKernels});
 #endif
   sets.push_back({"portable", &kPortableKernels});

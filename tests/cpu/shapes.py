@@ -11,6 +11,7 @@ from onnxq.diagnosis.attention.cases import CACHES, attention
 from onnxq.diagnosis.case import Case
 from onnxq.diagnosis.cases import BLOCK_SIZES
 from onnxq.diagnosis.elements import DTYPES
+from onnxq.quant import Packing
 
 
 @dataclass(frozen=True)
@@ -66,6 +67,28 @@ def largest_sums():
         yield product(m, 512, 32, "saturated", "zeros", bits=bits, block_size=block_size)
 
 
+def lone_overflows():
+    """In a quiet panel, one half of one lane's sum is on either side of the range of int16."""
+    draw = Random(0)
+    for bits, block_size, size in itertools.product((5, 6), BLOCK_SIZES, (15, 17, 31)):
+        m, k, n, sign = 7, 2 * block_size, 32, draw.choice((1, -1))
+        first = draw.randrange(0, k, min(block_size, 32)) + draw.choice((0, 2))
+        loud = [first + i for i in range(min(block_size, 32)) if i % 4 < 2]
+        a = np.zeros((m, k), np.float32)
+        a[:, ::block_size] = 1
+        a[draw.randrange(m), loud] = 1
+        zero = 0 if sign > 0 else 2**bits - 1
+        codes = np.full((n, k), zero, np.uint8)
+        codes[draw.randrange(n), loud] = zero + sign * min(size * 32 // len(loud) // 2, 2**bits - 1)
+        chosen = {
+            "A": a,
+            "codes": Packing(bits).pack(codes).reshape(n, 2, -1),
+            "zeros": Packing(bits).pack(np.full((n, 2), zero, np.uint8)),
+            "scales": np.ones((n, 2), np.float16),
+        }
+        yield Given(**vars(product(m, k, n, bits=bits, block_size=block_size)), chosen=chosen)
+
+
 def paired_runs():
     """One row of A reads W in two runs, which may leave some rows over."""
     for n in (38, 64, 96, 130, 254, 386):
@@ -109,8 +132,11 @@ def several_tasks():
     ):
         attributes = {"bits": 8, "asymmetric": 1, "stochastic": stochastic, **scope}
         yield Case("QuantizeDequantize", DTYPES[stochastic], shape, attributes, ("outliers",))
-    for m, bits in ((2, 5), (140, 6)):
-        yield product(m, 1100, 70, "bias", "gain", bits=bits, activation="gelu", normed=1)
+    for m, n, bits in ((2, 71, 5), (140, 70, 6), (137, 96, 3)):
+        yield product(m, 1100, n, "bias", "gain", bits=bits, activation="gelu", normed=1)
+    yield product(137, 64, 160, "bias", "misaligned", split=[32, 96, 32])
+    yield attention((2, 197), None, (2, 2, 32), "packed", "mask32")
+    yield attention((2, 70), None, (4, 2, 24), "misaligned", dtype="float16", causal=1)
     for bits in (2, 3, 4, 5, 6, 8):
         attributes = {"K": 2211, "N": 19, "block_size": 16, "bits": bits}
         yield Case("Dequantize", "float32", (), attributes, ("zeros",))

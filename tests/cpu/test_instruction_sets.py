@@ -21,14 +21,16 @@ def driver(tmp_path_factory):
     return cache(lambda build: build(tmp_path_factory.mktemp("driver")))
 
 
-@pytest.fixture(params=["portable", "avx2", "avxvnni", "avx512bw", "avx512vnni", "neon"])
+@pytest.fixture(params=["portable", "avx2", "avxvnni", "avx512bw", "avx512vnni", "neon", "i8mm"])
 def kernels(request, driver):
     name = request.param
     if name.startswith("avx") and "avx2" not in builds.processor_flags():
         pytest.skip("needs a processor with AVX2")
     if name.startswith("avx512"):
         need(builds.has_avx512() or builds.has_simde(), "AVX-512 or Debian's libsimde-dev")
-    cross = name == "neon" and builds.ON_X86
+    if name == "i8mm" and not builds.ON_X86 and "i8mm" not in builds.processor_flags():
+        pytest.skip("needs a processor with i8mm")
+    cross = name in ("neon", "i8mm") and builds.ON_X86
     with Remote(driver(builds.build_for_arm if cross else builds.build_native), name) as remote:
         assert remote.greeting == name
         yield remote
@@ -53,6 +55,7 @@ def test_the_shared_cases(kernels):
         shapes.row_ends,
         shapes.widened_rows,
         shapes.largest_sums,
+        shapes.lone_overflows,
         shapes.paired_runs,
         shapes.several_chunks,
         shapes.several_tasks,
@@ -123,7 +126,9 @@ def test_an_unknown_set_is_refused_with_the_choices(driver):
         assert remote.greeting.endswith("portable")
 
 
-@pytest.mark.parametrize(("core", "best"), [("cortex-a76", "neon"), ("cortex-a72", "portable")])
+@pytest.mark.parametrize(
+    ("core", "best"), [("max", "i8mm"), ("cortex-a76", "neon"), ("cortex-a72", "portable")]
+)
 def test_an_arm_core_gets_the_best_set_that_it_can_run(driver, core, best):
     qemu, program = driver(builds.build_for_arm)
     with Remote([qemu, "-cpu", core, program], "") as remote:

@@ -16,6 +16,8 @@ struct Int8Panels {
   using Strips = Int8Strips<kCentered ? 4 : 8, kBlock>;
   static constexpr int kPlanes = Strips::kPlanes, kStrips = kTileVectors / kPlanes;
   static constexpr int kRun = Strips::kRun, kRunSteps = Strips::kRunSteps;
+  static constexpr int kStoredBytes =
+      kStrips * kLanes * kBlock * (kCentered ? 4 : 8) / 8;  // of W, in a block
 
   template <int kHeight>
   static ONNXQ_INLINE void start_sums(const Block* a, int run,
@@ -42,15 +44,53 @@ struct Int8Panels {
     }
   }
 
+  // Likewise, two rows by two steps at a time. An odd row out is paired with itself.
+  template <int kHeight, class Sums>
+  static ONNXQ_INLINE void multiply_matrices(const Words* w, const Block* a, int run,
+                                             Sums (&sums)[kHeight][kTileVectors]) {
+    constexpr int kPairs = (kHeight + 1) / 2;
+    const auto second = [](int pair) { return smaller(2 * pair + 1, kHeight - 1); };
+    Sums squares[kPairs][kTileVectors][2];
+    ONNXQ_UNROLL
+    for (int i = 0; i < kPairs * kTileVectors; ++i) {
+      const int pair = i / kTileVectors, v = i % kTileVectors;
+      squares[pair][v][0] = sums[2 * pair][v];
+      squares[pair][v][1] = sums[second(pair)][v];
+      transpose_halves(squares[pair][v][0], squares[pair][v][1]);
+    }
+    ONNXQ_UNROLL
+    for (int step = 0; step < kRunSteps; step += 2, w += 2 * kTileVectors) {
+      const int first = run * kRun + 4 * step;
+      ONNXQ_UNROLL
+      for (int i = 0; i < 2 * kTileVectors; ++i) {
+        ONNXQ_UNROLL
+        for (int pair = 0; pair < kPairs; ++pair) {
+          Sums& square = squares[pair][i % kTileVectors][i / kTileVectors];
+          square =
+              dot_matrices(square, w[i], a[2 * pair].codes + first, a[second(pair)].codes + first);
+        }
+      }
+    }
+    ONNXQ_UNROLL
+    for (int i = 0; i < kPairs * kTileVectors; ++i) {
+      const int pair = i / kTileVectors, v = i % kTileVectors;
+      transpose_halves(squares[pair][v][0], squares[pair][v][1]);
+      sums[second(pair)][v] = squares[pair][v][1];
+      sums[2 * pair][v] = squares[pair][v][0];
+    }
+  }
+
   // The integer sums fill the registers, so the float sums stay in memory.
   template <int kHeight>
-  static __attribute__((noinline)) void multiply(const Panel& panel, const void* tile,
-                                                 Lookahead ahead, float* sums) {
+  static void multiply(const Panel& panel, const void* tile, Lookahead ahead, float* sums) {
     const Block* a = static_cast<const Block*>(tile);
     const Words* w = static_cast<const Words*>(panel.weights);
     const Affine* const end = panel.affines + panel.blocks;
     for (const Affine* affine = panel.affines; affine != end; ++affine, a += kHeight) {
-      prefetch(ahead.address, ahead.bytes_per_block);
+      // Each of many tiles has at most a line to fetch.
+      prefetch(ahead.address);
+      if (ahead.bytes_per_block > kCacheLine)
+        prefetch(ahead.address + kCacheLine, kStoredBytes - kCacheLine);
       ahead.address += ahead.bytes_per_block;
 
       Ints products[kHeight][kStrips] = {};
@@ -67,6 +107,8 @@ struct Int8Panels {
             for (int s = 0; s < kStrips; ++s)
               products[row][s] += Strips::join_planes(&partial[row][s * kPlanes]);
           }
+        } else if constexpr (kMatrixDots) {
+          multiply_matrices(w, a, run, products);
         } else {
           multiply_run(w, a, run, products);
         }
@@ -92,44 +134,53 @@ struct Int8Panels {
     }
   }
 
-  // One block whose narrow sums might not fit. It widens every step, to the same result.
-  static __attribute__((noinline)) void multiply_widely(const Panel& panel, const Block* a,
-                                                        int height, float* sums) {
-    for (; height > 0; --height, ++a, sums += kSpan) {
-      const Words* w = static_cast<const Words*>(panel.weights);
-      Ints products[kStrips] = {};
-      _Pragma("GCC unroll 8") for (int first = 0; first < kBlock; first += 4, w += kStrips) {
-        const Ints quad = load_quad(a->codes + first);
-        ONNXQ_UNROLL
-        for (int s = 0; s < kStrips; ++s) products[s] += widen_sums(dot(Ints{}, w[s], quad), 1);
-      }
-      ONNXQ_UNROLL
-      for (int s = 0; s < kStrips; ++s) {
-        const Floats centered = to_floats(products[s]) + a->negated_sum * kCodeOffset;
-        const Floats factor = panel.affines[s * kMostChunkBlocks].scale * a->step;
-        store(sums + s * kLanes, multiply_add(centered, factor, load<Floats>(sums + s * kLanes)));
-      }
-    }
-  }
-
-  // Multiplies the blocks between two that fail the check of checks_sums in one call.
   template <int kHeight>
   static void multiply_checked(const Panel& panel, const void* tile, Lookahead ahead, float* sums) {
-    // Below 32,767 by what the rounding of A can add.
+    check_and_multiply(multiply<kHeight>, kHeight, panel, static_cast<const Block*>(tile), ahead,
+                       sums);
+  }
+
+  // The blocks between two that fail the check of checks_sums go to `usual` together.
+  static ONNXQ_ONE_COPY void check_and_multiply(Multiply usual, int height, const Panel& panel,
+                                                const Block* a, Lookahead ahead, float* sums) {
+    // Below 32,767 by more than the rounding of A can add.
     constexpr float kLargestSum = 32000;
-    const Block* a = static_cast<const Block*>(tile);
     const auto part = [&](int first, int end) -> Panel {
       return {static_cast<const Words*>(panel.weights) + first * kBlock / 4 * kTileVectors,
               panel.affines + first, nullptr, end - first, kBlock};
     };
     for (int first = 0, end = 0; first < panel.blocks; first = ++end) {
       while (end < panel.blocks &&
-             a[end * kHeight].energy * panel.energies[end] <= kLargestSum * kLargestSum) {
+             a[end * height].energy * panel.energies[end] <= kLargestSum * kLargestSum) {
         ++end;
       }
       const Lookahead rest = {ahead.address + first * ahead.bytes_per_block, ahead.bytes_per_block};
-      multiply<kHeight>(part(first, end), a + first * kHeight, rest, sums);
-      if (end < panel.blocks) multiply_widely(part(end, end + 1), a + end * kHeight, kHeight, sums);
+      usual(part(first, end), a + first * height, rest, sums);
+      for (int row = 0; end < panel.blocks && row < height; ++row) {
+        multiply_widely(part(end, end + 1), a[end * height + row], sums + row * kSpan);
+      }
+    }
+  }
+
+  // One block of one row, whose narrow sums might not fit. It widens every step, to the same
+  // result.
+  static ONNXQ_INLINE void multiply_widely(const Panel& panel, const Block& a, float* sums) {
+    const Words* w = static_cast<const Words*>(panel.weights);
+    Ints products[kStrips] = {};
+    ONNXQ_NO_UNROLL
+    for (int run = 0; run < kBlock; run += kRun) {
+      ONNXQ_UNROLL
+      for (int step = 0; step < kRunSteps; ++step, w += kStrips) {
+        const Ints quad = load_quad(a.codes + run + 4 * step);
+        ONNXQ_UNROLL
+        for (int s = 0; s < kStrips; ++s) products[s] += widen_sums(dot(Ints{}, w[s], quad), 1);
+      }
+    }
+    ONNXQ_UNROLL
+    for (int s = 0; s < kStrips; ++s) {
+      const Floats centered = to_floats(products[s]) + a.negated_sum * kCodeOffset;
+      const Floats factor = panel.affines[s * kMostChunkBlocks].scale * a.step;
+      store(sums + s * kLanes, multiply_add(centered, factor, load<Floats>(sums + s * kLanes)));
     }
   }
 };
@@ -156,6 +207,18 @@ struct Int8Kernels {
   template <int kHeight>
   static constexpr Multiply multiply = choose_multiply<kHeight>();
 
+  // Turns two steps of four columns into the first two columns' eight codes, and the last two's.
+  template <class Vector>
+  static ONNXQ_INLINE void pair_steps(Vector* run) {
+    ONNXQ_UNROLL
+    for (int step = 0; step < Strips::kRunSteps; step += 2) {
+      Vector &first = run[step * kTileVectors], &second = run[(step + 1) * kTileVectors];
+      const Vector a = first, b = second;
+      first = Vector{a[0], b[0], a[1], b[1]};
+      second = Vector{a[2], b[2], a[3], b[3]};
+    }
+  }
+
   static void unpack(const StripChunk& chunk, int strip, void* panel, float* energies) {
     Words* out = static_cast<Words*>(panel) + strip * Strips::kPlanes;
     const uint8_t* codes = chunk.codes.bytes;
@@ -173,6 +236,7 @@ struct Int8Kernels {
           out[step * kTileVectors + plane] = w += centering;
           if (checks_sums(kBits)) squares = dot(squares, w, Ints(w ^ 0x80808080));
         });
+        if constexpr (kMatrixDots) pair_steps(out);
         largest = larger(largest, UnsignedShorts(squares));
         codes += Strips::kRunBytes;
         out += Strips::kRunSteps * kTileVectors;

@@ -73,6 +73,16 @@ class PanelMatMul : Operands {
     }
   }
 
+  ONNXQ_INLINE void clear_tile(float* sums) const {
+    ONNXQ_UNROLL
+    for (int strip = 0; strip < kTileVectors; ++strip) {
+      if (strip == product.panel_strips) break;
+      ONNXQ_UNROLL
+      for (int row = 0; row < kMostTileRows; ++row)
+        store(sums + row * kSpan + strip * kLanes, Floats{});
+    }
+  }
+
   void multiply_panel(const Patch& patch, const Panel& panel, int64_t column, int64_t block,
                       float* sums) const {
     const int width = product.panel_strips * kLanes;
@@ -84,10 +94,7 @@ class PanelMatMul : Operands {
       const int64_t first_row = patch.first_row + row;
       const int height = tile_height(first_row);
       float* tile_sums = sums + row * kSpan;
-      for (int i = 0; block == 0 && i < width; i += kLanes) {
-        ONNXQ_UNROLL
-        for (int r = 0; r < kMostTileRows; ++r) store(tile_sums + r * kSpan + i, Floats{});
-      }
+      if (block == 0) clear_tile(tile_sums);
       const Patch tile = {first_row, column, height, width};
       if (is_last) prefetch_patch(op, tile);
       product.multiply[height - 1](panel, tile_at(first_row, block), ahead, tile_sums);

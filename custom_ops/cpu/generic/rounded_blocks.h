@@ -7,6 +7,7 @@ namespace onnxq::cpu {
 namespace {
 
 typedef uint16_t Shorts8 __attribute__((vector_size(16)));
+typedef uint32_t Words4 __attribute__((vector_size(16)));
 typedef int16_t SignedShorts8 __attribute__((vector_size(16)));
 
 // `dot` takes unsigned codes. So below 8 bits, a panel holds code - zero + kCodeOffset, and sums
@@ -14,7 +15,8 @@ typedef int16_t SignedShorts8 __attribute__((vector_size(16)));
 // value fits in int16.
 constexpr int kCodeOffset = 64;
 
-// The elements of K that are summed before narrow sums are widened. Each half of a lane gets half.
+// The elements of K that are summed before narrow sums are widened. One half of a lane meets the
+// first two of every four, and the other half the last two.
 constexpr int run_of(int block_size) { return smaller(block_size, 32); }
 
 // 16 * 15 * 127 fits in int16, so 4 bits are safe. Five and six nearly always are, and are checked:
@@ -51,14 +53,12 @@ ONNXQ_INLINE Bytes16 round_sixteen(const float* values, Floats divisor, Floats& 
   Ints codes[16 / kLanes];
   ONNXQ_UNROLL
   for (int i = 0; i < 16 / kLanes; ++i) {
-    // The clamp acts only if the step is subnormal or not finite.
     const Floats scaled = load<Floats>(values + i * kLanes) / divisor;
     squares = multiply_add(scaled, scaled, squares);
-    const Ints code =
-        reinterpret<Ints>(reinterpret<Words>(scaled + shift) - reinterpret<Words>(shift));
-    codes[i] = smaller(larger(code, Ints{} - 127), Ints{} + 127);
+    codes[i] = reinterpret<Ints>(reinterpret<Words>(scaled + shift) - reinterpret<Words>(shift));
   }
-  const Bytes16 b = narrow_to_bytes(codes);
+  // These clamps act only if the step is subnormal or not finite.
+  const Bytes16 b = larger(narrow_to_bytes(codes), Bytes16{} - 127);
   // A word of 4-bit codes unpacks to its even elements and then its odd ones.
   const Bytes16 in_nibble_order = {b[0], b[2],  b[4],  b[6],  b[1], b[3],  b[5],  b[7],
                                    b[8], b[10], b[12], b[14], b[9], b[11], b[13], b[15]};
@@ -70,43 +70,58 @@ template <int kBits, int kBlock>
 ONNXQ_INLINE float round_block(const float* values, RoundedBlock<kBlock>& block) {
   constexpr int kRun = run_of(kBlock);
   const Floats divisor = splat(block.step == 0.0f ? 1.0f : block.step);
-  int32_t sum = 0;
-  float energy = 0;
-  for (int run = 0; run < kBlock / kRun; ++run) {
-    SignedShorts8 pairs{};
+  Floats4 energies{};
+  ONNXQ_NO_UNROLL
+  for (int run = 0; run < kBlock; run += kRun) {
     Floats squares{};
     ONNXQ_UNROLL
-    for (int first = 0; first < kRun; first += 16) {
-      const Bytes16 codes = round_sixteen<kBits>(values + run * kRun + first, divisor, squares);
-      store(block.codes + run * kRun + first, codes);
-      pairs += (SignedShorts8(Shorts8(codes) << 8) >> 8) + (SignedShorts8(codes) >> 8);
+    for (int i = 0; i < kRun; i += 16) {
+      store(block.codes + run + i, round_sixteen<kBits>(values + run + i, divisor, squares));
     }
-    // One half of a narrow sum meets the first two codes of every four, and the other the last two.
-    const auto add = [](Ints4 a, Ints4 b) { return Ints4(SignedShorts8(a) + SignedShorts8(b)); };
-    const Ints4 halves = {reduce_four(Ints4(pairs), add)};
-    if (kNarrowSums) block.starts[run] = Ints4(Shorts8(halves) * uint16_t(-kCodeOffset))[0];
-    sum += static_cast<int16_t>(halves[0]) + (halves[0] >> 16);
-    Floats4 four = reduce_quarters<Floats4>(squares, [](Floats4 a, Floats4 b) { return a + b; });
-    four += Floats4{four[1], four[0], four[3], four[2]};
-    energy = larger(energy, larger(four[0], four[2]));
+    const auto four = reduce_quarters<Floats4>(squares, [](Floats4 a, Floats4 b) { return a + b; });
+    energies = larger(energies, four + Floats4{four[1], four[0], four[3], four[2]});
   }
-  block.negated_sum = -sum;
-  if (!kNarrowSums) block.starts[0] = sum * -kCodeOffset;
-  return energy;
+  return larger(energies[0], energies[2]);
 }
 
+template <int kBlock>
+ONNXQ_INLINE void sum_block(RoundedBlock<kBlock>& block) {
+  constexpr int kRun = run_of(kBlock);
+  Ints4 negated{};
+  ONNXQ_NO_UNROLL
+  for (int run = 0; run < kBlock / kRun; ++run) {
+    SignedShorts8 pairs{};
+    ONNXQ_UNROLL
+    for (int i = 0; i < kRun; i += 16) {
+      const auto codes = load<Shorts8>(block.codes + run * kRun + i);
+      pairs -= (SignedShorts8(codes << 8) >> 8) + (SignedShorts8(codes) >> 8);
+    }
+    const auto add = [](Ints4 a, Ints4 b) { return Ints4(SignedShorts8(a) + SignedShorts8(b)); };
+    const Ints4 halves = fold_four(Ints4(pairs), add);
+    if (kNarrowSums) block.starts[run] = Ints4(Shorts8(halves) * kCodeOffset)[0];
+    negated += (Ints4(Words4(halves) << 16) >> 16) + (halves >> 16);
+  }
+  block.negated_sum = __builtin_convertvector(negated, Floats4)[0];
+  if (!kNarrowSums) block.starts[0] = negated[0] * kCodeOffset;
+}
+
+// The stages are loops of their own, so that many blocks' long chains of work are under way at
+// once.
 template <int kBits, int kBlock>
 void pack_rounded(const float* values, int blocks, int, int row, int rows, void* tile) {
   auto* packed = static_cast<RoundedBlock<kBlock>*>(tile) + row;
-  // Two loops, so that the divisions of one block need not wait for its reduction.
+  ONNXQ_NO_UNROLL
   for (int b = 0; b < blocks; ++b) {
     packed[b * rows].step = step_of_block<kBlock>(values + b * kBlock);
   }
+  ONNXQ_NO_UNROLL
   for (int b = 0; b < blocks; ++b) {
     const float energy = round_block<kBits>(values + b * kBlock, packed[b * rows]);
     float& of_tile = packed[b * rows - row].energy;
     if (checks_sums(kBits)) of_tile = row == 0 ? energy : larger(energy, of_tile);
   }
+  ONNXQ_NO_UNROLL
+  for (int b = 0; b < blocks; ++b) sum_block(packed[b * rows]);
 }
 
 }  // namespace

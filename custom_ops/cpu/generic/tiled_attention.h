@@ -18,14 +18,14 @@ constexpr int kMostTiledQueries = 192;
 
 // Sets results[r][v] to the sum of scalars[r * across + i * along] * vectors[i][v], for i below
 // `depth`.
-template <bool kPairs, int kVectors>
+template <bool kPairs, int kCount, int kVectors>
 ONNXQ_INLINE void outer_products(const float* scalars, int64_t across, int64_t along,
                                  const Floats* vectors, int depth,
-                                 Floats (&results)[kBroadcasts][kVectors]) {
-  std::conditional_t<kPairs, Ints, Floats> sums[kBroadcasts][kVectors] = {};
+                                 Floats (&results)[kCount][kVectors]) {
+  std::conditional_t<kPairs, Ints, Floats> sums[kCount][kVectors] = {};
   for (; depth > 0; --depth, scalars += along, vectors += kVectors) {
     ONNXQ_UNROLL
-    for (int r = 0; r < kBroadcasts; ++r) {
+    for (int r = 0; r < kCount; ++r) {
       const Ints scalar = Ints{} + load<int32_t>(scalars + r * across);
       ONNXQ_UNROLL
       for (int v = 0; v < kVectors; ++v) {
@@ -38,7 +38,7 @@ ONNXQ_INLINE void outer_products(const float* scalars, int64_t across, int64_t a
     }
   }
   ONNXQ_UNROLL
-  for (int r = 0; r < kBroadcasts; ++r) {
+  for (int r = 0; r < kCount; ++r) {
     ONNXQ_UNROLL
     for (int v = 0; v < kVectors; ++v) results[r][v] = __builtin_convertvector(sums[r][v], Floats);
   }
@@ -217,18 +217,30 @@ class TiledAttention {
   template <int kVectors>
   __attribute__((noinline)) void add_values(Band& band, const float* values, int count,
                                             const Blend& blend) {
-    const int64_t stride = reader_.stride(), size = size_, depth = ceil_div(count, kPerOperand);
-    for (int element = 0; element < size; element += kBroadcasts) {
-      Floats sums[kBroadcasts][kVectors];
-      outer_products<kPairs>(values + element, 1, stride, scores_, depth, sums);
-      Floats* kept = band.sums + element * kVectors;
+    // Heads are mostly powers of two, which sixes reach only with a four or two at the end.
+    const int fours = kBroadcasts == 6 && size_ % 8 == 0 ? (3 - size_ / 2 % 3) % 3 : 0;
+    int element = 0;
+    for (; element < size_ - 4 * fours; element += kBroadcasts) {
+      add_elements<kBroadcasts, kVectors>(band, values, element, count, blend);
+    }
+    for (; kBroadcasts == 6 && element < size_; element += 4) {
+      add_elements<4, kVectors>(band, values, element, count, blend);
+    }
+  }
+
+  template <int kCount, int kVectors>
+  ONNXQ_INLINE void add_elements(Band& band, const float* values, int first, int count,
+                                 const Blend& blend) {
+    Floats sums[kCount][kVectors];
+    outer_products<kPairs>(values + first, 1, reader_.stride(), scores_,
+                           ceil_div(count, kPerOperand), sums);
+    Floats* kept = band.sums + first * kVectors;
+    ONNXQ_UNROLL
+    for (int v = 0; v < kVectors; ++v) {
+      const Floats earlier = blend.earlier[v], tile = blend.tile[v];
       ONNXQ_UNROLL
-      for (int v = 0; v < kVectors; ++v) {
-        const Floats earlier = blend.earlier[v], tile = blend.tile[v];
-        ONNXQ_UNROLL
-        for (int r = 0; r < kBroadcasts; ++r) {
-          kept[r * kVectors + v] = multiply_add(sums[r][v], tile, kept[r * kVectors + v] * earlier);
-        }
+      for (int r = 0; r < kCount; ++r) {
+        kept[r * kVectors + v] = multiply_add(sums[r][v], tile, kept[r * kVectors + v] * earlier);
       }
     }
   }

@@ -13,6 +13,12 @@
 
 #define ONNXQ_INLINE inline __attribute__((always_inline))
 #define ONNXQ_INLINE_LAMBDA __attribute__((always_inline))
+// For a function that is not worth a copy for each constant argument.
+#ifdef __clang__
+#define ONNXQ_ONE_COPY __attribute__((noinline))
+#else
+#define ONNXQ_ONE_COPY __attribute__((noipa))
+#endif
 // For loops over arrays that must live in registers.
 #define ONNXQ_UNROLL _Pragma("GCC unroll 16")
 #define ONNXQ_NO_UNROLL _Pragma("GCC unroll 1")
@@ -38,6 +44,7 @@ typedef float Floats4 __attribute__((vector_size(16)));
 //   kRegisters               how many vectors the registers hold
 //   kNarrowSums              `dot` sums in int16, and wraps around; codes must be below 128
 //   kSignedCodes             `dot` reads codes as signed bytes
+//   kMatrixDots              `dot_matrices` takes less time than two `dot`
 //   kFastPairs               `dot_pairs` takes less time than two `multiply_add`
 
 // A quarter is four lanes, or 16 bytes. Quarter i of the result is read from first + i * stride.
@@ -57,6 +64,14 @@ ONNXQ_INLINE Ints widen_sums(Ints sums, int16_t factor);
 // without kFastPairs may leave it out.
 template <class Sums>
 ONNXQ_INLINE Sums dot_pairs(Sums sums, Ints a, Ints b);
+// These two are only for kMatrixDots. The first swaps the upper half of `first` with the lower half
+// of `second`. The second adds the products of two rows of eight activations with two columns of
+// eight codes, to sums that are [row][column].
+template <class Vector>
+ONNXQ_INLINE void transpose_halves(Vector& first, Vector& second);
+template <class Sums>
+ONNXQ_INLINE Sums dot_matrices(Sums sums, Words codes, const int8_t* first_row,
+                               const int8_t* second_row);
 // a * b + c, fused or not.
 ONNXQ_INLINE Floats multiply_add(Floats a, Floats b, Floats c);
 // The full product of the low half of each lane with `factor`.
@@ -65,7 +80,7 @@ ONNXQ_INLINE Longs multiply_low_halves(Longs lanes, uint32_t factor);
 ONNXQ_INLINE Words byte_of_lanes(Words words, int index);
 // In each quarter, the bytes that the selector's number, from 0 to 15.
 ONNXQ_INLINE Words shuffle_bytes(Words words, Words selector);
-// Sixteen values that fit in int8, in order.
+// Sixteen values in order, saturated to int8.
 ONNXQ_INLINE Bytes16 narrow_to_bytes(const Ints (&values)[16 / kLanes]);
 // kLanes signed bytes, from any address.
 ONNXQ_INLINE Ints load_widened(const uint8_t* bytes);
@@ -147,15 +162,16 @@ ONNXQ_INLINE Quarter reduce_quarters(Vector lanes, Combine combine) {
   return all;
 }
 
+// Leaves the result in every lane.
 template <class Quarter, class Combine>
-ONNXQ_INLINE auto reduce_four(Quarter all, Combine combine) {
+ONNXQ_INLINE Quarter fold_four(Quarter all, Combine combine) {
   all = combine(all, Quarter{all[2], all[3], all[0], all[1]});
-  return combine(all, Quarter{all[1], all[0], all[3], all[2]})[0];
+  return combine(all, Quarter{all[1], all[0], all[3], all[2]});
 }
 
 template <class Quarter, class Vector, class Combine>
 ONNXQ_INLINE auto reduce_lanes(Vector lanes, Combine combine) {
-  return reduce_four(reduce_quarters<Quarter>(lanes, combine), combine);
+  return fold_four(reduce_quarters<Quarter>(lanes, combine), combine)[0];
 }
 
 ONNXQ_INLINE float sum_of_lanes(Floats lanes) {

@@ -11,7 +11,7 @@ static_assert(__BYTE_ORDER__ == __ORDER_LITTLE_ENDIAN__);
 typedef int16_t Shorts __attribute__((vector_size(16)));
 
 constexpr int kTileRows = 4, kTileVectors = 2, kRegisters = 16;
-constexpr bool kNarrowSums = true, kSignedCodes = false, kFastPairs = false;
+constexpr bool kNarrowSums = true, kSignedCodes = false, kMatrixDots = false, kFastPairs = false;
 
 Words load_quarters(const uint8_t* first, int64_t) { return load<Words>(first); }
 
@@ -54,7 +54,8 @@ Words byte_of_lanes(Words words, int index) { return (words >> (8 * index)) & 0x
 Bytes16 narrow_to_bytes(const Ints (&values)[4]) {
   Bytes16 bytes{};
   ONNXQ_UNROLL
-  for (int i = 0; i < 16; ++i) bytes[i] = static_cast<int8_t>(values[i / 4][i % 4]);
+  for (int i = 0; i < 16; ++i)
+    bytes[i] = smaller(larger(values[i / 4], Ints{} - 128), Ints{} + 127)[i % 4];
   return bytes;
 }
 

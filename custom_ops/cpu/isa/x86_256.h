@@ -11,7 +11,7 @@ namespace onnxq::cpu {
 namespace {
 
 constexpr int kTileRows = 6, kTileVectors = 2, kRegisters = 16;
-constexpr bool kSignedCodes = false, kFastPairs = true;
+constexpr bool kSignedCodes = false, kMatrixDots = false, kFastPairs = true;
 
 Words load_quarters(const uint8_t* first, int64_t stride) {
   return Words(_mm256_set_m128i(load<__m128i>(first + stride), load<__m128i>(first)));

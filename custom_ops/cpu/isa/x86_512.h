@@ -18,7 +18,7 @@ namespace onnxq::cpu {
 namespace {
 
 constexpr int kTileRows = 6, kTileVectors = 2, kRegisters = 32;
-constexpr bool kSignedCodes = false, kFastPairs = true;
+constexpr bool kSignedCodes = false, kMatrixDots = false, kFastPairs = true;
 
 Words load_quarters(const uint8_t* first, int64_t stride) {
   __m512i all = _mm512_castsi128_si512(load<__m128i>(first));

@@ -1,0 +1,23 @@
+// The products: which kind a number of rows gets, and the experts' on top of them.
+#pragma once
+
+#include "experts.h"
+#include "panel_matmul.h"
+#include "streamed_matmul.h"
+
+namespace onnxq::cpu {
+namespace {
+
+// Either way, the cut into tasks depends only on the shapes and K is never shared between tasks,
+// so the result does not depend on the threads. Tasks are short, so a pool that hands them out on
+// demand keeps many or uneven cores busy.
+void run_matmul(const OnnxqQuantMatMul& op, const ThreadPool& pool) {
+  if (op.product.m > kMostStreamedRows) {
+    PanelMatMul(op, pool).run(pool);
+  } else if (op.product.m > 0) {
+    StreamedMatMul(op, pool).run(pool);
+  }
+}
+
+}  // namespace
+}  // namespace onnxq::cpu
