@@ -13,7 +13,7 @@ import numpy as np
 
 from onnxq.comparison.limits import Limits
 from onnxq.comparison.outputs import OutputTotals
-from onnxq.comparison.samples import Data, encoder_samples
+from onnxq.comparison.samples import Data, counted, encoder_samples
 from onnxq.comparison.texts import TextTotals
 from onnxq.comparison.verdict import is_same_model
 from onnxq.data.recordings import audio_clips
@@ -46,8 +46,7 @@ def compare_folders(
     if ours.model.source_port.name != theirs.model.source_port.name:
         names = (writer.model.source_port.name for writer in (ours, theirs))
         raise InputError("the reference reads {}, and the candidate {}".format(*names))
-    inputs = _inputs(data, ours, places)
-    count = data.count(_EXAMPLES)
+    inputs, count = counted(_inputs(data, ours, places), data.count(_EXAMPLES))
 
     totals, texts = OutputTotals(theirs.model.interfaces[DECODER]), TextTotals()
     with progress("Comparing", count or 1) as advance:

@@ -5,6 +5,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from itertools import chain, islice
 from pathlib import Path
+from typing import TypeVar
 
 from onnxq.comparison.runners import Runner
 from onnxq.data.arrays import Arrays, array_samples, random_samples
@@ -23,6 +24,7 @@ from onnxq.running.interface import Interface, Sample
 from onnxq.running.task import Task
 
 FilePath = str | os.PathLike[str]
+Item = TypeVar("Item")
 
 WINDOWS = 8
 _EXAMPLES = 200  # enough for neighbours and ranks to mean something
@@ -101,6 +103,12 @@ class Samples:
             return True
 
 
+def counted(items: Iterator[Item], most: int) -> tuple[Iterator[Item], int]:
+    """The same items, and how many of the first `most` there are, for the progress bar."""
+    first = list(islice(items, most))
+    return chain(first, items), len(first)
+
+
 def text_samples(
     data: Data,
     interface: Interface,
@@ -117,7 +125,7 @@ def text_samples(
     tokenizer = load_tokenizer(data.tokenizer_place(places))
     if task:
         examples = example_samples(data.text, tokenizer, length, interface, task.kind)
-        return Samples(examples, data.count(_EXAMPLES), data.text)
+        return Samples(*counted(examples, data.count(_EXAMPLES)), data.text)
     # Published perplexities use no special tokens, whereas an encoder is lost without its own.
     cut = token_windows(read_documents(data.text), tokenizer, length, special_tokens=not causal)
     windows = islice((window for window in cut if len(window) > 1), data.count(WINDOWS) or None)
@@ -126,7 +134,8 @@ def text_samples(
 
 def other_samples(data: Data, interface: Interface, places: Sequence[FilePath]) -> Samples:
     if data.audio is not None:
-        return Samples(audio_samples(data.audio, interface, places, data.seed), data.count(WINDOWS))
+        clips = audio_samples(data.audio, interface, places, data.seed)
+        return Samples(*counted(clips, data.count(WINDOWS)))
     if data.images is not None:
         images = ImageSamples(data.images, interface, places, data.seed)
         return Samples(images, min(len(images), data.count(_EXAMPLES) or len(images)))

@@ -81,8 +81,8 @@ def _encoded(
     cutting = Tokenizer.from_str(tokenizer.to_str())
     cutting.enable_truncation(length)
     for query, *passages in records:
-        for passage in passages or [None]:
+        for texts in [(query, passage) for passage in passages] or [(query,)]:
             with tokenizer_errors():
-                encoding = cutting.encode(query, passage)
+                encoding = cutting.encode(*texts)
             if len(encoding):
                 yield hash(query), encoding

@@ -4,6 +4,7 @@ import json
 import os
 from collections.abc import Iterable, Iterator
 from functools import partial
+from itertools import islice
 from pathlib import Path
 
 from onnxq.data.records import FIELDS, Record, json_line_records, json_list_records, table_records
@@ -34,8 +35,11 @@ def read_records(path: str | os.PathLike[str], *, tabs: bool = False) -> Iterato
     if records is None:
         records = (_cells(line) if tabs else [line] for line in _lines(Path(path), _PART))
     for record in records:
-        if texts := [text.strip() for text in record if text.strip()]:
+        texts = [text.strip() for text in record if text.strip()]
+        if texts and record[0].strip():
             yield texts
+        else:  # with its query blank, the first passage must not pass for one
+            yield from ([text] for text in texts)
 
 
 def _cells(line: str) -> Record:
@@ -48,9 +52,9 @@ def _stored_records(path: Path) -> Iterator[Record] | None:
     if not path.is_file():
         raise InputError(f"{path}: {'is a folder' if path.is_dir() else 'no such file'}")
     suffix = path.suffix.lower()
-    if suffix == ".json" and next(filter(str.strip, _lines(path)), "").lstrip().startswith("["):
-        return json_list_records("".join(_lines(path)), path)
     if suffix in (".json", ".jsonl", ".ndjson"):
+        if _is_one_list(path):
+            return json_list_records("".join(_lines(path)), path)
         return json_line_records(_lines(path), path)
     if suffix not in (".csv", ".tsv"):
         return None
@@ -58,6 +62,12 @@ def _stored_records(path: Path) -> Iterator[Record] | None:
     if records is None:
         warn(f"{path} has no header that names {FIELDS}, so it is read as plain text")
     return records
+
+
+def _is_one_list(path: Path) -> bool:
+    """As against a list on each line. People use either suffix for both."""
+    start = list(islice(filter(None, map(str.strip, _lines(path))), 2))
+    return bool(start) and start[0][0] == "[" and (len(start) == 1 or start[0][-1] != "]")
 
 
 def _without_blank_lines(parts: Iterable[str]) -> Iterator[str]:

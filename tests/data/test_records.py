@@ -34,6 +34,7 @@ def table(header, delimiter=",", above=""):
         ("a.jsonl", json_lines(lambda q, p: {"text": q, "text_pair": p, "answer": "no"})),
         ("a.jsonl", json_lines(lambda q, p: [q, p])),
         ("a.json", json.dumps([{"question": q, "context": p} for q, p in PAIRS], indent=2)),
+        ("a.jsonl", json.dumps(PAIRS)),
         ("a.csv", table(["id", "query", "passage"])),
         ("a.CSV", table(["", "Question", "Answer"], ";", above="Our questions;;\r\n\r\n")),
         ("a.tsv", table(["idx", "sentence1", "sentence2"], "\t")),
@@ -43,6 +44,11 @@ def table(header, delimiter=",", above=""):
 def test_pairs_read_the_same_in_every_form(tmp_path, name, content, encoding):
     (tmp_path / name).write_bytes(content.encode(encoding))
     assert list(read_records(tmp_path / name)) == PAIRS
+
+
+def test_passages_without_their_query_are_lone_texts(tmp_path):
+    (tmp_path / "a.jsonl").write_text('{"query": " ", "passages": ["one", "two"]}')
+    assert list(read_records(tmp_path / "a.jsonl")) == [["one"], ["two"]]
 
 
 def test_a_lone_column_keeps_its_commas(tmp_path):

@@ -76,7 +76,7 @@ def test_each_window_gets_the_special_tokens():
 
 def test_calibration_windows_come_from_all_over_a_long_file(llama, tmp_path):
     (tmp_path / "a.txt").write_text("a" * 50_000 + "b" * 50_000)
-    samples = load_samples(load(llama), tmp_path / "a.txt")
+    samples = load_samples(load(llama), tmp_path / "a.txt", blend=False)
     ids = np.concatenate([sample["input_ids"].ravel() for sample in samples])
     assert 16384 <= len(ids) < 17000
     assert 0.25 < (ids == byte_tokenizer().token_to_id("b")).mean() < 0.75

@@ -104,7 +104,8 @@ def _answers(
 
 def _enough(samples: Iterable[Sample], wanted: int) -> list[Sample]:
     """The first samples that hold `wanted` tokens, or as many as time and memory allow."""
-    chosen, tokens, sizes = [], 0, {}
+    chosen, tokens = [], 0
+    sizes: dict[int, int] = {}  # by array, as steps share the encoder's cache
     with progress("Preparing the calibration data", wanted) as advance:
         for sample in islice(samples, _MOST_SAMPLES):
             chosen.append(sample)
