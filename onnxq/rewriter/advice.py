@@ -67,6 +67,8 @@ def encoder_advice(plan: Plan) -> str | None:
 
 def _is_encoder(plan: Plan) -> bool:
     names = {site.name for site in plan.sites}
+    if any(site.cross for site in plan.sites):
+        return False
     if fused := plan.attention.fused:
         return not any(each.form.causal or "past_key" in each.feeds for each in fused)
     return "attn_proj" in names and "lm_head" not in names
