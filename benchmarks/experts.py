@@ -64,9 +64,9 @@ def bare_qmoe(path: Path, choices: int) -> onnx.GraphProto:
     bare = moe_node("QMoE", weights, choices, **{name: written.attrs[name] for name in kept})
     graph = graph_of(path)
     needed = [node for node in graph.node if {*node.output} & {"logits", *weights}]
-    del graph.node[:], graph.value_info[:]
-    graph.node.extend([*needed, bare])
-    return graph
+    read = {name for node in (*needed, bare) for name in node.input}
+    constants = [tensor for tensor in graph.initializer if tensor.name in read]
+    return helper.make_graph([*needed, bare], "bare", graph.input, graph.output, constants)
 
 
 def fresh_runs(session: object, tokens: int) -> Callable[[], object]:

@@ -3,6 +3,7 @@
 import math
 
 import numpy as np
+from onnx import TensorProto
 
 from onnxq.graph import routing
 from onnxq.graph.activations import activation
@@ -25,17 +26,12 @@ def is_plain_moe(model: Model, node: Node) -> bool:
         return False
     if any(value for name, value in node.attrs.items() if name not in _KNOWN):
         return False
-    kind, is_fused = node.attrs.get("activation_type", "relu"), _is_fused(node)
+    kind = node.attrs.get("activation_type", "relu")
+    if kind.endswith("glu") and _is_fused(node) == bool(node.input(_LINEAR)):
+        return False
     slots = (_UP, _DOWN, _LINEAR) if node.input(_LINEAR) else (_UP, _DOWN)
-    shapes = [stack_shape(model, node.input(slot)) or () for slot in slots]
-    if not all(shapes) or kind not in (*_FUNCTIONS, "swiglu", "identity"):
-        return False
-    if kind.endswith("glu") and is_fused == bool(node.input(_LINEAR)):
-        return False
-    # Old files declare the last two axes the other way round, and providers differ on those.
-    count, hidden, inner = shapes[1]
-    up = (count, inner * (1 + is_fused), hidden)
-    return all(shape == up for shape in (shapes[0], *shapes[2:])) and _has_width(node, hidden)
+    is_fixed = all(stack_shape(model, node.input(slot)) for slot in slots)
+    return is_fixed and kind in (*_FUNCTIONS, "swiglu", "identity")
 
 
 def _is_fused(node: Node) -> bool:
@@ -43,24 +39,41 @@ def _is_fused(node: Node) -> bool:
     return is_gated and node.attrs.get("swiglu_fusion", 0) in (1, 2)
 
 
-def _has_width(node: Node, hidden: int) -> bool:
-    width = (node.inputs[0].shape or (None,))[-1]
-    return width == hidden or not isinstance(width, int)
+def _down_stack(model: Model, node: Node) -> routing.Stack | None:
+    """Old files declare each matrix's sizes the other way round, over the same bytes."""
+    up, (count, *sizes) = (root_view(node.inputs[s], model.constants).shape for s in (_UP, _DOWN))
+    width, parts = (node.inputs[0].shape or (None,))[-1], 1 + _is_fused(node)
+    readings = {
+        routing.Stack(count, hidden, inner)
+        for step in (1, -1)
+        for hidden, inner in [sizes[::step]]
+        if up == (count, *(parts * inner, hidden)[::step])
+        if width == hidden or not isinstance(width, int)
+    }
+    return readings.pop() if len(readings) == 1 else None
 
 
-def spell_moe(b: Builder, node: Node) -> Tensor:
-    x, logits = node.inputs[:2]
-    down = root_view(node.inputs[_DOWN], b.model.constants)
-    (_, hidden, inner), dtype = down.shape, down.dtype
+def spell_moe(b: Builder, node: Node) -> Tensor | None:
+    """The node's result in other nodes, or None if the sizes of its weights are in doubt."""
+    (x, logits), down = node.inputs[:2], _down_stack(b.model, node)
+    if down is None:
+        return None
+    (count, hidden, inner), dtype = down, root_view(node.inputs[_DOWN], b.model.constants).dtype
     assert dtype is not None
-    scores = b.op("Softmax", b.cast(logits, dtype, np.float32), axis=-1)
+    # These tell later steps the type and the rank, which inference loses after the runtime's ops.
+    logits = b.op("Reshape", b.op("Cast", logits, to=TensorProto.FLOAT), [-1, count])
+    scores = b.op("Softmax", logits, axis=-1)
     best, chosen = b.outputs("TopK", 2, scores, [node.attrs.get("k", 1)])
     if node.attrs.get("normalize_routing_weights"):
         best = b.op("Div", best, b.reduce_last("ReduceSum", best))
 
     def project(slot: int, a: Tensor) -> Tensor:
         matrices, bias = node.inputs[slot], node.input(slot + 1)
-        stack = routing.Stack(*root_view(matrices, b.model.constants).shape)
+        stack = (
+            down if slot == _DOWN else routing.Stack(count, inner * (1 + _is_fused(node)), hidden)
+        )
+        if root_view(matrices, b.model.constants).shape != stack:
+            matrices = b.op("Reshape", matrices, list(stack))
         y = stacked_product(b, a, chosen, matrices, stack, by_rows=True, per_choice=slot == _DOWN)
         return routing.with_bias(b, y, chosen, bias) if bias else y
 

@@ -14,6 +14,7 @@ from onnxq import InputError
 from onnxq.exporting import pipeline
 from onnxq.running.decoder import Decoder
 from tests.exporting.helpers import assert_close, tiny_decoder
+from tests.graphs import ops
 from tests.hub_models import VOCABULARY, tiny_tokenizer
 from tests.samples import prose
 
@@ -32,6 +33,20 @@ SETTINGS = {
     "mamba2": {"state_size": 8, "num_heads": 8, "n_groups": 2, "chunk_size": 8},
     "qwen3_moe": EXPERTS,
     "gpt_oss": EXPERTS | {"sliding_window": 5, "intermediate_size": 32},
+    "deepseek_v3": {
+        "n_routed_experts": 16,
+        "num_experts_per_tok": 2,
+        "moe_intermediate_size": 32,
+        "n_group": 2,
+        "topk_group": 1,
+        "first_k_dense_replace": 0,
+        "q_lora_rank": 32,
+        "kv_lora_rank": 32,
+        "qk_rope_head_dim": 16,
+        "qk_nope_head_dim": 16,
+        "v_head_dim": 16,
+        "num_key_value_heads": 4,
+    },
 }
 
 
@@ -81,6 +96,22 @@ def test_they_rewrite_calibrate_and_compare(family, tmp_path, texts):
     after = onnxq.compare(path, tmp_path / "fitted.onnx", cache="model", **options)
     assert after["kl"] < 0.7 * before["kl"] < 0.2
     assert 0.05 < before["sites"][0]["own_error"] < 0.25
+
+
+@pytest.mark.parametrize("family", ["qwen3_moe", "gpt_oss", "deepseek_v3"])
+def test_experts_become_one_node_and_both_targets_write_the_same(family, tmp_path):
+    texts = []
+    for target, op, count in (("onnxq", "ExpertMatMul", 2), ("ort", "QMoE", 1)):
+        output = tmp_path / target / "model.onnx"
+        summary = onnxq.rewrite(exported(family)[0], output, target=target, compute="float")
+        assert ops(summary.model).count(op) == count
+        reasons = [entry["reason"] for entry in summary["skipped"]]
+        assert sum("router" in reason for reason in reasons) == 1
+        assert not any(
+            "experts" in e["name"] and "bias" not in e["name"] for e in summary["skipped"]
+        )
+        texts.append(onnxq.generate(output, "A small model", max_new_tokens=6, chat=False))
+    assert texts[0]["token_ids"] == texts[1]["token_ids"]
 
 
 def test_a_token_meets_only_its_experts_and_the_router_stays_float():

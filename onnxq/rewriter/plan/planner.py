@@ -7,6 +7,7 @@ from onnxq.errors import InputError
 from onnxq.graph import Model, find_weights, infer_types
 from onnxq.graph.opset import raise_opset
 from onnxq.graph.stacked import spell_out_experts
+from onnxq.rewriter.passes.runtime_ops import open_runtime_ops
 from onnxq.rewriter.plan.activations import plan_activations
 from onnxq.rewriter.plan.attention import Bench, plan_attention
 from onnxq.rewriter.plan.data import Plan, ReadyWeight, WeightGroup
@@ -24,8 +25,8 @@ from onnxq.tagging import survey
 def make_plan(
     model: Model, settings: Settings, ready: Mapping[str, ReadyWeight] | None = None
 ) -> tuple[Model, Plan]:
-    """The model that the plan is for, which is a converted one if its experts or opset need it."""
-    model = spell_out_experts(model)
+    """The model that the plan is for, which is a converted one if some nodes or the opset must change."""
+    model = open_runtime_ops(spell_out_experts(model), settings)
     plan = _plan_as_is(model, settings, ready or {})
     if plan.opset > model.opset:
         model = raise_opset(model, plan.opset)

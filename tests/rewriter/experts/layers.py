@@ -80,17 +80,17 @@ def routed_layer(between=swiglu, *, bias=True, weights=ternary, score="Sigmoid",
     return layer
 
 
-def moe_layer(dtype=np.float32, *, linear=False, **attributes):
+def moe_layer(dtype=np.float32, *, linear=False, weights=ternary, **attributes):
     """ONNX Runtime's own node. With `linear`, gate and up are two stacks."""
     n = 2 * INNER if attributes.get("swiglu_fusion") else INNER
     constants = {
         "router": normal(HIDDEN, EXPERTS) / 8,
-        "up": ternary(EXPERTS, n, HIDDEN),
+        "up": weights(EXPERTS, n, HIDDEN),
         "up_bias": normal(EXPERTS, n) / 4,
-        "down": ternary(EXPERTS, HIDDEN, INNER, seed=1),
+        "down": weights(EXPERTS, HIDDEN, INNER, seed=1),
         "down_bias": normal(EXPERTS, HIDDEN) / 4,
     }
-    constants |= {"linear": ternary(EXPERTS, n, HIDDEN, seed=2)} if linear else {}
+    constants |= {"linear": weights(EXPERTS, n, HIDDEN, seed=2)} if linear else {}
     inputs = ["x", "logits", *list(constants)[1:]]
     nodes = [
         node("MatMul", ["x", "router"], ["logits"]),

@@ -128,6 +128,42 @@ def test_a_moe_node_is_quantized(attributes):
         assert_runs_alike(layer, summary.model, FEEDS, 1e-5)
 
 
+@pytest.mark.parametrize("attributes", [{}, SWIGLU], ids=str)
+def test_a_moe_node_that_declares_its_weights_as_old_files_do(attributes):
+    layer = moe_layer(**attributes)
+    for tensor in (tensor for tensor in layer.graph.initializer if len(tensor.dims) == 3):
+        tensor.dims[1:] = tensor.dims[:0:-1]
+    rewritten = rewrite(layer, **LOSSLESS).model
+    assert "MoE" not in ops(rewritten)
+    assert_runs_alike(layer, rewritten, FEEDS, 1e-5)
+
+
+def test_a_moe_node_after_an_op_of_unknown_shape_becomes_qmoe():
+    layer = moe_layer(**SWIGLU)
+    layer.graph.node[0].input[0] = layer.graph.node[1].input[0] = "h"
+    layer.graph.node.insert(0, node("FastGelu", ["x"], ["h"], domain="com.microsoft"))
+    rewritten = rewrite(layer, target="ort", **LOSSLESS).model
+    assert "QMoE" in ops(rewritten)
+    assert_runs_alike(layer, rewritten, FEEDS, 1e-5)
+
+
+def test_compare_lists_each_stack_once(tmp_path):
+    source = tmp_path / "moe.onnx"
+    onnx.save(moe_layer(weights=normal, **SWIGLU), source)
+    np.savez(tmp_path / "x.npz", **FEEDS)
+    for target in TARGETS:
+        summary = rewrite(source, tmp_path / f"{target}.onnx", target=target, bits=2)
+        result = onnxq.compare(source, summary["output"], inputs=tmp_path / "x.npz", by_site=True)
+        sites = {entry["site"]: entry for entry in result["sites"]}
+        assert sorted(e["site"] for e in result["sites"]) == [
+            "expert_down",
+            "expert_gate_up",
+            "router",
+        ]
+        assert sites["router"]["own_error"] == 0 < sites["expert_down"]["own_error"] < 1
+        assert 2 < sites["expert_down"]["bits_per_weight"] < 8
+
+
 @pytest.mark.parametrize("target", ["onnxq", "ort"])
 def test_a_moe_node_in_float16(target):
     rewritten = rewrite(moe_layer(np.float16, **SWIGLU), target=target, **LOSSLESS).model
