@@ -17,7 +17,7 @@ def slow_paths(plan: Plan) -> Iterator[str]:
     """A sentence for each choice that is known to be no faster than float on a CPU."""
     jobs = plan.matrix_jobs
     if plan.settings.target != "qdq":
-        yield from _slow_products([job for job in jobs if _is_product(job)], plan.settings.target)
+        yield from _slow_products(plan, [job for job in jobs if _is_product(job)])
         if opaque := [job for job in jobs if any(map(needs_matrix, job.uses))]:
             yield (
                 f"The nodes of {_names(opaque)} need a float matrix, which is rebuilt on every "
@@ -32,7 +32,8 @@ def slow_paths(plan: Plan) -> Iterator[str]:
         yield "Rounded activations show what rounding loses. On a CPU they only add time."
 
 
-def _slow_products(products: list[WeightJob], target: str) -> Iterator[str]:
+def _slow_products(plan: Plan, products: list[WeightJob]) -> Iterator[str]:
+    target = plan.settings.target
     runtime = "Without onnxq's library, ONNX Runtime" if target == "onnxq" else "ONNX Runtime"
     in_float = [job for job in products if job.compute == "float"]
     if in_float:
@@ -51,6 +52,8 @@ def _slow_products(products: list[WeightJob], target: str) -> Iterator[str]:
             f"{runtime} multiplies weights of over 4 bits as 8-bit ones. For many tokens at a "
             "time, that is slower than float on a processor with only AVX2."
         )
+    elif len(in_float) < len(products) and _is_encoder(plan):
+        yield f"{runtime} may run an encoder's long inputs no faster than the float model."
 
 
 def encoder_advice(plan: Plan) -> str | None:

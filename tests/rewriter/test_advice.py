@@ -43,7 +43,7 @@ def test_a_matrix_too_large_to_fold_is_expanded_in_parts(monkeypatch, tmp_path):
     ids=str,
 )
 def test_the_summary_names_a_slow_choice(tied_llama, options, said, capsys):
-    summary = onnxq.rewrite(tied_llama, dry_run=True, **options)
+    summary = graphs.rewrite(tied_llama, dry_run=True, **{"compute": "int8"} | options)
     assert bool(summary["slow_paths"]) == bool(said)
     assert not summary["advice"]
     print_summary(summary)
@@ -65,5 +65,7 @@ def test_an_encoders_summary_points_to_a_wider_format(options, said):
     b = graphs.Builder()
     encoder = b.model(b.block("x"))
     encoder.graph.input[0].CopyFrom(graphs.declare("x", np.float32([]), ["b", "t", graphs.WIDTH]))
-    advice = graphs.rewrite(encoder, dry_run=True, **options)["advice"]
-    assert [said in line for line in advice] == [True] * bool(said)
+    summary = graphs.rewrite(encoder, dry_run=True, compute="int8", **options)
+    assert [said in line for line in summary["advice"]] == [True] * bool(said)
+    is_warned = any("an encoder's long inputs" in line for line in summary["slow_paths"])
+    assert is_warned == (summary["target"] != "qdq")
