@@ -52,7 +52,7 @@ def channel_weights(model: Model, plan: Plan, journal: Journal) -> dict[WeightJo
 
             try:
                 found = weigh_channels(model, jobs, freely_scaled(plan, jobs), provider_of(plan))
-            except InputError as error:
+            except (InputError, MemoryError) as error:
                 cause = f", as a trial run failed: {error}"
     if found:
         journal.note(

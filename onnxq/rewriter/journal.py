@@ -56,16 +56,18 @@ class Journal:
 def journal_for(output: Path, recipe: str, inputs: Iterable[Path]) -> Iterator[Journal]:
     """A journal beside the output, which outlives the block only if that is interrupted."""
     folder = output.with_name(f"{output.name}.onnxq-resume")
-    files = (f for path in inputs for f in (path, *sorted(path.rglob("*"))) if f.is_file())
-    stamps = [(file.name, file.stat().st_size, file.stat().st_mtime_ns) for file in files]
+    files = (file for path in inputs for file in (path, *sorted(path.rglob("*"))))
+    # An input may be a folder that the output is in, with our own scratch files.
+    kept = (file for file in files if file.is_file() and f"{output.name}.onnxq-" not in str(file))
+    stamps = [(file.name, file.stat().st_size, file.stat().st_mtime_ns) for file in kept]
     fingerprint = hashlib.sha256(ascii((__version__, recipe, stamps)).encode()).hexdigest()[:16]
-    new_parents = [parent for parent in folder.parents if not parent.exists()]
+    new = [path for path in (folder, *folder.parents) if not path.exists()]
     try:
         yield Journal(folder, fingerprint)
-    except InputError:  # the same command would only fail again
-        for file in folder.glob(f"{fingerprint}.*"):
-            file.unlink()
-        for path in (folder, *new_parents):
+    except InputError:  # the same command would fail again, but another run's work must stay
+        if folder in new:
+            shutil.rmtree(folder, ignore_errors=True)
+        for path in new:
             with suppress(OSError):
                 path.rmdir()
         raise

@@ -92,6 +92,20 @@ def test_another_run_takes_nothing_from_the_journal(folder, monkeypatch, change)
     assert (len(calls), summary["steps"]) == (STAGES, [])
 
 
+def test_a_refusal_leaves_no_journal_but_spares_an_earlier_one(folder, monkeypatch):
+    def refuse(*_):
+        raise onnxq.InputError("no")
+
+    interrupt(folder, monkeypatch)
+    kept = set(folder.rglob("*.stage*"))
+    monkeypatch.setattr(solving, "gptq", refuse)
+    for name in ("resumed", "new"):
+        with pytest.raises(onnxq.InputError):
+            rewrite(folder, name, max_size="12kB")
+    assert kept and kept <= set(folder.rglob("*.stage*"))
+    assert not (folder / "new").exists()
+
+
 def test_every_piece_opens_on_the_provider(folder, monkeypatch):
     """The CPU acts for the GPU, so this shows only what is asked for."""
     asked, real = [], runtime.session
