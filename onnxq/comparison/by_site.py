@@ -13,7 +13,7 @@ import numpy as np
 
 from onnxq.comparison.matching import Point, activations, match_sites
 from onnxq.errors import InputError
-from onnxq.graph import Model, Node, Use, Weight, storage
+from onnxq.graph import Model, Node, Tensor, Use, Weight, storage
 from onnxq.graph.ir import producer
 from onnxq.graph.stacked import spell_out_experts
 from onnxq.running.interface import Interface, Sample, real_rows
@@ -45,12 +45,19 @@ class SiteTotals:
         self._groups = list(groups.values())
 
         ours = activations(reference) | {tensor.name: tensor for tensor in reference.graph.inputs}
-        shared = {tensor for name, tensor in activations(candidate).items() if name in ours}
+        # A stack of experts runs whole, even where its products are still separate nodes.
+        uses = (site.use for group in self._groups for point in group for site in point.sites)
+        nodes = [node for use in uses if use and use.routed for node in use.routed.nodes[:-1]]
+        names = ours.keys() - {tensor.name for node in nodes for tensor in node.outputs}
+        shared = {tensor for name, tensor in activations(candidate).items() if name in names}
+
+        def is_given(stop: list[Tensor], tensor: Tensor) -> bool:
+            return tensor in shared and tensor not in stop
+
         stops = [[point.actual for point in group] for group in self._groups]
         self._actual = cut_graph(candidate, stops, provider=provider)
         self._alone = [
-            Piece(candidate, stop, shared.difference(stop).__contains__, provider=provider)
-            for stop in stops
+            Piece(candidate, stop, partial(is_given, stop), provider=provider) for stop in stops
         ]
         if foreign := [t.name for piece in self._alone for t in piece.inputs if t.name not in ours]:
             raise InputError(f"the reference has no tensor '{foreign[0]}' to compare sites by")
