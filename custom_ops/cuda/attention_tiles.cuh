@@ -55,10 +55,14 @@ __device__ __noinline__ void convert_rows(const HeadRows rows, int head_size, ui
     for (int item = Threads::member(); item < count * kQuads; item += Threads::size()) {
       const int index = item % kQuads * kQuad;
       const uint8_t* row = source_of(item);
-      store(item, !row         ? Quad{}
-                  : rows.codes ? decode_quad(load_bytes(row + index, head_size - index),
-                                             load_bytes(row + head_size, kCacheScaleBytes))
-                               : load_ragged<kQuad>(row, index, rows.type, head_size - index));
+      Quad values = {};
+      if (row) {
+        row = ptx::in_global_memory(row);
+        values = rows.codes ? decode_quad(load_bytes(row + index, head_size - index),
+                                          load_bytes(row + head_size, kCacheScaleBytes))
+                            : load_ragged<kQuad>(row, index, rows.type, head_size - index);
+      }
+      store(item, values);
     }
     return;
   }
@@ -70,9 +74,11 @@ __device__ __noinline__ void convert_rows(const HeadRows rows, int head_size, ui
     for (int i = 0; i < kInFlight; ++i) {
       const int item = first + i * Threads::size(), index = item % kQuads * kQuad;
       const uint8_t* row = source_of(item);
-      if (row && rows.codes) {
+      if (!row) continue;
+      row = ptx::in_global_memory(row);
+      if (rows.codes) {
         fetched[i] = {{ptx::load<uint32_t>(row + index), ptx::load<uint32_t>(row + head_size)}};
-      } else if (row) {
+      } else {
         fetched[i] = fetch_aligned<kQuad>(row, index, rows.type);
       }
     }

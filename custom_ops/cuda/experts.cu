@@ -192,7 +192,7 @@ void run_batch(const OnnxqExpertMatMul& op, const Launch& on) {
   const Plan plan = make_plan(op);
   Product product = prepare_product(as_product(op), plan.tiling, plan.layout, on.workspace);
   product.routing = {op.chosen, op.experts, static_cast<uint32_t>(plan.token_tiles), nullptr,
-                     static_cast<uint32_t>(op.per_choice ? 1 : op.choices)};
+                     static_cast<int32_t>(op.per_choice ? 1 : op.choices)};
   int32_t* places = nullptr;
   if (plan.sorts) {
     uint8_t* workspace = static_cast<uint8_t*>(on.workspace);

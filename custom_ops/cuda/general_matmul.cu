@@ -25,7 +25,7 @@ __global__ void __launch_bounds__(kGemvMostWarps* kWarpSize) plain_gemv(const Pr
   ptx::wait_for_previous_kernel();
   const Weight& weight = product.weight;
   const Tile tile = locate_tile(product, kQuad, kTokens);
-  if (tile.tokens == 0) return;
+  if (tile.tokens < 1) return;
   Quad sums[kTokens] = {};
 
   // Features past the end repeat the last, and are never written.
@@ -124,11 +124,11 @@ __device__ __forceinline__ void store_in_panel(float* panel, int depth, int inde
 }
 
 template <class T>
-__global__ void __launch_bounds__(kGemmThreads) plain_gemm(const Product product) {
+__global__ void __launch_bounds__(kGemmThreads, 3) plain_gemm(const Product product) {
   ptx::wait_for_previous_kernel();
   const Weight& weight = product.weight;
   const Tile tile = locate_tile(product, kSide, kSide);
-  if (tile.tokens == 0) return;
+  if (tile.tokens < 1) return;
   float* weights = reinterpret_cast<float*>(ptx::shared_memory());
   float* activations = weights + kPanelFloats;
 

@@ -47,8 +47,8 @@ struct Routing {
   const int64_t* chosen;  // for each token as it was given; null in a plain product
   int64_t experts;
   uint32_t token_tiles;
-  const Group* groups;        // one for each of those. Without them, each token has its own.
-  uint32_t tokens_a_row = 1;  // that share a row of A
+  const Group* groups;       // one for each of those. Without them, each token has its own.
+  int32_t tokens_a_row = 1;  // that share a row of A
 };
 
 // The kernels' parameter.

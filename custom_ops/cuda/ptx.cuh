@@ -62,6 +62,12 @@ __device__ __forceinline__ uint32_t shared_address(const void* pointer) {
   return static_cast<uint32_t>(__cvta_generic_to_shared(pointer));
 }
 
+// A function that is not inlined cannot tell, and each of its loads would find out for itself.
+__device__ __forceinline__ const uint8_t* in_global_memory(const uint8_t* pointer) {
+  __builtin_assume(__isGlobal(pointer));
+  return pointer;
+}
+
 // One access of the whole of V, which must be aligned to its size.
 template <class V>
 __device__ __forceinline__ V load(const void* source) {

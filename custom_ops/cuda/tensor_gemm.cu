@@ -21,7 +21,7 @@ __global__ void __launch_bounds__(S::kThreads, kResident<S, F::kSpan>)
     mma_gemm([[maybe_unused]] const Product product) {
 #ifdef ONNXQ_TENSOR_CORES
   const Tile tile = locate_tile(product, S::kFeatures, S::kTokens);
-  if (tile.tokens == 0) return;
+  if (tile.tokens < 1) return;
   GemmPipeline<F, S> pipeline(product, tile);
   WarpSums<S::kGroups> sums = {};
 #pragma unroll 1

@@ -26,7 +26,7 @@ __global__ void __launch_bounds__(kMostWarps<F::kSpan>* kWarpSize, F::kBits == 8
   constexpr int kLookahead = kSteps < 8 / kGroups ? kSteps : 8 / kGroups;  // 32 registers at most
   const int warp = threadIdx.x / kWarpSize, warps = blockDim.x / kWarpSize;
   const Tile tile = locate_tile(product, kWarpFeatures, kGroups * kMmaTokens);
-  if (tile.tokens == 0) return;
+  if (tile.tokens < 1) return;
   const int k_begin = static_cast<int>(tile.k_begin) + warp * F::kSliceLength;
   const int k_end = static_cast<int>(tile.k_end), stride = warps * F::kSliceLength;
   constexpr uint32_t kWarpBytes = WeightStream<F>::kBytes;

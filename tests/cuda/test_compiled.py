@@ -83,6 +83,8 @@ STREAMING = ["LDGSTS.E.BYPASS.128", "LDS.128", "LOP3", "PRMT"]
         ("sm_80", "attend_in_tiles.*7Float16ELi64E", ["HMMA.16816.F32", "LDSM.16.MT88.4"]),
         ("sm_80", "attend_in_tiles.*IfLi64E", ["HMMA.1688.F32.TF32", "LDGSTS.E.BYPASS.128"]),
         ("sm_75", "attend_once.*7Float16ELi64E", ["HMMA.1688.F32", "LDSM"]),
+        ("sm_90a", "add_choices", ["LDG.E.128"]),
+        ("sm_90a", "sort_choices", ["VOTE", "POPC"]),
         ("sm_75", "plain_gemvIf", ["LDG.E.128"]),
         ("sm_80", "gather_rows.*7Float16", ["STG.E.128"]),
         ("sm_90a", "round_groupsIfLi4", ["LDG.E.128", "STG.E.128"]),

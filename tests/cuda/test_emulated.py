@@ -117,7 +117,7 @@ def test_shared_memory_has_no_bank_conflicts(emulated, emulate):
                 case = product(m, 256, n, "zeros", bits=bits, block_size=block_size)
                 check_every_plan(emulated, case, Host("cuda"))
     for bits in OTHER_BITS:
-        check_case(emulated, product(1, 1024, 16, bits=bits), Host("cuda"))
+        check_case(emulated, product(1, 1152, 16, bits=bits), Host("cuda"))
     for bits, m in [(2, 8), (3, 130), (5, 16)]:  # at 6 bits, a row's step is wider than its banks
         check_every_plan(emulated, product(m, 256, 32, "zeros", bits=bits), Host("cuda"))
     for m in (4, 64):

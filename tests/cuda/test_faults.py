@@ -153,7 +153,7 @@ def test_every_case_is_clean_under_address_sanitizer(sanitized_path):
         ("gather.cu", "weight.k - column", "kRun", "Dequantize-", "wrote outside output"),
         ("gather.cu", "is_aligned(op.output, 16)", "true", "QuantGather", "misaligned address"),
         ("rounding.cu", "kWarps * sizeof", "4 * sizeof", "2x20011", "shared memory overrun"),
-        ("row_gemv.cu", "(filled, bytes)", "(filled, bytes + 16)", "-1-K=6688", "deadlock"),
+        ("row_steps.cuh", "(filled, bytes)", "(filled, bytes + 16)", "-1-K=6688", "deadlock"),
     ],
 )
 def test_a_planted_memory_fault_is_caught(
@@ -161,13 +161,15 @@ def test_a_planted_memory_fault_is_caught(
 ):
     source = (builds.KERNELS / file).read_text()
     assert source.count(right) == 1
-    (tmp_path / "faulty.cc").write_text(source.replace(right, wrong))
-    objects = [path for path in sanitized_path.parent.rglob("*.o") if path.stem != file]
+    unit = "row_gemv.cu" if file == "row_steps.cuh" else file  # which finds the header beside it
+    (tmp_path / unit).write_text((builds.KERNELS / unit).read_text())
+    (tmp_path / file).write_text(source.replace(right, wrong))
+    objects = [path for path in sanitized_path.parent.rglob("*.o") if path.stem != unit]
     folders = (builds.EMULATOR, builds.KERNELS, builds.KERNELS.parent / "include")
     builds.run(
         *("c++", "-std=c++17", "-shared", "-fPIC", "-DONNXQ_EMULATED", "-ffp-contract=off"),
         *("-fsanitize=address", "--param=asan-stack=0", *(f"-I{folder}" for folder in folders)),
-        *(tmp_path / "faulty.cc", *objects, "-lubsan", "-o", tmp_path / "faulty.so"),
+        *("-xc++", tmp_path / unit, "-xnone", *objects, "-lubsan", "-o", tmp_path / "faulty.so"),
     )
     status, output = run_sanitized(tmp_path / "faulty.so", f"--only={cases}")
     assert status != 0

@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 from onnxq.diagnosis.elements import ONNX_TYPES
-from onnxq.running.binding import Context, Gather, KernelError, MatMul, Round, Weight
+from onnxq.running.binding import Context, ExpertMatMul, Gather, KernelError, MatMul, Round, Weight
 
 CUDA, FLOAT16, MAP_NORESERVE = Context(device=1), ONNX_TYPES["float16"], 0x4000
 
@@ -38,6 +38,22 @@ def test_a_product(emulated, emulate, card, m, n):
     addresses = (a.ctypes.data, None, residual.ctypes.data, (y.ctypes.data,))
     emulated.run(MatMul(weight, *addresses, (n,), m, FLOAT16), CUDA)
     assert y[-1, -1] == 7 - k / 4
+
+
+@pytest.mark.parametrize("card", ["a100", "t4"])
+def test_the_last_expert(emulated, emulate, card):
+    emulate(card=card)
+    experts, tokens, n, k = 2**28, 3, 4, 512
+    weight, _held = weight_with_last_row(experts * n, k)
+    weight.n = n
+    a, bias = np.ones((tokens, k), np.float16), vast(np.float16, experts, n)
+    chosen, y = np.full(tokens, experts - 1), np.ones((tokens, n), np.float16)
+    bias[-1, -1] = 7
+    addresses = (a.ctypes.data, chosen.ctypes.data, bias.ctypes.data, None, y.ctypes.data)
+    op = ExpertMatMul(weight, *addresses, tokens, 1, experts, type=FLOAT16)
+    workspace = np.empty(emulated.workspace_bytes(op), np.uint8)
+    emulated.run(op, Context(1, 0, None, workspace.ctypes.data, workspace.size))
+    assert y.tolist() == [[0, 0, 0, 7 - k / 4]] * tokens
 
 
 def test_a_lookup(emulated):

@@ -17,6 +17,11 @@ inline uint32_t shared_address(const void* pointer) {
   return static_cast<uint32_t>(static_cast<const uint8_t*>(pointer) - shared_memory());
 }
 
+inline const uint8_t* in_global_memory(const uint8_t* pointer) {
+  if (simt::is_shared(pointer)) simt::fail("shared memory is taken for global memory");
+  return pointer;
+}
+
 // Not inlined, so that its return address tells one instruction from another.
 void check_access(const void* address, size_t bytes, simt::Access kind);
 
