@@ -37,6 +37,8 @@ elseif(CMAKE_SYSTEM_PROCESSOR MATCHES "^(aarch64|arm64|ARM64)$")
   target_sources(onnxq_cpu PRIVATE isa/neon.cc)
   target_compile_definitions(onnxq_cpu PRIVATE ONNXQ_ARM_KERNELS)
   set_source_files_properties(isa/neon.cc PROPERTIES COMPILE_OPTIONS -march=armv8.2-a+dotprod)
+  # GCC's early scheduling spills the sums, which nearly doubles a product's instructions.
+  target_compile_options(onnxq_cpu PRIVATE $<$<CXX_COMPILER_ID:GNU>:-fno-schedule-insns>)
   set(i8mm_flags -march=armv8.2-a+dotprod+i8mm)
   check_cxx_compiler_flag(${i8mm_flags} ONNXQ_COMPILES_I8MM)  # GCC 10, Clang 11
   if(ONNXQ_COMPILES_I8MM AND CMAKE_SYSTEM_NAME STREQUAL Linux)

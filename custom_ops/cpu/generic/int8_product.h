@@ -223,6 +223,7 @@ struct Int8Kernels {
     Words* out = static_cast<Words*>(panel) + strip * Strips::kPlanes;
     const uint8_t* codes = chunk.codes.bytes;
     const int64_t stride = chunk.codes.stride;
+    Words lane_energies[kDepth / kBlock];
     for (int block = 0; block < chunk.blocks; ++block) {
       const Ints zero = __builtin_convertvector(chunk.affines[block].zero, Ints);
       const Words centering = kBits < 8 ? Words(kCodeOffset - zero) * 0x01010101 : Words{};
@@ -241,11 +242,13 @@ struct Int8Kernels {
         codes += Strips::kRunBytes;
         out += Strips::kRunSteps * kTileVectors;
       }
-      if (checks_sums(kBits)) {
-        const float energy =
-            largest_lane(Ints(larger(Words(largest) >> 16, Words(largest) & 0xFFFF)));
-        energies[block] = strip == 0 ? energy : larger(energy, energies[block]);
-      }
+      if (checks_sums(kBits)) lane_energies[block] = Words(largest);
+    }
+    // Apart from the loop above, which would wait for each reduction.
+    for (int block = 0; checks_sums(kBits) && block < chunk.blocks; ++block) {
+      const Words halves = lane_energies[block];
+      const float energy = largest_lane(Ints(larger(halves >> 16, halves & 0xFFFF)));
+      energies[block] = strip == 0 ? energy : larger(energy, energies[block]);
     }
   }
 };
