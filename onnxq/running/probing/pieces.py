@@ -4,6 +4,7 @@ import math
 import threading
 from collections import ChainMap
 from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
+from graphlib import TopologicalSorter
 from itertools import zip_longest
 from typing import Any
 
@@ -93,14 +94,13 @@ class Piece:
 
     def _open(self, feeds: Values) -> Any:
         model = self._model
-        members = set(self.nodes)
         large = [c for c in self.initializers if _is_fed(c)]
         self._constants = {
             tensor.name: widened(np.ascontiguousarray(model.constants.value(tensor)))
             for tensor in (*self.swappable, *large)
         }
         graph = helper.make_graph(
-            [node_to_proto(node) for node in model.graph.nodes if node in members],
+            [node_to_proto(node) for node in _in_order(self.nodes)],
             "piece",
             [_declaration(name, value) for name, value in {**feeds, **self._constants}.items()],
             [_output(tensor) for tensor in self.outputs],
@@ -125,6 +125,13 @@ class Piece:
         """ONNX Runtime cannot infer the types of what a custom op returns."""
         tensors = (tensor for node in self.nodes if node.domain for tensor in node.outputs)
         return [t for t in tensors if t.dtype is not None and t not in self.outputs]
+
+
+def _in_order(nodes: list[Node]) -> Iterable[Node]:
+    """Sorted among themselves, since to scan the whole graph for each piece is quadratic."""
+    makers = {tensor: node for node in nodes for tensor in node.outputs if tensor.name}
+    needs = {node: [makers[t] for t in node.reads() if t in makers] for node in nodes}
+    return TopologicalSorter(needs).static_order()
 
 
 def _is_fed(constant: Constant) -> bool:
