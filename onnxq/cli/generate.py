@@ -13,7 +13,7 @@ from onnxq.terminal import print_json
 @replies.with_shared_options
 def command(
     model: replies.Model,
-    prompt: Annotated[str | None, typer.Argument(metavar="[PROMPT]")] = None,
+    prompt: Annotated[str | None, typer.Argument(metavar="PROMPT")] = None,
     audio: Annotated[
         Path | None, typer.Option(metavar="FILE", help="Speech to transcribe, in place of PROMPT.")
     ] = None,

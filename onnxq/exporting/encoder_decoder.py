@@ -99,6 +99,7 @@ def _decode(model: Any, inputs: Tensors, past: Tensors | None) -> Tensors:
         both = transformers.EncoderDecoderCache(*caches.values())
         options[pretrained.cache_argument(model)] = both
     encoded = BaseModelOutput(last_hidden_state=inputs[_HIDDEN])
+    encoded.attention_mask = None  # Moonshine's encoder returns one
     result = model(
         decoder_input_ids=inputs["input_ids"], encoder_outputs=encoded, return_dict=True, **options
     )

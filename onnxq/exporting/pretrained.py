@@ -159,6 +159,12 @@ def _example_state(model: Any, argument: str) -> Tensors:
 
 def _text_inputs(model: Any, mask: torch.Tensor) -> Tensors:
     inputs = {"input_ids": _random_ids(model, *mask.shape), "attention_mask": mask}
+    end = getattr(model.config, "eos_token_id", None)
+    if getattr(model.config, "is_encoder_decoder", False) and isinstance(end, int):
+        # BART and T5 classify a text by its end token, of which each row must have as many.
+        ids = inputs["input_ids"]
+        ids[ids == end] = (end + 1) % model.config.vocab_size
+        ids[torch.arange(len(ids)), mask.cumsum(1).argmax(1)] = end
     types = getattr(model.config, "type_vocab_size", 0) or 0
     if types > 1:  # tokenizers of models with a single type do not produce the input
         inputs["token_type_ids"] = inputs["input_ids"] % types

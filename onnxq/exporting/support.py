@@ -27,6 +27,8 @@ def refuse(config: Any, reason: str, advice: str = _OTHER_EXPORTER) -> NoReturn:
 
 def check_config(config: Any) -> None:
     """What shows before any weight is downloaded."""
+    if getattr(config, "is_encoder_decoder", False):
+        _check_encoder_decoder(config)
     for kind in _layer_types(config):
         if "indexed" in kind or "compressed" in kind:
             refuse(config, f"its {kind} layers pick or merge the tokens that they attend to")
@@ -37,6 +39,16 @@ def check_config(config: Any) -> None:
             "Set the RoPE type to 'default' in its config.json, which changes nothing "
             "within max_position_embeddings tokens",
         )
+
+
+def _check_encoder_decoder(config: Any) -> None:
+    if getattr(config, "attention_window", None):
+        refuse(config, "its encoder cuts attention into chunks by the input's length")
+    if getattr(config, "attention_type", None) == "block_sparse":
+        advice = "To attend to every token, set attention_type to 'original_full' in config.json"
+        refuse(config, "its encoder chooses sparse attention by the input's length", advice)
+    if getattr(config, "ngram", None):
+        refuse(config, "its decoder predicts several tokens ahead, in streams of their own")
 
 
 def _layer_types(config: Any) -> set[str]:

@@ -93,8 +93,9 @@ def test_a_phrase_that_a_window_cuts_is_left_to_the_next(new, kept, seconds):
 def test_a_rewrite_transcribes_long_audio_without_torch(tmp_path):
     onnxq.rewrite(exported("whisper")[0], tmp_path)
     code = (
-        "import sys; sys.modules.update(torch=None, transformers=None, huggingface_hub=None);"
-        "from onnxq.cli import main; main()"
+        "import sys; from onnxq.cli import main\n"
+        "try: main()\n"
+        "finally: assert not {'torch', 'transformers', 'huggingface_hub'} & sys.modules.keys()"
     )
     sound = save_sound(tmp_path / "a.flac", chirp(3.5, 22050), 22050)
     command = [sys.executable, "-c", code, "generate", tmp_path, "--audio", sound, "--json"]

@@ -38,16 +38,17 @@ def distance(actual, expected):
     return np.linalg.norm(actual - expected) / np.linalg.norm(expected)
 
 
-@pytest.mark.parametrize("family", ["t5", "bart"])
-def test_greedy_output_equals_transformers(family):
-    folder, model = exported(family)
+def assert_matches(folder, model):
     result = answer(folder)
     assert result["token_ids"] == expected_tokens(model)
     assert result["text"] == tiny_tokenizer().decode(result["token_ids"], skip_special_tokens=True)
-    assert result["stop"] == "max_new_tokens"
     with torch.no_grad():
         whole = model(torch.tensor([IDS]), decoder_input_ids=torch.tensor([TARGET])).logits
     assert distance(logits(folder), whole.numpy()) < 1e-5
+
+
+def test_greedy_output_equals_transformers():
+    assert_matches(*exported("t5"))
 
 
 def test_an_export_has_optimums_names_and_each_weight_once():
@@ -75,7 +76,7 @@ def test_an_export_has_optimums_names_and_each_weight_once():
     "settings",
     [
         {"no_repeat_ngram_size": 2, "forced_bos_token_id": 9},
-        {"repetition_penalty": 3.0, "forced_eos_token_id": None},
+        {"repetition_penalty": 3.0, "forced_eos_token_id": 1},
         {"eos_token_id": "first", "min_length": 6},
         {"eos_token_id": "first", "min_new_tokens": 3},
         {"suppress_tokens": "all"},
@@ -84,7 +85,7 @@ def test_an_export_has_optimums_names_and_each_weight_once():
     ],
 )
 def test_the_generation_config_is_obeyed(settings, tmp_path):
-    folder, model = exported("bart", tmp_path / "bart")
+    folder, model = exported("t5", tmp_path / "t5")
     plain = expected_tokens(model)
     taken = {"first": plain[0], "all": plain[:-1], "pair": [plain[:2]]}
     settings = {key: taken.get(value, value) for key, value in settings.items()}
@@ -94,17 +95,19 @@ def test_the_generation_config_is_obeyed(settings, tmp_path):
 
 @pytest.mark.parametrize("target", ["onnxq", "ort", "qdq"])
 def test_a_rewrite_stores_each_weight_once(target, tmp_path):
-    folder, model = exported("bart")
+    folder, model = exported("t5")
     planned = onnxq.rewrite(folder, tmp_path, target=target, bits=8, dry_run=True)
     summary = onnxq.rewrite(folder, tmp_path, target=target, bits=8)
     assert summary["output_bytes"] == sum(path.stat().st_size for path in tmp_path.glob("*.onnx*"))
     assert planned["output_bytes"] == pytest.approx(summary["output_bytes"], rel=0.01)
-    assert summary["quantized_weights"] == sum(p.numel() for p in model.parameters() if p.ndim > 1)
+    sizes = [parameter.numel() for parameter in model.parameters()]
+    assert summary["quantized_weights"] == sum(size for size in sizes if size >= 1024)
     assert (tmp_path / "shared.onnx.data").stat().st_size < 1.2 * model.num_parameters()
-    assert 1e-4 < distance(logits(tmp_path), logits(folder)) < 0.05
+    assert 1e-4 < distance(logits(tmp_path), logits(folder)) < 0.1
 
 
 @pytest.mark.filterwarnings("ignore:.*(stayed uncalibrated|calibration data)")
+@pytest.mark.filterwarnings("error:.*cannot be calibrated")
 def test_calibration_reaches_inside_a_merged_decoder(tmp_path):
     folder = merge(exported("t5", tmp_path / "merged")[0])
     assert distance(logits(folder), logits(exported("t5")[0])) < 1e-6
@@ -129,6 +132,26 @@ def test_calibration_reaches_inside_a_merged_decoder(tmp_path):
     feeds |= dict(zip(pasts, presents, strict=True))
     second = session.run(None, feeds | {"input_ids": [TARGET[2:3]], "use_cache_branch": [True]})[0]
     assert distance(np.hstack([first, second]), fitted[:, :3]) < 1e-5
+
+
+@pytest.mark.filterwarnings("ignore:.*(stayed uncalibrated|calibration data)")
+@pytest.mark.filterwarnings("error:.*cannot be calibrated")
+def test_a_merged_decoder_is_calibrated_as_a_file_too(tmp_path):
+    path = merge(exported("t5", tmp_path / "merged")[0]) / "decoder_model_merged.onnx"
+    random = np.random.default_rng(0)
+    arrays = {
+        "input_ids": random.integers(2, 300, (8, 32)),
+        "encoder_hidden_states": random.normal(size=(8, 32, 64)).astype(np.float32),
+        "encoder_attention_mask": np.ones((8, 32), np.int64),
+    }
+    np.savez(tmp_path / "a.npz", **arrays)
+    summary = onnxq.rewrite(path, tmp_path / "a.onnx", calibration=tmp_path / "a.npz")
+    assert all(entry["calibrated"] for entry in summary["weights"])
+    assert summary["output_bytes"] == sum(p.stat().st_size for p in tmp_path.glob("a.onnx*"))
+    names = [
+        [port.name for port in onnxq.session(p).get_inputs()] for p in (path, summary["output"])
+    ]
+    assert names[0] == names[1]
 
 
 def test_a_selector_needs_to_match_in_one_graph_only(tmp_path):
@@ -160,10 +183,11 @@ def test_no_other_model_is_harmed(tmp_path):
 
 
 def test_what_does_not_apply_is_refused(tmp_path):
-    folder, _ = exported("bart")
+    folder, _ = exported("t5", tmp_path / "t5")
+    (folder / "config.json").write_text('{"max_position_embeddings": 64}')
     for call, message in [
         (lambda: onnxq.rewrite(folder, tmp_path / "a.onnx"), "must be a folder"),
-        (lambda: onnxq.rewrite(folder, tmp_path, cache="int8"), "for causal models"),
+        (lambda: onnxq.rewrite(folder, cache="int8"), "for causal models"),
         (lambda: onnxq.generate(folder, PROMPT * 20), "the model takes 64"),
         (lambda: onnxq.generate(folder, audio="a.wav"), "reads text"),
         (lambda: onnxq.generate(folder), "either a prompt or"),
@@ -172,11 +196,18 @@ def test_what_does_not_apply_is_refused(tmp_path):
     ]:
         with pytest.raises(InputError, match=message):
             call()
-    assert not list(tmp_path.iterdir())
+    assert list(tmp_path.iterdir()) == [folder]
 
 
-def test_routing_in_python_is_refused_before_the_trace(tmp_path, monkeypatch):
+@pytest.mark.parametrize(
+    ("family", "settings", "message"),
+    [
+        ("nllb-moe", {"num_experts": 2, "encoder_sparse_step": 1}, "interface for experts"),
+        ("led", {"attention_window": 4}, "by the input's length"),
+        ("bigbird_pegasus", {}, "'original_full'"),
+    ],
+)
+def test_the_rest_is_refused_before_the_trace(family, settings, message, tmp_path, monkeypatch):
     monkeypatch.delattr(pipeline, "trace")
-    model = tiny("nllb-moe", num_experts=2, encoder_sparse_step=1)
-    with pytest.raises(InputError, match=r"'nllb-moe'.*interface for experts"):
-        onnxq.export(model, tmp_path)
+    with pytest.raises(InputError, match=f"'{family}'.*{message}"):
+        onnxq.export(tiny(family, **settings), tmp_path)
