@@ -27,6 +27,7 @@ from onnxq.running.interface import Sample
 
 Unit = tuple[WeightJob, ...]
 Choice = Mapping[Unit, WeightFormat]
+Losses = dict[Unit, dict[WeightFormat, float]]
 
 # Calibration writes the tensors in another order than the trial, which moves their padding.
 _SLACK_BYTES_A_WEIGHT = 64
@@ -101,20 +102,44 @@ class Budget:
     def spend(self, samples: list[Sample], journal: Journal) -> tuple[Model, Plan]:
         """A plan that fits, whose settings have rules in place of the budget."""
         losses = self._losses(samples, journal)
-        least = sum(self._bytes(*item) for item in self._smallest.items())
+
+        def loss(choice: Choice) -> float:
+            return sum(losses[unit][format] for unit, format in choice.items())
+
+        mixed = self._mixed(losses)
+        # Each further format brings a function of its own, which a small model may not repay.
+        usual = {unit: unit[0].format for unit in losses}
+        formats = dict.fromkeys(format for own in losses.values() for format in own)
+        plain = [
+            {
+                unit: format if format in losses[unit] else mixed[unit]
+                for unit, format in wish.items()
+            }
+            for wish in (usual, *(dict.fromkeys(losses, format) for format in formats))
+        ]
+        better = sorted((choice for choice in plain if loss(choice) < loss(mixed)), key=loss)
+        choice = next(filter(self._fits, better), mixed)
+        return make_plan(self._model, self._settings(choice))
+
+    def _mixed(self, losses: Losses) -> Choice:
+        least = self._weight_bytes(self._smallest)
         spare = self._limit - self._least_size
         # Mixed formats need more nodes and longer rules, so only a trial tells the real size.
         while spare > 0:
             choice = choose_formats(losses, least + spare, self._bytes)
             excess = self._file_size(choice) - self._limit
             if excess <= 0:
-                return make_plan(self._model, self._settings(choice))
-            spare = sum(self._bytes(*item) for item in choice.items()) - least - excess
-        return make_plan(self._model, self._settings(self._smallest))
+                return choice
+            spare = self._weight_bytes(choice) - least - excess
+        return self._smallest
 
-    def _losses(
-        self, samples: list[Sample], journal: Journal
-    ) -> dict[Unit, dict[WeightFormat, float]]:
+    def _fits(self, choice: Choice) -> bool:
+        return self._weight_bytes(choice) < self._limit and self._file_size(choice) <= self._limit
+
+    def _weight_bytes(self, choice: Choice) -> int:
+        return sum(self._bytes(unit, format) for unit, format in choice.items())
+
+    def _losses(self, samples: list[Sample], journal: Journal) -> Losses:
         def measure() -> np.ndarray:
             losses = measure_losses(
                 self._model,

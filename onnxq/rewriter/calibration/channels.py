@@ -49,7 +49,7 @@ def weigh_channels(
     energies, looks_ahead = _trial(model, stages, provider)
     if looks_ahead:
         return {}
-    found = {}
+    found: dict[WeightJob, Channels] = {}
     for stage, energy in zip(stages, energies, strict=True):
         if not np.isfinite(energy).all():
             raise InputError(f"'{stage.input.name}' reaches NaN or infinity on random tokens")
@@ -85,7 +85,8 @@ def _trial(model: Model, stages: list[Stage], provider: str) -> tuple[list[np.nd
     def place(stop: Lookup | Stage) -> int:
         return position[stop.node if isinstance(stop, Lookup) else stop.uses[0].node]
 
-    stops = sorted([*lookups, *stages], key=place)
+    stops: list[Lookup | Stage] = [*lookups, *stages]
+    stops.sort(key=place)
     pieces = cut_graph(
         model,
         [[stop.input] for stop in stops],

@@ -105,11 +105,9 @@ def site_effects(
 
     expected, losses = finished(_Lane((), exact.states)), dict.fromkeys(kinds, 0.0)
     for band in dict.fromkeys(bands.values()):
-        actual = finished(lanes.pop(band, None) or _Lane(band, exact.states))
-        loss, total = (
-            output_loss(interface, probes, expected, actual),
-            sum(map(distances.get, band)),
-        )
+        lane = lanes.pop(band) if band in lanes else _Lane(band, exact.states)
+        loss = output_loss(interface, probes, expected, finished(lane))
+        total = sum(distances[site] for site in band)
         for site in band:
             losses[site] = loss * (distances[site] / total if total else 1 / len(band))
     return losses
