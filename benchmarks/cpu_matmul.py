@@ -1,4 +1,4 @@
-"""Time Int4MatMul and Int8MatMul against ONNX Runtime's symmetric MatMulNBits.
+"""Time our products against ONNX Runtime's symmetric MatMulNBits.
 
     python benchmarks/cpu_matmul.py [CASE ...] [--threads 2]
 
@@ -13,7 +13,7 @@ import statistics
 import tempfile
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import BinaryIO
 
@@ -56,6 +56,9 @@ CASES = {
     "gate_up": Case(576, 3072, (1, 4, 16, 128), gate="silu"),
     "down": Case(1536, 576, (1, 4, 16, 128)),
     "head": Case(576, 49152, (1, 4, 16, 128), bits=8),
+    # MatMulNBits lacks these widths, so it has 8 bits.
+    "head6": Case(576, 49152, (1,), bits=6),
+    "head5": Case(576, 49152, (1,), bits=5),
 }
 
 
@@ -65,7 +68,7 @@ def random_weight(case: Case, rng: np.random.Generator, ours: bool) -> list[np.n
     codes = rng.integers(0, 256, (case.n, blocks, packing.byte_count(case.block_size)), np.uint8)
     scales = rng.uniform(0.005, 0.01, (case.n, blocks)).astype("float16" if ours else case.dtype)
     zeros = rng.integers(0, 256, (case.n, packing.byte_count(blocks)), np.uint8)
-    return [codes, scales, zeros] if ours and case.bits == 4 else [codes, scales]
+    return [codes, scales, zeros] if ours and case.bits < 8 else [codes, scales]
 
 
 def append_tensor(data: BinaryIO, name: str, values: np.ndarray) -> onnx.TensorProto:
@@ -93,7 +96,7 @@ def product_node(case: Case, weight: list[str], name: str, ours: bool) -> onnx.N
     shape |= {"compute": case.compute, "gate": case.gate or None, "split": case.split or None}
     outputs = [f"{name}.{i}" for i in range(len(case.widths))]
     return helper.make_node(
-        f"Int{case.bits}MatMul", ["x", *weight], outputs, domain="ai.onnxq", **shape
+        "QuantMatMul", ["x", *weight], outputs, domain="ai.onnxq", bits=case.bits, **shape
     )
 
 
@@ -101,6 +104,8 @@ class Contender:
     """A session that multiplies one input by each copy of a weight."""
 
     def __init__(self, case: Case, copies: int, threads: int, folder: Path, ours: bool) -> None:
+        if not ours and case.bits in (5, 6):
+            case = replace(case, bits=8)
         weight = random_weight(case, np.random.default_rng(0), ours)
         self.weight_bytes = copies * sum(part.nbytes for part in weight)
         self.widths = case.widths if ours else (case.n,)

@@ -94,6 +94,7 @@ def paired_runs():
     for n in (38, 64, 96, 130, 254, 386):
         yield product(1, 544, n, "zeros", "bias", "residual")
         yield product(1, 1120, n, "bias", gate="silu", block_size=64)
+        yield product(1, 544, n, "zeros", "bias", gate="gelu", bits=5)
         yield product(1, 576, n, "zeros", "misaligned", split=[n - 35, 2, 33])
 
 

@@ -16,8 +16,15 @@ struct Int8Panels {
   using Strips = Int8Strips<kCentered ? 4 : 8, kBlock>;
   static constexpr int kPlanes = Strips::kPlanes, kStrips = kTileVectors / kPlanes;
   static constexpr int kRun = Strips::kRun, kRunSteps = Strips::kRunSteps;
-  static constexpr int kStoredBytes =
-      kStrips * kLanes * kBlock * (kCentered ? 4 : 8) / 8;  // of W, in a block
+
+  // Each of many tiles has at most a line to fetch, and a lone tile a whole block of the strips.
+  static ONNXQ_INLINE void prefetch_share(Lookahead ahead) {
+    constexpr int kUsual = kStrips * kLanes * kBlock * Strips::kBits / 8;
+    prefetch(ahead.address);
+    if (ahead.bytes_per_block <= kCacheLine) return;
+    prefetch(ahead.address + kCacheLine, kUsual - kCacheLine);
+    if (kCentered && ahead.bytes_per_block > kUsual) prefetch(ahead.address + kUsual, kUsual / 2);
+  }
 
   template <int kHeight>
   static ONNXQ_INLINE void start_sums(const Block* a, int run,
@@ -87,10 +94,7 @@ struct Int8Panels {
     const Words* w = static_cast<const Words*>(panel.weights);
     const Affine* const end = panel.affines + panel.blocks;
     for (const Affine* affine = panel.affines; affine != end; ++affine, a += kHeight) {
-      // Each of many tiles has at most a line to fetch.
-      prefetch(ahead.address);
-      if (ahead.bytes_per_block > kCacheLine)
-        prefetch(ahead.address + kCacheLine, kStoredBytes - kCacheLine);
+      prefetch_share(ahead);
       ahead.address += ahead.bytes_per_block;
 
       Ints products[kHeight][kStrips] = {};
@@ -149,14 +153,18 @@ struct Int8Panels {
       return {static_cast<const Words*>(panel.weights) + first * kBlock / 4 * kTileVectors,
               panel.affines + first, nullptr, end - first, kBlock};
     };
+    const auto from = [&](int block) -> Lookahead {
+      return {ahead.address + block * ahead.bytes_per_block, ahead.bytes_per_block};
+    };
     for (int first = 0, end = 0; first < panel.blocks; first = ++end) {
       while (end < panel.blocks &&
              a[end * height].energy * panel.energies[end] <= kLargestSum * kLargestSum) {
         ++end;
       }
-      const Lookahead rest = {ahead.address + first * ahead.bytes_per_block, ahead.bytes_per_block};
-      usual(part(first, end), a + first * height, rest, sums);
-      for (int row = 0; end < panel.blocks && row < height; ++row) {
+      if (end > first) usual(part(first, end), a + first * height, from(first), sums);
+      if (end == panel.blocks) break;
+      prefetch_share(from(end));
+      for (int row = 0; row < height; ++row) {
         multiply_widely(part(end, end + 1), a[end * height + row], sums + row * kSpan);
       }
     }

@@ -229,8 +229,7 @@ RowProduct row_product_of(const OnnxqMatMul& op) {
 
 RowProduct row_product(const OnnxqMatMul& op) {
   const int block_size = op.weight.block_size;
-  if (op.compute != ONNXQ_COMPUTE_INT8 || block_size < 32 || code_widener(op.weight.bits))
-    return {};
+  if (op.compute != ONNXQ_COMPUTE_INT8 || block_size < 32 || is_widened(op.weight.bits)) return {};
   return with_code_width(op.weight.bits, [&](auto width) {
     constexpr int kBits = decltype(width)::kBits;
     if (block_size == 32) return row_product_of<kBits, 32>(op);

@@ -12,7 +12,10 @@ namespace {
 // so the result does not depend on the threads. Tasks are short, so a pool that hands them out on
 // demand keeps many or uneven cores busy.
 void run_matmul(const OnnxqQuantMatMul& op, const ThreadPool& pool) {
-  if (op.product.m > kMostStreamedRows) {
+  // Codes that need widening reach int8 sums fastest through a panel, even for two rows.
+  const bool widens =
+      op.product.compute == ONNXQ_COMPUTE_INT8 && is_widened(op.product.weight.bits);
+  if (op.product.m > (widens ? 1 : kMostStreamedRows)) {
     PanelMatMul(op, pool).run(pool);
   } else if (op.product.m > 0) {
     StreamedMatMul(op, pool).run(pool);

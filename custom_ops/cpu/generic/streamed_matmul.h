@@ -21,21 +21,26 @@ class StreamedMatMul : Operands {
     }
   }
 
-  // The shortcut takes as many whole strips as its runs can share alike. The pool gives a thread
-  // consecutive tasks, so each run goes on from task to task.
   void run(const ThreadPool& pool) const {
     if (suits_int16_rows(op)) return run_int16_rows(pool);
-    const int64_t run_tasks = ceil_div(run_length_, columns_), rest = runs_ * run_length_;
-    parallel_for(pool, run_tasks + ceil_div(op.weight.n - rest, columns_), [&](int64_t task) {
-      if (task < run_tasks) {
-        multiply_runs(patch(task * columns_, run_length_));
+    run_tasks(pool, [this](const Patch& patch) { multiply_runs(patch); });
+  }
+
+ private:
+  // A shortcut takes as many whole strips as its runs can share alike. The pool gives a thread
+  // consecutive tasks, so each run goes on from task to task.
+  template <class Shortcut>
+  void run_tasks(const ThreadPool& pool, Shortcut shortcut) const {
+    const int64_t shortcuts = ceil_div(run_length_, columns_), rest = runs_ * run_length_;
+    parallel_for(pool, shortcuts + ceil_div(op.weight.n - rest, columns_), [&](int64_t task) {
+      if (task < shortcuts) {
+        shortcut(patch(task * columns_, run_length_));
       } else {
-        multiply_strips(patch(rest + (task - run_tasks) * columns_, op.weight.n));
+        multiply_strips(patch(rest + (task - shortcuts) * columns_, op.weight.n));
       }
     });
   }
 
- private:
   RoundedStretch* stretches() const { return reinterpret_cast<RoundedStretch*>(regrouped_.data); }
 
   Patch patch(int64_t first, int64_t end) const {
@@ -45,13 +50,13 @@ class StreamedMatMul : Operands {
   template <class Sums = Ints>
   void run_int16_rows(const ThreadPool& pool) const {
     if constexpr (kFastPairs) {
-      const Int16Rows<Sums> rows(op, packed.data, product.packed_block_bytes);
-      parallel_for(pool, ceil_div(op.weight.n, columns_), [&](int64_t task) {
+      const Int16Rows<Sums> rows(op.weight, packed.data, product.packed_block_bytes);
+      run_tasks(pool, [&](Patch patch) {
         alignas(kCacheLine) float sums[kMostStreamedRows * kSpan] = {};
-        const Patch part = patch(task * columns_, op.weight.n);
-        prefetch_patch(op, part);
-        rows.multiply(part.first_column, part.columns, sums);
-        finish_patch(op, activation, part, sums);
+        rows.multiply(patch.first_column, run_length_, patch.columns, sums);
+        for (int i = 0; i < runs_; ++i, patch.first_column += run_length_) {
+          finish_patch(op, activation, patch, sums + i * kSpan);
+        }
       });
     }
   }
@@ -104,8 +109,9 @@ class StreamedMatMul : Operands {
   }
 
   const RowProduct shortcut_ = row_product(op);
-  const int runs_ = shortcut_.stretches > 0 ? runs_at_once(op.m) : 1;
-  const int64_t run_length_ = shortcut_.stretches > 0 ? op.weight.n / (runs_ * kLanes) * kLanes : 0;
+  const bool has_runs_ = shortcut_.stretches > 0 || suits_int16_rows(op);
+  const int runs_ = has_runs_ ? runs_at_once(op.m) : 1;
+  const int64_t run_length_ = has_runs_ ? op.weight.n / (runs_ * kLanes) * kLanes : 0;
   const int64_t columns_ = columns_per_task(kStreamedTaskSize / runs_, op.weight.k);
   const Scratch regrouped_{op.m * shortcut_.stretches * sizeof(RoundedStretch)};
 };

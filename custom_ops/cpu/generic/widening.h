@@ -10,6 +10,7 @@ namespace {
 constexpr int kQuarterBytes = 16;
 
 constexpr int widened_bits(int bits) { return bits <= 4 ? 4 : 8; }
+constexpr bool is_widened(int bits) { return bits != widened_bits(bits); }
 
 // Gives a byte to each of the 16 fields that a quarter starts with.
 template <int kField>
@@ -82,7 +83,7 @@ using Widen = void (*)(PackedRows from, int64_t bytes, uint8_t* to, int64_t stri
 Widen code_widener(int bits) {
   return with_any_code_width(bits, [](auto width) -> Widen {
     constexpr int kBits = decltype(width)::kBits;
-    if constexpr (kBits != widened_bits(kBits)) return widen_rows<kBits, widened_bits(kBits)>;
+    if constexpr (is_widened(kBits)) return widen_rows<kBits, widened_bits(kBits)>;
     return nullptr;
   });
 }
