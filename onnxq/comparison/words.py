@@ -47,7 +47,13 @@ def data_text(result: Result) -> str:
 
 def headline(result: Result) -> list[Figure]:
     """What the model's users would notice comes first. Raw errors appear if nothing else fits."""
-    figures = [*_embedder(result), *_texts(result), *_choices(result)]
+    # A transcript recovers from a wrong word, but free text goes its own way from there.
+    parts = (
+        (_embedder, _texts, _choices)
+        if result["data"] == "audio"
+        else (_embedder, _choices, _texts)
+    )
+    figures = [figure for part in parts for figure in part(result)]
     if result["kl"] is not None:
         figures.insert(len(figures) if result["task"] else 0, _kl(result))
     if result["perplexity"] is not None:
@@ -92,10 +98,13 @@ def _texts(result: Result) -> list[Figure]:
         rates = result["reference_transcript_error_rate"], result["transcript_error_rate"]
         against = f"against {_counted(result['transcripts'], 'transcript')}"
         figures.append(Figure("Word error rate", "{:.1%} to {:.1%}".format(*rates), against))
+    changed = "from the reference's text"
+    if result["data"] != "audio":
+        changed += "; one other token changes all that follows"
     return [
         *figures,
         Figure("Same text", f"{result['same_text']:.1%}", f"of {_example(result)}s, word for word"),
-        Figure("Words changed", f"{result['word_error_rate']:.1%}", "from the reference's text"),
+        Figure("Words changed", f"{result['word_error_rate']:.1%}", changed),
     ]
 
 
