@@ -81,7 +81,7 @@ def _encoded(
     cutting = Tokenizer.from_str(tokenizer.to_str())
     cutting.enable_truncation(length)
     for query, *passages in records:
-        for texts in [(query, passage) for passage in passages] or [(query,)]:
+        for texts in [[query, passage] for passage in passages] or [[query]]:
             with tokenizer_errors():
                 encoding = cutting.encode(*texts)
             if len(encoding):
