@@ -6,7 +6,7 @@ from dataclasses import replace
 from onnxq.graph import Node, Product, Tensor, Use
 from onnxq.graph.ir import producer
 from onnxq.graph.matrices import WEIGHT_OPS
-from onnxq.graph.products import MICROSOFT
+from onnxq.graph.products import DOMAIN, MICROSOFT
 from onnxq.tagging.flow import Flow, Op
 from onnxq.tagging.site import Site
 
@@ -17,7 +17,7 @@ _ROLES = ("mlp_gate_up", "mlp_gate", "mlp_up", "mlp_down")
 
 def find_routers(flow: Flow, products: Iterable[Op]) -> dict[Op, Op | None]:
     """Each router among the products, and the experts that read what it reads, if any are known."""
-    stacks = [op for op in flow.ops if op.use and op.use.routed]
+    stacks = [op for op in flow.ops if op.use and _is_stack(op.use)]
     readers = {reader.value.root: op for op in stacks for reader in op.inputs}
     choosers = {_chooser(op.use.routed.chosen) for op in stacks if op.use and op.use.routed}
     return {
@@ -25,6 +25,10 @@ def find_routers(flow: Flow, products: Iterable[Op]) -> dict[Op, Op | None]:
         for op in products
         if op.use and op.inputs and _is_router(op.use, choosers)
     }
+
+
+def _is_stack(use: Use) -> bool:
+    return use.routed is not None or use.node.is_op("ExpertMatMul", domain=DOMAIN)
 
 
 def _chooser(chosen: Tensor) -> Node | None:
@@ -54,9 +58,9 @@ def _is_router(use: Use, choosers: Container[Node | None]) -> bool:
 
 def each_expert(site: Site) -> Iterator[Site]:
     """The flow has one product for all the experts of a stack. Each is a site, of one name."""
-    if not site.use or not site.use.routed:
+    if not site.use or not _is_stack(site.use):
         yield site
         return
     name = site.name.replace("mlp", "expert") if site.name in _ROLES else "expert_other"
-    for use in site.use.routed.uses:
+    for use in site.use.routed.uses if site.use.routed else [site.use]:
         yield replace(site, name=name, node=use.node, use=use)

@@ -104,6 +104,7 @@ def test_experts_become_one_node_and_both_targets_write_the_same(family, tmp_pat
     for target, op, count in (("onnxq", "ExpertMatMul", 2), ("ort", "QMoE", 1)):
         output = tmp_path / target / "model.onnx"
         summary = onnxq.rewrite(exported(family)[0], output, target=target, compute="float")
+        onnx.checker.check_model(output, full_check=True)
         assert ops(summary.model).count(op) == count
         reasons = [entry["reason"] for entry in summary["skipped"]]
         assert sum("router" in reason for reason in reasons) == 1

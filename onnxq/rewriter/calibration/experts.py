@@ -7,15 +7,17 @@ import numpy as np
 
 from onnxq.rewriter.calibration.moments import Moments
 
+_STRENGTH = 0.3  # Granite's down projections do best with about 1, and its others with 0.1
+
 
 def with_prior(moments: Moments) -> Moments:
     """Add to every channel a share of the mean energy, which grows as the rows get fewer.
 
     Many of an expert's channels fire rarely. One that the data left idle would otherwise be given
-    the other channels' error. With no rows to speak of, the result is that of the search method.
+    the other channels' error.
     """
     k = moments.hessians.shape[-1]
-    share = math.sqrt(k / max(moments.rows, 1))
+    share = _STRENGTH * math.sqrt(k / max(moments.rows, 1))
     energy = np.trace(moments.hessians, axis1=1, axis2=2) / k
     prior = share * energy[:, None, None] * np.eye(k, dtype=np.float32)
     return replace(moments, hessians=moments.hessians + prior)

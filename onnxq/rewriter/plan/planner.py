@@ -25,7 +25,7 @@ from onnxq.tagging import survey
 def make_plan(
     model: Model, settings: Settings, ready: Mapping[str, ReadyWeight] | None = None
 ) -> tuple[Model, Plan]:
-    """The model that the plan is for, which is a converted one if some nodes or the opset must change."""
+    """The model that the plan is for, which may have other nodes or a higher opset."""
     model = open_runtime_ops(spell_out_experts(model), settings)
     plan = _plan_as_is(model, settings, ready or {})
     if plan.opset > model.opset:

@@ -53,7 +53,7 @@ def test_the_prior_protects_channels_that_the_data_left_idle():
         return gptq(weight, factors, format, np.dtype(np.float16))
 
     moments, plain = measure([[few]], len(few), weight), loss(quantize_rows(weight, format))
-    assert loss(fitted(with_prior(moments))) < 1.1 * plain < 0.9 * loss(fitted(moments))
+    assert loss(fitted(with_prior(moments))) < 1.5 * plain < loss(fitted(moments)) / 2
 
 
 def test_a_budget_gives_a_stack_one_format(tmp_path):

@@ -71,6 +71,8 @@ def test_the_sites_are_named_before_and_after():
     assert found == [("router", 0), *experts]
     summary = rewrite(layer)
     assert "router" in {e["name"]: e["reason"] for e in summary["skipped"]}["router.weight"]
+    after = [entry["site"] for entry in onnxq.sites(summary.model, "weights")["sites"]]
+    assert after == ["router", "expert_gate_up", "expert_down"]
     with pytest.warns(OnnxqWarning, match="not already quantized"):
         assert onnxq.rewrite(summary.model)["weights"] == []
 
