@@ -1,7 +1,7 @@
 """Samples for a model that reads one text, or one pair of texts, at a time."""
 
 import os
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from itertools import islice
 
 import numpy as np
@@ -81,8 +81,9 @@ def _encoded(
     cutting = Tokenizer.from_str(tokenizer.to_str())
     cutting.enable_truncation(length)
     for query, *passages in records:
-        for texts in [[query, passage] for passage in passages] or [[query]]:
+        seconds: Sequence[str | None] = passages or (None,)
+        for passage in seconds:
             with tokenizer_errors():
-                encoding = cutting.encode(*texts)
+                encoding = cutting.encode(query, passage)
             if len(encoding):
                 yield hash(query), encoding
