@@ -9,6 +9,7 @@ from onnxq.errors import InputError, suggestion
 from onnxq.generation.rules import as_list
 
 SECONDS_A_TIMESTAMP = 0.02
+_SILENCE_FROM = 0.6  # the chance of no speech; OpenAI's own threshold
 
 
 def languages(settings: Mapping[str, Any]) -> dict[str, int]:
@@ -33,6 +34,13 @@ def spoken_language(settings: Mapping[str, Any], scores: np.ndarray) -> str | No
     named = str(settings.get("language")).strip("<|>")
     fixed = [code for code, token in known.items() if code == named or token == forced]
     return max(fixed or known, key=lambda code: scores[known[code]], default=None)
+
+
+def is_silence(settings: Mapping[str, Any], scores: np.ndarray) -> bool:
+    """By the first token's `scores`. The token for no speech precedes that for no timestamps."""
+    scores = scores.astype(np.float32)
+    no_speech = scores[settings["no_timestamps_token_id"] - 1] - np.logaddexp.reduce(scores)
+    return bool(np.exp(no_speech) > _SILENCE_FROM)
 
 
 def task_tokens(settings: Mapping[str, Any], language: str | None, *, timed: bool) -> list[int]:

@@ -13,6 +13,7 @@ from transformers.generation.logits_process import WhisperTimeStampLogitsProcess
 import onnxq
 from onnxq import InputError
 from onnxq.data.audio import AudioFeatures, read_audio
+from onnxq.generation import whisper
 from onnxq.generation.whisper import Timestamps
 from tests.encoder_decoders.models import (
     RATE,
@@ -99,10 +100,24 @@ def test_a_rewrite_transcribes_long_audio_without_torch(tmp_path):
     )
     sound = save_sound(tmp_path / "a.flac", chirp(3.5, 22050), 22050)
     command = [sys.executable, "-c", code, "generate", tmp_path, "--audio", sound, "--json"]
+    command += ["--threads", "1"]
     result = json.loads(subprocess.run(command, capture_output=True, check=True).stdout)
     assert result["audio_seconds"] == 3.5 and result["text"]
     windows = result["prompt_tokens"] // 3  # each begins with the start, language and task
     assert windows >= 4
+
+
+def test_a_few_words_in_silence_are_dropped_from_long_audio(tmp_path, monkeypatch):
+    scores = np.zeros(ZERO, np.float32)
+    for no_speech, expected in ((6, False), (7, True)):  # chances of 55% and 77%
+        scores[ZERO - 2] = no_speech
+        assert whisper.is_silence(WHISPER_TOKENS, scores) == expected
+
+    monkeypatch.setattr(whisper, "is_silence", lambda *_: True)
+    for seconds, tokens, silent in ((2.5, 4, 3), (0.5, 4, 0), (1.5, 12, 0)):
+        sound = save_sound(tmp_path / "a.wav", chirp(seconds))
+        result = onnxq.generate(exported("whisper")[0], audio=sound, max_new_tokens=tokens)
+        assert (result["silent_windows"], bool(result["token_ids"])) == (silent, not silent)
 
 
 def test_bad_audio_is_named(tmp_path):
