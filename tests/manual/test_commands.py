@@ -10,6 +10,7 @@ from pathlib import Path
 import pytest
 
 from onnxq.cli import main
+from tests.exporting.test_sentences import save_steps
 from tests.hub_models import save_tiny_model
 from tests.manual.pages import README, ROOT, blocks, name_of
 from tests.samples import prose
@@ -27,6 +28,7 @@ def test_the_steps_work_in_order(pages, llama, tmp_path, monkeypatch):
     # A folder with the name of a hub id is taken in its place.
     save_tiny_model("HuggingFaceTB/SmolLM2-135M-Instruct", "llama", num_hidden_layers=1)
     save_tiny_model("sentence-transformers/all-MiniLM-L6-v2", "bert", num_hidden_layers=1)
+    save_steps(Path("sentence-transformers/all-MiniLM-L6-v2"), ("Pooling", {}), ("Normalize", None))
     Path("sample.txt").write_text(prose(60))
     Path("test.txt").write_text(prose(20, seed=1))
     monkeypatch.setattr("sys.stdin", io.TextIOWrapper(io.BytesIO(b"Hello\n/exit\n")))  # for chat
