@@ -81,6 +81,8 @@ def compare(
     check_choice("--task", task, ("auto", *KINDS, "other"))
     check_choice("--pooling", pooling or "mean", POOLINGS)
     if not (folders := _folders(reference, candidate)):
+        if text is not None and task == "auto" and not pooling and limits.are_set_on_windows:
+            task = "other"
         options = _FileOptions(provider, cache, task, pooling, by_site, html)
         result = _compare_files(reference, candidate, data, limits, options)
     elif by_site:

@@ -62,6 +62,11 @@ class Limits:
             if name not in _ANY_NUMBER and abs(limit) > 1:
                 raise InputError(f"{_flag(name)} is at most 1, as in 0.95; got {limit:g}")
 
+    @property
+    def are_set_on_windows(self) -> bool:
+        """Limits that 0.1.0 has were chosen on its samples, and other samples could break them."""
+        return bool(self._limits) and set(self._limits) <= set(_ANY_NUMBER)
+
     def check_model(self, figures: Collection[str]) -> None:
         """Refuse a limit on a figure that is not among those that the model has."""
         for name in self._limits:

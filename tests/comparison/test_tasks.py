@@ -251,3 +251,11 @@ def test_the_report_leads_with_what_the_user_decides_by(folder, capsys):
     for report in (printed, (folder / "report.html").read_text()):
         places = [report.index(word) for word in ("Pooled cosine", "Same neighbours", "error")]
         assert places == sorted(places)
+
+
+def test_a_gate_of_the_first_release_still_reads_windows(folder):
+    models = embedder(TABLE), embedder(NOISY)
+    windows, lines = (compared(folder, models, task=task) for task in ("other", "auto"))
+    assert windows["cosine"] != lines["cosine"]
+    assert compared(folder, models, min_cosine=0.5)["cosine"] == windows["cosine"]
+    assert compared(folder, models, min_cosine=0.5, min_pooled_cosine=0.5) == lines
