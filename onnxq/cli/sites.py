@@ -1,6 +1,6 @@
 """`onnxq sites`"""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from itertools import groupby
 from pathlib import Path
 from typing import Annotated, Any
@@ -39,7 +39,7 @@ def _print_folded(entries: list[dict[str, Any]]) -> None:
     """Print one group of rows for all the layers that have the same sites."""
     groups: dict[tuple, list[int | None]] = {}
     for layer, members in groupby(entries, key=lambda entry: entry["layer"]):
-        groups.setdefault(tuple(map(_row, members)), []).append(layer)
+        groups.setdefault(tuple(_counted(map(_row, members))), []).append(layer)
     rows = [
         (_ranges(layers) if index == 0 else "", *row)
         for group, layers in groups.items()
@@ -52,6 +52,14 @@ def _print_folded(entries: list[dict[str, Any]]) -> None:
     hidden = sum(entry["hidden"] is not None for entry in entries)
     say()
     say(f"Sites: {', '.join(counts)}" + (f"; {hidden:,} hidden in fused ops." if hidden else "."))
+
+
+def _counted(rows: Iterable[tuple[str, ...]]) -> Iterator[tuple[str, ...]]:
+    """One row for a stack of experts."""
+    for (name, *rest), same in groupby(rows):
+        equal = list(same)
+        is_stack = name.startswith("expert_") and len(equal) > 1
+        yield from [(f"{name} × {len(equal)}", *rest)] if is_stack else equal
 
 
 def _row(entry: dict[str, Any]) -> tuple[str, ...]:
