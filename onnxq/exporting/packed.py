@@ -85,8 +85,8 @@ def load_packed(
         for expert in range(count):
             read = partial(checkpoint.read_expert, stack, expert, n, k)
             weights[experts.matrix_name(stack, expert)] = _ready(read)
-    for name, read in packed_experts.matrices(skeleton, checkpoint, expert_layers):
-        weights[name] = _ready(read)
+    for name, joined in packed_experts.matrices(skeleton, checkpoint, expert_layers):
+        weights[name] = _ready(joined)
     checkpoint.warn_if_off_centre()
 
     model, unused = sources.load_model(cls, source, config, dtype, tensors)
