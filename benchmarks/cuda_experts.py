@@ -99,7 +99,7 @@ def measure(layer: Layer) -> dict[str, float]:
     limit = 4 * max(torch.finfo(dtype).eps for dtype in (layer.y.dtype, torch.half))
     error = timing.require_close("the layer", layer.y, layer.expected(routings[-1]), limit)
     share = sum(len(chosen.unique()) for chosen in routings) / len(routings) / layer.shape.experts
-    times = timing.time_in_turns({"routed": routed, "plain": plain}, 5)
+    times = card.time_in_turns({"routed": routed, "plain": plain}, 5)
     return times | {"error": error, "bytes": share * (layer.up.nbytes + layer.down.nbytes)}
 
 

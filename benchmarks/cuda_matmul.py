@@ -177,7 +177,7 @@ def measure(
                 timers[name] = rival(card, problem)
         except Exception as error:  # whatever another library raises, ours is still timed
             absent[name] = str(error).strip().split("\n")[0]
-    times = timing.time_in_turns(timers, 5 if sweep else timing.ROUNDS)
+    times = card.time_in_turns(timers, 5 if sweep else timing.ROUNDS)
     return {"plans": {plan: times.pop(plan) for plan in plans}, "rivals": times}
 
 

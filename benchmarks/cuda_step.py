@@ -182,7 +182,7 @@ def sweep(card: Card, step: Step) -> dict[str, dict[str, float]]:
     for kind, op in products.items():
         plans = enumerate(list_plans(card.library, op))
         timers = {plan: step.timer(card, {kind: index})[0] for index, plan in plans}
-        times[kind] = timing.time_in_turns(timers, 5)
+        times[kind] = card.time_in_turns(timers, 5)
     return times
 
 
@@ -191,7 +191,7 @@ def measure(card: Card, model: Llama, context: int, sweeps: bool) -> dict[str, A
     figures: dict[str, Any] = {"context": context}
     for name, step in (("step", decode), ("prefill", prefill)):  # a prefill rewrites the cache
         timer, figures[f"{name}_error"] = step.timer(card, {})
-        figures |= timing.time_in_turns({f"{name}_microseconds": timer})
+        figures |= card.time_in_turns({f"{name}_microseconds": timer})
         if sweeps and step is decode:
             figures["sweep"] = sweep(card, step)
     return figures

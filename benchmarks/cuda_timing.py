@@ -70,6 +70,14 @@ class Card:
 
         return timer
 
+    def time_in_turns(
+        self, timers: Mapping[Name, Timer], rounds: int = ROUNDS
+    ) -> dict[Name, float]:
+        """Each one's median, in microseconds. A rehearsal has one turn."""
+        turns = range(1 if self.emulated else rounds)
+        times = [{name: timer() for name, timer in timers.items()} for _ in turns]
+        return {name: 1e6 * statistics.median(turn[name] for turn in times) for name in timers}
+
     def read_bandwidth(self) -> float:
         """Bytes a second, by a kernel that only reads."""
         source = torch.zeros(1 << (18 if self.emulated else 29), device=self.device)
@@ -84,12 +92,6 @@ def wall_timer(run: Callable[[], object], units: int) -> Timer:
         return (time.perf_counter() - start) / units
 
     return timer
-
-
-def time_in_turns(timers: Mapping[Name, Timer], rounds: int = ROUNDS) -> dict[Name, float]:
-    """Each one's median, in microseconds."""
-    times = [{name: timer() for name, timer in timers.items()} for _ in range(rounds)]
-    return {name: 1e6 * statistics.median(turn[name] for turn in times) for name in timers}
 
 
 def require_close(name: str, got: torch.Tensor, expected: torch.Tensor, limit: float) -> float:

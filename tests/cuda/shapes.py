@@ -73,7 +73,8 @@ def planned_cases():
         if short and dtype == "float32":  # it is staged, and then just like float16
             continue
         options = {"dtype": dtype, "bits": bits, "block_size": 16 if short else next(block_sizes)}
-        for m, n, k in shapes:
+        # The GEMMs take only float16, so one shape is enough to try another type's staging.
+        for m, n, k in shapes if dtype == "float16" else shapes[:-2]:
             traits = next(optional)
             norm = "layer" if "shift" in traits else "rms" if "gain" in traits else ""
             yield product(m, k, n, *scales, *traits, epilogue=next(epilogues), norm=norm, **options)

@@ -71,6 +71,11 @@ def check_with_only_a_misaligned(library, case):
         verify(case, buffers.outputs(), device="cuda")
 
 
+def depends_on_the_card(case):
+    """The other ops run the same kernels on all of them."""
+    return case.op.endswith(("MatMul", "Attention"))
+
+
 def test_every_kernel_is_right(emulated, emulate, monkeypatch, kernels, launched):
     for case in [*all_cases(), *split_cases(), *routed_cases()]:
         check_case(emulated, case, Host("cuda"), judge=torch_outputs)
@@ -84,7 +89,7 @@ def test_every_kernel_is_right(emulated, emulate, monkeypatch, kernels, launched
     for case in [*all_cases()[::5], *split_cases()]:
         check_case(emulated, case, Host("cuda"))
     emulate(card="t4")
-    for case in [*all_cases(), *split_cases(), *routed_cases()]:
+    for case in [*filter(depends_on_the_card, all_cases()), *split_cases(), *routed_cases()]:
         check_case(emulated, case, Host("cuda"))
     assert set(kernels.values()) - launched() == set()
 
@@ -95,7 +100,7 @@ def test_every_kernel_is_right(emulated, emulate, monkeypatch, kernels, launched
 )
 def test_other_cards_in_other_thread_orders(emulated, emulate, card, order, first):
     emulate(card=card, order=order)
-    for case in [*all_cases()[first::3], *split_cases(), *routed_cases()]:
+    for case in [*all_cases(), *split_cases(), *routed_cases()][first::3]:
         check_case(emulated, case, Host("cuda"))
 
 

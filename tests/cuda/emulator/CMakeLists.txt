@@ -15,6 +15,8 @@ target_compile_options(onnxq_cuda PRIVATE --param=asan-stack=0 -fno-sanitize=und
 set_source_files_properties(simt.cc PROPERTIES COMPILE_OPTIONS -fno-sanitize=all)
 set_source_files_properties(${kernels} PROPERTIES LANGUAGE CXX COMPILE_OPTIONS -O1)
 set_source_files_properties(${emulator} PROPERTIES COMPILE_FLAGS -O2)
+# It runs where it is built, and has much use for wide vectors and float16 conversions.
+set_source_files_properties(instructions.cc PROPERTIES COMPILE_OPTIONS -march=native)
 # constants.cc takes its name, and calls it.
 set_source_files_properties(${kernel_dir}/matmul.cu PROPERTIES COMPILE_DEFINITIONS matmul=launch_matmul)
 
