@@ -5,6 +5,7 @@ become would cost more than the 4-bit products between them. Each stand-in is us
 was seen to compute the same thing, and all are undone after the trace.
 """
 
+import inspect
 import sys
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
@@ -12,6 +13,7 @@ from functools import partial
 from typing import Any
 from unittest.mock import patch
 
+import numpy as np
 import torch
 import transformers
 from torch.nn import functional
@@ -113,6 +115,19 @@ def _conv1d(module: Conv1D, x: torch.Tensor) -> torch.Tensor:
     return x @ module.weight + module.bias
 
 
+def _clamps_on_overflow(module: Any) -> bool:
+    """BART's layers ask with an `if`, which cannot be traced. T5's ask with a `where`."""
+    code = getattr(inspect.unwrap(type(module).forward), "__code__", None)
+    names = set(code.co_names if code else ()) & {"float16", "clamp", "isfinite", "isinf", "where"}
+    return names in ({"float16", "clamp", "isfinite"}, {"float16", "clamp", "isinf"})
+
+
+def _always_clamping(forward: Callable[..., Any], *arguments: Any, **options: Any) -> Any:
+    """The clamp is just under float16's largest value, so it leaves ordinary values alone."""
+    with patch.multiple(torch, isfinite=lambda _: np.False_, isinf=lambda _: np.True_):
+        return forward(*arguments, **options)
+
+
 @contextmanager
 def _attention_implementation(model: Any, name: str) -> Iterator[None]:
     previous = model.config._attn_implementation
@@ -139,6 +154,9 @@ def substituted(model: Any, rehearse: Callable[[], Any], *, fused: bool) -> Iter
         for module in model.modules():
             if isinstance(module, Conv1D):
                 undo.enter_context(patch.object(module, "forward", partial(_conv1d, module)))
+            elif model.dtype == torch.float16 and _clamps_on_overflow(module):
+                clamping = partial(_always_clamping, module.forward)
+                undo.enter_context(patch.object(module, "forward", clamping))
             elif fused and (epsilon := _rms_epsilon(module)) is not None:
                 forward = partial(_rms_norm, module, epsilon)
                 undo.enter_context(patch.object(module, "forward", forward))
