@@ -46,7 +46,10 @@ def check_all(kernels, cases):
 
 def test_the_shared_cases(kernels):
     # Indices and positions are checked before a kernel is called.
-    check_all(kernels, (case for case in all_cases() if "bad_index" not in case.traits))
+    cases = [case for case in all_cases() if "bad_index" not in case.traits]
+    if kernels.greeting == "i8mm":  # it hands all but the products on to NEON
+        cases = [case for i, case in enumerate(cases) if "MatMul" in case.op or i % 10 == 0]
+    check_all(kernels, cases)
 
 
 @pytest.mark.parametrize(
