@@ -117,10 +117,9 @@ def draw(entries: dict[str, Entry], texts: list[str], path: Path) -> None:
             is_ours = row not in (*ORT_ROWS, *LLAMA_CPP_ROWS)
             panel.plot(*point, "o" if is_ours else "s", color="#1f6feb" if is_ours else "#6b7580")
             label = f"llama.cpp {row}" if row in LLAMA_CPP_ROWS else row
-            panel.annotate(
-                label, point, (-6, 0), textcoords="offset points", ha="right", va="center"
-            )
-        panel.set(title=text, xlabel="File, MB", ylabel="KL, nats", yscale="log", xmargin=0.2)
+            gap, side = (6, "left") if is_ours else (-6, "right")
+            panel.annotate(label, point, (gap, 0), textcoords="offset points", ha=side, va="center")
+        panel.set(title=text, xlabel="File, MB", ylabel="KL, nats", yscale="log", xmargin=0.3)
         panel.yaxis.set_major_locator(matplotlib.ticker.LogLocator(subs=(1, 2, 5)))
         panel.yaxis.set_major_formatter("{x:g}")
         panel.minorticks_off()
