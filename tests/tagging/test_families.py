@@ -14,7 +14,8 @@ from tests.tagging import zoo
 from tests.tagging.graphs import disguised, tagged
 
 OUTSIDE_BLOCKS = {"embed", "lm_head", "other", "conv", "rnn_input", "rnn_hidden"}
-LLAMA = set(TABLE) - OUTSIDE_BLOCKS - {"attn_qkv", "mlp_gate_up"}
+ROUTED = {"router", *(name for name in TABLE if name.startswith("expert_"))}
+LLAMA = set(TABLE) - OUTSIDE_BLOCKS - ROUTED - {"attn_qkv", "mlp_gate_up"}
 UNGATED = {"mlp_gate", "mlp_act_gate", "mul_act", "mul_act_in1", "mul_act_in2", "mul_act_out"}
 ONE_NORM = {"ln_mlp", "ln_mlp_in", "ln_mlp_out"}
 # These are symmetric differences: the fused name comes, and the separate ones go.
