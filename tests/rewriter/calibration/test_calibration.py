@@ -212,10 +212,21 @@ def test_sampled_text_follows_the_model_and_the_seed(start, monkeypatch):
     assert (sampled(1) != ids).any()
 
 
-def test_self_calibration_cuts_the_divergence(llama, texts, monkeypatch):
+@pytest.mark.parametrize("seed", range(3))
+def test_self_calibration_cuts_the_divergence(seed, monkeypatch):
+    """The table's channels go together. A random Llama's hardly do, so it has little to gain."""
     monkeypatch.setattr(data, "_SAMPLED_TOKENS", 1500)
-    plain = kl(llama, texts[1], "plain.onnx")
-    assert kl(llama, texts[1], "self.onnx", calibration="self") < 0.8 * plain
+    table = correlated(256)
+    model = parsed(
+        """(int64[b, t] input_ids) => (float[b, t, 256] logits) {
+            h = Gather(table, input_ids) a = MatMul(h, up) logits = MatMul(a, head) }""",
+        table=(table / table.std()).astype(np.float32),
+        up=(64, 64),
+        head=(64, 256),
+    )
+    candidates = onnxq.rewrite(model), onnxq.rewrite(model, calibration="self", seed=seed)
+    plain, calibrated = (onnxq.compare(model, c.model, windows=1)["kl"] for c in candidates)
+    assert calibrated < 0.5 * plain
 
 
 def test_a_budget_goes_to_the_weight_that_the_output_depends_on(tmp_path):
