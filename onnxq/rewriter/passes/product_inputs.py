@@ -42,6 +42,7 @@ class ProductInputs:
         """Give the other readers of a product's norm the value that the product returns."""
         norm, scale = self._norms[use.node], stored.input_scale
         self._to_return.remove(norm)
+        assert use.dtype is not None
         if scale is not None:  # which went into the gain and the shift
             normed = b.op("Div", normed, b.cast(self._constant(b, scale), scale.dtype, use.dtype))
         norm.output.dtype, norm.output.declare = use.dtype, True
