@@ -36,7 +36,8 @@ test-all: test wheel
 
 slow-tests: $(VENV)/test.stamp
 	unset MAKEFLAGS; ONNXQ_LIBRARY="$(ONNXQ_BUILD)/wheel/staged/lib/libonnxq.so" \
-	  $(PYTEST) $(SLOW_TESTS) tests/released
+	  $(PYTEST) $(SLOW_TESTS) tests/released \
+	  'tests/encoder_decoders/other_families.py::test_a_text_model_equals_transformers_and_rewrites[bart]'
 
 $(CHECKS): $(VENV)/test.stamp
 	@start=$$(date +%s); bash $@ && echo "== $@: $$(($$(date +%s) - start)) s"
