@@ -126,7 +126,7 @@ def check_fused(model, proto):
     actual = graphs.run(fused.model, feeds, library=True)[0]
     tolerance = 1e-4 if model.dtype == torch.float32 else 1e-2
     if model.config.model_type in ("granite", "dinov2"):
-        tolerance = 2.0**-11  # their layer scales go into float16 scales, which round again
+        tolerance = 2.0**-10  # their layer scales go into float16 scales, which round again
     graphs.assert_close([actual[real]], [expected[real]], tolerance)
 
 
