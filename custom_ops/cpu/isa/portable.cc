@@ -31,7 +31,9 @@ Ints load_quad(const int8_t* activations) { return Ints{} + load<int32_t>(activa
 
 Ints dot(Ints sums, Words codes, Ints quad) {
   const Shorts even = Shorts(UnsignedShorts(quad) << 8) >> 8, odd = Shorts(quad) >> 8;
-  return Ints(Shorts(sums) + (Shorts(codes) & 0xFF) * even + (Shorts(codes) >> 8) * odd);
+  const Shorts pairs = (Shorts(codes) & 0xFF) * even + (Shorts(codes) >> 8) * odd;
+  // Unsigned, since a sum may wrap on its way to a total that fits.
+  return Ints(UnsignedShorts(sums) + UnsignedShorts(pairs));
 }
 
 Ints widen_sums(Ints sums, int16_t factor) {
