@@ -36,15 +36,17 @@ class TextTotals:
         self._transcripts = self._true_words = self._expected_errors = self._actual_errors = 0
 
     def add(self, expected: str, actual: str, transcript: str | None = None) -> None:
+        ours, theirs = words(expected), words(actual)
         if transcript is not None:
+            said = words(transcript)
             self._transcripts += 1
-            self._true_words += len(words(transcript))
-            self._expected_errors += edit_distance(words(transcript), words(expected))
-            self._actual_errors += edit_distance(words(transcript), words(actual))
-        edits = edit_distance(words(expected), words(actual))
+            self._true_words += len(said)
+            self._expected_errors += edit_distance(said, ours)
+            self._actual_errors += edit_distance(said, theirs)
+        edits = edit_distance(ours, theirs)
         self._count += 1
         self._same += not edits
-        self._words += len(words(expected))
+        self._words += len(ours)
         self._edits += edits
         if edits and len(self._changed) < _EXAMPLES_KEPT:
             self._changed.append({"reference": expected.strip(), "candidate": actual.strip()})

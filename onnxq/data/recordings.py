@@ -13,11 +13,11 @@ from onnxq.errors import InputError
 from onnxq.running.interface import MASK, Interface, Sample
 
 _SUFFIXES = (".wav", ".flac", ".ogg", ".oga", ".opus", ".mp3", ".aif", ".aiff")
-_INPUTS = ("input_features", "input_values")
+AUDIO_INPUTS = ("input_features", "input_values")
 
 
 def reads_audio(interface: Interface) -> bool:
-    return any(name in interface.ports for name in _INPUTS)
+    return any(name in interface.ports for name in AUDIO_INPUTS)
 
 
 def audio_samples(
@@ -36,7 +36,7 @@ def audio_clips(
     if not reads_audio(interface):
         names = ", ".join(interface.ports)
         raise InputError(f"audio cannot supply the model's inputs ({names})")
-    name = next(name for name in _INPUTS if name in interface.ports)
+    name = next(name for name in AUDIO_INPUTS if name in interface.ports)
     features = AudioFeatures(next(filter(None, map(_config, places)), {}))
     is_one_file = Path(source).is_file()
     for path in [source] if is_one_file else shuffled_files(source, _SUFFIXES, "audio", seed):

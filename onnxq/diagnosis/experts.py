@@ -13,9 +13,9 @@ from onnxq.diagnosis.case import Case, Inputs, some
 from onnxq.diagnosis.elements import DTYPES, ONNX_TYPES, ROUNDOFF, representable
 from onnxq.diagnosis.tolerance import SMALLEST_FLOAT16, Comparison
 from onnxq.quant.format import BLOCK_SIZES
+from onnxq.quant.packing import KERNEL_BITS
 from onnxq.running import binding
 
-_WIDTHS = (2, 3, 4, 5, 6, 8)
 _GRIDS = ("codes", "scales", "zeros")
 
 # Gives something of the shape of a plain product's output.
@@ -117,7 +117,7 @@ def expert_case(
 ) -> ExpertCase:
     """Its options are drawn, but for those in `fixed`."""
     drawn: dict[str, tuple[Any, ...]] = {
-        "bits": (4, 4, *_WIDTHS),
+        "bits": (4, 4, *KERNEL_BITS),
         "block_size": BLOCK_SIZES,
         "compute": ("int8", "float"),
         "dtype": DTYPES,
@@ -139,7 +139,7 @@ def expert_cases(draw: Random) -> Iterator[ExpertCase]:
     for shape, dtype in itertools.product(((1, 4), (3, 2), (2, 20, 2)), DTYPES):
         yield expert_case(draw, shape, 8, 256, 128, dtype=dtype, epilogue="silu", bits=4)
         yield expert_case(draw, shape, 8, 128, 64, "per_choice", dtype=dtype, epilogue="weights")
-    for bits in _WIDTHS:
+    for bits in KERNEL_BITS:
         yield expert_case(draw, (1, 2), 3, 128, 64, bits=bits)
         yield expert_case(draw, (9, 3), 5, 77, 37, "misaligned", "outliers", bits=bits)
     yield expert_case(draw, (1, 2), 2, 2048, 600, epilogue="silu")  # an expert in several tasks

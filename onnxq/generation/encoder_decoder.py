@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 
 from onnxq.data.companions import Source
+from onnxq.data.recordings import AUDIO_INPUTS
 from onnxq.errors import CheckFailed, InputError, warn
 from onnxq.generation import whisper
 from onnxq.generation.prompts import Message, Prompts, check_prompt
@@ -18,8 +19,6 @@ from onnxq.running.encoder_decoder import ENCODER, WITH_PAST, Decoding, EncoderD
 from onnxq.running.encoder_decoder.runner import Arrays
 from onnxq.running.interface import IDS
 from onnxq.running.loop import NOT_FINITE
-
-AUDIO_INPUTS = ("input_features", "input_values")
 
 # Changes the next token's scores, given the tokens written so far.
 Adjustment = Callable[[np.ndarray, list[int]], None]

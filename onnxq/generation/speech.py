@@ -8,8 +8,9 @@ import numpy as np
 
 from onnxq.data.audio import AudioFeatures, read_audio
 from onnxq.data.companions import Source
+from onnxq.data.recordings import AUDIO_INPUTS
 from onnxq.generation import whisper
-from onnxq.generation.encoder_decoder import AUDIO_INPUTS, EncoderDecoderWriter
+from onnxq.generation.encoder_decoder import EncoderDecoderWriter
 from onnxq.generation.request import Request
 from onnxq.generation.rules import first_tokens
 from onnxq.generation.text import TextStream

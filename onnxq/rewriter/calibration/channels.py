@@ -18,6 +18,7 @@ from onnxq.errors import InputError
 from onnxq.graph import Lookup, Model, Use, find_weights
 from onnxq.quant.gptq import Factors, channel_scales, row_sample
 from onnxq.rewriter.calibration.stages import Stage, find_stages, operand
+from onnxq.rewriter.plan.data import needs_matrix
 from onnxq.running.interface import Interface, Sample
 from onnxq.running.probing.opening import widened
 from onnxq.running.probing.pieces import Values, cut_graph
@@ -79,7 +80,7 @@ def _trial(model: Model, stages: list[Stage], provider: str) -> tuple[list[np.nd
     samples = _random_samples(interface)
     uses = [use for weight in find_weights(model) if not weight.reason for use in weight.uses]
     uses = [use for use in uses if use.node.graph is model.graph]
-    lookups = [use for use in uses if isinstance(use, Lookup) and _reads_rows(use)]
+    lookups = [use for use in uses if isinstance(use, Lookup) and not needs_matrix(use)]
     position = {node: index for index, node in enumerate(model.graph.nodes)}
 
     def place(stop: Lookup | Stage) -> int:
@@ -114,10 +115,6 @@ def _trial(model: Model, stages: list[Stage], provider: str) -> tuple[list[np.nd
 @np.errstate(all="ignore")
 def _differ(first: np.ndarray, second: np.ndarray) -> bool:
     return bool(np.linalg.norm(first - second) > _SAME * np.linalg.norm(first))
-
-
-def _reads_rows(use: Lookup) -> bool:
-    return use.rows_are_outputs and not use.crosswise
 
 
 def _looked_up(use: Lookup, values: Values) -> np.ndarray:
