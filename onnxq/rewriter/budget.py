@@ -5,10 +5,12 @@ from collections.abc import Mapping
 from functools import partial
 
 import numpy as np
+import onnx
 
 from onnxq.errors import InputError
 from onnxq.graph import Model
 from onnxq.graph.save import Store
+from onnxq.graph.storage import all_nodes
 from onnxq.quant import WeightFormat
 from onnxq.quant.format import BLOCK_SIZES
 from onnxq.quant.quantizer import scale_types
@@ -67,6 +69,17 @@ def _units(plan: Plan) -> list[Unit]:
     for job in (job for job in plan.jobs if not job.pinned):
         units[job.uses[0].routed or group_of[job]].append(job)
     return list(map(tuple, units.values()))
+
+
+def _further_function_bytes(scaled: onnx.ModelProto, plain: onnx.ModelProto) -> int:
+    """Like products share a function. If only some get scales, the others need one of their own."""
+    ours, theirs = (
+        [node.overload for node in all_nodes(proto.graph.node) if node.overload]
+        for proto in (scaled, plain)
+    )
+    callers = Counter(ours)
+    further = {other for own, other in zip(ours, theirs, strict=True) if callers[own] > 1}
+    return sum(f.ByteSize() for f in plain.functions if f.overload in further - callers.keys())
 
 
 class Budget:
@@ -158,7 +171,14 @@ class Budget:
         return sum(job_bytes(job, format, target, self._scale_types[job][format]) for job in unit)
 
     def _file_size(self, choice: Choice) -> int:
-        """An upper bound, from a rewrite with blank weights that is counted and not written."""
+        """An upper bound, whichever inputs calibration goes on to scale."""
+        scaled, size = self._trial(choice, scaled=True)
+        if self._plan.channel_scales and scaled.functions:
+            size += _further_function_bytes(scaled, self._trial(choice, scaled=False)[0])
+        return size
+
+    def _trial(self, choice: Choice, *, scaled: bool) -> tuple[onnx.ModelProto, int]:
+        """A rewrite with blank weights, and its bytes, which are counted and not written."""
         model, trial = make_plan(Model(self._model.proto), self._settings(choice))
         formats = {job: format for unit, format in choice.items() for job in unit}
         wide = {
@@ -170,10 +190,12 @@ class Budget:
         results = quantizing.blank_weights(
             trial, wide, freely_scaled(trial, weighed_jobs(model, trial))
         )
+        if not scaled:
+            results = ((job, weight, None) for job, weight, _ in results)
         proto = apply_plan(
             model, trial, results, quantizing.static_ranges(model, trial, None), data
         )
-        return proto.ByteSize() + data.size + _SLACK_BYTES_A_WEIGHT * len(trial.jobs)
+        return proto, proto.ByteSize() + data.size + _SLACK_BYTES_A_WEIGHT * len(trial.jobs)
 
     def _settings(self, choice: Choice) -> Settings:
         labels = Counter(site.label for site in self._plan.sites)

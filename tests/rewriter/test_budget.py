@@ -1,9 +1,11 @@
+import itertools
 import re
 
 import numpy as np
 import pytest
 
 from onnxq import InputError
+from onnxq.rewriter.calibration import solving
 from tests import graphs
 
 
@@ -20,10 +22,11 @@ def written(path):
 @pytest.mark.parametrize("target", graphs.TARGETS)
 def test_a_budget_is_met_and_its_recipe_makes_the_same_file(tied_llama, tmp_path, data, target):
     options = {"calibration": data, "target": target}
-    budget = graphs.rewrite(tied_llama, dry_run=True, **options)["output_bytes"] + 15_000
+    reserve = 7_000 * (target == "onnxq")  # for functions both with channel scales and without
+    budget = graphs.rewrite(tied_llama, dry_run=True, **options)["output_bytes"] + 15_000 + reserve
     first, second = tmp_path / "a" / "m.onnx", tmp_path / "b" / "m.onnx"
     summary = graphs.rewrite(tied_llama, first, max_size=budget, **options)
-    assert budget - 12_000 < len(written(first)) == summary["output_bytes"] <= budget
+    assert budget - 12_000 - reserve < len(written(first)) == summary["output_bytes"] <= budget
     widths = {entry["bits"] for entry in summary["weights"]}
     assert widths & {5, 6} if target == "onnxq" else widths == {4, 8}
     graphs.rewrite(tied_llama, second, recipe=summary["recipe"], target=target)
@@ -48,6 +51,24 @@ def test_the_smallest_size_that_a_refusal_names_can_be_had(tied_llama, tmp_path,
     smallest = re.search(r"[\d.]+ MB", str(refusal.value))[0]
     graphs.rewrite(tied_llama, output, calibration=data, max_size=smallest)
     assert len(written(output)) <= float(smallest.split()[0]) * 1e6
+
+
+@pytest.mark.parametrize("every", [2, 3])
+def test_a_budget_holds_whichever_inputs_get_scales(tied_llama, data, monkeypatch, every):
+    calls = itertools.count()
+
+    def scale_some(formats, parts, factors):
+        number = next(calls)
+        scale = np.linspace(0.9, 1 - number / 1000, parts[0].shape[1], dtype=np.float16)
+        return None if number // 4 % 2 == (number % every == 0) else scale
+
+    with pytest.raises(InputError) as refusal:
+        graphs.rewrite(tied_llama, calibration=data, max_size="10kB", dry_run=True)
+    smallest = int(re.search(r"([\d,]+) bytes", str(refusal.value))[1].replace(",", ""))
+    monkeypatch.setattr(solving, "paying_input_scale", scale_some)
+    output = data.with_name("m.onnx")
+    graphs.rewrite(tied_llama, output, calibration=data, max_size=smallest)
+    assert next(calls) == 8 and len(written(output)) <= smallest
 
 
 def test_a_budget_leaves_a_rules_format_alone(tied_llama, tmp_path, data):

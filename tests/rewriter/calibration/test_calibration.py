@@ -239,7 +239,7 @@ def test_a_budget_goes_to_the_weight_that_the_output_depends_on(tmp_path):
         small=np.float32(0.001),
     )
     arrays = {"x": correlated(600).reshape(10, 60, 64)}
-    summary = calibrated(model, tmp_path, arrays, output=tmp_path / "m.onnx", max_size=31_000)
+    summary = calibrated(model, tmp_path, arrays, output=tmp_path / "m.onnx", max_size=32_500)
     bits = {entry["name"]: entry["format"][0] for entry in summary["weights"]}
     assert bits == {"faint": "4", "loud": "8"}
     assert summary["output_bytes"] <= 31_000
