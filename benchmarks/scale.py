@@ -38,23 +38,28 @@ def write_chain(path: Path, layers: int, width: int, fillers: int = 0) -> None:
     onnx.save(model, path)
 
 
-def private_bytes(pid: int) -> int:
+def memory(pid: int) -> list[int]:
+    """Private bytes now, and the most that have been resident, mapped files included."""
     lines = Path(f"/proc/{pid}/status").read_text().splitlines()
-    return sum(int(line.split()[1]) * 1024 for line in lines if line.startswith("RssAnon:"))
+    return [
+        sum(int(line.split()[1]) * 1024 for line in lines if line.startswith(field))
+        for field in ("RssAnon:", "VmHWM:")
+    ]
 
 
 def run_command(title: str, *arguments: object, end: str = "\n") -> float:
     """Run an onnxq command, print its time and peak memory, and return its seconds."""
     command = [sys.executable, "-m", "onnxq", *map(str, arguments)]
-    started, cpu, peak = time.perf_counter(), os.times().children_user, 0
+    started, cpu, peak = time.perf_counter(), os.times().children_user, np.zeros(2)
     process = subprocess.Popen(command, stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL)
     while process.poll() is None:
-        peak = max(peak, private_bytes(process.pid))
+        peak = np.maximum(peak, memory(process.pid))
         time.sleep(0.01)
     seconds, cpu = time.perf_counter() - started, os.times().children_user - cpu
     if process.returncode:
         sys.exit(f"{title}: the command failed")
-    print(f"{title:24}{seconds:7.1f} s {cpu:7.1f} CPU s {peak / 1e6:7.0f} MB private", end=end)
+    sizes = "{:7.0f} MB private {:7.0f} MB resident".format(*peak / 1e6)
+    print(f"{title:24}{seconds:7.1f} s {cpu:7.1f} CPU s {sizes}", end=end)
     return seconds
 
 

@@ -21,9 +21,9 @@ from onnxq.quant.quantizer import quantize_rows
 from onnxq.quant.weight import QuantizedWeight
 
 # The grids that a block tries at 4 bits, as the share of its range that they span.
-_SPANS = np.linspace(1.08, 0.8, 12)
+_SPANS = np.linspace(1.06, 0.81, 20)
 _FINE_SPANS = np.array([1.01, 1.0])
-_LONG_BLOCK_SPANS = np.linspace(1.04, 0.68, 12)
+_LONG_BLOCK_SPANS = np.linspace(1.04, 0.68, 20)
 _MOST_GROWTH = 1.5  # of a block's range
 _TILE = 32  # channels rounded between two matrix products, where grids are fixed
 _ROWS_AT_ONCE = 1024
@@ -61,7 +61,7 @@ def factorize(hessian: np.ndarray, block: int | None, damping: float = 0.01) -> 
     """Order and factor a Hessian, which may be singular and have dead channels."""
     energy = np.diag(hessian).astype(np.float64)
     typical = np.median(energy[energy > 0]) if energy.any() else 1.0
-    order = _order(energy, block or 1)
+    order = _order(energy + 0.1 * typical, block or 1)
     backwards = order[::-1]
     # Each channel is damped by its own energy, because a few outliers would swamp the mean.
     # Scaling by that too lets float32 factor a matrix whose entries span many magnitudes.
@@ -84,9 +84,13 @@ def factorize(hessian: np.ndarray, block: int | None, damping: float = 0.01) -> 
 
 
 def _order(energy: np.ndarray, block: int) -> np.ndarray:
-    """Blocks by falling energy, and the channels within each likewise."""
+    """Blocks by falling energy, and the channels within each likewise.
+
+    A block's energy is the geometric mean, as one strong channel should not bring weak ones early.
+    """
     blocks = np.arange(len(energy)) // block
-    return np.lexsort((-energy, blocks, -np.bincount(blocks, energy)[blocks]))
+    means = np.bincount(blocks, np.log(energy)) / np.bincount(blocks)
+    return np.lexsort((-energy, blocks, -means[blocks]))
 
 
 def gptq(
@@ -207,11 +211,12 @@ def _round_tile(
     return levels, errors, np.tensordot(costs, np.square(misses, out=misses), 1)
 
 
-def channel_scales(rows: np.ndarray, factors: Factors, power: float = 0.25) -> np.ndarray:
+def channel_scales(rows: np.ndarray, factors: Factors, *, whole_rows: bool = False) -> np.ndarray:
     """Factors for the weight's columns that even out what their rounding costs, as in AWQ.
 
     A column that is scaled up is rounded more finely, but widens the grid of its blocks. The
-    fourth root of cost over variance is the best trade, if a grid follows its block's spread.
+    fourth root of cost over variance is the best trade if a grid follows its block's spread, as
+    one for `whole_rows` does. A short block's follows its extremes, so a lower power does better.
 
     No factor is under 1. The input is divided by them, so it never grows, and cannot overflow.
     """
@@ -219,7 +224,7 @@ def channel_scales(rows: np.ndarray, factors: Factors, power: float = 0.25) -> n
     variance = (squares / np.maximum(squares.mean(axis=1, keepdims=True), 1e-60)).mean(axis=0)
     costs = np.empty_like(variance)
     costs[factors.order] = factors.costs
-    scales = (costs / (variance + 0.01)) ** power
+    scales = (costs / (variance + 0.01)) ** (0.25 if whole_rows else 0.15)
     scales = np.clip(scales / np.median(scales), 1 / 4, 16)
     return (scales / scales.min()).astype(np.float32)
 

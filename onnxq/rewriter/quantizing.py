@@ -132,8 +132,7 @@ def blank_weights(
         scales = np.zeros(grid, np.float32 if job.weight.name in wide_scales else np.float16)
         zeros = None if format.symmetric else np.zeros(grid, np.uint8)
         input_scale = None
-        is_plain = job.direct and len(job.uses) == 1 and not job.uses[0].routed
-        if job in also_scaled or (plan.channel_scales and job.calibrated and is_plain):
+        if job in also_scaled or (plan.channel_scales and job.calibrated and job.can_scale):
             # Distinct for each input, as equal vectors would be stored once.
             number = inputs.setdefault(job.uses[0].input, len(inputs))
             input_scale = np.full(k, number % 2**16, np.uint16).view(np.float16)

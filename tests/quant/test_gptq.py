@@ -3,7 +3,7 @@ import pytest
 
 from onnxq.quant import WeightFormat, quantize_rows
 from onnxq.quant.gptq import channel_scales, expected_cost, factorize, gptq, searched_block
-from onnxq.rewriter.calibration.moments import drift_correction, measure
+from onnxq.rewriter.calibration.moments import measure
 from tests.samples import correlated
 
 
@@ -107,14 +107,42 @@ def test_drift_correction_undoes_an_error_that_the_input_explains():
     drifted = exact * np.linspace(0.8, 1.2, 64, dtype=np.float32)
     residual_drift = drifted @ weight()[::-1].T / 10
     batches = [[drifted[i::3], (exact - drifted)[i::3], residual_drift[i::3]] for i in range(3)]
-    corrected = rows + drift_correction(measure(batches, 4000, rows))
+    corrected = rows + measure(batches, 4000, rows).correction
     wanted = exact @ rows.T + residual_drift
     before, after = (np.square(drifted @ w.T - wanted).sum() for w in (rows, corrected))
     assert after < 0.01 * before
 
 
+@pytest.mark.parametrize(("n", "k"), [(8, 300), (300, 40), (1, 1)])
+@pytest.mark.parametrize("parts", [1, 2, 3])
+def test_moments_are_the_plain_sums_however_the_rows_are_batched(n, k, parts):
+    random = np.random.default_rng([n, parts])
+    rows = random.standard_normal((n, k), np.float32)
+    inputs = random.standard_normal((4000, k), np.float32)
+    whole = [inputs, inputs[:, ::-1] / 10, np.zeros((4000, n), np.float32)][:parts]
+    cuts = np.sort(random.integers(4000, size=9))
+    moments = measure(map(list, zip(*(np.split(p, cuts) for p in whole), strict=True)), 4000, rows)
+    np.testing.assert_array_equal(moments.held_inputs, inputs[:500])
+    np.testing.assert_allclose(moments.hessian, inputs[500:].T @ inputs[500:], 1e-4, 0.01)
+    if parts == 1:
+        assert moments.correction is None
+    else:
+        wanted = rows[:, ::-1] / 10
+        assert np.linalg.norm(moments.correction - wanted) < 0.05 * np.linalg.norm(wanted)
+
+
+@pytest.mark.parametrize("part", range(3))
+@pytest.mark.parametrize("row", [0, 399])
+def test_moments_refuse_a_value_that_is_not_finite(part, row):
+    batch = [correlated(400), correlated(400), np.zeros((400, len(weight())), np.float32)]
+    batch[part][row, 0] = np.inf
+    with pytest.raises(FloatingPointError), np.errstate(all="ignore"):
+        measure([batch], 400, weight())
+
+
 def test_drift_correction_does_not_learn_noise():
     rows, inputs = weight(n=200), correlated(128)
     noise = np.random.default_rng(1).standard_normal((128, 200), np.float32)
-    change = drift_correction(measure([[inputs, 0 * inputs, noise]], 128, rows))
+    change = measure([[inputs, 0 * inputs, noise]], 128, rows).correction
+    change = np.zeros_like(rows) if change is None else change
     assert np.square(correlated(500, seed=2) @ change.T).mean() < 0.01  # least squares gives 1

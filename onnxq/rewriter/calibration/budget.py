@@ -22,13 +22,13 @@ from onnxq.quant import WeightFormat, quantize_rows
 from onnxq.quant.gptq import Factors, expected_cost, factorize, gptq, row_sample
 from onnxq.rewriter.calibration.fitting import stage_moments, swappable_operands
 from onnxq.rewriter.calibration.moments import Moments
-from onnxq.rewriter.calibration.solving import Calibrated, can_scale, paying_input_scale
+from onnxq.rewriter.calibration.solving import Calibrated, paying_input_scale
 from onnxq.rewriter.calibration.stages import as_operand, find_stages, operand
+from onnxq.rewriter.calibration.states import States
 from onnxq.running.interface import Interface, Sample
 from onnxq.running.probing.effects import Step, probe_samples, site_effects
 from onnxq.running.probing.pieces import Piece, Values, cut_graph
 from onnxq.terminal import progress
-from onnxq.threads import in_parallel
 
 if TYPE_CHECKING:
     from onnxq.rewriter.plan import WeightJob
@@ -71,7 +71,7 @@ def measure_losses(
     fitted = samples[: max(len(samples) // _FITTED_SHARE, 1)]
 
     def steps() -> Iterator[Step]:
-        states: list[Values] = [interface.feeds(sample) for sample in fitted]
+        states = States.of(fitted, interface)
         for index, (piece, uses) in enumerate(zip(pieces, read, strict=True)):
             swaps: dict[Unit, dict[str, np.ndarray]] = defaultdict(dict)
             for use in uses:
@@ -79,7 +79,7 @@ def measure_losses(
             yield partial(_step, piece, swaps)
             trials.forget([owners[use] for use in uses if last_read[owners[use]] == index])
             if index < len(stages):
-                stage, states = stages[index], in_parallel(piece.run, states)
+                stage, states = stages[index], states.after(piece.run)
                 jobs = list(dict.fromkeys(owners[use] for use in stage.uses))
                 trials.fit(jobs, stage_moments(stage, fitted, states))
             piece.close()
@@ -117,7 +117,7 @@ class _Trials:
         """Round the weights that read one input."""
         factors = factorize(moments.hessian, _PROBE_FORMAT.block_length(0, 0), moments.damping)
         scale = None
-        if self._channel_scales and can_scale(jobs) and all(job.calibrated for job in jobs):
+        if self._channel_scales and all(job.can_scale and job.calibrated for job in jobs):
             parts = [row_sample(job.weight.values(), _PRICED_ROWS) for job in jobs]
             scale = paying_input_scale([_PROBE_FORMAT] * len(jobs), parts, [factors] * len(jobs))
         if scale is not None:

@@ -31,7 +31,6 @@ if TYPE_CHECKING:
 _TEXTS, _LENGTH = 2, 128
 _COMMON_TOKENS = 200  # about equally likely; from there on, likelihood falls as 1 / id
 _FLOOR = 0.1  # of the mean, for channels that these tokens happen to leave idle
-_POWER = 0.15  # less than with GPTQ, where feedback makes up for the channels that lose out
 _SAMPLED_ROWS = 256
 _SAME = 0.02  # a relative difference that rounding, even in float16, stays under
 
@@ -67,7 +66,7 @@ def _scaled(jobs: list[WeightJob], costs: np.ndarray) -> Channels:
     rows = np.concatenate([row_sample(job.weight.values(), _SAMPLED_ROWS) for job in jobs])
     if not np.isfinite(rows).all():  # quantizing will name the weight
         return Channels(costs, None)
-    input_scale = (1 / channel_scales(rows, Factors.independent(costs), _POWER)).astype(np.float16)
+    input_scale = (1 / channel_scales(rows, Factors.independent(costs))).astype(np.float16)
     return Channels(costs * np.square(input_scale, dtype=np.float64), input_scale)
 
 

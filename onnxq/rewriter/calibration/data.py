@@ -20,7 +20,7 @@ from onnxq.rewriter.calibration.encoder_decoder import encoder_decoder_samples
 from onnxq.rewriter.calibration.inputs import media_samples, paired_samples, reads_media
 from onnxq.rewriter.calibration.judging import ROWS_PER_CHANNEL
 from onnxq.rewriter.calibration.sampling import sample_tokens
-from onnxq.rewriter.calibration.stages import Stage, find_stages
+from onnxq.rewriter.calibration.stages import Stage, find_stages, operand
 from onnxq.rewriter.journal import Journal
 from onnxq.running.interface import IDS, MASK, Interface, Sample
 from onnxq.running.probing.pieces import Values, cut_graph, run_through
@@ -152,7 +152,9 @@ def _runner(
     """A way to run the model without loading all of it."""
     stops = [[stage.input] for stage in stages[::_STAGES_A_PIECE]]
     results = [tensor for tensor in model.graph.outputs if tensor.name in interface.results]
-    pieces = cut_graph(model, [*stops, results], provider=provider)
+    # These are then read where they are mapped, and not copied into each new session.
+    weights = {operand(use) for stage in stages for use in stage.uses}
+    pieces = cut_graph(model, [*stops, results], weights, provider)
 
     def run(sample: Sample) -> Values:
         outputs = run_through(pieces, interface.feeds(sample), close=True)

@@ -16,8 +16,7 @@ def with_prior(moments: Moments) -> Moments:
     Many of an expert's channels fire rarely. One that the data left idle would otherwise be given
     the other channels' error.
     """
-    k = moments.hessians.shape[-1]
+    k = len(moments.hessian)
     share = _STRENGTH * math.sqrt(k / max(moments.rows, 1))
-    energy = np.trace(moments.hessians, axis1=1, axis2=2) / k
-    prior = share * energy[:, None, None] * np.eye(k, dtype=np.float32)
-    return replace(moments, hessians=moments.hessians + prior)
+    prior = share * np.trace(moments.hessian) / k * np.eye(k, dtype=np.float32)
+    return replace(moments, hessian=moments.hessian + prior)

@@ -27,12 +27,12 @@ from onnxq.rewriter.calibration.stages import (
     operand,
     why_not_calibrated,
 )
+from onnxq.rewriter.calibration.states import States
 from onnxq.rewriter.calibration.variety import novel_share
 from onnxq.rewriter.journal import Journal
 from onnxq.running.interface import Interface, Sample, real_rows
 from onnxq.running.probing.pieces import Piece, Values, cut_graph
 from onnxq.terminal import progress
-from onnxq.threads import in_parallel
 
 if TYPE_CHECKING:
     from onnxq.rewriter.plan import WeightJob
@@ -57,8 +57,7 @@ def calibrated_weights(
 
     interface = Interface(model.proto.graph)
     judge = Judge(novel_share(samples, interface.vocabulary))
-    exact: list[Values] = [interface.feeds(sample) for sample in samples]
-    drifted = list(exact)
+    exact = drifted = States.of(samples, interface)
     shared: dict[WeightJob, list[Moments]] = defaultdict(list)
 
     def fit(stage: Stage) -> list[Calibrated]:
@@ -76,8 +75,8 @@ def calibrated_weights(
 
     with progress("Calibrating", len(stages)) as advance:
         for index, (stage, piece) in enumerate(zip(stages, pieces, strict=True)):
-            exact = in_parallel(piece.run, exact)
-            drifted = in_parallel(partial(piece.run, swapped=swaps.take(piece)), drifted)
+            exact = exact.after(piece.run)
+            drifted = drifted.after(partial(piece.run, swapped=swaps.take(piece)))
             piece.close()
             readers = [owners[use] for use in stage.uses]
             if any(len(_products(job)) > 1 for job in readers):  # later stages need its moments
@@ -144,17 +143,22 @@ def _stacked(jobs: list[WeightJob], k: int) -> np.ndarray:
 def stage_moments(
     stage: Stage,
     samples: Sequence[Sample],
-    states: Sequence[Values],
-    exact: Sequence[Values] | None = None,
+    states: States,
+    exact: States | None = None,
     rows: np.ndarray | None = None,
 ) -> Moments:
     """A stage's input's moments; with `exact`, also the drift that the weight `rows` meets."""
     weight = np.empty((0, stage.uses[0].k), np.float32) if rows is None else rows
+    if not np.isfinite(weight).all():
+        names = ", ".join(f"'{use.weight.name}'" for use in stage.uses)
+        raise InputError(f"a weight holds NaN or infinity: {names}")
+
+    def counts(states: States) -> list[int]:
+        return [len(stage.rows(*pair)) for pair in zip(states, samples, strict=True)]
+
     # Routing, as among experts, sends the two models different rows, which cannot be paired.
-    name = stage.input.name
-    if stage.uses[0].routed:
-        exact = None
-    if exact and any(a[name].shape != b[name].shape for a, b in zip(exact, states, strict=True)):
+    own_counts = counts(states)
+    if exact and (stage.uses[0].routed or counts(exact) != own_counts):
         exact = None
 
     def batch(index: int) -> list[np.ndarray]:
@@ -162,23 +166,21 @@ def stage_moments(
         inputs = stage.rows(state, sample)
         if exact is None:
             return [inputs]
-        parts = [inputs, stage.rows(exact[index], sample) - inputs]
+        wanted = exact[index]
+        parts = [inputs, stage.rows(wanted, sample) - inputs]
         if stage.residual is not None:
-            ends = (real_rows(s[stage.residual.name], sample) for s in (exact[index], state))
+            ends = (real_rows(s[stage.residual.name], sample) for s in (wanted, state))
             first, second = (end.astype(np.float32, copy=False) for end in ends)
             fits = first.shape == second.shape == (len(inputs), len(weight))  # it may broadcast
             parts.append(first - second if fits else np.zeros((len(inputs), len(weight)), "f"))
         return parts
 
-    count = sum(len(stage.rows(*pair)) for pair in zip(states, samples, strict=True))
-    with np.errstate(all="ignore"):
-        moments = measure(map(batch, range(len(samples))), count, weight)
-    if not np.isfinite(weight).all():
-        names = ", ".join(f"'{use.weight.name}'" for use in stage.uses)
-        raise InputError(f"a weight holds NaN or infinity: {names}")
-    totals = (moments.hessians, moments.errors, moments.held_inputs, moments.held_errors)
-    if not all(np.isfinite(total).all() for total in totals):
-        raise InputError(f"'{stage.input.name}' reaches NaN or infinity on the calibration data")
+    try:
+        with np.errstate(all="ignore"):
+            moments = measure(map(batch, range(len(samples))), sum(own_counts), weight)
+    except FloatingPointError:
+        name = stage.input.name
+        raise InputError(f"'{name}' reaches NaN or infinity on the calibration data") from None
     return with_prior(moments) if stage.uses[0].routed else moments
 
 

@@ -7,73 +7,105 @@ X gave, which takes the correlation of X̂ with the error that has built up.
 
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
+from functools import reduce
 from itertools import chain, repeat
 
 import numpy as np
 from scipy import linalg
+from scipy.linalg import blas
 
 _RIDGES = (0.01, 0.1, 1.0)
 _FOLDS = 4  # the last chooses the ridge
 _CHUNK_ROWS = 2048
 _JUDGED_OUTPUTS = 192
 _HELD_OUT_SHARE, _MOST_HELD_OUT = 8, 512  # an eighth of the rows
+_MIRRORED_ROWS = 256
 
 
 @dataclass
 class Moments:
-    """Sums over rows, with the last fold apart from the rest: their first axis has length 2."""
+    """E is what the layer's output lacks."""
 
     rows: int
-    hessians: np.ndarray  # X̂ᵀX̂
-    errors: np.ndarray  # X̂ᵀE, where E is what the layer's output lacks
+    hessian: np.ndarray  # X̂ᵀX̂
     held_inputs: np.ndarray  # the rows of X̂ that are in no sum, and judge the result
     held_errors: np.ndarray  # the same rows of E
-
-    @property
-    def hessian(self) -> np.ndarray:
-        return self.hessians.sum(axis=0)
+    correction: np.ndarray | None = None  # [N, K], to add to the weight, if drift is worth that
 
     @property
     def damping(self) -> float:
         """The fewer rows there are for each channel, the less the Hessian is to be trusted."""
-        return 0.005 + 0.4 * len(self.hessians[0]) / max(self.rows, 1)
+        return 0.005 + 0.4 * len(self.hessian) / max(self.rows, 1)
 
 
 def measure(batches: Iterable[list[np.ndarray]], rows: int, weight: np.ndarray) -> Moments:
     """Each batch is [X̂], [X̂, X − X̂] or [X̂, X − X̂, R − R̂], with `rows` rows in all.
 
     R is a tensor that the output is added to: its error, too, is for this layer to take back.
+    Raises FloatingPointError if a value is not finite.
     """
     n, k = weight.shape
-    hessians, crossed = np.zeros((2, k, k), np.float32), np.zeros((2, k, k), np.float32)
-    errors = np.zeros((2, k, n), np.float32)
     held = min(rows // _HELD_OUT_SHARE, _MOST_HELD_OUT)
     size = int(np.clip((rows - held) // (2 * _FOLDS), 1, _CHUNK_ROWS))
     chunks = _chunks(batches, chain([held], repeat(size)))
 
     def lacking(inputs: np.ndarray, *drifts: np.ndarray) -> np.ndarray:
-        output = drifts[0] @ weight.T if drifts else np.zeros((len(inputs), n), np.float32)
+        if not drifts or not len(inputs):
+            return np.zeros((len(inputs), n), np.float32)
+        output = _times(drifts[0], weight)
         return output + drifts[1] if len(drifts) == 2 else output
 
-    held_out = next(chunks)
+    held_out = [part.copy() for part in next(chunks)]
+    has_drift = len(held_out) > 1
+    # For a layer with many outputs, it is cheaper to multiply by the weight once, at the end.
+    defers = len(held_out) == 2 and k < 2 * n
+    # A wide layer's sums take a gigabyte each, so they grow in place. The last fold is apart.
+    hessians = [np.zeros((k, k), np.float32, "F") for _ in range(1 + has_drift)]
+    errors = [np.zeros((k, k if defers else n), np.float32, "F") for _ in range(2 * has_drift)]
     for index, (inputs, *drifts) in enumerate(chunks):
-        fold = int(index % _FOLDS == _FOLDS - 1)
-        hessians[fold] += inputs.T @ inputs
-        if len(drifts) == 2:
-            errors[fold] += inputs.T @ lacking(inputs, *drifts)
-        elif drifts:  # multiplying by the weight once, at the end, is cheaper for a wide layer
-            crossed[fold] += inputs.T @ drifts[0]
-    if crossed.any():
-        errors += crossed @ weight.T
-    return Moments(rows, hessians, errors, held_out[0].copy(), lacking(*held_out))
+        fold = int(has_drift and index % _FOLDS == _FOLDS - 1)
+        blas.ssyrk(1, inputs.T, 1, hessians[fold], overwrite_c=True)
+        if has_drift:
+            right = drifts[0] if defers else lacking(inputs, *drifts)
+            blas.sgemm(1, inputs.T, right.T, 1, errors[fold], trans_b=True, overwrite_c=True)
+    held_errors = lacking(*held_out)
+    totals = (*map(np.diag, hessians), *errors, held_out[0], held_errors)
+    if not all(np.isfinite(total).all() for total in totals):
+        raise FloatingPointError
+    hessians = list(map(_mirrored, hessians))
+    moments = Moments(rows, hessians[0], held_out[0], held_errors)
+    if has_drift:
+        moments.hessian += hessians[1]
+        errors[0] += errors[1]
+        judged = slice(None, None, max(n // _JUDGED_OUTPUTS, 1))
+        some = [_times(part, weight[judged]) if defers else part[:, judged] for part in errors]
+        ridge, step = _best_ridge(moments.hessian, hessians.pop(), *some)
+        if step:
+            change = step * _ridge_solve(moments.hessian.copy(), errors[0], ridge)
+            moments.correction = _times(weight, change) if defers else change.T
+    return moments
+
+
+def _times(left: np.ndarray, right: np.ndarray) -> np.ndarray:
+    """left @ right.T in SciPy's BLAS. NumPy has its own, and taking turns halves the speed."""
+    return blas.sgemm(1, right.T, left.T, trans_a=True).T
+
+
+def _mirrored(upper: np.ndarray) -> np.ndarray:
+    """Fill in a symmetric matrix of Fortran order, in place, and return it in C order."""
+    for first in range(0, len(upper), _MIRRORED_ROWS):
+        band, later = slice(first, first + _MIRRORED_ROWS), slice(first + _MIRRORED_ROWS, None)
+        upper[band, band] += np.triu(upper[band, band], 1).T
+        upper[later, band] = upper[band, later].T
+    return upper.T
 
 
 def pooled(parts: Sequence[Moments], n: int) -> Moments:
     """For a weight of `n` outputs that meets all these inputs, and corrects no drift."""
-    hessians = np.sum([part.hessians for part in parts], axis=0)
+    hessian = reduce(np.add, (part.hessian for part in parts))
     inputs = np.concatenate([part.held_inputs for part in parts])
-    rows, no_errors = sum(part.rows for part in parts), np.zeros((len(inputs), n), np.float32)
-    return Moments(rows, hessians, np.zeros((2, 0, 0)), inputs, no_errors)
+    no_errors = np.zeros((len(inputs), n), np.float32)
+    return Moments(sum(part.rows for part in parts), hessian, inputs, no_errors)
 
 
 def _chunks(
@@ -95,30 +127,32 @@ def _chunks(
         yield [np.concatenate(parts) for parts in zip(*pending, strict=True)]
 
 
-def drift_correction(moments: Moments) -> np.ndarray:
-    """The [N, K] change to the weight that best takes the error back, by ridge regression.
+def _best_ridge(
+    hessian: np.ndarray, fold_hessian: np.ndarray, errors: np.ndarray, fold_errors: np.ndarray
+) -> tuple[float, float]:
+    """The ridge and the step length with which the other folds best predict the last one.
 
-    Much of that error is noise, and a layer that learns it passes more on. So the ridge and the
-    length of the step are those that do best on the last fold; with no gain there, it is zero.
+    Much of the error is noise, and a layer that learns it passes more on. With no gain on the last
+    fold, the step is zero.
     """
-    (fitted, last_fold), errors = moments.hessians, moments.errors
-    if not errors.any() or not fitted.any():
-        return np.zeros_like(errors[0].T)
-    judged = errors[:, :, :: max(errors.shape[2] // _JUDGED_OUTPUTS, 1)]
-    best_gain, best_ridge, best_step = 0.0, _RIDGES[-1], 0.0
+    best_gain, best = 0.0, (0.0, 0.0)
+    if not errors.any() or (np.diag(hessian) <= np.diag(fold_hessian)).all():
+        return best
     for ridge in _RIDGES:
-        change = _ridge_solve(fitted, judged[0], ridge)
-        slope = float(np.vdot(change, judged[1]))
-        curvature = float(np.vdot(change, last_fold @ change))
+        change = _ridge_solve(hessian - fold_hessian, errors - fold_errors, ridge)
+        slope = float(np.sum(change * fold_errors))
+        curvature = float(np.sum(change * _times(fold_hessian, change.T)))
         step = min(max(slope / curvature, 0.0), 1.0) if curvature > 0 else 0.0
         gain = step * (2 * slope - step * curvature)
         if gain > best_gain:
-            best_gain, best_ridge, best_step = gain, ridge, step
-    return best_step * _ridge_solve(moments.hessian, errors.sum(axis=0), best_ridge).T
+            best_gain, best = gain, (ridge, step)
+    return best
 
 
 def _ridge_solve(hessian: np.ndarray, right: np.ndarray, ridge: float) -> np.ndarray:
+    """Overwrites the Hessian."""
     # The typical channel's share keeps a nearly dead one from getting huge weights.
     energy = np.diag(hessian)
-    damped = hessian + np.diag(ridge * (energy + np.median(energy[energy > 0])))
-    return linalg.cho_solve(linalg.cho_factor(damped, overwrite_a=True), right)
+    hessian[np.diag_indices_from(hessian)] += ridge * (energy + np.median(energy[energy > 0]))
+    factor = linalg.cho_factor(hessian.T, lower=True, overwrite_a=True, check_finite=False)
+    return linalg.cho_solve(factor, right, check_finite=False)

@@ -7,10 +7,10 @@ import numpy as np
 from onnxq.errors import InputError
 from onnxq.graph import Model, Tensor
 from onnxq.graph.ir import producer
+from onnxq.rewriter.calibration.states import States
 from onnxq.running.interface import Interface, Sample, real_rows
-from onnxq.running.probing.pieces import Values, cut_graph
+from onnxq.running.probing.pieces import cut_graph
 from onnxq.terminal import progress
-from onnxq.threads import in_parallel
 
 
 def activation_ranges(
@@ -27,14 +27,14 @@ def activation_ranges(
             raise InputError(f"'{tensor.name}' is inside a subgraph, so it has no static scale")
 
     interface = Interface(model.proto.graph)
-    states: list[Values] = [interface.feeds(sample) for sample in samples]
+    states = States.of(samples, interface)
     pieces = cut_graph(model, [[tensor] for tensor in ordered], provider=provider)
     ranges = {}
     with progress("Measuring activations", len(pieces)) as advance:
         for tensor, piece in zip(ordered, pieces, strict=True):
-            states = in_parallel(piece.run, states)
+            states = states.after(piece.run)
             piece.close()
-            parts = [real_rows(s[tensor.name], x) for s, x in zip(states, samples, strict=True)]
+            parts = (real_rows(s[tensor.name], x) for s, x in zip(states, samples, strict=True))
             ends = np.array([(part.min(initial=0), part.max(initial=0)) for part in parts], float)
             if not np.isfinite(ends).all():
                 raise InputError(f"'{tensor.name}' holds NaN or infinity on the calibration data")

@@ -44,7 +44,8 @@ def sample_tokens(
     vocabulary = min(filter(None, (outputs[name].shape[-1], interface.vocabulary)))
     new_step, length = _stepper(model, interface, name, run, provider)
     batch = tokens.fixed_batch or _BATCH
-    length = min(length, max(-(-count // batch), _PLAIN_LENGTH))
+    batches = -(-count // (batch * min(length, window)))
+    length = min(length, max(-(-count // (batch * batches)), _PLAIN_LENGTH))
     length = min(tokens.fixed_length or length, window)
     batches = -(-count // (batch * length))
     abandoned = threading.Event()  # so that Ctrl-C does not wait for the texts to end

@@ -10,13 +10,13 @@ import numpy as np
 from onnxq.quant import QuantizedWeight, WeightFormat, quantize_rows
 from onnxq.quant.gptq import Factors, channel_scales, expected_cost, factorize, gptq, searched_block
 from onnxq.quant.weight import row_chunks
-from onnxq.rewriter.calibration.moments import Moments, drift_correction
+from onnxq.rewriter.calibration.moments import Moments
 
 if TYPE_CHECKING:
     from onnxq.rewriter.plan import WeightJob
 
 # Channel scales cost a multiplication at run time, so they must take this share off the error.
-_LEAST_SCALING_GAIN = 0.08
+_LEAST_SCALING_GAIN = 0.03
 _SCALING_ROWS = 1024  # of a weight, that its columns' sizes are taken from
 
 
@@ -71,14 +71,14 @@ def _fit(
     scale_types: list[np.dtype],
     may_scale: bool,
 ) -> list[Calibrated]:
-    if moments.errors.any():
-        rows = rows + drift_correction(moments)
+    if moments.correction is not None:
+        rows = rows + moments.correction
     parts = np.split(rows, np.cumsum([job.weight.n for job in jobs])[:-1])
     factor = cache(partial(factorize, moments.hessian, damping=moments.damping))
     factors = [factor(searched_block(job.format, job.weight.n, job.weight.k)) for job in jobs]
 
     input_scale = None
-    if may_scale and can_scale(jobs):
+    if may_scale and all(job.can_scale for job in jobs):
         input_scale = paying_input_scale([job.format for job in jobs], parts, factors)
     results = []
     for job, part, own, dtype in zip(jobs, parts, factors, scale_types, strict=True):
@@ -89,10 +89,6 @@ def _fit(
     return results
 
 
-def can_scale(jobs: list[WeightJob]) -> bool:
-    return all(job.direct and len(job.uses) == 1 and not job.uses[0].routed for job in jobs)
-
-
 def paying_input_scale(
     formats: list[WeightFormat], parts: list[np.ndarray], factors: list[Factors]
 ) -> np.ndarray | None:
@@ -101,7 +97,8 @@ def paying_input_scale(
         return None
     step = max(sum(map(len, parts)) // _SCALING_ROWS, 1)
     parts = [part[::step] for part in parts]
-    scales = channel_scales(np.concatenate(parts), factors[0])
+    whole_rows = formats[0].block_size in ("channel", "tensor")
+    scales = channel_scales(np.concatenate(parts), factors[0], whole_rows=whole_rows)
     plain = scaled = 0.0
     for format, part, own in zip(formats, parts, factors, strict=True):
         plain += expected_cost(part, own, format)

@@ -57,6 +57,11 @@ class WeightJob:
         """Whether every use is a plain x·W, so that x can be scaled or reordered to suit W."""
         return all(map(is_direct, self.uses))
 
+    @property
+    def can_scale(self) -> bool:
+        """Whether it has one input, which channel scales may be applied to."""
+        return self.direct and len(self.uses) == 1 and not self.uses[0].routed
+
 
 def is_direct(use: Use) -> bool:
     if not isinstance(use, Product):

@@ -1,5 +1,8 @@
 """Resuming, the provider, and how the work grows with depth."""
 
+import tempfile
+import tracemalloc
+
 import numpy as np
 import onnx
 import pytest
@@ -7,7 +10,7 @@ import pytest
 import onnxq
 from onnxq.graph import load
 from onnxq.rewriter import budget
-from onnxq.rewriter.calibration import solving
+from onnxq.rewriter.calibration import solving, states
 from onnxq.running import runtime
 from onnxq.running.interface import Interface
 from onnxq.running.probing import effects
@@ -104,6 +107,43 @@ def test_a_refusal_leaves_no_journal_but_spares_an_earlier_one(folder, monkeypat
             rewrite(folder, name, max_size="12kB")
     assert kept and kept <= set(folder.rglob("*.stage*"))
     assert not (folder / "new").exists()
+
+
+@pytest.mark.parametrize("held", [0, 50_000])
+@pytest.mark.parametrize(
+    "options",
+    [{}, {"max_size": "12kB"}, {"target": "qdq", "sites": "weights,linear_in", "block_size": 64}],
+)
+def test_activations_that_wait_on_disk_make_the_same_file(folder, monkeypatch, held, options):
+    rewrite(folder, "held", **options)
+    monkeypatch.setattr(states, "_MOST_HELD_BYTES", held)
+    rewrite(folder, "spilled", **options)
+    assert contents(folder / "spilled") == contents(folder / "held")
+
+
+def test_memory_does_not_grow_with_the_samples(monkeypatch):
+    monkeypatch.setattr(states, "_MOST_HELD_BYTES", 1 << 20)
+    tracemalloc.start()
+    first = states.States(lambda index: {"x": np.full(1 << 14, index, np.float32)}, 400)  # 26 MB
+    second = first.after(lambda values: {"x": values["x"] + 1})
+    sums = [float(values["x"].mean()) for values in second]
+    peak = tracemalloc.get_traced_memory()[1]
+    tracemalloc.stop()
+    assert sums == list(range(1, 401)) and peak < 8 << 20
+
+
+def test_a_full_temporary_folder_is_named_and_the_run_can_resume(folder, monkeypatch):
+    def fill_up(*arguments):
+        monkeypatch.setattr(states, "_MOST_HELD_BYTES", 0)
+        monkeypatch.setattr(tempfile, "TemporaryFile", lambda **_: open("/dev/full", "r+b"))  # noqa: SIM115
+        return onnxq.quant.gptq.gptq(*arguments)
+
+    monkeypatch.setattr(solving, "gptq", fill_up)
+    with pytest.raises(OSError, match=r"No space left.*TMPDIR") as failure:
+        rewrite(folder, "out")
+    assert failure.value.filename == tempfile.gettempdir()
+    monkeypatch.undo()
+    assert "Resumed" in rewrite(folder, "out")["steps"][0]
 
 
 def test_every_piece_opens_on_the_provider(folder, monkeypatch):
