@@ -1,0 +1,26 @@
+"""Each `ai.onnxq` op in plain torch, written from docs/ops.md to check the kernels against.
+
+It needs only torch, and shares no rounding or packing code with the rest of the project.
+"""
+
+from onnxq.errors import require
+
+require("torch", "export")  # first, so that its absence is explained
+
+from onnxq.reference.decoding import attention, greedy  # noqa: E402
+from onnxq.reference.nodes import run  # noqa: E402
+from onnxq.reference.rounding import philox, quantize_dequantize, uniform  # noqa: E402
+from onnxq.reference.weights import dequantize, expert_matmul, gather, matmul  # noqa: E402
+
+__all__ = [
+    "attention",
+    "dequantize",
+    "expert_matmul",
+    "gather",
+    "greedy",
+    "matmul",
+    "philox",
+    "quantize_dequantize",
+    "run",
+    "uniform",
+]
