@@ -2,13 +2,12 @@
 
 import json
 import os
+from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
-from onnxq.data.hub import download, is_hub_id
+from onnxq.data.hub import Source, download, is_hub_id
 from onnxq.errors import InputError
-
-Source = str | os.PathLike[str]
 
 _NAMES = (
     "added_tokens.json",
@@ -61,3 +60,14 @@ def companion_json(source: Source, name: str) -> dict[str, Any]:
     if not isinstance(content, dict):
         raise InputError(f"{path} must hold a JSON object")
     return content
+
+
+def preprocessor_config(source: Source, part: str) -> dict[str, Any]:
+    """It has a file of its own, or is a `part` of the processor's config."""
+    own = companion_json(source, "preprocessor_config.json")
+    return own or companion_json(source, "processor_config.json").get(part) or {}
+
+
+def audio_config(places: Iterable[Source]) -> dict[str, Any]:
+    """That of the first of these to have one."""
+    return next(filter(None, (preprocessor_config(p, "feature_extractor") for p in places)), {})

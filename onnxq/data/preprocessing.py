@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 from PIL import Image
 
-from onnxq.data.companions import Source, companion_json
+from onnxq.data.companions import Source, companion_json, preprocessor_config
 from onnxq.errors import InputError, warn
 
 Size = tuple[int, int]  # width and height, as Pillow has them
@@ -85,8 +85,7 @@ def find_preprocessor(places: Iterable[Source]) -> Preprocessor:
 
 
 def _config(place: Source) -> dict[str, Any] | None:
-    config = companion_json(place, "preprocessor_config.json")
-    config = config or companion_json(place, "processor_config.json").get("image_processor", {})
+    config = preprocessor_config(place, "image_processor")
     if config or not (timm := companion_json(place, "config.json").get("pretrained_cfg")):
         return config
     _, height, width = timm["input_size"]

@@ -3,11 +3,10 @@
 from collections.abc import Iterable, Iterator
 from itertools import chain, islice
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 
-from onnxq.data.companions import Source, companion_json
+from onnxq.data.companions import Source, audio_config
 from onnxq.data.folders import shuffled_files
 from onnxq.errors import InputError
 from onnxq.running.interface import MASK, Interface, Sample
@@ -37,7 +36,7 @@ def audio_clips(
         names = ", ".join(interface.ports)
         raise InputError(f"audio cannot supply the model's inputs ({names})")
     name = next(name for name in AUDIO_INPUTS if name in interface.ports)
-    features = AudioFeatures(next(filter(None, map(_config, places)), {}))
+    features = AudioFeatures(audio_config(places))
     is_one_file = Path(source).is_file()
     for path in [source] if is_one_file else shuffled_files(source, _SUFFIXES, "audio", seed):
         clips, beside = features.of_file(path), Path(path).with_suffix(".txt")
@@ -46,8 +45,3 @@ def audio_clips(
         for clip in chain(first, clips):
             mask = {MASK: np.ones(clip.shape[:2], np.int64)} if MASK in interface.ports else {}
             yield {name: clip} | mask, transcript
-
-
-def _config(place: Source) -> dict[str, Any]:
-    nested = companion_json(place, "processor_config.json").get("feature_extractor")
-    return companion_json(place, "preprocessor_config.json") or nested or {}

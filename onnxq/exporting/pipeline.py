@@ -12,7 +12,7 @@ import onnxruntime
 import torch
 import transformers
 
-from onnxq.data.companions import companion_json
+from onnxq.data.companions import companion_json, preprocessor_config
 from onnxq.errors import InputError, warn
 from onnxq.exporting import (
     checking,
@@ -232,7 +232,7 @@ def _trace(
 
 def _preprocessor(request: Request) -> dict[str, Any]:
     named = isinstance(request.source, str)
-    return companion_json(request.source, "preprocessor_config.json") if named else {}
+    return preprocessor_config(request.source, "image_processor") if named else {}
 
 
 def _runtime_has_attention() -> bool:

@@ -5,7 +5,7 @@ from typing import Any
 
 from tokenizers import Tokenizer
 
-from onnxq.data.companions import Source, companion_file, companion_json
+from onnxq.data.companions import Source, audio_config, companion_file, companion_json
 from onnxq.errors import InputError, warn
 
 # transformers' greedy search obeys these too.
@@ -88,8 +88,7 @@ class Companions:
         return (self._generation or self._config) | start
 
     def preprocessor(self) -> dict[str, Any]:
-        nested = self._json("processor_config.json").get("feature_extractor")
-        return self._json("preprocessor_config.json") or nested or {}
+        return audio_config(self._places)
 
     def repetition_penalty(self) -> float:
         penalty = self._first("repetition_penalty") or 1.0

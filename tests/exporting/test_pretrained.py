@@ -104,6 +104,17 @@ def test_a_loaded_vit_exports_to_float16_and_is_left_as_it_was(tmp_path, monkeyp
     assert_close(actual, model(pixels).logits, "float16")
 
 
+def test_an_image_processor_inside_a_processors_config_is_followed_and_kept(tmp_path):
+    sizes = {"hidden_size": 16, "num_attention_heads": 1, "image_size": 32, "patch_size": 8}
+    config = transformers.Dinov2Config(**sizes, num_hidden_layers=1)
+    transformers.Dinov2Model(config).save_pretrained(tmp_path / "source")
+    processor = {"image_processor": {"size": {"height": 16, "width": 16}}}
+    (tmp_path / "source" / "processor_config.json").write_text(json.dumps(processor))
+    result = onnxq.export(tmp_path / "source", tmp_path / "out")
+    assert onnxq.session(result["output"]).get_inputs()[0].shape[2:] == [16, 16]
+    assert json.loads((tmp_path / "out" / "processor_config.json").read_text()) == processor
+
+
 def test_lookalike_layers_are_not_substituted():
     """Gemma's RMSNorm adds 1 to its weight, and Cohere's RoPE pairs neighbours."""
     sizes = {"hidden_size": 16, "intermediate_size": 16, "num_attention_heads": 1}
