@@ -23,10 +23,10 @@ from onnxq.generation.answers import Answer, answer, sources
 from onnxq.generation.encoder_decoder import EncoderDecoderWriter
 from onnxq.graph import Model, load
 from onnxq.running.encoder_decoder import DECODER, ENCODER, Decoding, Graphs
+from onnxq.running.interface import ENCODED
 from onnxq.terminal import progress
 
 _EXAMPLES = 32
-_HIDDEN = "encoder_hidden_states"
 
 
 def load_graphs(graphs: Graphs) -> dict[str, Model]:
@@ -100,7 +100,7 @@ def _scores(writer: EncoderDecoderWriter, text: Answer) -> dict[str, np.ndarray]
     decoding = Decoding(writer.model, text.encoded)
     logits = [decoding.step([text.opening])[:, -1:]]
     logits += [decoding.step([text.tokens[:-1]])] if text.tokens[:-1] else []
-    return {"logits": np.concatenate(logits, axis=1), _HIDDEN: text.encoded[_HIDDEN]}
+    return {"logits": np.concatenate(logits, axis=1), ENCODED: text.encoded[ENCODED]}
 
 
 def _text(writer: EncoderDecoderWriter, text: Answer) -> str:

@@ -17,13 +17,13 @@ from onnxq.data.text import read_documents
 from onnxq.data.tokenizer import load_tokenizer
 from onnxq.data.windows import longest_window, token_samples, token_windows
 from onnxq.errors import InputError
+from onnxq.files import PathLike
 from onnxq.generation.answers import answer, decoder_samples, longest_source, sources
 from onnxq.generation.encoder_decoder import EncoderDecoderWriter
 from onnxq.running.encoder_decoder import ENCODER, Graphs
 from onnxq.running.interface import Interface, Sample
 from onnxq.running.task import Task
 
-FilePath = str | os.PathLike[str]
 Item = TypeVar("Item")
 
 WINDOWS = 8
@@ -35,13 +35,13 @@ _RANDOM_LENGTH = 32
 class Data:
     """The arguments of `compare` that choose the samples."""
 
-    text: FilePath | None
+    text: PathLike | None
     inputs: Arrays | None
-    images: FilePath | None
-    audio: FilePath | None
+    images: PathLike | None
+    audio: PathLike | None
     windows: int | None
     window_length: int | None
-    tokenizer: FilePath | None
+    tokenizer: PathLike | None
     seed: int
 
     def __post_init__(self) -> None:
@@ -71,7 +71,7 @@ class Data:
         """0 means all."""
         return usual if self.windows is None else self.windows
 
-    def tokenizer_place(self, places: Iterable[FilePath]) -> FilePath:
+    def tokenizer_place(self, places: Iterable[PathLike]) -> PathLike:
         if self.tokenizer is not None:
             return self.tokenizer
         for place in places:
@@ -112,7 +112,7 @@ def counted(items: Iterator[Item], most: int) -> tuple[Iterator[Item], int]:
 def text_samples(
     data: Data,
     interface: Interface,
-    places: Sequence[FilePath],
+    places: Sequence[PathLike],
     run: Runner,
     task: Task | None,
     causal: bool,
@@ -132,7 +132,7 @@ def text_samples(
     return Samples(token_samples(windows, interface), data.count(WINDOWS), data.text)
 
 
-def other_samples(data: Data, interface: Interface, places: Sequence[FilePath]) -> Samples:
+def other_samples(data: Data, interface: Interface, places: Sequence[PathLike]) -> Samples:
     if data.audio is not None:
         clips = audio_samples(data.audio, interface, places, data.seed)
         return Samples(*counted(clips, data.count(WINDOWS)))
@@ -147,7 +147,7 @@ def other_samples(data: Data, interface: Interface, places: Sequence[FilePath]) 
 
 
 def encoder_samples(
-    data: Data, writer: EncoderDecoderWriter, places: Sequence[FilePath]
+    data: Data, writer: EncoderDecoderWriter, places: Sequence[PathLike]
 ) -> Iterable[Sample]:
     """All that there are, for an encoder-decoder. A line of text is one input."""
     encoder = writer.model.interfaces[ENCODER]
@@ -162,7 +162,7 @@ def encoder_samples(
 
 
 def answer_samples(
-    data: Data, interface: Interface, graphs: Graphs, places: Sequence[FilePath]
+    data: Data, interface: Interface, graphs: Graphs, places: Sequence[PathLike]
 ) -> Samples:
     """For a decoder that is compared alone: what it reads as the reference's `graphs` answer."""
     writer = EncoderDecoderWriter(graphs, tokenizer=data.tokenizer_place(places))

@@ -1,6 +1,5 @@
 """Samples for a model that reads one text, or one pair of texts, at a time."""
 
-import os
 from collections.abc import Iterable, Iterator, Sequence
 from itertools import islice
 
@@ -12,9 +11,8 @@ from onnxq.data.text import read_records
 from onnxq.data.tokenizer import tokenizer_errors
 from onnxq.data.windows import token_samples, token_windows
 from onnxq.errors import warn
+from onnxq.files import PathLike
 from onnxq.running.interface import IDS, Interface, Sample
-
-FilePath = str | os.PathLike[str]
 
 QUERY = "onnxq.query"  # in a sample of pairs, a number for each row's query
 
@@ -23,7 +21,7 @@ _QUERY_WORDS = 16
 
 
 def example_samples(
-    path: FilePath, tokenizer: Tokenizer, length: int, interface: Interface, kind: str = ""
+    path: PathLike, tokenizer: Tokenizer, length: int, interface: Interface, kind: str = ""
 ) -> Iterator[Sample]:
     """A sample for each text; or for each pair, if the model is of a `kind` that scores pairs."""
     records = read_records(path, tabs=kind == "reranker")
@@ -36,7 +34,7 @@ def example_samples(
     return token_samples(windows, interface)
 
 
-def _as_pairs(records: Iterator[Record], path: FilePath) -> Iterator[Record]:
+def _as_pairs(records: Iterator[Record], path: PathLike) -> Iterator[Record]:
     """Neighbouring lines share a subject, as do the passages that a search hands a reranker."""
     has_warned = False
     for record in records:

@@ -14,8 +14,8 @@ from onnxq.exporting.state import Tensors, TracedCache
 from onnxq.exporting.subject import Subject, Trial, to_numpy
 from onnxq.exporting.support import check_layers, check_rehearsal, refuse
 from onnxq.running.encoder_decoder import DECODER, ENCODER, WITH_PAST
+from onnxq.running.interface import ENCODED, ENCODER_MASK
 
-_HIDDEN, _MASK = "encoder_hidden_states", "encoder_attention_mask"
 _SOURCE_LENGTH = 9  # when traced; like the other traced sizes, it is no checked size
 _SOURCE_AXES = {0: "batch", 1: "encoder_sequence"}
 _SAMPLES_A_STEP, _FRAMES_A_STEP = 1000, 8  # about what makes one of an audio encoder's positions
@@ -75,8 +75,8 @@ class _Sources:
     def encoded(self, batch: int, length: int) -> Tensors:
         """The decoder's inputs that come from the encoder."""
         inputs = self.inputs(batch, length)
-        mask = {_MASK: inputs["attention_mask"]} if "attention_mask" in inputs else {}
-        return {_HIDDEN: self.encode(inputs).contiguous()} | mask
+        mask = {ENCODER_MASK: inputs["attention_mask"]} if "attention_mask" in inputs else {}
+        return {ENCODED: self.encode(inputs).contiguous()} | mask
 
     def cases(self) -> dict[str, tuple[int, int]]:
         """The batch and length of each check."""
@@ -92,13 +92,13 @@ def _target(model: Any, batch: int, length: int) -> Tensors:
 def _decode(model: Any, inputs: Tensors, past: Tensors | None) -> Tensors:
     """The logits and, given a `past`, the whole cache. Its tensors are named like 0.decoder.key."""
     options: dict[str, Any] = {"use_cache": past is not None}
-    if _MASK in inputs:
-        options["attention_mask"] = inputs[_MASK]
+    if ENCODER_MASK in inputs:
+        options["attention_mask"] = inputs[ENCODER_MASK]
     caches = {} if past is None else {side: _cache(past, side) for side in ("decoder", "encoder")}
     if caches:
         both = transformers.EncoderDecoderCache(*caches.values())
         options[pretrained.cache_argument(model)] = both
-    encoded = BaseModelOutput(last_hidden_state=inputs[_HIDDEN])
+    encoded = BaseModelOutput(last_hidden_state=inputs[ENCODED])
     encoded.attention_mask = None  # Moonshine's encoder returns one
     result = model(
         decoder_input_ids=inputs["input_ids"], encoder_outputs=encoded, return_dict=True, **options
@@ -118,7 +118,7 @@ def _cache(past: Tensors, side: str) -> TracedCache:
 
 
 def _first_state(model: Any, inputs: Tensors) -> Tensors:
-    lengths = {"decoder": inputs["input_ids"].shape[1], "encoder": inputs[_HIDDEN].shape[1]}
+    lengths = {"decoder": inputs["input_ids"].shape[1], "encoder": inputs[ENCODED].shape[1]}
     try:
         _, *state = _decode(model, inputs, {}).items()
         is_plain = all(t.ndim == 4 and t.shape[2] == lengths[n.split(".")[1]] for n, t in state)
@@ -135,7 +135,7 @@ def _axes(sources: _Sources, state: Tensors, new_length: str) -> dict[str, dict[
         return {0: "batch"} | ({axis: "encoder_sequence"} if sources.has_length else {})
 
     axes = dict.fromkeys(("input_ids", "logits"), pretrained.TOKEN_AXES)
-    axes |= {_HIDDEN: of_source(1), _MASK: of_source(1)}
+    axes |= {ENCODED: of_source(1), ENCODER_MASK: of_source(1)}
     for name in state:
         for stem, length in (("past_key_values", "past_sequence"), ("present", new_length)):
             axes[f"{stem}.{name}"] = of_source(2) if "encoder" in name else {0: "batch", 2: length}
@@ -189,7 +189,7 @@ def _with_past_subject(model: Any, sources: _Sources) -> Subject:
     """The encoder's cache comes in at every step, and never goes out again."""
     encoded = sources.encoded(BATCH, _SOURCE_LENGTH)
     state = _first_state(model, _target(model, BATCH, PAST) | encoded)
-    hidden = encoded.pop(_HIDDEN)
+    hidden = encoded.pop(ENCODED)
     width, dtype = hidden.shape[2], hidden.dtype
     growing = [name for name in state if ".decoder." in name]
     crossed = next(name for name in state if name not in growing)
@@ -199,7 +199,7 @@ def _with_past_subject(model: Any, sources: _Sources) -> Subject:
         past = dict(zip(state, values[len(tokens) :], strict=True))
         batch, _, length, _ = past[crossed].shape
         stand_in = torch.zeros(batch, length, width, dtype=dtype)  # only its shape is read
-        result = _decode(model, dict(zip(tokens, values, strict=False)) | {_HIDDEN: stand_in}, past)
+        result = _decode(model, dict(zip(tokens, values, strict=False)) | {ENCODED: stand_in}, past)
         return [result[name] for name in ("logits", *growing)]
 
     def trials(session: Any) -> Iterator[Trial]:

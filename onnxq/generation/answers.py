@@ -9,7 +9,7 @@ from onnxq.data.windows import WINDOW
 from onnxq.generation.encoder_decoder import EncoderDecoderWriter
 from onnxq.generation.request import make_request
 from onnxq.running.encoder_decoder import DECODER, ENCODER, WITH_PAST, Decoding
-from onnxq.running.interface import IDS, MASK, Interface, Sample
+from onnxq.running.interface import ENCODED, IDS, MASK, Interface, Sample
 
 _MOST_TOKENS = 128
 _MOST_SPOKEN_TOKENS = 224  # 30 s of quick speech
@@ -28,7 +28,7 @@ class Answer(NamedTuple):
 
 def is_decoder(interface: Interface) -> bool:
     """Whether a graph reads what an encoder has made, whole or as a cache."""
-    return any(n == "encoder_hidden_states" or ".encoder." in n for n in interface.ports)
+    return any(n == ENCODED or ".encoder." in n for n in interface.ports)
 
 
 def longest_source(writer: EncoderDecoderWriter) -> int:

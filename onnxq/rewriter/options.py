@@ -10,8 +10,9 @@ from dataclasses import dataclass, replace
 from types import NoneType
 from typing import Annotated, TypedDict, get_args, get_origin, get_type_hints
 
+from onnxq.files import PathLike
+
 Selectors = str | Sequence[str]
-FilePath = str | os.PathLike[str]
 
 
 @dataclass(frozen=True)
@@ -78,7 +79,7 @@ class _Weights(TypedDict, total=False):
 
 class _Calibration(TypedDict, total=False):
     calibration: Annotated[
-        FilePath | None,
+        PathLike | None,
         Option(
             "Text, .jsonl, .npz, a folder of images, or audio; or text that the model writes.",
             "PATH|self",
@@ -86,7 +87,7 @@ class _Calibration(TypedDict, total=False):
     ]
     blend: Annotated[bool | None, Option("Add a causal model's own text to yours (default).")]
     tokenizer: Annotated[
-        FilePath | None, Option("For calibration text. Default: the one beside MODEL.", "SOURCE")
+        PathLike | None, Option("For calibration text. Default: the one beside MODEL.", "SOURCE")
     ]
     channel_scales: Annotated[
         bool | None, Option("Let calibration scale a product's input channels (default).")

@@ -16,6 +16,7 @@ from onnxq.running.state import find_state
 # graph calls them, so that one sample serves graphs from different exporters.
 Sample = dict[str, np.ndarray]
 IDS, MASK = "input_ids", "attention_mask"
+ENCODED, ENCODER_MASK = "encoder_hidden_states", "encoder_attention_mask"  # a decoder's inputs
 
 _GATHERS = ("Gather", "GatherBlockQuantized")
 _KEEPS_INDICES = {"Cast", "Flatten", "Identity", "Reshape", "Slice", "Squeeze", "Unsqueeze"}

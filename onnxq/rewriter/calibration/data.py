@@ -15,6 +15,7 @@ from onnxq.data.text import read_documents
 from onnxq.data.tokenizer import find_tokenizer, load_tokenizer
 from onnxq.data.windows import added_tokens, longest_window, token_samples, token_windows
 from onnxq.errors import InputError, warn
+from onnxq.files import PathLike
 from onnxq.graph import Model, find_weights
 from onnxq.rewriter.calibration.encoder_decoder import encoder_decoder_samples
 from onnxq.rewriter.calibration.inputs import media_samples, paired_samples, reads_media
@@ -24,8 +25,6 @@ from onnxq.rewriter.calibration.stages import Stage, find_stages, operand
 from onnxq.rewriter.journal import Journal
 from onnxq.running.interface import IDS, MASK, Interface, Sample
 from onnxq.running.probing.pieces import Values, cut_graph, run_through
-
-FilePath = str | os.PathLike[str]
 
 _TOKENS = 16384
 _SAMPLED_TOKENS = 12288
@@ -39,9 +38,9 @@ _LEAST_REAL_SHARE = 1 / 16  # of tokens that are not padding; bounds the memory 
 
 def load_samples(
     model: Model,
-    source: FilePath,
+    source: PathLike,
     *,
-    tokenizer: FilePath | None = None,
+    tokenizer: PathLike | None = None,
     seed: int = 0,
     check_only: bool = False,
     blend: bool | None = None,
@@ -138,7 +137,7 @@ def _blended(
     return [windows[index] for index in np.argsort(places, kind="stable")]
 
 
-def _tokenizer(model: Model, named: FilePath | None, *, required: bool) -> Tokenizer | None:
+def _tokenizer(model: Model, named: PathLike | None, *, required: bool) -> Tokenizer | None:
     if place := named or model.path:
         return (load_tokenizer if required or named else find_tokenizer)(place)
     if required:
@@ -192,7 +191,7 @@ def _chosen_samples(samples: ArraySamples, wanted: int, seed: int) -> list[Sampl
 
 
 def _chosen_windows(
-    path: FilePath, tokenizer: Tokenizer, length: int, wanted: int, seed: int
+    path: PathLike, tokenizer: Tokenizer, length: int, wanted: int, seed: int
 ) -> list[np.ndarray]:
     """Windows from all over the file, since its first pages have one subject."""
     documents = read_documents(path, blank_lines=False)

@@ -1,6 +1,5 @@
 """Samples for one graph of an encoder-decoder, from the text, audio or images that it reads."""
 
-import os
 from collections.abc import Iterable, Iterator
 from itertools import islice
 from pathlib import Path
@@ -13,6 +12,7 @@ from onnxq.data.images import ImageSamples
 from onnxq.data.npz import open_npz
 from onnxq.data.recordings import audio_samples, reads_audio
 from onnxq.errors import InputError
+from onnxq.files import PathLike
 from onnxq.generation.answers import (
     Answer,
     answer,
@@ -25,10 +25,8 @@ from onnxq.generation.encoder_decoder import EncoderDecoderWriter
 from onnxq.graph import Model, load
 from onnxq.running.encoder_decoder import ENCODER
 from onnxq.running.encoder_decoder.folder import graphs_beside
-from onnxq.running.interface import IDS, Interface, Sample
+from onnxq.running.interface import ENCODED, IDS, Interface, Sample
 from onnxq.terminal import progress
-
-FilePath = str | os.PathLike[str]
 
 _ENCODER_ROWS = 16384
 _DECODER_ROWS = 4096  # fewer, since each has to be written first
@@ -40,9 +38,9 @@ _ANSWERS_A_TEXT = 4
 
 def encoder_decoder_samples(
     model: Model,
-    source: FilePath,
+    source: PathLike,
     needed: int,
-    tokenizer: FilePath | None,
+    tokenizer: PathLike | None,
     seed: int,
     check_only: bool,
     provider: str = "cpu",
@@ -55,7 +53,7 @@ def encoder_decoder_samples(
     if source == "self":
         raise InputError("an encoder-decoder needs inputs: give --calibration text or audio")
     if is_decoder(interface):
-        if _is_npz(source) and "encoder_hidden_states" in open_npz(source):
+        if _is_npz(source) and ENCODED in open_npz(source):
             return None
     elif _is_npz(source) or not interface.tokens:
         return None
@@ -71,12 +69,12 @@ def encoder_decoder_samples(
     return _enough(decoder_samples(writer, interface, answers), max(_DECODER_ROWS, needed))
 
 
-def _is_npz(source: FilePath) -> bool:
+def _is_npz(source: PathLike) -> bool:
     return Path(source).suffix.lower() == ".npz"
 
 
 def _encoder_samples(
-    source: FilePath, encoder: Interface, writer: EncoderDecoderWriter, place: Path, seed: int
+    source: PathLike, encoder: Interface, writer: EncoderDecoderWriter, place: Path, seed: int
 ) -> Iterable[Sample]:
     if _is_npz(source):
         return array_samples(source, encoder)

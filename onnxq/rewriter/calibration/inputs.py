@@ -1,7 +1,6 @@
 """Calibration data other than running text and arrays: images, audio and pairs of texts."""
 
 import math
-import os
 from collections.abc import Callable
 from itertools import islice
 
@@ -12,12 +11,11 @@ from onnxq.data.examples import QUERY, example_samples
 from onnxq.data.images import ImageSamples
 from onnxq.data.recordings import audio_samples, reads_audio
 from onnxq.data.text import read_records
+from onnxq.files import PathLike
 from onnxq.graph import Model
 from onnxq.running.interface import MASK, Interface, Sample
 from onnxq.running.probing.pieces import Values
 from onnxq.running.task import find_task, reads_images, text_probe
-
-FilePath = str | os.PathLike[str]
 
 _FEWEST_IMAGES = 32  # a convolution meets enough rows in one, but they are all of one scene
 _FEWEST_CLIPS = 16  # a short one is mostly the silence that fills its window
@@ -30,7 +28,7 @@ def reads_media(interface: Interface) -> bool:
 
 def media_samples(
     model: Model,
-    source: FilePath,
+    source: PathLike,
     rows_of: Callable[[Sample], float],
     wanted: int,
     seed: int,
@@ -48,7 +46,7 @@ def media_samples(
 
 
 def paired_samples(
-    path: FilePath,
+    path: PathLike,
     tokenizer: Tokenizer,
     length: int,
     interface: Interface,

@@ -9,11 +9,9 @@ from numpy.typing import ArrayLike
 from onnxq.errors import InputError, some
 from onnxq.running import runtime
 from onnxq.running.encoder_decoder.folder import DECODER, ENCODER, WITH_PAST, Graphs, load_steps
-from onnxq.running.interface import MASK, Interface
+from onnxq.running.interface import ENCODED, ENCODER_MASK, MASK, Interface
 from onnxq.running.loop.opening import open_session
 from onnxq.running.ports import Port
-
-_HIDDEN, _ENCODER_MASK = "encoder_hidden_states", "encoder_attention_mask"
 
 Arrays = dict[str, np.ndarray]
 
@@ -49,7 +47,7 @@ class EncoderDecoder:
         with runtime.ort_errors("the encoder failed on this input"):
             hidden = self._sessions[ENCODER].run(None, feeds, self._options)[0]
         seen = np.ones(hidden.shape[:2], np.int64) if mask is None else np.asarray(mask)
-        return {_HIDDEN: hidden, _ENCODER_MASK: seen}
+        return {ENCODED: hidden, ENCODER_MASK: seen}
 
     def feeds(self, role: str, known: Mapping[str, Any]) -> dict[str, Any]:
         """The inputs of a graph out of `known`, each array in its input's type."""
@@ -88,7 +86,7 @@ class Decoding:
     def __init__(self, model: EncoderDecoder, encoded: Arrays) -> None:
         self._model = model
         self._known: dict[str, Any] = dict(encoded)
-        self.ids = np.zeros((len(encoded[_HIDDEN]), 0), np.int64)
+        self.ids = np.zeros((len(encoded[ENCODED]), 0), np.int64)
 
     def step(self, ids: ArrayLike) -> np.ndarray:
         """Append `ids` [batch, new]. Returns their logits, [batch, new, vocabulary]."""
