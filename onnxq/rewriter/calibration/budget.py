@@ -71,7 +71,7 @@ def measure_losses(
     fitted = samples[: max(len(samples) // _FITTED_SHARE, 1)]
 
     def steps() -> Iterator[Step]:
-        states = States.of(fitted, interface)
+        states = States([interface.feeds(sample) for sample in fitted])
         for index, (piece, uses) in enumerate(zip(pieces, read, strict=True)):
             swaps: dict[Unit, dict[str, np.ndarray]] = defaultdict(dict)
             for use in uses:

@@ -57,7 +57,7 @@ def calibrated_weights(
 
     interface = Interface(model.proto.graph)
     judge = Judge(novel_share(samples, interface.vocabulary))
-    exact = drifted = States.of(samples, interface)
+    exact = drifted = States([interface.feeds(sample) for sample in samples])
     shared: dict[WeightJob, list[Moments]] = defaultdict(list)
 
     def fit(stage: Stage) -> list[Calibrated]:

@@ -27,7 +27,7 @@ def activation_ranges(
             raise InputError(f"'{tensor.name}' is inside a subgraph, so it has no static scale")
 
     interface = Interface(model.proto.graph)
-    states = States.of(samples, interface)
+    states = States([interface.feeds(sample) for sample in samples])
     pieces = cut_graph(model, [[tensor] for tensor in ordered], provider=provider)
     ranges = {}
     with progress("Measuring activations", len(pieces)) as advance:

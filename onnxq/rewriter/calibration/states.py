@@ -1,5 +1,6 @@
 """The samples on their way through a model, in memory that does not grow with their number."""
 
+import os
 import pickle
 import tempfile
 import threading
@@ -10,7 +11,6 @@ from typing import IO
 
 import numpy as np
 
-from onnxq.running.interface import Interface, Sample
 from onnxq.running.probing.pieces import Values
 from onnxq.threads import in_parallel
 
@@ -18,33 +18,31 @@ _MOST_HELD_BYTES = 320 << 20  # what is over this waits in a temporary file
 
 
 class States:
-    """Each sample's tensors at one point of the model."""
+    """Each sample's tensors at one point of the model, which at first is its inputs."""
 
-    def __init__(self, make: Callable[[int], Values], count: int) -> None:
+    def __init__(self, feeds: Sequence[Values]) -> None:
+        self._feeds = feeds  # never copied, as many samples may share one array
+        self._places: list[Values | int] = [{} for _ in feeds]
         self._lock = threading.Lock()
         self._room = _MOST_HELD_BYTES
         self._file: IO[bytes] | None = None
-        self._places = in_parallel(lambda index: self._keep(make(index)), range(count))
-
-    @staticmethod
-    def of(samples: Sequence[Sample], interface: Interface) -> "States":
-        """Before the first node."""
-        return States(lambda index: interface.feeds(samples[index]), len(samples))
 
     def after(self, run: Callable[[Values], Values]) -> "States":
-        return States(lambda index: run(self[index]), len(self._places))
+        later = States(self._feeds)
+
+        def advance(index: int) -> Values | int:
+            values, given = run(self[index]), self._feeds[index]
+            return later._keep({name: values[name] for name in values if name not in given})
+
+        later._places = in_parallel(advance, range(len(self._feeds)))
+        return later
 
     def __iter__(self) -> Iterator[Values]:
-        return map(self.__getitem__, range(len(self._places)))
+        return map(self.__getitem__, range(len(self._feeds)))
 
     def __getitem__(self, index: int) -> Values:
         place = self._places[index]
-        if not isinstance(place, int):
-            return place
-        assert self._file
-        with self._lock:
-            self._file.seek(place)
-            return pickle.load(self._file)
+        return {**self._feeds[index], **(self._read(place) if isinstance(place, int) else place)}
 
     def _keep(self, values: Values) -> Values | int:
         """The values themselves, or where they are in the file."""
@@ -60,11 +58,17 @@ class States:
                 remedy = f"{error.strerror}. Calibration keeps activations there; TMPDIR moves them"
                 raise OSError(error.errno, remedy, tempfile.gettempdir()) from error
 
+    def _read(self, place: int) -> Values:
+        assert self._file
+        with self._lock:
+            self._file.seek(place)
+            return pickle.load(self._file)
+
     def _write(self, values: Values) -> int:
         if self._file is None:
             self._file = tempfile.TemporaryFile(prefix="onnxq-")  # noqa: SIM115
             weakref.finalize(self, _discard, self._file)
-        place = self._file.seek(0, 2)
+        place = self._file.seek(0, os.SEEK_END)
         pickle.dump(values, self._file, protocol=5)
         self._file.flush()
         return place

@@ -124,12 +124,15 @@ def test_activations_that_wait_on_disk_make_the_same_file(folder, monkeypatch, h
 def test_memory_does_not_grow_with_the_samples(monkeypatch):
     monkeypatch.setattr(states, "_MOST_HELD_BYTES", 1 << 20)
     tracemalloc.start()
-    first = states.States(lambda index: {"x": np.full(1 << 14, index, np.float32)}, 400)  # 26 MB
-    second = first.after(lambda values: {"x": values["x"] + 1})
-    sums = [float(values["x"].mean()) for values in second]
+    ones = np.ones(1 << 14, np.float32)
+    first = states.States([{"ones": ones, "index": index} for index in range(400)])
+    second = first.after(lambda values: {**values, "x": values["ones"] * values["index"]})  # 26 MB
+    third = second.after(lambda values: {**values, "x": values["x"] + 1})
+    sums = [float(values["x"].mean()) for values in third]
     peak = tracemalloc.get_traced_memory()[1]
     tracemalloc.stop()
     assert sums == list(range(1, 401)) and peak < 8 << 20
+    assert third[399]["ones"] is ones
 
 
 def test_a_full_temporary_folder_is_named_and_the_run_can_resume(folder, monkeypatch):
