@@ -140,6 +140,15 @@ def test_moments_refuse_a_value_that_is_not_finite(part, row):
         measure([batch], 400, weight())
 
 
+@pytest.mark.parametrize("row", range(50, 400, 43))
+def test_one_huge_row_in_any_fold_leaves_the_moments_finite(row):
+    inputs = correlated(400)
+    inputs[row] *= 1e5
+    moments = measure([[inputs, inputs / 10]], 400, weight())
+    assert np.isfinite(moments.hessian).all()
+    assert moments.correction is None or np.abs(moments.correction).max() < np.abs(weight()).max()
+
+
 def test_drift_correction_does_not_learn_noise():
     rows, inputs = weight(n=200), correlated(128)
     noise = np.random.default_rng(1).standard_normal((128, 200), np.float32)

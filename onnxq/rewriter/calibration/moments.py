@@ -75,11 +75,11 @@ def measure(batches: Iterable[list[np.ndarray]], rows: int, weight: np.ndarray) 
     hessians = list(map(_mirrored, hessians))
     moments = Moments(rows, hessians[0], held_out[0], held_errors)
     if has_drift:
-        moments.hessian += hessians[1]
-        errors[0] += errors[1]
         judged = slice(None, None, max(n // _JUDGED_OUTPUTS, 1))
         some = [_times(part, weight[judged]) if defers else part[:, judged] for part in errors]
-        ridge, step = _best_ridge(moments.hessian, hessians.pop(), *some)
+        ridge, step = _best_ridge(*hessians, *some)
+        moments.hessian += hessians.pop()
+        errors[0] += errors[1]
         if step:
             change = step * _ridge_solve(moments.hessian.copy(), errors[0], ridge)
             moments.correction = _times(weight, change) if defers else change.T
@@ -136,10 +136,10 @@ def _best_ridge(
     fold, the step is zero.
     """
     best_gain, best = 0.0, (0.0, 0.0)
-    if not errors.any() or (np.diag(hessian) <= np.diag(fold_hessian)).all():
+    if not errors.any() or not np.diag(hessian).any():
         return best
     for ridge in _RIDGES:
-        change = _ridge_solve(hessian - fold_hessian, errors - fold_errors, ridge)
+        change = _ridge_solve(hessian.copy(), errors, ridge)
         slope = float(np.sum(change * fold_errors))
         curvature = float(np.sum(change * _times(fold_hessian, change.T)))
         step = min(max(slope / curvature, 0.0), 1.0) if curvature > 0 else 0.0
