@@ -15,7 +15,6 @@ from onnxq.comparison.runners import OnnxRunner, Runner, is_torch_source, torch_
 from onnxq.comparison.samples import (
     WINDOWS,
     Data,
-    FilePath,
     answer_samples,
     other_samples,
     text_samples,
@@ -27,7 +26,7 @@ from onnxq.data.folders import visible_files
 from onnxq.data.images import SUFFIXES
 from onnxq.data.windows import WINDOW
 from onnxq.errors import InputError, check_choice, some
-from onnxq.files import check_outputs, write_file
+from onnxq.files import PathLike, check_outputs, write_file
 from onnxq.generation.answers import is_decoder
 from onnxq.graph import Model, ModelSource, load
 from onnxq.running.encoder_decoder import Graphs, find_graphs
@@ -41,13 +40,13 @@ def compare(
     reference: ModelSource,
     candidate: ModelSource,
     *,
-    text: FilePath | None = None,
+    text: PathLike | None = None,
     inputs: Arrays | None = None,
-    images: FilePath | None = None,
-    audio: FilePath | None = None,
+    images: PathLike | None = None,
+    audio: PathLike | None = None,
     windows: int | None = None,
     window_length: int | None = None,
-    tokenizer: FilePath | None = None,
+    tokenizer: PathLike | None = None,
     seed: int = 0,
     provider: str = "cpu",
     cache: str | None = None,
@@ -61,7 +60,7 @@ def compare(
     min_rank_correlation: float | None = None,
     max_word_error_rate: float | None = None,
     by_site: bool = False,
-    html: FilePath | None = None,
+    html: PathLike | None = None,
 ) -> dict[str, Any]:
     """Run both models on `text`, named `inputs`, `images` or `audio`, or else on random inputs.
 
@@ -123,7 +122,7 @@ class _FileOptions(NamedTuple):
     task: str
     pooling: str | None
     by_site: bool
-    html: FilePath | None
+    html: PathLike | None
 
 
 def _compare_files(
@@ -199,7 +198,7 @@ def _task(
     runners: Sequence[Runner],
     wanted: str,
     pooling: str | None,
-    places: Sequence[FilePath],
+    places: Sequence[PathLike],
 ) -> tuple[Task | None, str | None]:
     """What the outputs that both models have are for, and how to pool the one that is read."""
     outputs = {}
