@@ -40,6 +40,8 @@ ROWS: dict[str, Entry] = {
 }
 ORT_ROWS = ("ort-rtn", "ort-hqq")
 LLAMA_CPP_ROWS = ("IQ4_XS", "Q4_K_M")
+PEERS = dict.fromkeys(ORT_ROWS, "ONNX Runtime") | dict.fromkeys(LLAMA_CPP_ROWS, "llama.cpp")
+MARKS = {"onnxq": "C0o", "llama.cpp": "C7s", "ONNX Runtime": "C7^"}
 
 
 def quantize_with_ort(model: Path, output: Path, method: str) -> None:
@@ -111,19 +113,20 @@ def draw(entries: dict[str, Entry], texts: list[str], path: Path) -> None:
 
     figure = Figure((4.5 * len(texts), 3.6), layout="constrained")
     panels = figure.subplots(1, len(texts), sharey=True, squeeze=False)[0]
+    marks = {}
     for text, panel in zip(texts, panels, strict=True):
         for row, entry in entries.items():
             point = entry["bytes"] / 1e6, entry["losses"][text]["kl"]
-            is_ours = row not in (*ORT_ROWS, *LLAMA_CPP_ROWS)
-            panel.plot(*point, "o" if is_ours else "s", color="#1f6feb" if is_ours else "#6b7580")
-            label = f"llama.cpp {row}" if row in LLAMA_CPP_ROWS else row
-            gap, side = (6, "left") if is_ours else (-6, "right")
-            panel.annotate(label, point, (gap, 0), textcoords="offset points", ha=side, va="center")
+            tool = PEERS.get(row, "onnxq")
+            (marks[tool],) = panel.plot(*point, MARKS[tool])
+            gap, side = (-6, "right") if row in PEERS else (6, "left")
+            panel.annotate(row, point, (gap, 0), textcoords="offset points", ha=side, va="center")
         panel.set(title=text, xlabel="File, MB", ylabel="KL, nats", yscale="log", xmargin=0.3)
         panel.yaxis.set_major_locator(matplotlib.ticker.LogLocator(subs=(1, 2, 5)))
         panel.yaxis.set_major_formatter("{x:g}")
         panel.minorticks_off()
         panel.label_outer()
+    panels[0].legend(marks.values(), marks.keys(), loc="lower left")
     with matplotlib.rc_context({"svg.fonttype": "none", "svg.hashsalt": "onnxq"}):
         figure.savefig(path, metadata={"Date": None, "Creator": None})
 
