@@ -19,8 +19,8 @@ class Onnxq:
     """The loop that `onnxq generate` uses."""
 
     def __init__(self, file: Path, provider: str, threads: int, slots: int) -> None:
+        from onnxq.decoding import open_loop
         from onnxq.graph import load
-        from onnxq.running.loop import open_loop
 
         self._loop = open_loop(load(file), provider, threads=threads)
 

@@ -16,8 +16,8 @@ import transformers
 from language_models import write_gguf
 
 from onnxq.data.text import read_documents
-from onnxq.data.tokenizer import load_tokenizer
 from onnxq.data.windows import WINDOW, token_windows
+from onnxq.model.tokenizer import load_tokenizer
 from onnxq.running.probing.metrics import Divergence
 
 _MEASURED_WINDOWS, _IMPORTANCE_WINDOWS = 8, 32

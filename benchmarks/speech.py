@@ -21,7 +21,7 @@ from onnxq.data.audio import read_audio
 from onnxq.generation.encoder_decoder import EncoderDecoderWriter
 from onnxq.generation.request import make_request
 from onnxq.generation.speech import transcribe
-from onnxq.running.encoder_decoder import find_graphs
+from onnxq.model.bundle import find_graphs
 from onnxq.terminal import print_table, size_text
 
 VOICE = "rhasspy/piper-voices", "en/en_US/ljspeech/medium/en_US-ljspeech-medium.onnx"

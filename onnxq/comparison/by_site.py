@@ -16,7 +16,7 @@ from onnxq.errors import InputError
 from onnxq.graph import Model, Node, Tensor, Use, Weight, storage
 from onnxq.graph.ir import producer
 from onnxq.graph.stacked import spell_out_experts
-from onnxq.running.interface import Interface, Sample, real_rows
+from onnxq.model.interface import Interface, Sample, real_rows
 from onnxq.running.probing.effects import Step, probe_samples, site_effects
 from onnxq.running.probing.metrics import Difference, ratio
 from onnxq.running.probing.pieces import Piece, Values, cut_graph

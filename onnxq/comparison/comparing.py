@@ -21,7 +21,6 @@ from onnxq.comparison.samples import (
 )
 from onnxq.comparison.verdict import missing_evidence
 from onnxq.data.arrays import Arrays
-from onnxq.data.companions import find_companions
 from onnxq.data.folders import visible_files
 from onnxq.data.images import SUFFIXES
 from onnxq.data.windows import WINDOW
@@ -29,10 +28,10 @@ from onnxq.errors import InputError, check_choice, some
 from onnxq.files import PathLike, check_outputs, write_file
 from onnxq.generation.answers import is_decoder
 from onnxq.graph import Model, ModelSource, load
-from onnxq.running.encoder_decoder import Graphs, find_graphs
-from onnxq.running.encoder_decoder.folder import graphs_beside
-from onnxq.running.interface import IDS, Interface, Sample
-from onnxq.running.task import KINDS, Task, find_task, text_probe
+from onnxq.model.bundle import Graphs, find_graphs, graphs_beside
+from onnxq.model.config_files import find_companions
+from onnxq.model.interface import IDS, Interface, Sample
+from onnxq.model.task import KINDS, Task, find_task, text_probe
 from onnxq.terminal import progress
 
 

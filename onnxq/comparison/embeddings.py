@@ -5,10 +5,10 @@ from typing import Any
 
 import numpy as np
 
-from onnxq.data.companions import Source
-from onnxq.data.sentence_modules import pooling_modes, read_steps
-from onnxq.running.interface import MASK, Interface, Sample
-from onnxq.running.task import reads_images, real_examples
+from onnxq.model.config_files import Source
+from onnxq.model.interface import MASK, Interface, Sample
+from onnxq.model.sentence_modules import pooling_modes, read_steps
+from onnxq.model.task import reads_images, real_examples
 
 POOLINGS = ("mean", "cls", "last")
 MOST_KEPT = 10_000  # examples that are ranked against each other

@@ -18,12 +18,13 @@ from onnxq.comparison.texts import TextTotals
 from onnxq.comparison.verdict import is_same_model
 from onnxq.data.recordings import audio_clips
 from onnxq.data.text import read_records
+from onnxq.decoding.encoder_decoder import Decoding
 from onnxq.errors import CheckFailed, InputError
 from onnxq.generation.answers import Answer, answer, sources
 from onnxq.generation.encoder_decoder import EncoderDecoderWriter
 from onnxq.graph import Model, load
-from onnxq.running.encoder_decoder import DECODER, ENCODER, Decoding, Graphs
-from onnxq.running.interface import ENCODED
+from onnxq.model.bundle import DECODER, ENCODER, Graphs
+from onnxq.model.interface import ENCODED
 from onnxq.terminal import progress
 
 _EXAMPLES = 32

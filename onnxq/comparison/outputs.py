@@ -9,9 +9,9 @@ import numpy as np
 from onnxq.comparison.embeddings import EmbeddingTotals
 from onnxq.comparison.scores import ScoreTotals
 from onnxq.errors import InputError
-from onnxq.running.interface import IDS, MASK, Interface, Sample, real_rows
+from onnxq.model.interface import IDS, MASK, Interface, Sample, real_rows
+from onnxq.model.task import Task, real_examples
 from onnxq.running.probing.metrics import Difference, Divergence
-from onnxq.running.task import Task, real_examples
 
 Outputs = Mapping[str, np.ndarray]
 

@@ -8,13 +8,13 @@ from typing import Any
 
 import numpy as np
 
-from onnxq.data import hub
-from onnxq.data.companions import companion_file
+from onnxq.decoding import open_loop
 from onnxq.errors import InputError, require
 from onnxq.graph import Model, ModelSource
+from onnxq.model import hub
+from onnxq.model.config_files import companion_file
+from onnxq.model.interface import IDS, MASK, Interface, Sample
 from onnxq.running import runtime
-from onnxq.running.interface import IDS, MASK, Interface, Sample
-from onnxq.running.loop import open_loop
 from onnxq.running.probing.opening import open_model
 
 Runner = Callable[[Sample], dict[str, np.ndarray]]

@@ -9,20 +9,20 @@ from typing import TypeVar
 
 from onnxq.comparison.runners import Runner
 from onnxq.data.arrays import Arrays, array_samples, random_samples
-from onnxq.data.companions import companion_file
 from onnxq.data.examples import example_samples
 from onnxq.data.images import ImageSamples
 from onnxq.data.recordings import audio_samples, reads_audio
 from onnxq.data.text import read_documents
-from onnxq.data.tokenizer import load_tokenizer
 from onnxq.data.windows import longest_window, token_samples, token_windows
 from onnxq.errors import InputError
 from onnxq.files import PathLike
 from onnxq.generation.answers import answer, decoder_samples, longest_source, sources
 from onnxq.generation.encoder_decoder import EncoderDecoderWriter
-from onnxq.running.encoder_decoder import ENCODER, Graphs
-from onnxq.running.interface import Interface, Sample
-from onnxq.running.task import Task
+from onnxq.model.bundle import ENCODER, Graphs
+from onnxq.model.config_files import companion_file
+from onnxq.model.interface import Interface, Sample
+from onnxq.model.task import Task
+from onnxq.model.tokenizer import load_tokenizer
 
 Item = TypeVar("Item")
 

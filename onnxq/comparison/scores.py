@@ -8,8 +8,8 @@ from scipy.special import log_softmax
 
 from onnxq.comparison.embeddings import MOST_KEPT
 from onnxq.data.examples import QUERY
-from onnxq.running.interface import Sample
-from onnxq.running.task import Task, real_examples
+from onnxq.model.interface import Sample
+from onnxq.model.task import Task, real_examples
 
 _FEWEST_RANKED = 3  # two examples are in the same order by chance half of the time
 

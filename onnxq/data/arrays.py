@@ -10,8 +10,8 @@ from numpy.typing import ArrayLike
 
 from onnxq.data.npz import StoredArray, open_npz
 from onnxq.errors import InputError, suggestion, warn
-from onnxq.running.interface import IDS, MASK, Interface, Sample
-from onnxq.running.ports import Port
+from onnxq.model.interface import IDS, MASK, Interface, Sample
+from onnxq.model.ports import Port
 
 Arrays = str | os.PathLike[str] | Mapping[str, ArrayLike]
 Array = np.ndarray | StoredArray

@@ -8,11 +8,11 @@ from tokenizers import Encoding, Tokenizer
 
 from onnxq.data.records import Record
 from onnxq.data.text import read_records
-from onnxq.data.tokenizer import tokenizer_errors
 from onnxq.data.windows import token_samples, token_windows
 from onnxq.errors import warn
 from onnxq.files import PathLike
-from onnxq.running.interface import IDS, Interface, Sample
+from onnxq.model.interface import IDS, Interface, Sample
+from onnxq.model.tokenizer import tokenizer_errors
 
 QUERY = "onnxq.query"  # in a sample of pairs, a number for each row's query
 

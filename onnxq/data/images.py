@@ -7,12 +7,12 @@ from pathlib import Path
 import numpy as np
 from PIL import Image, ImageOps
 
-from onnxq.data.companions import Source
 from onnxq.data.folders import shuffled_files
 from onnxq.data.preprocessing import Preprocessor, find_preprocessor
 from onnxq.errors import InputError, warn
-from onnxq.running.interface import Interface, Sample
-from onnxq.running.ports import Port
+from onnxq.model.config_files import Source
+from onnxq.model.interface import Interface, Sample
+from onnxq.model.ports import Port
 
 SUFFIXES = (".jpg", ".jpeg", ".jfif", ".png", ".webp", ".avif", ".bmp", ".gif", ".tif", ".tiff")
 

@@ -7,8 +7,8 @@ from typing import Any
 import numpy as np
 from PIL import Image
 
-from onnxq.data.companions import Source, companion_json, preprocessor_config
 from onnxq.errors import InputError, warn
+from onnxq.model.config_files import Source, companion_json, preprocessor_config
 
 Size = tuple[int, int]  # width and height, as Pillow has them
 

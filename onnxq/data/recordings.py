@@ -6,10 +6,10 @@ from pathlib import Path
 
 import numpy as np
 
-from onnxq.data.companions import Source, audio_config
 from onnxq.data.folders import shuffled_files
 from onnxq.errors import InputError
-from onnxq.running.interface import MASK, Interface, Sample
+from onnxq.model.config_files import Source, audio_config
+from onnxq.model.interface import MASK, Interface, Sample
 
 _SUFFIXES = (".wav", ".flac", ".ogg", ".oga", ".opus", ".mp3", ".aif", ".aiff")
 AUDIO_INPUTS = ("input_features", "input_values")

@@ -7,9 +7,9 @@ from itertools import islice
 import numpy as np
 from tokenizers import Encoding, Tokenizer
 
-from onnxq.data.tokenizer import tokenizer_errors
 from onnxq.errors import InputError
-from onnxq.running.interface import IDS, MASK, Interface, Sample
+from onnxq.model.interface import IDS, MASK, Interface, Sample
+from onnxq.model.tokenizer import tokenizer_errors
 
 WINDOW = 512
 _SHORTEST_WINDOW = 8

@@ -6,9 +6,9 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-from onnxq.data.companions import companion_json
-from onnxq.data.hub import is_hub_id
 from onnxq.errors import InputError, check_choice, require
+from onnxq.model.config_files import companion_json
+from onnxq.model.hub import is_hub_id
 
 
 def export(

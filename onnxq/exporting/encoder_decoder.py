@@ -13,8 +13,8 @@ from onnxq.exporting.quiet import first_line
 from onnxq.exporting.state import Tensors, TracedCache
 from onnxq.exporting.subject import Subject, Trial, to_numpy
 from onnxq.exporting.support import check_layers, check_rehearsal, refuse
-from onnxq.running.encoder_decoder import DECODER, ENCODER, WITH_PAST
-from onnxq.running.interface import ENCODED, ENCODER_MASK
+from onnxq.model.bundle import DECODER, ENCODER, WITH_PAST
+from onnxq.model.interface import ENCODED, ENCODER_MASK
 
 _SOURCE_LENGTH = 9  # when traced; like the other traced sizes, it is no checked size
 _SOURCE_AXES = {0: "batch", 1: "encoder_sequence"}

@@ -9,14 +9,14 @@ import onnx
 import onnx_ir as ir
 import transformers
 
-from onnxq.data import hub
-from onnxq.data.companions import companion_file, find_companions
 from onnxq.errors import warn
 from onnxq.exporting.quiet import first_line
 from onnxq.graph import load
 from onnxq.graph.output import usual_data_path
 from onnxq.graph.save import rename_data, save_proto
-from onnxq.graph.shared_data import SharedStore
+from onnxq.model import hub
+from onnxq.model.config_files import companion_file, find_companions
+from onnxq.model.shared_data import SharedStore
 
 MODEL = "model.onnx"
 

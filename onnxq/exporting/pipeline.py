@@ -12,7 +12,6 @@ import onnxruntime
 import torch
 import transformers
 
-from onnxq.data.companions import companion_json, preprocessor_config
 from onnxq.errors import InputError, warn
 from onnxq.exporting import (
     checking,
@@ -38,9 +37,9 @@ from onnxq.exporting.substitutes import FUSED_OPSET, substituted
 from onnxq.exporting.tracing import PLAIN_OPSET, trace
 from onnxq.files import staged
 from onnxq.graph.output import choose_data_path, outdated_data
-from onnxq.graph.shared_data import DATA, save_graphs, staged_graphs
-from onnxq.running.encoder_decoder import DECODER, ENCODER, WITH_PAST
-from onnxq.running.encoder_decoder.folder import check_no_other_graphs
+from onnxq.model.bundle import DECODER, ENCODER, WITH_PAST, check_no_other_graphs
+from onnxq.model.config_files import companion_json, preprocessor_config
+from onnxq.model.shared_data import DATA, save_graphs, staged_graphs
 from onnxq.terminal import progress
 
 _FUSED_RUNTIME = (1, 24)

@@ -9,12 +9,12 @@ from typing import Any
 import numpy as np
 import torch
 
+from onnxq.decoding.decoder import Decoder
 from onnxq.exporting.quiet import first_line
 from onnxq.exporting.state import KEY, VALUE, Tensors, TracedCache, part_of
 from onnxq.exporting.subject import Subject, Trial, to_numpy
 from onnxq.exporting.substitutes import substituted
 from onnxq.exporting.support import check_layers, check_rehearsal, refuse
-from onnxq.running.decoder import Decoder
 
 # The traced sizes differ from each other and from every checked size, so none is pinned unseen.
 BATCH, LENGTH, PAST = 2, 5, 4

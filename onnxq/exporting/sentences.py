@@ -9,11 +9,11 @@ import torch
 import transformers
 from torch import Tensor, nn
 
-from onnxq.data.companions import Source, companion_file, companion_json
-from onnxq.data.sentence_modules import Step, pooling_modes, read_steps
 from onnxq.errors import InputError, warn
 from onnxq.exporting.quiet import first_line
 from onnxq.exporting.subject import Subject, Trial, to_numpy
+from onnxq.model.config_files import Source, companion_file, companion_json
+from onnxq.model.sentence_modules import Step, pooling_modes, read_steps
 
 EMBEDDING, STATES = "sentence_embedding", "last_hidden_state"
 

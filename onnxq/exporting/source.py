@@ -6,10 +6,10 @@ import torch
 import transformers
 from transformers.models.auto import modeling_auto
 
-from onnxq.data import hub
 from onnxq.errors import InputError, warn
 from onnxq.exporting import support
 from onnxq.exporting.quiet import first_line
+from onnxq.model import hub
 
 
 def load_config(source: str, raw: dict[str, Any], trust_remote_code: bool) -> Any:

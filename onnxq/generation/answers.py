@@ -6,10 +6,11 @@ from typing import NamedTuple
 import numpy as np
 
 from onnxq.data.windows import WINDOW
+from onnxq.decoding.encoder_decoder import Decoding
 from onnxq.generation.encoder_decoder import EncoderDecoderWriter
 from onnxq.generation.request import make_request
-from onnxq.running.encoder_decoder import DECODER, ENCODER, WITH_PAST, Decoding
-from onnxq.running.interface import ENCODED, IDS, MASK, Interface, Sample
+from onnxq.model.bundle import DECODER, ENCODER, WITH_PAST
+from onnxq.model.interface import ENCODED, IDS, MASK, Interface, Sample
 
 _MOST_TOKENS = 128
 _MOST_SPOKEN_TOKENS = 224  # 30 s of quick speech

@@ -5,8 +5,8 @@ from typing import Any
 
 from tokenizers import Tokenizer
 
-from onnxq.data.companions import Source, audio_config, companion_file, companion_json
 from onnxq.errors import InputError, warn
+from onnxq.model.config_files import Source, audio_config, companion_file, companion_json
 
 # transformers' greedy search obeys these too.
 _IGNORED = ("no_repeat_ngram_size", "suppress_tokens", "bad_words_ids", "min_new_tokens")

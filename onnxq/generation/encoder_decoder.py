@@ -6,19 +6,19 @@ from typing import Any
 
 import numpy as np
 
-from onnxq.data.companions import Source
 from onnxq.data.recordings import AUDIO_INPUTS
+from onnxq.decoding import NOT_FINITE
+from onnxq.decoding.encoder_decoder import Arrays, Decoding, EncoderDecoder
+from onnxq.decoding.logits_rules import Rules, as_list, first_tokens
 from onnxq.errors import CheckFailed, InputError, warn
 from onnxq.generation import whisper
 from onnxq.generation.prompts import Message, Prompts, check_prompt
 from onnxq.generation.reply import Reply
 from onnxq.generation.request import Request
-from onnxq.generation.rules import Rules, as_list, first_tokens
 from onnxq.generation.text import TextStream
-from onnxq.running.encoder_decoder import ENCODER, WITH_PAST, Decoding, EncoderDecoder, Graphs
-from onnxq.running.encoder_decoder.runner import Arrays
-from onnxq.running.interface import IDS
-from onnxq.running.loop import NOT_FINITE
+from onnxq.model.bundle import ENCODER, WITH_PAST, Graphs
+from onnxq.model.config_files import Source
+from onnxq.model.interface import IDS
 
 # Changes the next token's scores, given the tokens written so far.
 Adjustment = Callable[[np.ndarray, list[int]], None]

@@ -7,15 +7,15 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
 from onnxq.arguments import checked_arguments
-from onnxq.data.companions import Source
+from onnxq.decoding import CACHES
 from onnxq.errors import InputError, check_choice
 from onnxq.generation.encoder_decoder import EncoderDecoderWriter
 from onnxq.generation.prompts import Message, Prompts
 from onnxq.generation.request import make_request
 from onnxq.generation.writer import Writer
 from onnxq.graph import ModelSource
-from onnxq.running.encoder_decoder.folder import Graphs, find_graphs, graphs_beside
-from onnxq.running.loop import CACHES
+from onnxq.model.bundle import Graphs, find_graphs, graphs_beside
+from onnxq.model.config_files import Source
 
 if TYPE_CHECKING:
     import onnxruntime

@@ -3,11 +3,11 @@
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from onnxq.data.companions import Source
-from onnxq.data.tokenizer import load_tokenizer, tokenizer_errors
 from onnxq.errors import InputError
 from onnxq.generation.companions import Companions
 from onnxq.generation.template import render_chat
+from onnxq.model.config_files import Source
+from onnxq.model.tokenizer import load_tokenizer, tokenizer_errors
 
 Message = Mapping[str, Any]
 

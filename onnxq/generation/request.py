@@ -5,8 +5,8 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 from onnxq.arguments import checked_arguments
+from onnxq.decoding.sampler import Sampling
 from onnxq.errors import InputError
-from onnxq.generation.sampling import Sampling
 
 
 @dataclass(frozen=True)

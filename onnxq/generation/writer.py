@@ -7,15 +7,15 @@ from typing import Any
 
 import numpy as np
 
-from onnxq.data.companions import Source
+from onnxq.decoding import NOT_FINITE, Loop, loop_on, open_loop
 from onnxq.errors import CheckFailed, InputError, warn
 from onnxq.generation.prompts import Message, Prompts, check_prompt
 from onnxq.generation.reply import Reply
 from onnxq.generation.request import Request
 from onnxq.generation.text import TextStream
 from onnxq.graph import find_model_file, load
+from onnxq.model.config_files import Source
 from onnxq.running import runtime
-from onnxq.running.loop import NOT_FINITE, Loop, loop_on, open_loop
 
 _ROOM = 512  # cache slots set aside for a reply; a longer one makes more
 _NOT_CAUSAL = ("ForMaskedLM", "ForPreTraining", "Classification")

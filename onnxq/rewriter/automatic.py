@@ -7,9 +7,9 @@ from typing import TYPE_CHECKING
 
 from onnxq.errors import InputError
 from onnxq.graph import Model, Product
+from onnxq.model.interface import Interface
 from onnxq.rewriter.journal import Journal
 from onnxq.rewriter.plan import Plan, WeightJob
-from onnxq.running.interface import Interface
 
 if TYPE_CHECKING:
     from onnxq.rewriter.calibration.channels import Channels

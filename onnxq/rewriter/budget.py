@@ -11,6 +11,7 @@ from onnxq.errors import InputError
 from onnxq.graph import Model
 from onnxq.graph.save import Store
 from onnxq.graph.storage import all_nodes
+from onnxq.model.interface import Sample
 from onnxq.quant import WeightFormat
 from onnxq.quant.format import BLOCK_SIZES
 from onnxq.quant.quantizer import scale_types
@@ -25,7 +26,6 @@ from onnxq.rewriter.plan import Plan, WeightJob, make_plan
 from onnxq.rewriter.plan.formats import TABLE_SITES, job_bytes, stored_packing
 from onnxq.rewriter.plan.selection import pick_sites
 from onnxq.rewriter.settings import Options, Rule, Settings
-from onnxq.running.interface import Sample
 
 Unit = tuple[WeightJob, ...]
 Choice = Mapping[Unit, WeightFormat]

@@ -7,12 +7,12 @@ from pathlib import Path
 
 import onnx
 
-from onnxq.data.companions import find_companions
 from onnxq.errors import InputError, warn
 from onnxq.files import PathLike, check_outputs, free_name, staged
 from onnxq.graph import Model
 from onnxq.graph.output import check_model_name, choose_data_path, outdated_data, usual_data_path
 from onnxq.graph.save import Store, rename_data, save_proto, store_at
+from onnxq.model.config_files import find_companions
 from onnxq.rewriter.recipes import is_untouched, stamped
 
 _GENAI_CONFIG = "genai_config.json"

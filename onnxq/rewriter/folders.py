@@ -7,21 +7,20 @@ from typing import NoReturn
 
 import onnx
 
-from onnxq.data.companions import find_companions
 from onnxq.errors import InputError
 from onnxq.files import PathLike
 from onnxq.graph import Model, load
 from onnxq.graph.output import usual_data_path
 from onnxq.graph.save import Store
-from onnxq.graph.shared_data import SharedStore, save_graphs, staged_graphs
+from onnxq.model.bundle import DECODER, ENCODER, MERGED, WITH_PAST, Graphs, check_no_other_graphs
+from onnxq.model.config_files import find_companions
+from onnxq.model.merged_decoder import is_merged
+from onnxq.model.shared_data import SharedStore, save_graphs, staged_graphs
 from onnxq.rewriter.destination import copy_companions, write_output
 from onnxq.rewriter.options import PATH_OPTIONS
 from onnxq.rewriter.parts import joined_summary, plan_parts, resumable, rewrite_parts
 from onnxq.rewriter.settings import Settings
 from onnxq.rewriter.summary import Summary
-from onnxq.running.encoder_decoder import DECODER, ENCODER, MERGED, WITH_PAST, Graphs
-from onnxq.running.encoder_decoder.folder import check_no_other_graphs
-from onnxq.running.encoder_decoder.merged import is_merged
 
 _DEFAULT_FOLDER = "int4"
 # The decoder without a past has every weight but the encoder's, and calibrates on whole texts.

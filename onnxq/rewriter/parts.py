@@ -10,7 +10,9 @@ import onnx
 
 from onnxq.errors import InputError, warn
 from onnxq.graph import Model
-from onnxq.graph.shared_data import SharedStore
+from onnxq.model.bundle import DECODER, ENCODER, MERGED, WITH_PAST
+from onnxq.model.merged_decoder import join_merged, split_merged
+from onnxq.model.shared_data import SharedStore
 from onnxq.rewriter.journal import Journal, journal_for
 from onnxq.rewriter.plan import Plan, make_plan
 from onnxq.rewriter.plan.selection import pick_sites
@@ -19,8 +21,6 @@ from onnxq.rewriter.rewriting import carry_out
 from onnxq.rewriter.settings import Settings
 from onnxq.rewriter.sharing import Finished, SharedWeights
 from onnxq.rewriter.summary import Summary
-from onnxq.running.encoder_decoder import DECODER, ENCODER, MERGED, WITH_PAST
-from onnxq.running.encoder_decoder.merged import join_merged, split_merged
 
 _IDLE = ("no effect", "nothing to quantize")
 

@@ -11,12 +11,13 @@ from typing import Any, Unpack, get_type_hints
 
 import onnx
 
-from onnxq.data.companions import find_companions
 from onnxq.errors import InputError, check_choice, suggestion, warn
 from onnxq.files import PathLike
 from onnxq.graph import Model, ModelSource, load
 from onnxq.graph.output import usual_data_path
 from onnxq.graph.save import Store
+from onnxq.model.bundle import find_graphs
+from onnxq.model.config_files import find_companions
 from onnxq.rewriter import quantizing, summary, tensorrt
 from onnxq.rewriter.destination import checked_output, write_output
 from onnxq.rewriter.journal import Journal, journal_for
@@ -28,7 +29,6 @@ from onnxq.rewriter.recipes import make_settings, recipe_text
 from onnxq.rewriter.settings import Settings
 from onnxq.rewriter.summary import Summary
 from onnxq.running import runtime
-from onnxq.running.encoder_decoder.folder import find_graphs
 
 _KEYWORDS = get_type_hints(Keywords)
 

@@ -19,10 +19,10 @@ import numpy as np
 import onnx
 
 from onnxq.data.arrays import Arrays
+from onnxq.decoding import CACHES
 from onnxq.errors import CheckFailed, InputError, check_choice, require, warn
 from onnxq.graph import ModelSource
 from onnxq.graph.locate import find_model_file
-from onnxq.running.loop import CACHES
 from onnxq.terminal import progress
 
 Figures = dict[str, Any]

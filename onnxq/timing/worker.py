@@ -15,11 +15,11 @@ from typing import Any
 import numpy as np
 
 from onnxq.data.arrays import array_samples, random_samples
+from onnxq.decoding import Loop, loop_on, open_loop
 from onnxq.errors import InputError, OnnxqWarning, require
 from onnxq.graph import load
+from onnxq.model.interface import IDS, Interface, Sample
 from onnxq.running import runtime
-from onnxq.running.interface import IDS, Interface, Sample
-from onnxq.running.loop import Loop, loop_on, open_loop
 
 _SECONDS = 0.5  # spent repeating each measurement, after one run to warm up
 _LEAST_REPEATS = 2

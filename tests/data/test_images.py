@@ -7,7 +7,7 @@ from PIL import Image
 
 import onnxq
 from onnxq.data.images import ImageSamples
-from onnxq.running.interface import Interface
+from onnxq.model.interface import Interface
 from tests.graphs import parsed
 
 PIXELS = np.random.default_rng(0).integers(256, size=(45, 70, 3), dtype=np.uint8)

@@ -11,8 +11,8 @@ from onnxq.data.arrays import array_samples, random_samples
 from onnxq.data.text import read_documents
 from onnxq.data.windows import token_windows
 from onnxq.graph import load
+from onnxq.model.interface import Interface
 from onnxq.rewriter.calibration import load_samples
-from onnxq.running.interface import Interface
 from tests.graphs import bigram, parsed, square_product
 from tests.samples import prose
 

@@ -7,9 +7,10 @@ import torch
 
 import onnxq
 from onnxq import InputError
+from onnxq.decoding.encoder_decoder import Decoding, EncoderDecoder
 from onnxq.exporting import pipeline
 from onnxq.graph import load
-from onnxq.running.encoder_decoder import Decoding, EncoderDecoder, find_graphs
+from onnxq.model.bundle import find_graphs
 from tests.encoder_decoders.models import configure, exported, merge, tiny
 from tests.hub_models import TEXT, tiny_tokenizer
 

@@ -11,8 +11,8 @@ import torch
 
 import onnxq
 from onnxq import InputError
+from onnxq.decoding.decoder import Decoder
 from onnxq.exporting import pipeline
-from onnxq.running.decoder import Decoder
 from tests.exporting.helpers import assert_close, tiny_decoder
 from tests.graphs import ops
 from tests.hub_models import VOCABULARY, tiny_tokenizer

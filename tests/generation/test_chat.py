@@ -10,8 +10,8 @@ import onnxq
 from onnxq import CheckFailed, InputError
 from onnxq.cli import main
 from onnxq.running import runtime
+from tests.decoding.decoders import decoder, save
 from tests.hub_models import tiny_tokenizer
-from tests.running.decoders import decoder, save
 
 SHORT = {"max_new_tokens": 12, "threads": 1}
 

@@ -12,7 +12,7 @@ import onnxq
 from onnxq import InputError
 from onnxq.cli import main
 from onnxq.cli.replies import show
-from onnxq.running.loop import opening
+from onnxq.decoding import opening
 from tests.exporting.helpers import exported
 from tests.hub_models import tiny_tokenizer
 

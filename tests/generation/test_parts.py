@@ -6,9 +6,9 @@ import torch
 import transformers
 
 from onnxq import InputError
-from onnxq.generation.sampling import Sampling
+from onnxq.decoding import NOT_FINITE
+from onnxq.decoding.sampler import Sampling
 from onnxq.generation.template import render_chat
-from onnxq.running.loop import NOT_FINITE
 from tests.hub_models import BEGIN, tiny_tokenizer
 
 TEMPLATE = """

@@ -10,8 +10,8 @@ import onnxq
 from onnxq import InputError
 from onnxq.generation.companions import Companions
 from onnxq.generation.text import TextStream
+from tests.decoding.decoders import VOCABULARY, decoder, save
 from tests.hub_models import tiny_tokenizer
-from tests.running.decoders import VOCABULARY, decoder, save
 
 
 def sentencepiece():

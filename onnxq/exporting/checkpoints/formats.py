@@ -3,8 +3,8 @@
 from dataclasses import dataclass
 from typing import Any, NoReturn
 
-from onnxq.data.companions import companion_json
 from onnxq.errors import InputError, warn
+from onnxq.model.config_files import companion_json
 
 AWQ, GPTQ, GPTQ_V2, COMPRESSED_TENSORS = "awq", "gptq", "gptq_v2", "compressed-tensors"
 MXFP4 = "mxfp4"

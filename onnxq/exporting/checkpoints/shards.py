@@ -7,9 +7,9 @@ from pathlib import Path
 import safetensors.torch
 import torch
 
-from onnxq.data import hub
-from onnxq.data.companions import companion_file, companion_json
 from onnxq.errors import InputError
+from onnxq.model import hub
+from onnxq.model.config_files import companion_file, companion_json
 
 
 def map_tensors(source: str) -> dict[str, torch.Tensor]:

@@ -16,10 +16,10 @@ import numpy as np
 from onnxq.data.windows import token_samples
 from onnxq.errors import InputError
 from onnxq.graph import Lookup, Model, Use, find_weights
+from onnxq.model.interface import Interface, Sample
 from onnxq.quant.gptq import Factors, channel_scales, row_sample
 from onnxq.rewriter.calibration.stages import Stage, find_stages, operand
 from onnxq.rewriter.plan.data import needs_matrix
-from onnxq.running.interface import Interface, Sample
 from onnxq.running.probing.opening import widened
 from onnxq.running.probing.pieces import Values, cut_graph
 from onnxq.terminal import progress

@@ -12,18 +12,18 @@ from tokenizers import Tokenizer
 
 from onnxq.data.arrays import ArraySamples, array_samples
 from onnxq.data.text import read_documents
-from onnxq.data.tokenizer import find_tokenizer, load_tokenizer
 from onnxq.data.windows import added_tokens, longest_window, token_samples, token_windows
 from onnxq.errors import InputError, warn
 from onnxq.files import PathLike
 from onnxq.graph import Model, find_weights
+from onnxq.model.interface import IDS, MASK, Interface, Sample
+from onnxq.model.tokenizer import find_tokenizer, load_tokenizer
 from onnxq.rewriter.calibration.encoder_decoder import encoder_decoder_samples
 from onnxq.rewriter.calibration.inputs import media_samples, paired_samples, reads_media
 from onnxq.rewriter.calibration.judging import ROWS_PER_CHANNEL
 from onnxq.rewriter.calibration.sampling import sample_tokens
 from onnxq.rewriter.calibration.stages import Stage, find_stages, operand
 from onnxq.rewriter.journal import Journal
-from onnxq.running.interface import IDS, MASK, Interface, Sample
 from onnxq.running.probing.pieces import Values, cut_graph, run_through
 
 _TOKENS = 16384

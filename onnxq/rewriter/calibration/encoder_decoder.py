@@ -23,9 +23,8 @@ from onnxq.generation.answers import (
 )
 from onnxq.generation.encoder_decoder import EncoderDecoderWriter
 from onnxq.graph import Model, load
-from onnxq.running.encoder_decoder import ENCODER
-from onnxq.running.encoder_decoder.folder import graphs_beside
-from onnxq.running.interface import ENCODED, IDS, Interface, Sample
+from onnxq.model.bundle import ENCODER, graphs_beside
+from onnxq.model.interface import ENCODED, IDS, Interface, Sample
 from onnxq.terminal import progress
 
 _ENCODER_ROWS = 16384

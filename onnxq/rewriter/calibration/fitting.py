@@ -15,6 +15,7 @@ import numpy as np
 
 from onnxq.errors import InputError, some, warn
 from onnxq.graph import Model, Product, Tensor, Use
+from onnxq.model.interface import Interface, Sample, real_rows
 from onnxq.rewriter.calibration.experts import with_prior
 from onnxq.rewriter.calibration.judging import Judge
 from onnxq.rewriter.calibration.moments import Moments, measure, pooled
@@ -30,7 +31,6 @@ from onnxq.rewriter.calibration.stages import (
 from onnxq.rewriter.calibration.states import States
 from onnxq.rewriter.calibration.variety import novel_share
 from onnxq.rewriter.journal import Journal
-from onnxq.running.interface import Interface, Sample, real_rows
 from onnxq.running.probing.pieces import Piece, Values, cut_graph
 from onnxq.terminal import progress
 

@@ -9,8 +9,8 @@ import numpy as np
 
 from onnxq.errors import InputError
 from onnxq.graph import Model, Product, Use, find_weights
+from onnxq.model.interface import IDS, Interface
 from onnxq.rewriter.calibration.stages import find_stages
-from onnxq.running.interface import IDS, Interface
 from onnxq.running.probing.pieces import Piece, Values, cut_graph
 from onnxq.tagging import tag
 

@@ -13,9 +13,9 @@ from onnxq.data.recordings import audio_samples, reads_audio
 from onnxq.data.text import read_records
 from onnxq.files import PathLike
 from onnxq.graph import Model
-from onnxq.running.interface import MASK, Interface, Sample
+from onnxq.model.interface import MASK, Interface, Sample
+from onnxq.model.task import find_task, reads_images, text_probe
 from onnxq.running.probing.pieces import Values
-from onnxq.running.task import find_task, reads_images, text_probe
 
 _FEWEST_IMAGES = 32  # a convolution meets enough rows in one, but they are all of one scene
 _FEWEST_CLIPS = 16  # a short one is mostly the silence that fills its window

@@ -7,11 +7,11 @@ from functools import partial
 import numpy as np
 
 from onnxq.data.windows import token_samples
+from onnxq.decoding.decoder import Decoder
 from onnxq.errors import InputError, require, warn
 from onnxq.graph import Model
+from onnxq.model.interface import IDS, Interface, Sample
 from onnxq.rewriter.calibration.incremental import History, IncrementalModel
-from onnxq.running.decoder import Decoder
-from onnxq.running.interface import IDS, Interface, Sample
 from onnxq.running.probing.opening import open_model
 from onnxq.running.probing.pieces import Values
 from onnxq.terminal import progress

@@ -8,7 +8,7 @@ import numpy as np
 from onnxq.graph import Model, Node, Product, Tensor, Use
 from onnxq.graph.ir import only_reader, producer
 from onnxq.graph.products import MICROSOFT
-from onnxq.running.interface import Sample, real_rows
+from onnxq.model.interface import Sample, real_rows
 from onnxq.running.probing.opening import widened
 from onnxq.running.probing.pieces import Values
 

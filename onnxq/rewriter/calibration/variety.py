@@ -7,7 +7,7 @@ from numpy.lib.stride_tricks import sliding_window_view
 from scipy.special import entr
 
 from onnxq.errors import InputError
-from onnxq.running.interface import IDS, MASK, Sample
+from onnxq.model.interface import IDS, MASK, Sample
 
 _CONTEXT = 16  # a token is a repeat if it has been seen after the same so many
 _FEWEST_TOKENS = 8  # that a text must in effect use, unless the vocabulary is tiny

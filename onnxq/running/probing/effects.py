@@ -15,7 +15,7 @@ from typing import Any
 
 import numpy as np
 
-from onnxq.running.interface import IDS, MASK, Interface, Sample, real_rows
+from onnxq.model.interface import IDS, MASK, Interface, Sample, real_rows
 from onnxq.running.probing.metrics import Difference, Divergence
 from onnxq.running.probing.pieces import Values
 from onnxq.threads import in_parallel

@@ -17,8 +17,8 @@ from onnx import TensorProto, numpy_helper
 
 from onnxq.graph import Model, storage
 from onnxq.graph.save import Store, save_proto, store_at
+from onnxq.model.interface import Interface
 from onnxq.running import runtime
-from onnxq.running.interface import Interface
 
 _MOST_INLINE_BYTES = 1 << 30  # a proto holds 2 GB at most
 _TYPE_ATTRIBUTES = ("to", "dtype", "output_dtype")

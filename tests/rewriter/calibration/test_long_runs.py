@@ -9,10 +9,10 @@ import pytest
 
 import onnxq
 from onnxq.graph import load
+from onnxq.model.interface import Interface
 from onnxq.rewriter import budget
 from onnxq.rewriter.calibration import solving, states
 from onnxq.running import runtime
-from onnxq.running.interface import Interface
 from onnxq.running.probing import effects
 from tests.graphs import parsed, square_product
 from tests.samples import correlated

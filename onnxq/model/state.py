@@ -8,7 +8,7 @@ import numpy as np
 import onnx
 
 from onnxq.errors import InputError
-from onnxq.running.ports import Port, Ports, graph_port
+from onnxq.model.ports import Port, Ports, graph_port
 
 # cache      Gains a slot for each token, so it can be cut back, or appended to in place.
 # recurrent  Has a fixed shape, starts as zeros, and is replaced whole by each step.

@@ -6,8 +6,8 @@ from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
-from onnxq.data.hub import Source, download, is_hub_id
 from onnxq.errors import InputError
+from onnxq.model.hub import Source, download, is_hub_id
 
 _NAMES = (
     "added_tokens.json",

@@ -8,9 +8,9 @@ import numpy as np
 import onnx
 
 from onnxq.errors import InputError
-from onnxq.running.inputs import TokenInputs, find_token_inputs
-from onnxq.running.ports import ports_of
-from onnxq.running.state import find_state
+from onnxq.model.ports import ports_of
+from onnxq.model.state import find_state
+from onnxq.model.token_inputs import TokenInputs, find_token_inputs
 
 # The arrays of one run, by input name. Token ids and their mask go by the names below, whatever a
 # graph calls them, so that one sample serves graphs from different exporters.

@@ -4,7 +4,7 @@ import numpy as np
 import onnx
 from onnx import numpy_helper, parser
 
-from onnxq.running.interface import Interface
+from onnxq.model.interface import Interface
 from onnxq.running.runtime import session
 
 VOCABULARY, WIDTH, ROPE_ROWS = 320, 32, 200

@@ -6,8 +6,8 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
+from onnxq.decoding import NOT_FINITE
 from onnxq.errors import InputError
-from onnxq.running.loop import NOT_FINITE
 
 
 @dataclass(frozen=True)

@@ -6,10 +6,10 @@ Whatever works on a plain graph, such as calibration and fusion, then works insi
 import onnx
 from onnx import helper
 
+from onnxq.decoding.last_token import replace_all
+from onnxq.decoding.step_graph import keep_only
 from onnxq.errors import InputError
 from onnxq.graph import Model
-from onnxq.running.loop.last_token import replace_all
-from onnxq.running.loop.step_graph import keep_only
 
 SWITCH = "use_cache_branch"
 _BRANCHES = ("else_branch", "then_branch")  # the first step, and each later one

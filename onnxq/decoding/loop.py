@@ -5,10 +5,10 @@ from typing import Protocol
 
 import numpy as np
 
+from onnxq.decoding.decoder import Decoder
 from onnxq.errors import InputError
+from onnxq.model.interface import Interface
 from onnxq.running import runtime
-from onnxq.running.decoder import Decoder
-from onnxq.running.interface import Interface
 
 NOT_FINITE = -1
 

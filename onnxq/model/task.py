@@ -7,7 +7,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from onnxq.errors import InputError
-from onnxq.running.interface import IDS, MASK, Interface, Sample
+from onnxq.model.interface import IDS, MASK, Interface, Sample
 
 KINDS = ("embedder", "classifier", "reranker")
 

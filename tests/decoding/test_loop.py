@@ -9,11 +9,11 @@ import pytest
 
 import onnxq
 from onnxq import InputError
+from onnxq.decoding import NOT_FINITE, loop_on, open_loop, opening
+from onnxq.decoding.in_place import InPlaceSteps
+from onnxq.decoding.last_token import keep_last_token
 from onnxq.graph import load
-from onnxq.running.loop import NOT_FINITE, loop_on, open_loop, opening
-from onnxq.running.loop.in_place import InPlaceSteps
-from onnxq.running.loop.last_token import keep_last_token
-from tests.running.decoders import (
+from tests.decoding.decoders import (
     FORMS,
     ROPE_ROWS,
     assert_close,

@@ -5,8 +5,8 @@ from dataclasses import dataclass
 import numpy as np
 from numpy.typing import ArrayLike
 
-from onnxq.running.ports import Port, Ports
-from onnxq.running.state import State
+from onnxq.model.ports import Port, Ports
+from onnxq.model.state import State
 
 # The inputs that the loop adds for attention: the last slot in use, and the count of slots.
 LAST, TOTAL = "onnxq.last_slot", "onnxq.total_slots"

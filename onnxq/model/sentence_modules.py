@@ -4,8 +4,8 @@ import json
 from pathlib import PurePosixPath
 from typing import Any, NamedTuple
 
-from onnxq.data.companions import Source, companion_file, companion_json
 from onnxq.errors import InputError
+from onnxq.model.config_files import Source, companion_file, companion_json
 
 _LIBRARY = "sentence_transformers."
 # Older configs have a switch for each mode. Their vectors are joined in this order.

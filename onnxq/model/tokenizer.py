@@ -8,8 +8,8 @@ from pathlib import Path
 
 from tokenizers import Tokenizer
 
-from onnxq.data.companions import Source, companion_file
 from onnxq.errors import InputError
+from onnxq.model.config_files import Source, companion_file
 
 
 def find_tokenizer(source: Source) -> Tokenizer | None:

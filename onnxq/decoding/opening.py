@@ -5,16 +5,16 @@ from typing import Any
 
 import onnx
 
+from onnxq.decoding import step_graph
+from onnxq.decoding.angles import Tables, tabulate_angles
+from onnxq.decoding.decoder import Decoder, decoding_ports
+from onnxq.decoding.in_place import InPlaceSteps
+from onnxq.decoding.last_token import keep_last_token
+from onnxq.decoding.loop import CopyingSteps, Loop, Steps
 from onnxq.errors import InputError, check_choice, require, warn
 from onnxq.graph import Model, load
+from onnxq.model.interface import Interface
 from onnxq.running import runtime
-from onnxq.running.decoder import Decoder, decoding_ports
-from onnxq.running.interface import Interface
-from onnxq.running.loop import step_graph
-from onnxq.running.loop.angles import Tables, tabulate_angles
-from onnxq.running.loop.in_place import InPlaceSteps
-from onnxq.running.loop.last_token import keep_last_token
-from onnxq.running.loop.loop import CopyingSteps, Loop, Steps
 
 _CHOSEN_TYPES = ("float16", "int8")
 # auto: float16 in place of float32, where that is faster. model: as the file declares.

@@ -7,9 +7,9 @@ from numpy.typing import ArrayLike
 
 from onnxq.errors import InputError
 from onnxq.graph import load
+from onnxq.model.interface import Interface
+from onnxq.model.token_inputs import TokenInputs
 from onnxq.running import runtime
-from onnxq.running.inputs import TokenInputs
-from onnxq.running.interface import Interface
 
 
 class Decoder:

@@ -14,10 +14,10 @@ from pathlib import Path
 import onnx
 from onnx import TensorProto, helper
 
+from onnxq.decoding.last_token import replace_all
 from onnxq.graph import storage
-from onnxq.running.inputs import LAST, TOTAL, TokenInputs
-from onnxq.running.interface import Interface
-from onnxq.running.loop.last_token import replace_all
+from onnxq.model.interface import Interface
+from onnxq.model.token_inputs import LAST, TOTAL, TokenInputs
 
 GREEDY_TOKEN = "onnxq.greedy_token"
 _DOMAIN = "ai.onnxq"

@@ -5,13 +5,13 @@ import onnxruntime
 import pytest
 
 import onnxq
+from onnxq.decoding import NOT_FINITE, open_loop, opening
+from onnxq.decoding.in_place import InPlaceSteps
 from onnxq.graph import load
 from onnxq.running import runtime
-from onnxq.running.loop import NOT_FINITE, open_loop, opening
-from onnxq.running.loop.in_place import InPlaceSteps
+from tests.decoding.decoders import FORMS, VOCABULARY, assert_follows, decoder, text
+from tests.decoding.pretend_cuda import Card
 from tests.exporting.helpers import exported
-from tests.running.decoders import FORMS, VOCABULARY, assert_follows, decoder, text
-from tests.running.pretend_cuda import Card
 
 # From the CUDA provider's part of ONNX Runtime's docs/OperatorKernels.md, which has each of these
 # at every opset since 13. Constants become initializers.

@@ -18,14 +18,14 @@ from typing import Any
 import numpy as np
 import onnx
 
+from onnxq.decoding.angles import Tables
+from onnxq.decoding.capture import is_replayable
+from onnxq.decoding.decoder import decoding_ports
+from onnxq.decoding.memory import Block
+from onnxq.decoding.step_graph import GREEDY_TOKEN, rope_rows
+from onnxq.model.interface import Interface
+from onnxq.model.ports import Port
 from onnxq.running import runtime
-from onnxq.running.decoder import decoding_ports
-from onnxq.running.interface import Interface
-from onnxq.running.loop.angles import Tables
-from onnxq.running.loop.capture import is_replayable
-from onnxq.running.loop.memory import Block
-from onnxq.running.loop.step_graph import GREEDY_TOKEN, rope_rows
-from onnxq.running.ports import Port
 
 _SLOT_STEP = 64
 

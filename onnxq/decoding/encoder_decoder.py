@@ -6,12 +6,12 @@ from typing import Any
 import numpy as np
 from numpy.typing import ArrayLike
 
+from onnxq.decoding.opening import open_session
 from onnxq.errors import InputError, some
+from onnxq.model.bundle import DECODER, ENCODER, WITH_PAST, Graphs, load_steps
+from onnxq.model.interface import ENCODED, ENCODER_MASK, MASK, Interface
+from onnxq.model.ports import Port
 from onnxq.running import runtime
-from onnxq.running.encoder_decoder.folder import DECODER, ENCODER, WITH_PAST, Graphs, load_steps
-from onnxq.running.interface import ENCODED, ENCODER_MASK, MASK, Interface
-from onnxq.running.loop.opening import open_session
-from onnxq.running.ports import Port
 
 Arrays = dict[str, np.ndarray]
 

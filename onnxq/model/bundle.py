@@ -6,7 +6,7 @@ from pathlib import Path
 
 from onnxq.errors import InputError, some
 from onnxq.graph import Model, load
-from onnxq.running.encoder_decoder.merged import split_merged
+from onnxq.model.merged_decoder import split_merged
 
 ENCODER = "encoder_model"
 DECODER = "decoder_model"  # reads the first tokens, and starts both caches

@@ -9,9 +9,9 @@ import tokenizers
 from onnx import parser
 
 from onnxq import InputError
-from onnxq.data.tokenizer import find_tokenizer, load_tokenizer
-from onnxq.running.decoder import Decoder
-from onnxq.running.interface import Interface
+from onnxq.decoding.decoder import Decoder
+from onnxq.model.interface import Interface
+from onnxq.model.tokenizer import find_tokenizer, load_tokenizer
 
 HEADER = '<ir_version: 10, opset_import: ["": 21, "com.microsoft": 1]>'
 

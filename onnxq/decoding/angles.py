@@ -11,10 +11,10 @@ import numpy as np
 import onnx
 from onnx import helper
 
+from onnxq.decoding.step_graph import ANGLES, attention_nodes
 from onnxq.graph import storage
-from onnxq.running.inputs import TABLE_PREFIX
-from onnxq.running.loop.step_graph import ANGLES, attention_nodes
-from onnxq.running.ports import Port
+from onnxq.model.ports import Port
+from onnxq.model.token_inputs import TABLE_PREFIX
 
 Formula = Callable[[np.ndarray], np.ndarray]  # a tensor's value, given the positions
 Tables = dict[str, Callable[[int], np.ndarray]]  # each table, given its length

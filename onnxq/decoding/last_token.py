@@ -14,7 +14,7 @@ import onnx
 from onnx import helper
 
 from onnxq.graph.storage import all_nodes
-from onnxq.running.ports import graph_port
+from onnxq.model.ports import graph_port
 
 _LAST_ROW = "onnxq.last_row"
 
