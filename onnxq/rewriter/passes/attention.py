@@ -8,11 +8,11 @@ import numpy as np
 import onnx
 from onnx import helper
 
+from onnxq.analysis.attention.layout_ops import is_copy
+from onnxq.analysis.attention.records import OURS, Feed, FusedAttention, Slot, Step, Term
 from onnxq.graph import Graph, Model, Tensor, Variable
 from onnxq.graph.edit import Builder, take_over
 from onnxq.rewriter.plan import Plan
-from onnxq.rewriter.plan.attention.data import OURS, Feed, FusedAttention, Slot, Step, Term
-from onnxq.rewriter.plan.attention.moves import is_copy
 from onnxq.rewriter.targets.attention import (
     AttentionForm,
     attention,

@@ -10,13 +10,13 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from onnxq.analysis.expert_activations import Activation, find_activation
 from onnxq.errors import some
 from onnxq.graph import Model, Tensor
 from onnxq.graph.constants import stored_proto
 from onnxq.graph.experts import RoutedProduct
 from onnxq.graph.ir import only_reader, producer
 from onnxq.rewriter.plan.data import WeightJob
-from onnxq.rewriter.plan.expert_activations import Activation, find_activation
 from onnxq.rewriter.settings import Settings
 from onnxq.rewriter.targets.blocks import kernel_block
 

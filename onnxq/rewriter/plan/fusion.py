@@ -17,14 +17,14 @@ from itertools import permutations
 
 import numpy as np
 
+from onnxq.analysis.activation_functions import find_activation, find_gate, with_own_bias
+from onnxq.analysis.column_split import find_halves
 from onnxq.graph import Model, Node, Product, Tensor
 from onnxq.graph.constants import CannotFold
 from onnxq.graph.ir import only_reader
 from onnxq.rewriter.plan.attention import Bench
 from onnxq.rewriter.plan.data import Member, WeightGroup, WeightJob, is_direct
 from onnxq.rewriter.plan.edges import RoundedEdge
-from onnxq.rewriter.plan.gates import find_activation, find_gate, with_own_bias
-from onnxq.rewriter.plan.halves import find_halves
 from onnxq.rewriter.plan.layer_scale import find_layer_scale
 from onnxq.rewriter.plan.prologues import FusedNorm, plan_prologues
 

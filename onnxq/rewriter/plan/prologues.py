@@ -8,10 +8,10 @@ it for them. It stays if its output or a value inside it is rounded or is a grap
 from collections.abc import Container, Mapping, Sequence
 from dataclasses import dataclass
 
+from onnxq.analysis.norms import Norm, find_norm
 from onnxq.graph import Model, Node, Tensor, Use
 from onnxq.graph.ir import producer
 from onnxq.rewriter.plan.edges import RoundedEdge, is_read_alike
-from onnxq.rewriter.plan.norms import Norm, find_norm
 
 _VIEWS = ("Reshape", "Flatten")
 

@@ -18,7 +18,7 @@ from onnxq.rewriter.targets.functions import call
 from onnxq.rewriter.targets.interface import Epilogue, StoredWeight
 
 if TYPE_CHECKING:
-    from onnxq.rewriter.plan.expert_activations import Activation
+    from onnxq.analysis.expert_activations import Activation
 
 _FLOAT32 = np.dtype(np.float32)
 _QMOE_FUNCTIONS = {"relu": "relu", "silu": "silu", "gelu_tanh": "gelu"}

@@ -5,10 +5,10 @@ from dataclasses import replace
 
 import numpy as np
 
-from onnxq.errors import InputError
-from onnxq.graph import Tensor
-from onnxq.graph.products import DOMAIN, MICROSOFT
-from onnxq.rewriter.plan.attention.data import (
+from onnxq.analysis.attention.layout_ops import is_dead_end, value_readers
+from onnxq.analysis.attention.masks import Masks
+from onnxq.analysis.attention.reading import read_attention
+from onnxq.analysis.attention.records import (
     GROUPED,
     MISFITS,
     OURS,
@@ -17,10 +17,10 @@ from onnxq.rewriter.plan.attention.data import (
     LeftAttention,
     Unproved,
 )
-from onnxq.rewriter.plan.attention.masks import Masks
-from onnxq.rewriter.plan.attention.moves import is_dead_end, value_readers
-from onnxq.rewriter.plan.attention.probes import Bench
-from onnxq.rewriter.plan.attention.reading import read_attention
+from onnxq.analysis.probes import Bench
+from onnxq.errors import InputError
+from onnxq.graph import Tensor
+from onnxq.graph.products import DOMAIN, MICROSOFT
 from onnxq.rewriter.settings import Settings
 from onnxq.rewriter.targets.attention.form import PASTS
 from onnxq.tagging import Attention

@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from onnxq.rewriter.plan.attention.data import OURS, AttentionPlan, FusedAttention
+from onnxq.analysis.attention.records import OURS, AttentionPlan, FusedAttention
 
 
 def describe_attention(plan: AttentionPlan) -> list[dict[str, Any]]:

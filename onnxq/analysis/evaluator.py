@@ -10,11 +10,11 @@ import numpy as np
 import onnx
 from onnx import helper, numpy_helper
 
+from onnxq.analysis.attention.records import Unproved
 from onnxq.graph import Node
 from onnxq.graph.matrices import FLOAT_TYPES
 from onnxq.graph.products import DOMAIN, MICROSOFT, QUANTIZED_PRODUCTS
 from onnxq.graph.schemas import schema_of
-from onnxq.rewriter.plan.attention.data import Unproved
 
 # The first input whose values the result's shape depends on. All later ones count too.
 SHAPING_INPUTS = {

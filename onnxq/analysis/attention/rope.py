@@ -7,12 +7,12 @@ from typing import NamedTuple
 
 import numpy as np
 
+from onnxq.analysis.attention.layout_ops import is_move, is_view, number
+from onnxq.analysis.attention.records import Feed, Slot, Step, Unproved
+from onnxq.analysis.probes import Bench, Probe, agree, read_by
 from onnxq.graph import Node, Tensor
 from onnxq.graph.ir import producer
 from onnxq.graph.products import MICROSOFT
-from onnxq.rewriter.plan.attention.data import Feed, Slot, Step, Unproved
-from onnxq.rewriter.plan.attention.moves import is_move, is_view, number
-from onnxq.rewriter.plan.attention.probes import Bench, Probe, agree, read_by
 
 _ARITHMETIC = ("Mul", "Add", "Sub", "Neg", "Concat")
 _MOST_NODES = 40

@@ -12,12 +12,12 @@ from functools import reduce
 
 import numpy as np
 
+from onnxq.analysis.attention.qkv_paths import Context
+from onnxq.analysis.attention.records import Feed, Slot, Step, Term, Unproved
+from onnxq.analysis.attention.scores import HIDDEN, Core
+from onnxq.analysis.probe_inputs import Sizes, is_mask, is_size
+from onnxq.analysis.probes import Bench, Probe
 from onnxq.graph import Tensor
-from onnxq.rewriter.plan.attention.arms import Context
-from onnxq.rewriter.plan.attention.cores import HIDDEN, Core
-from onnxq.rewriter.plan.attention.data import Feed, Slot, Step, Term, Unproved
-from onnxq.rewriter.plan.attention.inputs import Sizes, is_mask, is_size
-from onnxq.rewriter.plan.attention.probes import Bench, Probe
 
 # Steps and prompts. Each kind of padding is a first row once, for a graph that has only one row.
 _SIZES = (Sizes(1, 1, 9), Sizes(4, 6, 0, 3), Sizes(4, 1, 0), Sizes(4, 8, 13, 1), Sizes(4, 1, 14, 2))

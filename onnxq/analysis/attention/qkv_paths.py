@@ -10,20 +10,20 @@ from typing import NamedTuple
 
 import numpy as np
 
-from onnxq.graph import Node, Tensor
-from onnxq.graph.ir import producer
-from onnxq.rewriter.plan.attention.cores import Core, Stack
-from onnxq.rewriter.plan.attention.data import Feed, Slot, Step, Unproved
-from onnxq.rewriter.plan.attention.moves import (
+from onnxq.analysis.attention.layout_ops import (
     is_copy,
     is_move,
     moves_after,
     scaling,
     value_readers,
 )
-from onnxq.rewriter.plan.attention.probes import Bench, Probe, agree
-from onnxq.rewriter.plan.attention.rope import Rope, find_rope, rotated
-from onnxq.rewriter.plan.norms import Norm, find_norm
+from onnxq.analysis.attention.records import Feed, Slot, Step, Unproved
+from onnxq.analysis.attention.rope import Rope, find_rope, rotated
+from onnxq.analysis.attention.scores import Core, Stack
+from onnxq.analysis.norms import Norm, find_norm
+from onnxq.analysis.probes import Bench, Probe, agree
+from onnxq.graph import Node, Tensor
+from onnxq.graph.ir import producer
 
 QUERY, KEY, VALUE = range(3)
 _MERGED: tuple[int, ...] = (0, 1, 2, 3)  # [batch, tokens, heads, size]

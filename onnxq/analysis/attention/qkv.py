@@ -5,13 +5,13 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
+from onnxq.analysis.attention.qkv_paths import KEY, QUERY, VALUE, Arm, Arms
+from onnxq.analysis.attention.records import Feed, Slot, Unproved
+from onnxq.analysis.attention.rope import Rope
+from onnxq.analysis.attention.scores import Core
+from onnxq.analysis.norms import Norm
+from onnxq.analysis.probes import Probe
 from onnxq.graph import Node
-from onnxq.rewriter.plan.attention.arms import KEY, QUERY, VALUE, Arm, Arms
-from onnxq.rewriter.plan.attention.cores import Core
-from onnxq.rewriter.plan.attention.data import Feed, Slot, Unproved
-from onnxq.rewriter.plan.attention.probes import Probe
-from onnxq.rewriter.plan.attention.rope import Rope
-from onnxq.rewriter.plan.norms import Norm
 from onnxq.rewriter.targets.attention.form import PASTS
 
 _ROLES = ("query", "key", "value")

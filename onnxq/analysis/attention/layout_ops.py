@@ -8,11 +8,11 @@ from collections.abc import Iterator
 
 import numpy as np
 
+from onnxq.analysis.attention.records import Slot, Unproved
+from onnxq.analysis.probes import Bench, reads_only_shape
 from onnxq.graph import Node, Tensor
 from onnxq.graph.ir import producer
 from onnxq.graph.matrices import FLOAT_TYPES
-from onnxq.rewriter.plan.attention.data import Slot, Unproved
-from onnxq.rewriter.plan.attention.probes import Bench, reads_only_shape
 
 _VIEWS = ("Identity", "Reshape", "Flatten", "Squeeze", "Unsqueeze")
 _REARRANGEMENTS = ("Transpose", "Expand", "Tile")

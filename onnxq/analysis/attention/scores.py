@@ -7,11 +7,11 @@ from typing import Any
 
 import numpy as np
 
+from onnxq.analysis.attention.layout_ops import is_view, number, scaling, value_readers
+from onnxq.analysis.attention.records import Feed, Slot, Step, Term, Unproved
+from onnxq.analysis.probes import Bench, Probe
 from onnxq.graph import Node, Tensor
 from onnxq.graph.products import MICROSOFT
-from onnxq.rewriter.plan.attention.data import Feed, Slot, Step, Term, Unproved
-from onnxq.rewriter.plan.attention.moves import is_view, number, scaling, value_readers
-from onnxq.rewriter.plan.attention.probes import Bench, Probe
 
 HIDDEN = -1e3  # a score this far down has a weight of exactly 0
 

@@ -2,16 +2,16 @@
 
 import numpy as np
 
+from onnxq.analysis.attention.layout_ops import is_dead_end
+from onnxq.analysis.attention.masks import Masks, Visibility
+from onnxq.analysis.attention.qkv import Tokens, read_tokens
+from onnxq.analysis.attention.qkv_paths import Arms, Context, find_context
+from onnxq.analysis.attention.records import OURS, FusedAttention, Term, Unproved
+from onnxq.analysis.attention.scores import Core, read_core
+from onnxq.analysis.probes import Bench
 from onnxq.graph import Node
 from onnxq.graph.constants import ancestors
 from onnxq.graph.matrices import FLOAT_TYPES
-from onnxq.rewriter.plan.attention.arms import Arms, Context, find_context
-from onnxq.rewriter.plan.attention.cores import Core, read_core
-from onnxq.rewriter.plan.attention.data import OURS, FusedAttention, Term, Unproved
-from onnxq.rewriter.plan.attention.masks import Masks, Visibility
-from onnxq.rewriter.plan.attention.moves import is_dead_end
-from onnxq.rewriter.plan.attention.probes import Bench
-from onnxq.rewriter.plan.attention.tokens import Tokens, read_tokens
 from onnxq.rewriter.targets.attention import OPSET, AttentionForm
 from onnxq.rewriter.targets.attention.form import LARGEST_HEAD, PASTS
 from onnxq.tagging import Attention

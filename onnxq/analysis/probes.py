@@ -12,12 +12,12 @@ from functools import cached_property, reduce
 import numpy as np
 from onnx import helper
 
+from onnxq.analysis.attention.records import MISFITS, Feed, Step, Unproved
+from onnxq.analysis.evaluator import SHAPING_INPUTS, Evaluator, Type, widened
+from onnxq.analysis.probe_inputs import Inputs, Sizes, is_size
 from onnxq.graph import Model, Node, Product, Tensor, Use, Weight
 from onnxq.graph.constants import CannotFold, ancestors, stored_proto
 from onnxq.graph.ir import producer
-from onnxq.rewriter.plan.attention.data import MISFITS, Feed, Step, Unproved
-from onnxq.rewriter.plan.attention.evaluation import SHAPING_INPUTS, Evaluator, Type, widened
-from onnxq.rewriter.plan.attention.inputs import Inputs, Sizes, is_size
 from onnxq.rewriter.plan.edges import RoundedEdge, is_read_alike
 
 _MOST_ELEMENTS = 1 << 25

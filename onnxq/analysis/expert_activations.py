@@ -7,13 +7,13 @@ from typing import NamedTuple
 
 import numpy as np
 
+from onnxq.analysis import activation_functions as gates
+from onnxq.analysis.attention.records import Unproved
+from onnxq.analysis.evaluator import Evaluator, widened
 from onnxq.graph import Model, Node, Tensor
 from onnxq.graph.constants import CannotFold
 from onnxq.graph.experts import RoutedProduct
 from onnxq.graph.ir import producer
-from onnxq.rewriter.plan import gates
-from onnxq.rewriter.plan.attention.data import Unproved
-from onnxq.rewriter.plan.attention.evaluation import Evaluator, widened
 
 # None depends on the sizes of the leading axes, so one probe speaks for all.
 _OPS = (

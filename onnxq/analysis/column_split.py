@@ -2,10 +2,10 @@
 
 import numpy as np
 
+from onnxq.analysis.attention.records import MISFITS, Unproved
 from onnxq.graph import Node, Tensor
 from onnxq.graph.constants import CannotFold
 from onnxq.rewriter.plan.attention import Bench
-from onnxq.rewriter.plan.attention.data import MISFITS, Unproved
 
 _MOST_SIZE_NODES = 24
 

@@ -1,0 +1,1 @@
+"""What a piece of graph means: norms, activation functions, attention and experts."""
