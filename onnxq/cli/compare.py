@@ -138,7 +138,7 @@ def command(
 
 
 def _print_summary(result: dict[str, Any]) -> None:
-    from onnxq.comparison.words import data_text, headline, leads_with_task, output_rows
+    from onnxq.comparison.wording import data_text, headline, leads_with_task, output_rows
 
     say(f"Compared {result['candidate']} with {result['reference']}")
     more = " (there are more: --windows 0 reads them all)" if result["more_examples"] else ""

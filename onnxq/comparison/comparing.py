@@ -21,8 +21,8 @@ from onnxq.comparison.samples import (
 )
 from onnxq.comparison.verdict import missing_evidence
 from onnxq.data.arrays import Arrays
-from onnxq.data.folders import visible_files
 from onnxq.data.images import SUFFIXES
+from onnxq.data.listing import visible_files
 from onnxq.data.windows import WINDOW
 from onnxq.errors import InputError, check_choice, some
 from onnxq.files import PathLike, check_outputs, write_file

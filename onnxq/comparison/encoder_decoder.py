@@ -11,10 +11,10 @@ from typing import Any
 
 import numpy as np
 
+from onnxq.comparison.error_rates import TextTotals
 from onnxq.comparison.limits import Limits
 from onnxq.comparison.outputs import OutputTotals
 from onnxq.comparison.samples import Data, counted, encoder_samples
-from onnxq.comparison.texts import TextTotals
 from onnxq.comparison.verdict import is_same_model
 from onnxq.data.recordings import audio_clips
 from onnxq.data.text import read_records

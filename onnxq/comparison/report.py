@@ -9,7 +9,7 @@ from typing import Any
 
 import jinja2
 
-from onnxq.comparison.words import data_text, headline, output_rows
+from onnxq.comparison.wording import data_text, headline, output_rows
 from onnxq.tagging import table_position
 from onnxq.terminal import plain, size_text
 

@@ -15,7 +15,7 @@ from onnxq.model import hub
 from onnxq.model.config_files import companion_file
 from onnxq.model.interface import IDS, MASK, Interface, Sample
 from onnxq.running import runtime
-from onnxq.running.probing.opening import open_model
+from onnxq.running.probing.sessions import open_model
 
 Runner = Callable[[Sample], dict[str, np.ndarray]]
 

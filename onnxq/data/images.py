@@ -7,7 +7,7 @@ from pathlib import Path
 import numpy as np
 from PIL import Image, ImageOps
 
-from onnxq.data.folders import shuffled_files
+from onnxq.data.listing import shuffled_files
 from onnxq.data.preprocessing import Preprocessor, find_preprocessor
 from onnxq.errors import InputError, warn
 from onnxq.model.config_files import Source

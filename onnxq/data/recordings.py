@@ -6,7 +6,7 @@ from pathlib import Path
 
 import numpy as np
 
-from onnxq.data.folders import shuffled_files
+from onnxq.data.listing import shuffled_files
 from onnxq.errors import InputError
 from onnxq.model.config_files import Source, audio_config
 from onnxq.model.interface import MASK, Interface, Sample

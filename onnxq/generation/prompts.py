@@ -4,7 +4,7 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from onnxq.errors import InputError
-from onnxq.generation.companions import Companions
+from onnxq.generation.config import Companions
 from onnxq.generation.template import render_chat
 from onnxq.model.config_files import Source
 from onnxq.model.tokenizer import load_tokenizer, tokenizer_errors

@@ -18,11 +18,11 @@ from onnxq.graph import storage
 from onnxq.graph.build import domain_name
 from onnxq.graph.constants import stored_proto
 from onnxq.graph.edit import Builder, Operand, take_over
-from onnxq.graph.export import to_proto, value_info
 from onnxq.graph.functions import inline
 from onnxq.graph.ir import Node, Tensor
 from onnxq.graph.model import Model
 from onnxq.graph.opset_changes import needs_converting
+from onnxq.graph.serialize import to_proto, value_info
 from onnxq.graph.shapes import infer_types
 
 _CAST_LIKE_OPSET = 15

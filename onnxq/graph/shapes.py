@@ -3,9 +3,9 @@
 import onnx
 
 from onnxq.graph import storage
-from onnxq.graph.export import to_proto
 from onnxq.graph.ir import Graph, Variable, set_type
 from onnxq.graph.model import Model
+from onnxq.graph.serialize import to_proto
 
 _SHAPE_DATA_BYTES = 1024  # inference reads only small tensors, such as a Reshape's target
 

@@ -9,13 +9,13 @@ from collections.abc import Iterable, Iterator
 
 from onnxq.graph.constants import ancestors
 from onnxq.graph.edit import Builder, take_over
-from onnxq.graph.export import to_proto
 from onnxq.graph.gathered import find_gathered, spell_gathered
 from onnxq.graph.ir import Node, Tensor, Variable
 from onnxq.graph.model import Model
 from onnxq.graph.moe import is_plain_moe, spell_moe
 from onnxq.graph.opset import raise_opset
 from onnxq.graph.routing import ROUTING_OPSET
+from onnxq.graph.serialize import to_proto
 from onnxq.graph.shapes import infer_types
 
 _REPLACED = "/onnxq.replaced"  # ends the name of a replaced node's output

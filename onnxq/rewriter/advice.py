@@ -6,8 +6,8 @@ from onnxq.errors import some
 from onnxq.graph import Product
 from onnxq.quant import WeightFormat
 from onnxq.rewriter.plan import Plan, WeightJob
-from onnxq.rewriter.plan.data import needs_matrix
 from onnxq.rewriter.plan.formats import TABLE_SITES, stored_packing
+from onnxq.rewriter.plan.records import needs_matrix
 from onnxq.rewriter.targets.ort import is_expanded
 
 _ENCODER_BITS = 6

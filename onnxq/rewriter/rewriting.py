@@ -149,7 +149,7 @@ def _prepare(
         # A dry run reads the data too, to refuse what the real run would.
         samples = quantizing.load_calibration(model, plan, check_only=dry_run, journal=journal)
         return model, plan, None if dry_run else samples
-    from onnxq.rewriter.budget import Budget
+    from onnxq.rewriter.size_budget import Budget
 
     budget = Budget(model, plan, data_name)
     if not plan.needs_data:  # it fits, and no format is open to choice

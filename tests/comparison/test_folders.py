@@ -12,7 +12,7 @@ from scipy.special import log_softmax
 import onnxq
 from models.export import byte_tokenizer
 from onnxq.cli import main
-from onnxq.comparison.texts import TextTotals
+from onnxq.comparison.error_rates import TextTotals
 from onnxq.graph import load
 from onnxq.rewriter.calibration import load_samples
 from tests.graphs import parsed

@@ -8,7 +8,7 @@ from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 
 import onnxq
 from onnxq import InputError
-from onnxq.generation.companions import Companions
+from onnxq.generation.config import Companions
 from onnxq.generation.text import TextStream
 from tests.decoding.decoders import VOCABULARY, decoder, save
 from tests.hub_models import tiny_tokenizer

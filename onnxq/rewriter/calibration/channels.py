@@ -19,9 +19,9 @@ from onnxq.graph import Lookup, Model, Use, find_weights
 from onnxq.model.interface import Interface, Sample
 from onnxq.quant.gptq import Factors, channel_scales, row_sample
 from onnxq.rewriter.calibration.stages import Stage, find_stages, operand
-from onnxq.rewriter.plan.data import needs_matrix
-from onnxq.running.probing.opening import widened
+from onnxq.rewriter.plan.records import needs_matrix
 from onnxq.running.probing.pieces import Values, cut_graph
+from onnxq.running.probing.sessions import widened
 from onnxq.terminal import progress
 from onnxq.threads import in_parallel
 

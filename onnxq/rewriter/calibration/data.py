@@ -21,7 +21,7 @@ from onnxq.model.tokenizer import find_tokenizer, load_tokenizer
 from onnxq.rewriter.calibration.encoder_decoder import encoder_decoder_samples
 from onnxq.rewriter.calibration.inputs import media_samples, paired_samples, reads_media
 from onnxq.rewriter.calibration.judging import ROWS_PER_CHANNEL
-from onnxq.rewriter.calibration.sampling import sample_tokens
+from onnxq.rewriter.calibration.own_text import sample_tokens
 from onnxq.rewriter.calibration.stages import Stage, find_stages, operand
 from onnxq.rewriter.journal import Journal
 from onnxq.running.probing.pieces import Values, cut_graph, run_through

@@ -21,6 +21,7 @@ from onnxq.rewriter.calibration.judging import Judge
 from onnxq.rewriter.calibration.moments import Moments, measure, pooled
 from onnxq.rewriter.calibration.resuming import journaled
 from onnxq.rewriter.calibration.solving import Calibrated, uncalibrated
+from onnxq.rewriter.calibration.spilling import States
 from onnxq.rewriter.calibration.stages import (
     Stage,
     as_operand,
@@ -28,7 +29,6 @@ from onnxq.rewriter.calibration.stages import (
     operand,
     why_not_calibrated,
 )
-from onnxq.rewriter.calibration.states import States
 from onnxq.rewriter.calibration.variety import novel_share
 from onnxq.rewriter.journal import Journal
 from onnxq.running.probing.pieces import Piece, Values, cut_graph

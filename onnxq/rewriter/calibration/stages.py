@@ -9,8 +9,8 @@ from onnxq.graph import Model, Node, Product, Tensor, Use
 from onnxq.graph.ir import only_reader, producer
 from onnxq.graph.products import MICROSOFT
 from onnxq.model.interface import Sample, real_rows
-from onnxq.running.probing.opening import widened
 from onnxq.running.probing.pieces import Values
+from onnxq.running.probing.sessions import widened
 
 _SKIP_NORMS = ("SkipLayerNormalization", "SkipSimplifiedLayerNormalization")
 

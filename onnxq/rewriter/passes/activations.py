@@ -9,7 +9,7 @@ from onnxq.graph.ir import producer
 from onnxq.graph.names import rounding_scope
 from onnxq.rewriter.plan import Plan, RoundedEdge
 from onnxq.rewriter.targets import TARGETS, Target
-from onnxq.rewriter.targets.interface import Rounding
+from onnxq.rewriter.targets.protocol import Rounding
 
 Ranges = Mapping[Tensor, tuple[float, float]]
 

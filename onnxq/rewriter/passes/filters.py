@@ -12,7 +12,7 @@ from onnxq.graph.ir import producer
 from onnxq.graph.save import Store
 from onnxq.quant import QuantizedWeight
 from onnxq.rewriter.plan import WeightJob
-from onnxq.rewriter.targets.interface import StoredWeight, add_initializer
+from onnxq.rewriter.targets.protocol import StoredWeight, add_initializer
 
 
 def store_filter(b: Builder, data: Store, weight: QuantizedWeight) -> StoredWeight:

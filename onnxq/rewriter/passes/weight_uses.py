@@ -21,8 +21,8 @@ from onnxq.rewriter.passes.filters import expand_filter
 from onnxq.rewriter.passes.product_inputs import ProductInputs
 from onnxq.rewriter.passes.storing import StoredGroup
 from onnxq.rewriter.plan import Plan, WeightGroup, WeightJob
-from onnxq.rewriter.plan.data import needs_matrix
 from onnxq.rewriter.plan.fusion import constant_bias
+from onnxq.rewriter.plan.records import needs_matrix
 from onnxq.rewriter.targets import (
     MATMUL_TARGETS,
     TARGETS,

@@ -14,7 +14,7 @@ from onnxq.graph.products import DOMAIN
 from onnxq.rewriter.plan.edges import Reader, RoundedEdge
 from onnxq.rewriter.plan.selection import Picked, is_weight_site
 from onnxq.rewriter.settings import Settings
-from onnxq.rewriter.targets.interface import Rounding
+from onnxq.rewriter.targets.protocol import Rounding
 from onnxq.tagging import Site, table_position
 
 

@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 import numpy as np
 
 from onnxq.graph import Node, Tensor
-from onnxq.rewriter.targets.interface import Rounding
+from onnxq.rewriter.targets.protocol import Rounding
 
 Reader = tuple[Node, int] | None  # a node and one of its inputs, or None for the graph's output
 

@@ -16,7 +16,7 @@ from onnxq.graph import Model, Tensor
 from onnxq.graph.constants import stored_proto
 from onnxq.graph.experts import RoutedProduct
 from onnxq.graph.ir import only_reader, producer
-from onnxq.rewriter.plan.data import WeightJob
+from onnxq.rewriter.plan.records import WeightJob
 from onnxq.rewriter.settings import Settings
 from onnxq.rewriter.targets.blocks import kernel_block
 

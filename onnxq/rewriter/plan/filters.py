@@ -10,8 +10,8 @@ from onnxq.graph import Filter, Model, Node, Tensor, Weight
 from onnxq.graph.constants import stored_proto
 from onnxq.graph.matrices import MIN_ELEMENTS
 from onnxq.quant import WeightFormat
-from onnxq.rewriter.plan.data import WeightJob
 from onnxq.rewriter.plan.formats import NO_SMALLER, TOO_SMALL, job_bytes
+from onnxq.rewriter.plan.records import WeightJob
 from onnxq.rewriter.settings import Settings
 from onnxq.tagging import Site
 

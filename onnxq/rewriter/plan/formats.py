@@ -9,8 +9,8 @@ from onnxq.graph import Lookup, Model, Node, Use, Weight
 from onnxq.graph.matrices import MIN_ELEMENTS
 from onnxq.quant import Packing, WeightFormat
 from onnxq.quant.weight import row_chunks
-from onnxq.rewriter.plan.data import ReadyWeight, WeightJob
 from onnxq.rewriter.plan.outliers import has_outlier_gains
+from onnxq.rewriter.plan.records import ReadyWeight, WeightJob
 from onnxq.rewriter.plan.selection import Picked, is_weight_site
 from onnxq.rewriter.settings import Settings
 from onnxq.rewriter.targets.blocks import kernel_block

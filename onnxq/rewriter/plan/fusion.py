@@ -23,10 +23,10 @@ from onnxq.graph import Model, Node, Product, Tensor
 from onnxq.graph.constants import CannotFold
 from onnxq.graph.ir import only_reader
 from onnxq.rewriter.plan.attention import Bench
-from onnxq.rewriter.plan.data import Member, WeightGroup, WeightJob, is_direct
 from onnxq.rewriter.plan.edges import RoundedEdge
 from onnxq.rewriter.plan.layer_scale import find_layer_scale
 from onnxq.rewriter.plan.prologues import FusedNorm, plan_prologues
+from onnxq.rewriter.plan.records import Member, WeightGroup, WeightJob, is_direct
 
 _SIBLINGS = {
     "attn_q": "attn",

@@ -9,7 +9,7 @@ from onnxq.graph import Model, Node, Tensor
 from onnxq.graph.constants import CannotFold
 from onnxq.graph.ir import only_reader
 from onnxq.quant.weight import row_chunks
-from onnxq.rewriter.plan.data import WeightJob
+from onnxq.rewriter.plan.records import WeightJob
 
 _LEAST_SCALE = 2.0**-15  # float16 holds ten significant bits of it
 

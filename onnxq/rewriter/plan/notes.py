@@ -8,8 +8,8 @@ from onnxq.graph.edit import duplicate_nodes
 from onnxq.graph.products import is_quantized_op
 from onnxq.rewriter.options import ACTIVATION_OPTIONS, WEIGHT_OPTIONS, flag
 from onnxq.rewriter.plan.attention import attention_notes
-from onnxq.rewriter.plan.data import Plan
 from onnxq.rewriter.plan.formats import stored_packing
+from onnxq.rewriter.plan.records import Plan
 from onnxq.rewriter.plan.selection import Picked
 
 

@@ -7,15 +7,15 @@ from onnxq.errors import InputError
 from onnxq.graph import Model, find_weights, infer_types
 from onnxq.graph.opset import raise_opset
 from onnxq.graph.stacked import spell_out_experts
-from onnxq.rewriter.passes.runtime_ops import open_runtime_ops
+from onnxq.rewriter.normalize.runtime_ops import open_runtime_ops
 from onnxq.rewriter.plan.activations import plan_activations
 from onnxq.rewriter.plan.attention import Bench, plan_attention
-from onnxq.rewriter.plan.data import Plan, ReadyWeight, WeightGroup
 from onnxq.rewriter.plan.experts import plan_experts
 from onnxq.rewriter.plan.filters import FILTER_OPSET, plan_filters
 from onnxq.rewriter.plan.formats import plan_weights
 from onnxq.rewriter.plan.fusion import plan_products
 from onnxq.rewriter.plan.notes import notes_on
+from onnxq.rewriter.plan.records import Plan, ReadyWeight, WeightGroup
 from onnxq.rewriter.plan.selection import is_weight_site, pick_sites
 from onnxq.rewriter.settings import Settings
 from onnxq.rewriter.targets import TARGETS

@@ -11,7 +11,7 @@ from onnxq.graph.save import Store
 from onnxq.quant import QuantizedWeight
 from onnxq.quant.format import BLOCK_SIZES
 from onnxq.quant.grids import spans_within_float16
-from onnxq.rewriter.targets.interface import StoredWeight, add_initializer
+from onnxq.rewriter.targets.protocol import StoredWeight, add_initializer
 
 _TOLERATED_PADDING = 1.05
 

@@ -10,8 +10,8 @@ from onnxq.graph.edit import Builder
 from onnxq.quant.activation import ActivationFormat
 from onnxq.rewriter.targets import blocks, ort
 from onnxq.rewriter.targets.functions import Inputs, call
-from onnxq.rewriter.targets.interface import Epilogue, Rounding, StoredWeight
 from onnxq.rewriter.targets.prologue import Prologue, apply_prologue
+from onnxq.rewriter.targets.protocol import Epilogue, Rounding, StoredWeight
 from onnxq.rewriter.targets.rounding import needed_opset
 from onnxq.rewriter.targets.widening import widened
 

@@ -15,7 +15,7 @@ from onnxq.graph.edit import Builder
 from onnxq.graph.products import MICROSOFT
 from onnxq.rewriter.targets import custom, ort
 from onnxq.rewriter.targets.functions import call
-from onnxq.rewriter.targets.interface import Epilogue, StoredWeight
+from onnxq.rewriter.targets.protocol import Epilogue, StoredWeight
 
 if TYPE_CHECKING:
     from onnxq.analysis.expert_activations import Activation

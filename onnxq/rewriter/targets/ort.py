@@ -15,7 +15,7 @@ from onnxq.quant import Packing, QuantizedWeight
 from onnxq.quant.activation import ActivationFormat
 from onnxq.quant.weight import row_chunks
 from onnxq.rewriter.targets import blocks
-from onnxq.rewriter.targets.interface import Epilogue, Rounding, StoredWeight
+from onnxq.rewriter.targets.protocol import Epilogue, Rounding, StoredWeight
 from onnxq.rewriter.targets.rounding import needed_opset, round_with_standard_ops
 
 IR_VERSION = 4

@@ -11,7 +11,7 @@ from onnxq.quant import QuantizedWeight
 from onnxq.quant.activation import ActivationFormat
 from onnxq.quant.format import BLOCK_SIZES
 from onnxq.rewriter.targets import ort
-from onnxq.rewriter.targets.interface import Rounding, StoredWeight, add_initializer
+from onnxq.rewriter.targets.protocol import Rounding, StoredWeight, add_initializer
 from onnxq.rewriter.targets.rounding import FLOAT8_TYPES, level_range, round_with_standard_ops
 
 IR_VERSION = 10

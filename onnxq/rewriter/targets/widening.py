@@ -7,7 +7,7 @@ import numpy as np
 from onnxq.graph import Tensor
 from onnxq.graph.edit import Builder
 from onnxq.quant import Packing
-from onnxq.rewriter.targets.interface import StoredWeight
+from onnxq.rewriter.targets.protocol import StoredWeight
 
 _BYTE_ARITHMETIC_OPSET = 14
 _MOD_OPSET = 10

@@ -14,10 +14,10 @@ from onnx import helper
 
 from onnxq.errors import require
 from onnxq.graph import Constant, Model, Node, Tensor, node_to_proto, storage
-from onnxq.graph.export import value_info
 from onnxq.graph.ir import producer
+from onnxq.graph.serialize import value_info
 from onnxq.running import runtime
-from onnxq.running.probing.opening import open_loaded, widened
+from onnxq.running.probing.sessions import open_loaded, widened
 
 Values = Mapping[str, Any]  # the tensors of one sample that are still needed, by name
 

@@ -10,8 +10,9 @@ import pytest
 import onnxq
 from onnxq.graph import load
 from onnxq.model.interface import Interface
-from onnxq.rewriter import budget
-from onnxq.rewriter.calibration import solving, states
+from onnxq.rewriter import size_budget as budget
+from onnxq.rewriter.calibration import solving
+from onnxq.rewriter.calibration import spilling as states
 from onnxq.running import runtime
 from onnxq.running.probing import effects
 from tests.graphs import parsed, square_product

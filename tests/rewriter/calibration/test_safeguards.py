@@ -11,7 +11,7 @@ import onnxq
 from onnxq import InputError, OnnxqWarning
 from onnxq.graph import load
 from onnxq.rewriter.calibration import load_samples, solving
-from onnxq.running.probing import opening
+from onnxq.running.probing import sessions as opening
 from tests.graphs import parsed, square_product
 from tests.samples import correlated
 

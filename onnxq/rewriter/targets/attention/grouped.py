@@ -8,7 +8,7 @@ from onnxq.graph import Tensor
 from onnxq.graph.edit import Builder
 from onnxq.graph.products import MICROSOFT
 from onnxq.rewriter.targets.attention.form import AttentionForm
-from onnxq.rewriter.targets.attention.tokens import normed, size_of, unpacked
+from onnxq.rewriter.targets.attention.new_tokens import normed, size_of, unpacked
 
 
 def grouped_attention(

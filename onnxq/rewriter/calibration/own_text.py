@@ -12,8 +12,8 @@ from onnxq.errors import InputError, require, warn
 from onnxq.graph import Model
 from onnxq.model.interface import IDS, Interface, Sample
 from onnxq.rewriter.calibration.incremental import History, IncrementalModel
-from onnxq.running.probing.opening import open_model
 from onnxq.running.probing.pieces import Values
+from onnxq.running.probing.sessions import open_model
 from onnxq.terminal import progress
 from onnxq.threads import in_parallel
 

@@ -12,7 +12,7 @@ from onnxq.rewriter.plan.attention import AttentionPlan
 from onnxq.rewriter.plan.edges import RoundedEdge
 from onnxq.rewriter.plan.prologues import FusedNorm
 from onnxq.rewriter.settings import Settings
-from onnxq.rewriter.targets.interface import Rounding
+from onnxq.rewriter.targets.protocol import Rounding
 from onnxq.tagging import Site
 
 if TYPE_CHECKING:

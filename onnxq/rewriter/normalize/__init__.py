@@ -1,0 +1,1 @@
+"""Put a model in the forms that the planner reads."""
