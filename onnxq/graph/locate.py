@@ -3,16 +3,23 @@
 import os
 from pathlib import Path
 
-from onnxq.errors import InputError
+from onnxq.errors import InputError, some
 
+REWRITTEN_SUFFIX = ".int4.onnx"  # of a rewrite's default output
 _LFS_HEAD = b"version https://git-lfs"
 
 
-def find_model_file(source: str | os.PathLike[str]) -> Path:
-    """The path itself, or the one model in a folder. Symbolic links are not followed."""
+def find_model_file(
+    source: str | os.PathLike[str], *, rewritten: bool = False, other_than: Path | None = None
+) -> Path:
+    """The path itself, or the one model in a folder. Symbolic links are not followed.
+
+    A folder may hold a model and its rewrite. Whatever runs a model asks for the `rewritten` one,
+    and whatever needs an original gets the other. The file `other_than` is passed over.
+    """
     path = Path(source)
     if path.is_dir():
-        return _model_in(path)
+        return _model_in(path, rewritten, other_than)
     if not path.exists():
         raise InputError(f"{path}: no such file")
     if not path.is_file():
@@ -20,17 +27,19 @@ def find_model_file(source: str | os.PathLike[str]) -> Path:
     return path
 
 
-def _model_in(folder: Path) -> Path:
+def _model_in(folder: Path, rewritten: bool, other_than: Path | None) -> Path:
     found = sorted(folder.glob("*.onnx")) or sorted(folder.glob("onnx/*.onnx"))
-    # Our own default output does not make the folder ambiguous.
-    originals = [path for path in found if not path.name.endswith(".int4.onnx")] or found
-    if len(originals) == 1:
-        return originals[0]
     if not found:
         hint = " `onnxq export` makes one." if (folder / "config.json").exists() else ""
         raise InputError(f"{folder} holds no .onnx file.{hint}")
-    names = ", ".join(path.name for path in originals[:8])
-    raise InputError(f"{folder} holds {len(originals)} models ({names}): name one")
+    if other_than:
+        others = [path for path in found if not (path.exists() and path.samefile(other_than))]
+        found = others or found
+    wanted = [path for path in found if path.name.endswith(REWRITTEN_SUFFIX) == rewritten] or found
+    if len(wanted) > 1:
+        names = some([path.name for path in wanted], most=8)
+        raise InputError(f"{folder} holds {len(wanted)} models ({names}): name one")
+    return wanted[0]
 
 
 def is_lfs_pointer(path: Path) -> bool:
