@@ -10,7 +10,7 @@ from onnxq.rewriter.calibration import (
     choose_formats,
     data,
     load_samples,
-    sampling,
+    own_text,
 )
 from onnxq.rewriter.calibration.incremental import IncrementalModel
 from onnxq.rewriter.calibration.stages import find_stages
@@ -196,8 +196,8 @@ SAMPLERS = {
 @pytest.mark.parametrize("start", SAMPLERS.values(), ids=SAMPLERS)
 def test_sampled_text_follows_the_model_and_the_seed(start, monkeypatch):
     monkeypatch.setattr(data, "_SAMPLED_TOKENS", 100)
-    monkeypatch.setattr(sampling, "_CACHED_LENGTH", 16)
-    monkeypatch.setattr(sampling, "_INCREMENTAL_LENGTH", 16)
+    monkeypatch.setattr(own_text, "_CACHED_LENGTH", 16)
+    monkeypatch.setattr(own_text, "_INCREMENTAL_LENGTH", 16)
     eye = np.eye(32, dtype=np.float32)
     model = load(parsed(start + SUMMING, one=1, size=32, eye=eye, sure=50 * eye))
 
