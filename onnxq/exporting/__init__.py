@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from onnxq.errors import InputError, check_choice, require
-from onnxq.model.config_files import companion_json
+from onnxq.model.config_files import read_config
 from onnxq.model.hub import is_hub_id
 
 
@@ -72,7 +72,7 @@ def _check_source(source: str) -> None:
     """A wrong id or a missing network shows here, before the slow import of torch."""
     if os.path.isfile(source):
         raise InputError(f"{source} is a file; give a model's folder or its hub id")
-    config = companion_json(source, "config.json")
+    config = read_config(source, "config.json")
     if not isinstance(config.get("model_type"), str):
         lack = "model_type in its config.json" if config else "config.json"
         raise InputError(f"{source} has no {lack}, so it is not a Hugging Face model")

@@ -15,7 +15,7 @@ from onnxq.graph import load
 from onnxq.graph.output import usual_data_path
 from onnxq.graph.save import rename_data, save_proto
 from onnxq.model import hub
-from onnxq.model.config_files import companion_file, find_companions
+from onnxq.model.config_files import find_companions, find_file
 from onnxq.model.shared_data import SharedStore
 
 MODEL = "model.onnx"
@@ -64,9 +64,9 @@ def save_companions(source: Any, scratch: Path, folder: Path, trust_remote_code:
     if not isinstance(source, str):
         return
     for name in _COPIED:
-        if path := companion_file(source, name):
+        if path := find_file(source, name):
             shutil.copyfile(path, scratch / name)
-    if any(companion_file(source, name) for name in _VOCABULARIES):
+    if any(find_file(source, name) for name in _VOCABULARIES):
         _save_tokenizer(source, scratch, trust_remote_code)
 
     if os.path.exists(source) and folder.samefile(source):
@@ -90,5 +90,5 @@ def _save_tokenizer(source: str, scratch: Path, trust_remote_code: bool) -> None
     except Exception as error:  # each tokenizer class fails in its own way
         warn(f"transformers cannot load the tokenizer of {source}: {first_line(error)}")
         for name in ("tokenizer.json", "tokenizer_config.json", "chat_template.jinja"):
-            if path := companion_file(source, name):
+            if path := find_file(source, name):
                 shutil.copyfile(path, scratch / name)

@@ -38,7 +38,7 @@ from onnxq.exporting.tracing import PLAIN_OPSET, trace
 from onnxq.files import staged
 from onnxq.graph.output import choose_data_path, outdated_data
 from onnxq.model.bundle import DECODER, ENCODER, WITH_PAST, check_no_other_graphs
-from onnxq.model.config_files import companion_json, preprocessor_config
+from onnxq.model.config_files import preprocessor_config, read_config
 from onnxq.model.shared_data import DATA, save_graphs, staged_graphs
 from onnxq.terminal import progress
 
@@ -166,7 +166,7 @@ def _describe(request: Request) -> tuple[Any, Any, Any]:
     if not isinstance(name, str):
         _check_module(name, request.example_inputs)
         return getattr(name, "config", None), type(name), None
-    raw = companion_json(name, "config.json")
+    raw = read_config(name, "config.json")
     format = recognise(name, raw)
     config = source.load_config(name, raw, request.trust_remote_code)
     cls = source.model_class(name, config, request.trust_remote_code)

@@ -12,7 +12,7 @@ from torch import Tensor, nn
 from onnxq.errors import InputError, warn
 from onnxq.exporting.quiet import first_line
 from onnxq.exporting.subject import Subject, Trial, to_numpy
-from onnxq.model.config_files import Source, companion_file, companion_json
+from onnxq.model.config_files import Source, find_file, read_config
 from onnxq.model.sentence_modules import Step, pooling_modes, read_steps
 
 EMBEDDING, STATES = "sentence_embedding", "last_hidden_state"
@@ -126,7 +126,7 @@ def load_head(source: Source) -> SentenceHead | None:
     except _Unsupported as step:
         warn(f"{source} uses {step}, which onnxq does not support, so there is no {EMBEDDING}")
         return None
-    return SentenceHead(modes, layers, companion_json(source, _SETTINGS).get("truncate_dim")).eval()
+    return SentenceHead(modes, layers, read_config(source, _SETTINGS).get("truncate_dim")).eval()
 
 
 def _load_layer(source: Source, step: Step) -> nn.Module:
@@ -150,9 +150,9 @@ def _load_layer(source: Source, step: Step) -> nn.Module:
 
 
 def _weights(source: Source, step: Step) -> dict[str, Tensor]:
-    if path := companion_file(source, str(step.folder / "model.safetensors")):
+    if path := find_file(source, str(step.folder / "model.safetensors")):
         return safetensors.torch.load_file(path)
-    if path := companion_file(source, str(step.folder / "pytorch_model.bin")):
+    if path := find_file(source, str(step.folder / "pytorch_model.bin")):
         return torch.load(path, map_location="cpu", weights_only=True)
     raise FileNotFoundError("it has no model.safetensors")
 
@@ -186,11 +186,11 @@ def with_sentence_embedding(subject: Subject, source: Any) -> Subject:
 
 def _warn_of_text_changes(source: str) -> None:
     """The graph starts from tokens, so what the library does to the text is left to the caller."""
-    settings = companion_json(source, _SETTINGS)
+    settings = read_config(source, _SETTINGS)
     prompts = settings.get("prompts") or {}
     if prompt := prompts.get(settings.get("default_prompt_name")):
         warn(f"sentence-transformers puts {prompt!r} before each text for {source}: do the same")
     if read_steps(source)[1].config.get("include_prompt") is False:
         warn(f"{source} sets include_prompt to false, but {EMBEDDING} pools a prompt's tokens too")
-    if companion_json(source, "sentence_bert_config.json").get("do_lower_case"):
+    if read_config(source, "sentence_bert_config.json").get("do_lower_case"):
         warn(f"sentence-transformers puts each text in lower case for {source}: do the same")

@@ -1,13 +1,13 @@
 """The steps that a sentence-transformers model lists in its modules.json."""
 
-import json
 from pathlib import PurePosixPath
 from typing import Any, NamedTuple
 
 from onnxq.errors import InputError
-from onnxq.model.config_files import Source, companion_file, companion_json
+from onnxq.model.config_files import Source, find_file, listed_modules, read_config
 
 _LIBRARY = "sentence_transformers."
+_CONFIGURED = ("Pooling", "Dense", "LayerNorm")  # what these compute is in their configs
 # Older configs have a switch for each mode. Their vectors are joined in this order.
 _MODE_SWITCHES = {
     "cls": "cls_token",
@@ -27,20 +27,17 @@ class Step(NamedTuple):
 
 def read_steps(source: Source) -> list[Step]:
     """Empty for any other model."""
-    path = companion_file(source, "modules.json")
-    try:
-        entries = json.loads(path.read_bytes()) if path else []
-        listed = [(str(entry["type"]), PurePosixPath(entry["path"])) for entry in entries]
-    except (ValueError, KeyError, TypeError) as error:
-        raise InputError(f"{path} is not a list of modules, each with a type and a path") from error
-    return [
-        Step(
-            kind.rpartition(".")[2] if kind.startswith(_LIBRARY) else kind,
-            folder,
-            companion_json(source, str(folder / "config.json")),
-        )
-        for kind, folder in listed
-    ]
+    steps = []
+    for kind, folder in listed_modules(source):
+        name = kind.rpartition(".")[2] if kind.startswith(_LIBRARY) else kind
+        config = str(folder / "config.json")
+        if name in _CONFIGURED and not find_file(source, config):
+            raise InputError(
+                f"{source} lacks {config}, which says how its {name} module works. "
+                "Copy the model's subfolders too"
+            )
+        steps.append(Step(name, folder, read_config(source, config)))
+    return steps
 
 
 def pooling_modes(config: dict[str, Any]) -> list[str]:

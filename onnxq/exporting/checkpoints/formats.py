@@ -4,7 +4,7 @@ from dataclasses import dataclass
 from typing import Any, NoReturn
 
 from onnxq.errors import InputError, warn
-from onnxq.model.config_files import companion_json
+from onnxq.model.config_files import read_config
 
 AWQ, GPTQ, GPTQ_V2, COMPRESSED_TENSORS = "awq", "gptq", "gptq_v2", "compressed-tensors"
 MXFP4 = "mxfp4"
@@ -44,7 +44,7 @@ def recognise(source: str, config: Settings) -> Format | None:
     given = (place[key] for place in places for key in SETTINGS_KEYS if place.get(key))
     settings: Settings = next(given, {})
     for name, method in _SIDE_FILES.items():
-        if not settings and (side := companion_json(source, name)):
+        if not settings and (side := read_config(source, name)):
             settings = {"quant_method": method} | side
     if not settings:
         return None

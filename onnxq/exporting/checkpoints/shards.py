@@ -9,13 +9,13 @@ import torch
 
 from onnxq.errors import InputError
 from onnxq.model import hub
-from onnxq.model.config_files import companion_file, companion_json
+from onnxq.model.config_files import find_file, read_config
 
 
 def map_tensors(source: str) -> dict[str, torch.Tensor]:
     tensors: dict[str, torch.Tensor] = {}
     for name in _shard_names(source):
-        path = companion_file(source, name)
+        path = find_file(source, name)
         if path is None:
             raise InputError(f"{source} lacks its shard {name}")
         tensors |= _map_file(path)
@@ -24,9 +24,9 @@ def map_tensors(source: str) -> dict[str, torch.Tensor]:
 
 def _shard_names(source: str) -> list[str]:
     for single in _likely_names(source):
-        if index := companion_json(source, f"{single}.index.json"):
+        if index := read_config(source, f"{single}.index.json"):
             return _indexed_names(source, index.get("weight_map"))
-        if companion_file(source, single):
+        if find_file(source, single):
             return [single]
     listed = hub.list_files(source) if hub.is_hub_id(source) else os.listdir(source)
     names = [name for name in listed if name.endswith(".safetensors") and "/" not in name]
@@ -38,8 +38,8 @@ def _shard_names(source: str) -> list[str]:
 def _likely_names(source: str) -> Iterator[str]:
     yield from ("model.safetensors", "pytorch_model.bin")
     # AutoGPTQ names the file after its settings, unless it was told a name.
-    settings = companion_json(source, "config.json").get("quantization_config") or {}
-    settings = settings | companion_json(source, "quantize_config.json")
+    settings = read_config(source, "config.json").get("quantization_config") or {}
+    settings = settings | read_config(source, "quantize_config.json")
     default = f"gptq_model-4bit-{settings.get('group_size', -1)}g"
     for stem in filter(None, (settings.get("model_file_base_name"), default)):
         yield from (Path(f"{stem}.{suffix}").name for suffix in ("safetensors", "bin"))
