@@ -1,42 +1,28 @@
 """Which tensors are constant, and their values, computed on demand."""
 
 import math
-from collections.abc import Container, Iterator
-from typing import Any
+from collections import ChainMap
+from collections.abc import Container, Iterator, Mapping
 
 import numpy as np
 import onnx
 from onnx import helper, numpy_helper
 
-from onnxq.errors import InputError
-from onnxq.graph import storage
+from onnxq.graph import ops, storage
+from onnxq.graph.evaluator import CannotEvaluate, Evaluator, Inputs, anonymous
 from onnxq.graph.ir import Constant, Graph, Node, Tensor, producer
 from onnxq.graph.limits import MAX_FOLDED_ELEMENTS
+from onnxq.graph.schemas import schema_of
 
-_RANDOM_OPS = frozenset(
-    (
-        "Bernoulli",
-        "Dropout",
-        "Multinomial",
-        "RandomNormal",
-        "RandomNormalLike",
-        "RandomUniform",
-        "RandomUniformLike",
-    )
-)
-_DEQUANTIZERS = frozenset(("DequantizeLinear", "Dequantize", "GatherBlockQuantized", "QuantGather"))
 _KEPT_ELEMENTS = 1024  # smaller values are remembered
-
-
-class CannotFold(InputError):
-    """A constant's value could not be computed."""
+CannotFold = CannotEvaluate
 
 
 class Constants:
     """A tensor is constant if it depends on initializers and Constant nodes alone."""
 
     def __init__(self, graph: Graph, opset: int) -> None:
-        self._opset = opset
+        self.evaluator = Evaluator(opset)
         self._computed: set[Tensor] = set()
         self._overridable: set[Tensor] = set()
         self._dequantized: set[Tensor] = set()
@@ -47,7 +33,7 @@ class Constants:
                 self._computed.update(node.outputs)
                 if any(map(self.is_overridable, inputs)):
                     self._overridable.update(node.outputs)
-                if node.op in _DEQUANTIZERS or any(t in self._dequantized for t in inputs):
+                if node.op in ops.DEQUANTIZERS or any(t in self._dequantized for t in inputs):
                     self._dequantized.update(node.outputs)
 
     def is_constant(self, tensor: Tensor) -> bool:
@@ -67,37 +53,39 @@ class Constants:
         """The initializers and Constant nodes' outputs that a constant is computed from."""
         return [t for t in ancestors(tensor) if stored_proto(t) is not None]
 
-    def value(self, tensor: Tensor) -> np.ndarray:
-        """A constant's value, read-only. Raises CannotFold."""
-        if tensor in self._small_values:
-            return self._small_values[tensor]
-        values: dict[Tensor, np.ndarray] = {}
-        for needed in ancestors(tensor, self._small_values):
-            if needed not in values:
-                values.update(self._compute(needed, values))
-            if values[needed].size <= _KEPT_ELEMENTS:
-                self._small_values[needed] = values[needed]
-        return values[tensor]
+    def fixed_value(self, tensor: Tensor | None) -> np.ndarray | None:
+        """The value, or None unless it is a constant that nothing overrides and we can compute."""
+        if tensor is None or not self.is_fixed(tensor):
+            return None
+        try:
+            return self.value(tensor)
+        except CannotEvaluate:
+            return None
+
+    def value(self, tensor: Tensor, given: Mapping[Tensor, np.ndarray] | None = None) -> np.ndarray:
+        """A tensor's value, read-only, from constants and `given`. Raises CannotEvaluate."""
+        values = dict(given or {})
+        known = ChainMap(values, self._small_values)
+        for needed in ancestors(tensor, known):
+            if needed not in known:
+                values.update(self._compute(needed, known))
+            if not given and known[needed].size <= _KEPT_ELEMENTS:
+                self._small_values[needed] = known[needed]
+        return known[tensor]
 
     def _compute(
-        self, tensor: Tensor, values: dict[Tensor, np.ndarray]
+        self, tensor: Tensor, known: Mapping[Tensor, np.ndarray]
     ) -> dict[Tensor, np.ndarray]:
-        if tensor in self._small_values:
-            return {tensor: self._small_values[tensor]}
         stored = stored_proto(tensor)
         if stored is not None:
             return {tensor: storage.read(stored)}
         node = producer(tensor)
-        if node is None or tensor not in self._computed:
-            raise CannotFold(f"'{tensor.name}' is not constant")
-        arrays = {t.name: values[t] for t in _value_inputs(node)}
-        try:
-            results = _run(node, arrays, self._opset)
-        except CannotFold:
-            raise
-        except Exception as error:  # the evaluator raises whatever numpy does
-            raise CannotFold(f"its {node.op} node cannot be computed ahead of time") from error
-        return dict(zip(node.outputs, map(np.asarray, results), strict=False))
+        if node is None or not _is_foldable(node):
+            raise CannotEvaluate(f"'{tensor.name}' is not constant")
+        inputs = [known.get(source) for source in node.inputs]
+        if not node.is_op("Identity", "Transpose"):
+            _check_output_size(node, inputs, self.evaluator.opset)
+        return dict(zip(node.outputs, self.evaluator.run(node, inputs), strict=False))
 
 
 def stored_proto(tensor: Tensor) -> onnx.TensorProto | None:
@@ -109,9 +97,9 @@ def stored_proto(tensor: Tensor) -> onnx.TensorProto | None:
 
 
 def _is_foldable(node: Node) -> bool:
-    if node.op in _DEQUANTIZERS:
+    if node.op in ops.DEQUANTIZERS:
         return True
-    return not node.domain and node.op not in _RANDOM_OPS and not node.bodies()
+    return not node.domain and node.op not in ops.RANDOM and not node.bodies()
 
 
 def _value_inputs(node: Node) -> list[Tensor]:
@@ -135,29 +123,11 @@ def ancestors(tensor: Tensor, known: Container[Tensor] = ()) -> Iterator[Tensor]
                 stack.extend((t, False) for t in _value_inputs(node))
 
 
-def _run(node: Node, arrays: dict[str, np.ndarray], opset: int) -> list[np.ndarray]:
-    first = next(iter(arrays.values()), np.empty(0))
-    if node.op == "Identity":
-        return [first]
-    if node.op == "Transpose":
-        return [first.transpose(node.attrs.get("perm"))]
-    if node.op == "Gather" and not node.attrs.get("axis") and not arrays[node.inputs[1].name].ndim:
-        return [first[int(arrays[node.inputs[1].name])]]  # a view, such as of one expert
-    if node.op == "CastLike" and len(arrays) == 1:
-        return [first.astype(node.inputs[-1].dtype)]
-    from onnx.reference import ReferenceEvaluator  # slow to import, and seldom needed
-
-    assert node.source is not None
-    _check_output_size(node.source, arrays, opset)
-    # Given a bare node, the evaluator would ignore the opset.
-    outputs = [onnx.ValueInfoProto(name=name) for name in node.source.output]
-    graph = helper.make_graph([node.source], "constant", [], outputs)
-    with np.errstate(all="ignore"):
-        results: Any = ReferenceEvaluator(graph, opsets={"": opset}).run(None, arrays)
-    return list(results)
-
-
-def _check_output_size(node: onnx.NodeProto, arrays: dict[str, np.ndarray], opset: int) -> None:
+def _check_output_size(node: Node, inputs: Inputs, opset: int) -> None:
+    schema = None if node.domain else schema_of(node.op, opset)
+    if schema is None or node.op == "CastLike":
+        return
+    arrays = {f"in{index}": array for index, array in enumerate(inputs) if array is not None}
     types = {
         name: helper.make_tensor_type_proto(helper.np_dtype_to_tensor_dtype(a.dtype), a.shape)
         for name, a in arrays.items()
@@ -165,9 +135,12 @@ def _check_output_size(node: onnx.NodeProto, arrays: dict[str, np.ndarray], opse
     data = {
         name: numpy_helper.from_array(a) for name, a in arrays.items() if a.size <= _KEPT_ELEMENTS
     }
-    schema = onnx.defs.get_schema(node.op_type, opset)
-    for output in onnx.shape_inference.infer_node_outputs(schema, node, types, data).values():
+    try:
+        outputs = onnx.shape_inference.infer_node_outputs(schema, anonymous(node), types, data)
+    except (onnx.shape_inference.InferenceError, onnx.checker.ValidationError, ValueError) as error:
+        raise CannotEvaluate(f"its {node.op} node cannot be computed ahead of time") from error
+    for output in outputs.values():
         if math.prod(dim.dim_value for dim in output.tensor_type.shape.dim) > MAX_FOLDED_ELEMENTS:
-            raise CannotFold(
-                f"its {node.op_type} node makes over {MAX_FOLDED_ELEMENTS:,} elements, the limit"
+            raise CannotEvaluate(
+                f"its {node.op} node makes over {MAX_FOLDED_ELEMENTS:,} elements, the limit"
             )

@@ -91,6 +91,10 @@ class Node(_ByIdentity, gs.Node):
             {entry.key: entry.value for entry in source.metadata_props} if source else {}
         )
 
+    @property
+    def key(self) -> tuple[str, str]:
+        return self.domain, self.op
+
     def is_op(self, *names: str, domain: str = "") -> bool:
         return self.op in names and self.domain == domain
 
@@ -281,6 +285,12 @@ def producer(tensor: Tensor) -> Node | None:
 def only_reader(tensor: Tensor) -> Node | None:
     """The node that reads a tensor, if nothing else does and no graph returns it."""
     return tensor.outputs[0] if len(tensor.outputs) == 1 and not tensor.is_output else None
+
+
+def other_input(node: Node, tensor: Tensor) -> Tensor:
+    """The operand of a node of two that is not this one, or this one if it is both."""
+    first, second = node.inputs
+    return second if first is tensor else first
 
 
 def set_type(tensor: Variable, type_proto: onnx.TypeProto) -> None:

@@ -8,11 +8,11 @@ from collections.abc import Hashable, Iterator
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING
 
-import ml_dtypes
 import numpy as np
 
 from onnxq.graph import storage
 from onnxq.graph.constants import CannotFold, Constants, stored_proto
+from onnxq.graph.evaluator import FLOAT_TYPES
 from onnxq.graph.experts import RoutedProduct, mark_routed
 from onnxq.graph.ir import Node, Tensor, producer
 from onnxq.graph.products import DOMAIN, MICROSOFT, QUANTIZED_PRODUCTS, Spelling, spelling_of
@@ -21,7 +21,6 @@ if TYPE_CHECKING:
     from onnxq.graph.model import Model
 
 MIN_ELEMENTS = 1024  # smaller weights stay float
-FLOAT_TYPES = (np.dtype(np.float32), np.dtype(np.float16), np.dtype(ml_dtypes.bfloat16))
 WEIGHT_OPS = ("MatMul", "Gemm", "Einsum", "Gather", "FusedMatMul", "FusedGemm", "Attention")
 ALREADY_QUANTIZED = "already quantized"
 _COMPARED_ROWS = 4096

@@ -4,32 +4,13 @@ from dataclasses import dataclass
 from typing import Any
 
 from onnxq.graph.ir import Node
+from onnxq.graph.ops import DOMAIN, MICROSOFT, QUANTIZED_MATMULS, READERS_OF_QUANTIZED_WEIGHTS
 
-DOMAIN = "ai.onnxq"
-MICROSOFT = "com.microsoft"
-QUANTIZED_PRODUCTS = {
-    *((DOMAIN, op) for op in ("Int4MatMul", "Int8MatMul", "QuantMatMul")),
-    (MICROSOFT, "MatMulNBits"),
-}
-_READ_QUANTIZED_WEIGHTS = {
-    "ConvInteger",
-    "DequantizeLinear",
-    "DynamicQuantizeMatMul",
-    "GatherBlockQuantized",
-    "MatMulBnb4",
-    "MatMulInteger",
-    "MatMulIntegerToFloat",
-    "MatMulNBits",
-    "QAttention",
-    "QGemm",
-    "QLinearConv",
-    "QLinearMatMul",
-    "QMoE",
-}
+QUANTIZED_PRODUCTS = QUANTIZED_MATMULS
 
 
 def is_quantized_op(node: Node) -> bool:
-    return node.domain == DOMAIN or node.op in _READ_QUANTIZED_WEIGHTS
+    return node.domain == DOMAIN or node.op in READERS_OF_QUANTIZED_WEIGHTS
 
 
 @dataclass(frozen=True)
