@@ -12,8 +12,8 @@ from onnxq.analysis.attention.records import Unproved
 from onnxq.analysis.evaluator import Evaluator, widened
 from onnxq.graph import Model, Node, Tensor
 from onnxq.graph.constants import CannotFold
-from onnxq.graph.experts import RoutedProduct
 from onnxq.graph.ir import producer
+from onnxq.graph.matrices import RoutedProduct
 
 # None depends on the sizes of the leading axes, so one probe speaks for all.
 _OPS = (

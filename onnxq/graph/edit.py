@@ -10,6 +10,7 @@ from onnx import helper, numpy_helper
 from onnxq.graph.constants import ancestors
 from onnxq.graph.ir import Graph, Node, Tensor, Variable, as_array, producer
 from onnxq.graph.model import Model
+from onnxq.graph.ops import SHAPE_READERS
 
 # Python numbers and lists stand for float32 or int64 constants, and None for an absent input.
 Operand = Tensor | np.ndarray | float | int | list[int] | None
@@ -79,7 +80,7 @@ def take_over(new: Tensor, old: Tensor) -> None:
 def fold_shape_readers(model: Model, weights: Iterable[Tensor]) -> None:
     """Answer what nodes ask of these constants' shapes, so that no float weight stays for that."""
     tensors = dict.fromkeys(tensor for weight in weights for tensor in ancestors(weight))
-    readers = [node for tensor in tensors for node in tensor.outputs if node.is_op("Shape", "Size")]
+    readers = [node for tensor in tensors for node in tensor.outputs if node.is_op(*SHAPE_READERS)]
     values = {node: model.constants.value(node.outputs[0]) for node in readers}
     for node, value in values.items():
         outputs, attrs = list(node.outputs), {"value": numpy_helper.from_array(value)}

@@ -1,44 +1,18 @@
-"""Find the products of experts that are spelled as routing.py spells them."""
+"""Find the MatMuls of experts that are spelled as graph/routing.py spells them.
 
-from __future__ import annotations
+The functions that write that spelling also make the pattern, so the two cannot drift apart.
+"""
 
 from collections.abc import Iterable
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 
 from onnxq.graph.constants import Constants, stored_proto
 from onnxq.graph.ir import Node, Tensor, only_reader, producer
+from onnxq.graph.matrices import Product, RoutedProduct, Weight
 from onnxq.graph.routing import Stack, routed_product, weighted_sum, with_bias
-
-if TYPE_CHECKING:
-    from onnxq.graph.matrices import Product, Weight
-
-
-@dataclass(eq=False)
-class RoutedProduct:
-    """Its tensors are read from the nodes each time, since a pass may put a rounding in front."""
-
-    uses: list[Product]  # one for each expert
-    stack: Stack
-    per_choice: bool
-    chosen: Tensor
-    nodes: list[Node]  # all on the way from the input to the output, in order
-    bias: Tensor | None = None
-    weighing: Node | None = None  # the node that reads the weights of the sum
-
-    @property
-    def input(self) -> Tensor:
-        return self.nodes[0].inputs[0]
-
-    @property
-    def weights(self) -> Tensor | None:
-        return self.weighing.inputs[0] if self.weighing else None
-
-    @property
-    def output(self) -> Tensor:
-        return self.nodes[-1].outputs[0]
 
 
 @dataclass(eq=False)
@@ -70,8 +44,8 @@ def _match(pattern: _Made, end: Tensor, constants: Constants) -> dict[Any, Tenso
         if isinstance(part, Tensor):
             return part is tensor
         if isinstance(part, list | np.ndarray):
-            is_stored = stored_proto(tensor) is not None and constants.is_fixed(tensor)
-            return is_stored and np.array_equal(constants.value(tensor), part)
+            value = constants.fixed_value(tensor)
+            return value is not None and np.array_equal(value, part)
         if part in found:
             return found[part] is tensor
         found[part] = tensor
@@ -104,6 +78,11 @@ def mark_routed(weights: Iterable[Weight], constants: Constants) -> list[RoutedP
     return found
 
 
+def _maker(tensor: Tensor) -> Node:
+    """The producer of a tensor that a pattern has shown to have one."""
+    return tensor.inputs[0]
+
+
 def _following(tensor: Tensor, count: int) -> list[Node]:
     """The next nodes, each the only reader of the one before; none if there are not that many."""
     nodes = []
@@ -127,8 +106,8 @@ def _routed(split: Node, uses: list[Product], constants: Constants) -> RoutedPro
     for per_choice in (True, False):
         pattern = routed_product(_PATTERN, "a", "chosen", stack, multiply, per_choice=per_choice)
         if found := _match(pattern, tail[-1].outputs[0], constants):
-            gather = split.inputs[0].inputs[0]
-            nodes = [gather.inputs[0].inputs[0], gather, split, *(u.node for u in uses), *tail]
+            gather = _maker(split.inputs[0])
+            nodes = [_maker(gather.inputs[0]), gather, split, *(u.node for u in uses), *tail]
             if not all(only_reader(node.outputs[0]) for node in nodes[:-1]):
                 return None
             routed = RoutedProduct(uses, stack, per_choice, found["chosen"], nodes)
@@ -146,7 +125,7 @@ def _take_bias(routed: RoutedProduct, constants: Constants) -> None:
     if found and stored and constants.is_fixed(found["bias"]):
         lookup = nodes[0].inputs[1]
         if tuple(stored.dims) == routed.stack[:2] and only_reader(lookup):
-            routed.nodes += [lookup.inputs[0], *nodes]
+            routed.nodes += [_maker(lookup), *nodes]
             routed.bias = found["bias"]
 
 
@@ -155,4 +134,4 @@ def _take_sum(routed: RoutedProduct, constants: Constants) -> None:
     pattern = weighted_sum(_PATTERN, routed.output, "weights")
     if nodes and _match(pattern, nodes[-1].outputs[0], constants):
         routed.nodes += nodes
-        routed.weighing = nodes[0].inputs[1].inputs[0]
+        routed.weighing = _maker(nodes[0].inputs[1])

@@ -1,23 +1,17 @@
 """Find the filters: the constant weights of convolutions and recurrent layers."""
 
-from __future__ import annotations
-
 import math
 from dataclasses import dataclass
-from typing import TYPE_CHECKING
 
 import numpy as np
 
 from onnxq.graph.constants import Constants
 from onnxq.graph.ir import Node, Tensor, producer
 from onnxq.graph.matrices import Use, Weight, root_view, stored_as, why_not_float
-from onnxq.graph.products import MICROSOFT
+from onnxq.graph.model import Model
+from onnxq.graph.ops import CONVOLUTIONS, MICROSOFT, RECURRENT
 
-if TYPE_CHECKING:
-    from onnxq.graph.model import Model
-
-CONVOLUTIONS = ("Conv", "ConvTranspose", "DeformConv", "FusedConv")
-RECURRENT_OPS = ("LSTM", "GRU", "RNN")
+RECURRENT_OPS = RECURRENT
 _LEAST_RANK = 3
 
 
@@ -68,7 +62,7 @@ def find_filter_uses(model: Model) -> list[FilterUse]:
 def _filter_slots(node: Node) -> tuple[int, ...]:
     if node.domain not in ("", MICROSOFT) or not any(tensor.name for tensor in node.outputs):
         return ()
-    if node.op in RECURRENT_OPS:
+    if node.op in RECURRENT:
         return (1, 2)
     return (1,) if node.op in CONVOLUTIONS else ()
 
@@ -82,7 +76,7 @@ def _new_filter(root: Tensor, node: Node, constants: Constants) -> Filter:
     transposed = not reason and node.op == "ConvTranspose" and node.attrs.get("group", 1) == 1
     if transposed:
         shape = (shape[1], shape[0], *shape[2:])
-    row_axes = 2 if node.op in RECURRENT_OPS else 1  # directions, then gates and units
+    row_axes = 2 if node.op in RECURRENT else 1  # directions, then gates and units
     n, k = math.prod(shape[:row_axes]), math.prod(shape[row_axes:])
     name, stored_bytes = stored_as(root, constants)
     return Filter(name, n, k, root, transposed, stored_bytes, reason, constants, shape=shape)

@@ -9,13 +9,13 @@ import onnx.inliner
 
 from onnxq.errors import InputError
 from onnxq.graph import storage
-from onnxq.graph.filters import CONVOLUTIONS, RECURRENT_OPS
 from onnxq.graph.limits import MAX_INLINED_NODES, MAX_NESTING
 from onnxq.graph.matrices import MIN_ELEMENTS, WEIGHT_OPS
 from onnxq.graph.model import FunctionKey
+from onnxq.graph.ops import CONVOLUTIONS, RECURRENT
 from onnxq.graph.products import DOMAIN
 
-_WEIGHTED_OPS = (*WEIGHT_OPS, *CONVOLUTIONS, *RECURRENT_OPS)
+_WEIGHTED_OPS = (*WEIGHT_OPS, *CONVOLUTIONS, *RECURRENT)
 
 
 @dataclass

@@ -9,8 +9,7 @@ from onnxq.graph.edit import Builder
 from onnxq.graph.ir import Node, Tensor, producer
 from onnxq.graph.matrices import root_view, why_not_float
 from onnxq.graph.model import Model
-
-_VIEWS = ("Reshape", "Flatten", "Squeeze", "Unsqueeze", "Identity", "Cast")
+from onnxq.graph.ops import VIEWS
 
 
 class Gathered(NamedTuple):
@@ -120,7 +119,7 @@ def _chosen(b: Builder, found: Gathered) -> Tensor:
     indices, source = found.indices, producer(found.indices)
     if indices.dtype != np.int64:
         indices = b.cast(indices, np.int32, np.int64)
-    while source and source.is_op(*_VIEWS):
+    while source and source.is_op(*VIEWS, "Cast"):
         source = producer(source.inputs[0])
     if source and source.is_op("TopK", "ArgMax"):
         return indices

@@ -4,9 +4,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from onnxq.graph.ir import Node
-from onnxq.graph.ops import DOMAIN, MICROSOFT, QUANTIZED_MATMULS, READERS_OF_QUANTIZED_WEIGHTS
-
-QUANTIZED_PRODUCTS = QUANTIZED_MATMULS
+from onnxq.graph.ops import DOMAIN, MICROSOFT, READERS_OF_QUANTIZED_WEIGHTS
 
 
 def is_quantized_op(node: Node) -> bool:

@@ -8,12 +8,12 @@ from onnxq.tagging.branch import Branch
 from onnxq.tagging.flow import (
     ATTENTION,
     BILINEAR,
+    LINEAR,
     PART,
-    PRODUCT,
     Flow,
     Op,
     Value,
-    product_behind,
+    linear_behind,
 )
 from onnxq.tagging.steps import after_bias, everywhere, only
 
@@ -21,50 +21,52 @@ _MAX_SCORE_OPS = 200
 
 
 @dataclass
-class Core:
+class AttentionOps:
+    """Found from op types alone, to name sites. analysis/attention proves what it computes."""
+
     op: Op  # gives the context
     query: Value | None
     key: Value | None
     value: Value | None
     inner: list[Op]  # the ops that turn queries and keys into weights
-    scores: Op | None = None  # their product, if it is spelled out
+    scores: Op | None = None  # their MatMul, if it is spelled out
 
 
-def find_cores(flow: Flow) -> Iterator[Core]:
+def find_attention_ops(flow: Flow) -> Iterator[AttentionOps]:
     for op in flow.of_kind(ATTENTION, BILINEAR):
         if op.kind == ATTENTION:
-            yield Core(op, op.operand(0), op.operand(1), op.operand(2), [op])
-        elif core := _spelled_out(op):
-            yield core
+            yield AttentionOps(op, op.operand(0), op.operand(1), op.operand(2), [op])
+        elif attention := _spelled_out(op):
+            yield attention
 
 
-def find_attention(flow: Flow, cores: list[Core]) -> list[Branch]:
+def find_attention(flow: Flow, attentions: list[AttentionOps]) -> list[Branch]:
     readers = defaultdict(list)
-    for product in flow.of_kind(PRODUCT):
-        for reader in product.inputs:
-            readers[reader.value.root].append(product)
-    return [_branch(core, readers[core.op.outputs[0]]) for core in cores]
+    for linear in flow.of_kind(LINEAR):
+        for reader in linear.inputs:
+            readers[reader.value.root].append(linear)
+    return [_branch(attention, readers[attention.op.outputs[0]]) for attention in attentions]
 
 
-def _spelled_out(mix: Op) -> Core | None:
+def _spelled_out(mix: Op) -> AttentionOps | None:
     for reader in mix.inputs:
         sources = list(reader.value.sources or ())
         softmax = sources[0].made_by("Softmax") if len(sources) == 1 else None
         if not softmax:
             continue
-        # Relative positions add products that have a projection on one side only.
-        products = [
-            op for s in softmax.inputs[0].value.sources or () if (op := s.made_by(BILINEAR))
-        ]
-        full = [op for op in products if all(r.value.sources != frozenset() for r in op.inputs)]
-        candidates = [op for op in full if len(op.inputs) == 2] or products
+        # Relative positions add MatMuls that have a projection on one side only.
+        matmuls = [op for s in softmax.inputs[0].value.sources or () if (op := s.made_by(BILINEAR))]
+        full = [op for op in matmuls if all(r.value.sources != frozenset() for r in op.inputs)]
+        candidates = [op for op in full if len(op.inputs) == 2] or matmuls
         if len(candidates) != 1:
             continue
         scores = candidates[0]
         inner = _ops_between(scores, reader.value)
         slot = _query_slot(scores, softmax, inner, probabilities_first=reader.slot == 0)
         query, key = (None, None) if slot is None else map(scores.operand, (slot, 1 - slot))
-        return Core(mix, query, key, mix.operand(1 - reader.slot), [*products, *inner], scores)
+        return AttentionOps(
+            mix, query, key, mix.operand(1 - reader.slot), [*matmuls, *inner], scores
+        )
     return None
 
 
@@ -97,14 +99,14 @@ def _query_slot(scores: Op, softmax: Op, inner: list[Op], probabilities_first: b
     return lacking[0] if len(lacking) == 1 else None
 
 
-def _products(operand: Value | None) -> set[Op | None]:
-    return {product_behind(source) for source in operand.sources or ()} if operand else set()
+def _linears(operand: Value | None) -> set[Op | None]:
+    return {linear_behind(source) for source in operand.sources or ()} if operand else set()
 
 
 def _projection(operand: Value | None) -> Op | None:
-    """The one product that an operand comes from."""
-    products = _products(operand)
-    return products.pop() if len(products) == 1 else None
+    """The one linear that an operand comes from."""
+    linears = _linears(operand)
+    return linears.pop() if len(linears) == 1 else None
 
 
 def _cut(operand: Value | None) -> Value | None:
@@ -113,28 +115,28 @@ def _cut(operand: Value | None) -> Value | None:
     return sources[0] if len(sources) == 1 and sources[0].made_by(PART) else None
 
 
-def _branch(core: Core, context_readers: list[Op]) -> Branch:
-    operands = {"q": core.query, "k": core.key, "v": core.value}
-    products = {role: _projection(operand) for role, operand in operands.items()}
-    branch = Branch("attn", core.op, core.query or core.value)
+def _branch(attention: AttentionOps, context_readers: list[Op]) -> Branch:
+    operands = {"q": attention.query, "k": attention.key, "v": attention.value}
+    linears = {role: _projection(operand) for role, operand in operands.items()}
+    branch = Branch("attn", attention.op, attention.query or attention.value)
 
     cuts = {role: cut for role, operand in operands.items() if (cut := _cut(operand))}
-    if products["q"] and len(set(products.values())) == 1 and len(set(cuts.values())) == 3:
-        branch.linears["attn_qkv"] = products["q"]
-    feeds = Counter(op for operand in operands.values() for op in _products(operand))
-    alone = {role: product for role, product in products.items() if product and feeds[product] == 1}
-    branch.linears |= {f"attn_{role}": product for role, product in alone.items()}
-    for role, product in products.items():
+    if linears["q"] and len(set(linears.values())) == 1 and len(set(cuts.values())) == 3:
+        branch.linears["attn_qkv"] = linears["q"]
+    feeds = Counter(op for operand in operands.values() for op in _linears(operand))
+    alone = {role: linear for role, linear in linears.items() if linear and feeds[linear] == 1}
+    branch.linears |= {f"attn_{role}": linear for role, linear in alone.items()}
+    for role, linear in linears.items():
         if role in alone:
             branch.places[f"attn_{role}_out"] = everywhere(after_bias(alone[role].outputs[0]))
-        elif product and role in cuts and list(cuts.values()).count(cuts[role]) == 1:
+        elif linear and role in cuts and list(cuts.values()).count(cuts[role]) == 1:
             branch.places[f"attn_{role}_out"] = everywhere(after_bias(cuts[role]))
 
-    readers = {role: op.inputs[0] for role, op in products.items() if op and op.inputs}
+    readers = {role: op.inputs[0] for role, op in linears.items() if op and op.inputs}
     if "q" in readers:
         stream = readers["q"].value.root
         branch.entries = list(dict.fromkeys(r for r in readers.values() if r.value.root is stream))
-        is_cached = core.key is None or core.key.sources == frozenset()
+        is_cached = attention.key is None or attention.key.sources == frozenset()
         branch.cross = is_cached or ("k" in readers and readers["k"] not in branch.entries)
         branch.is_self = "k" in readers and not branch.cross
     branch.name_inputs("attn_qkv_sum", {f"attn_{role}_in": op for role, op in alone.items()})

@@ -3,7 +3,7 @@
 from collections.abc import Iterable
 
 from onnxq.graph import Lookup
-from onnxq.tagging.flow import LOOKUP, PRODUCT, Flow, Op, Value
+from onnxq.tagging.flow import LINEAR, LOOKUP, Flow, Op, Value
 from onnxq.tagging.layers import Layers
 from onnxq.tagging.steps import path
 
@@ -12,8 +12,8 @@ _SMALLEST_VOCABULARY = 17  # a table of token types has 2 to 16 rows
 
 def find_embeddings(flow: Flow, attention: set[Op]) -> list[Op]:
     """Every lookup but those that only steer attention: RoPE's tables, masks, position biases."""
-    steering = _upstream(flow, attention, through=set(flow.ops) - set(flow.of_kind(PRODUCT)))
-    embedded = _upstream(flow, set(flow.of_kind(PRODUCT)), through=set(flow.ops) - attention)
+    steering = _upstream(flow, attention, through=set(flow.ops) - set(flow.of_kind(LINEAR)))
+    embedded = _upstream(flow, set(flow.of_kind(LINEAR)), through=set(flow.ops) - attention)
     return [
         op
         for op in flow.of_kind(LOOKUP)
@@ -21,8 +21,8 @@ def find_embeddings(flow: Flow, attention: set[Op]) -> list[Op]:
     ]
 
 
-def find_heads(flow: Flow, products: Iterable[Op], tables: list[Op], layers: Layers) -> set[Op]:
-    """Among products of no other role, those that give a score for each token."""
+def find_heads(flow: Flow, linears: Iterable[Op], tables: list[Op], layers: Layers) -> set[Op]:
+    """Among linears of no other role, those that give a score for each token."""
     # Token ids come straight from an input, where positions are mostly computed.
     sizes = {
         op.use.n
@@ -31,7 +31,7 @@ def find_heads(flow: Flow, products: Iterable[Op], tables: list[Op], layers: Lay
         if not op.inputs[0].value.root.op
     }
     has_tables = bool(tables) and all(op.use and op.use.n for op in tables)  # of known sizes
-    inner = _upstream(flow, set(flow.of_kind(PRODUCT)), through=set(flow.ops))
+    inner = _upstream(flow, set(flow.of_kind(LINEAR)), through=set(flow.ops))
 
     def is_head(op: Op) -> bool:
         assert op.use
@@ -46,17 +46,17 @@ def find_heads(flow: Flow, products: Iterable[Op], tables: list[Op], layers: Lay
         # A decoder that is fed embeddings, or whose table is packed.
         return n >= 2 * k and op.outputs[0] in layers.before and _reads_stream(op)
 
-    return set(filter(is_head, products))
+    return set(filter(is_head, linears))
 
 
-def _reads_stream(product: Op) -> bool:
+def _reads_stream(linear: Op) -> bool:
     """Every token's state goes in, where a classifier or a pooler takes one, or their mean."""
-    root = product.inputs[0].value.root if product.inputs else None
+    root = linear.inputs[0].value.root if linear.inputs else None
     if not root or not root.made_by("Add"):
         return False
     return not any(
         op.kind in ("ReduceMean", "GlobalAveragePool", "AveragePool")
-        for value in path(product.inputs[0].value)
+        for value in path(linear.inputs[0].value)
         if (op := value.op)
     )
 

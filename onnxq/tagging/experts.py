@@ -1,4 +1,4 @@
-"""Name the products of a mixture of experts, and the routers that choose among them."""
+"""Name the linears of a mixture of experts, and the routers that choose among them."""
 
 from collections.abc import Container, Iterable, Iterator
 from dataclasses import replace
@@ -10,19 +10,19 @@ from onnxq.graph.products import DOMAIN, MICROSOFT
 from onnxq.tagging.flow import Flow, Op
 from onnxq.tagging.site import Site
 
-_MOST_EXPERTS = 1024  # a wider product before a TopK is a head, whose best classes are picked
+_MOST_EXPERTS = 1024  # a wider linear before a TopK is a head, whose best classes are picked
 _MOST_STEPS = 48
 _ROLES = ("mlp_gate_up", "mlp_gate", "mlp_up", "mlp_down")
 
 
-def find_routers(flow: Flow, products: Iterable[Op]) -> dict[Op, Op | None]:
-    """Each router among the products, and the experts that read what it reads, if any are known."""
+def find_routers(flow: Flow, linears: Iterable[Op]) -> dict[Op, Op | None]:
+    """Each router among the linears, and the experts that read what it reads, if any are known."""
     stacks = [op for op in flow.ops if op.use and _is_stack(op.use)]
     readers = {reader.value.root: op for op in stacks for reader in op.inputs}
     choosers = {_chooser(op.use.routed.chosen) for op in stacks if op.use and op.use.routed}
     return {
         op: readers.get(op.inputs[0].value.root)
-        for op in products
+        for op in linears
         if op.use and op.inputs and _is_router(op.use, choosers)
     }
 
@@ -39,7 +39,7 @@ def _chooser(chosen: Tensor) -> Node | None:
 
 
 def _is_router(use: Use, choosers: Container[Node | None]) -> bool:
-    """Whether a product's scores choose among experts, with no other product on the way."""
+    """Whether a linear's scores choose among experts, with no other linear on the way."""
     if not isinstance(use, Product) or use.routed or use.n > _MOST_EXPERTS:
         return False
     pending = [use.output]
@@ -57,7 +57,7 @@ def _is_router(use: Use, choosers: Container[Node | None]) -> bool:
 
 
 def each_expert(site: Site) -> Iterator[Site]:
-    """The flow has one product for all the experts of a stack. Each is a site, of one name."""
+    """The flow has one linear for all the experts of a stack. Each is a site, of one name."""
     if not site.use or not _is_stack(site.use):
         yield site
         return

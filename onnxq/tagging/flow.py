@@ -3,10 +3,10 @@
 Constants and shape arithmetic are left out, so a bias is an Add with one input. Two summaries are
 kept for every value, each in constant time:
 
-- Its `root` is the nearest value of which it is a plain function: a product's result, an input, or
+- Its `root` is the nearest value of which it is a plain function: a linear's result, an input, or
   a place where two flows meet. Between the two, `parent` links each value to the nearest one that
   all its paths pass through. A norm or a GELU that is spelled out is one such step.
-- Its `sources` are the nearest products upstream, whatever lies between: RoPE, masks or a cache.
+- Its `sources` are the nearest linears upstream, whatever lies between: RoPE, masks or a cache.
 """
 
 from __future__ import annotations
@@ -17,16 +17,16 @@ from dataclasses import dataclass, field
 from onnxq.graph import Node, Tensor, Use
 
 # Kinds of Op that are not ONNX op types.
-PRODUCT = "product"  # by a weight
+LINEAR = "linear"  # a MatMul by a weight
 LOOKUP = "lookup"
-BILINEAR = "bilinear"  # a product of two activations
+BILINEAR = "bilinear"  # a MatMul of two activations
 ATTENTION = "attention"  # query, key and value, at slots 0, 1 and 2
 NORM = "norm"
 ACTIVATION = "activation"
 PART = "part"  # a Split, Slice or Gather of an activation
 OPAQUE = "opaque"
 
-_SOURCES = (PRODUCT, BILINEAR, ATTENTION, "Softmax")
+_SOURCES = (LINEAR, BILINEAR, ATTENTION, "Softmax")
 _ROOTS = (*_SOURCES, LOOKUP, PART, OPAQUE)
 _MAX_SOURCES = 8  # a residual stream gathers them without end
 _MAX_DEPTH = 96  # bounds every walk from a value to its root
@@ -107,8 +107,8 @@ class Flow:
             for reader in op.inputs:
                 reader.value.root.joins.append(reader)
         parent = None if is_join or kind in _ROOTS else common_ancestor(operands)
-        # A cut of a product's result is its own source, which tells fused projections apart.
-        is_cut = kind == PART and operands[0].root.made_by(PRODUCT)
+        # A cut of a linear's result is its own source, which tells fused projections apart.
+        is_cut = kind == PART and operands[0].root.made_by(LINEAR)
         is_source = is_cut or (kind in _SOURCES and operands)
         inherited = _union(operands)
         for value in op.outputs:
@@ -143,7 +143,7 @@ def common_ancestor(values: Sequence[Value]) -> Value | None:
     return ancestor
 
 
-def product_behind(source: Value) -> Op | None:
-    """The product that a value is the result of, or a cut of the result of."""
+def linear_behind(source: Value) -> Op | None:
+    """The linear that a value is the result of, or a cut of the result of."""
     part = source.made_by(PART)
-    return (part.inputs[0].value.root if part else source).made_by(PRODUCT)
+    return (part.inputs[0].value.root if part else source).made_by(LINEAR)

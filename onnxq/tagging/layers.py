@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 from onnxq.graph import Graph
 from onnxq.tagging.branch import Branch
-from onnxq.tagging.flow import BILINEAR, PRODUCT, Flow, Op, Reader, Value
+from onnxq.tagging.flow import BILINEAR, LINEAR, Flow, Op, Reader, Value
 from onnxq.tagging.steps import path
 
 _SELF, _CROSS, _MLP = range(3)  # the stages of a layer
@@ -48,15 +48,15 @@ class Layers:
 
 def number_layers(flow: Flow, branches: list[Branch]) -> Layers:
     """Set each branch's layer. Stacks in one graph are numbered in turn, encoder before decoder."""
-    layers = Layers(bypassed=_bypassed_products(flow))
-    by_core = {branch.core: branch for branch in branches}
+    layers = Layers(bypassed=_bypassed_linears(flow))
+    by_op = {branch.main_op: branch for branch in branches}
     stacks: dict[Value | Op, int] = {}
     heights: dict[int, int] = {}  # in the order that the stacks end
     graphs: dict[int, Graph] = {}
     for op in flow.ops:
         reached = [layers.before[r.value] for r in op.inputs if r.value in layers.before]
         progress = max(reached, default=None)
-        if branch := by_core.get(op):
+        if branch := by_op.get(op):
             # Only the query counts: a cross-attention's keys have been through another stack.
             previous = layers.before.get(branch.anchor) if branch.anchor else progress
             stage = _MLP if branch.kind == "mlp" else _CROSS if branch.cross else _SELF
@@ -77,30 +77,30 @@ def number_layers(flow: Flow, branches: list[Branch]) -> Layers:
         layers.offsets[stack] = counts[graphs[stack]]
         counts[graphs[stack]] += height
     for branch in branches:
-        branch.layer = layers.number(layers.before[branch.core.outputs[0]])
+        branch.layer = layers.number(layers.before[branch.main_op.outputs[0]])
 
     for op in reversed(flow.ops):
-        known = layers.before if op in by_core else layers.after
+        known = layers.before if op in by_op else layers.after
         if ahead := [known[value] for value in op.outputs if value in known]:
             for reader in op.inputs:
                 layers.after[reader.value] = min(*ahead, layers.after.get(reader.value, ahead[0]))
     return layers
 
 
-def _bypassed_products(flow: Flow) -> set[Op]:
-    """The products that a skip connection goes around, which stems and heads are not."""
-    count: dict[Value, int] = {}  # of products upstream; at a sum, by the shorter way
+def _bypassed_linears(flow: Flow) -> set[Op]:
+    """The linears that a skip connection goes around, which stems and heads are not."""
+    count: dict[Value, int] = {}  # of linears upstream; at a sum, by the shorter way
     for op in flow.ops:
         counts = [count.get(reader.value, 0) for reader in op.inputs] or [0]
         skips = [count.get(r.value, 0) for r in op.inputs if _could_be_skip(r)]
         fewest = min(skips, default=max(counts))
-        count.update(dict.fromkeys(op.outputs, fewest + (op.kind == PRODUCT)))
+        count.update(dict.fromkeys(op.outputs, fewest + (op.kind == LINEAR)))
     lowest = dict(count)  # the least count at or after a value
     for op in reversed(flow.ops):
         for reader in op.inputs:
             ahead = min(lowest[value] for value in op.outputs)
             lowest[reader.value] = min(ahead, lowest.get(reader.value, 0))
-    return {op for op in flow.of_kind(PRODUCT) if lowest[op.outputs[0]] < count[op.outputs[0]]}
+    return {op for op in flow.of_kind(LINEAR) if lowest[op.outputs[0]] < count[op.outputs[0]]}
 
 
 def _could_be_skip(term: Reader) -> bool:

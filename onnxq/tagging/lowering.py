@@ -2,18 +2,18 @@
 
 from collections.abc import Iterator, Sequence
 
-from onnxq.graph import Model, Node, Product, Tensor, Use, Weight
+from onnxq.graph import Model, Node, Product, Tensor, Use, Weight, ops
 from onnxq.graph.ir import producer
-from onnxq.graph.products import DOMAIN, MICROSOFT
+from onnxq.graph.ops import DOMAIN
 from onnxq.tagging.flow import (
     ACTIVATION,
     ATTENTION,
     BILINEAR,
+    LINEAR,
     LOOKUP,
     NORM,
     OPAQUE,
     PART,
-    PRODUCT,
     Flow,
     Value,
 )
@@ -21,40 +21,22 @@ from onnxq.tagging.flow import (
 Inputs = list[tuple[int, Value]]
 
 
-def _each(kind: str, ops: str) -> dict[str, str]:
-    return dict.fromkeys(ops.split(), kind)
-
-
 _KINDS = {
-    **_each(NORM, "LayerNormalization RMSNormalization SimplifiedLayerNormalization"),
-    **_each(NORM, "LpNormalization MeanVarianceNormalization"),
-    **_each(ACTIVATION, "Relu LeakyRelu PRelu Elu Selu Celu Softplus Softsign Mish Tanh Erf Exp"),
-    **_each(ACTIVATION, "Sigmoid HardSigmoid HardSwish Swish Gelu FastGelu QuickGelu BiasGelu"),
-    **_each(BILINEAR, "MatMul FusedMatMul Gemm Einsum"),
-    **_each(PART, "Split Slice Gather SequenceAt"),
-    **_each(OPAQUE, "If Loop Scan Conv ConvTranspose LSTM GRU RNN EmbedLayerNormalization"),
-    **_each("Add", "Sum"),
-    **_each("Cast", "CastLike"),
+    **{op: NORM for (_, op), norm in ops.NORMS.items() if not norm.skip},
+    **dict.fromkeys(("LpNormalization", "MeanVarianceNormalization"), NORM),
+    **dict.fromkeys(ops.ACTIVATIONS, ACTIVATION),
+    **dict.fromkeys(("MatMul", "FusedMatMul", "Gemm", "Einsum"), BILINEAR),
+    **dict.fromkeys((*ops.CUTS, "SequenceAt"), PART),
+    **dict.fromkeys((*ops.CONTROL_FLOW, *ops.CONVOLUTIONS, *ops.RECURRENT), OPAQUE),
+    "EmbedLayerNormalization": OPAQUE,
+    "Sum": "Add",
+    "CastLike": "Cast",
 }
 # Their other inputs are shapes, indices or scales, even when computed from data.
 _READS_ONE = {
-    *("Reshape", "Expand", "Tile", "Squeeze", "Unsqueeze", "CastLike", "Dropout", "Pad"),
-    *("Split", "Slice", "Gather", "SplitToSequence", "SequenceAt"),
-    *("QuantizeLinear", "DequantizeLinear"),
+    *(ops.RESHAPES | ops.CASTS | ops.REARRANGEMENTS | ops.CUTS),
+    *("Dropout", "Pad", "SplitToSequence", "SequenceAt", "QuantizeLinear", "DequantizeLinear"),
 }
-_READS_NONE = {"Shape", "Size"}
-# The input that holds a bias for the projections, if the op has one.
-_ATTENTION_BIAS = {
-    ("", "Attention"): None,
-    (DOMAIN, "Attention"): None,
-    (MICROSOFT, "GroupQueryAttention"): None,
-    (MICROSOFT, "SparseAttention"): None,
-    (MICROSOFT, "PagedAttention"): None,
-    (MICROSOFT, "MultiHeadAttention"): 3,
-    (MICROSOFT, "PackedMultiHeadAttention"): 3,
-    (MICROSOFT, "DecoderMaskedMultiHeadAttention"): 10,
-}
-_SKIP_NORM_BIAS = {"SkipLayerNormalization": 4, "SkipSimplifiedLayerNormalization": 3}
 
 
 def build_flow(model: Model, weights: Sequence[Weight]) -> Flow:
@@ -101,21 +83,21 @@ class _Builder:
         }
 
     def lower(self, node: Node) -> None:
-        if node.op in _READS_NONE or not node.outputs:
+        if node.op in ops.SHAPE_READERS or not node.outputs:
             return
         read = node.inputs[:1] if node.op in _READS_ONE else _needs(node)
         inputs = [(slot, self.values[t]) for slot, t in enumerate(read) if t in self.values]
         if routed := self.routed.get(node):
             if node is routed.nodes[-1]:
                 operand = [(0, self.values[routed.input])] if routed.input in self.values else []
-                self._add(PRODUCT, routed.nodes[0], operand, node.outputs, routed.uses[0])
+                self._add(LINEAR, routed.nodes[0], operand, node.outputs, routed.uses[0])
         elif node in self.uses:
             self._weighted(node, self.uses[node])
         elif not inputs:
             return
-        elif (node.domain, node.op) in _ATTENTION_BIAS:
+        elif node.key in ops.ATTENTION:
             self._attention(node, inputs)
-        elif node.op in _SKIP_NORM_BIAS:
+        elif node.key in ops.NORMS and ops.NORMS[node.key].skip:
             self._skip_norm(node, inputs)
         elif node.op == "DynamicQuantizeLinear":
             self._add(node.op, node, inputs, node.outputs[:1])
@@ -168,16 +150,16 @@ class _Builder:
             normed = [results.pop()]
         if is_ours and inputs and node.attrs.get("norm"):
             inputs = [(0, self._add(NORM, node, inputs, normed)[0])]
-        addend_slot = 5 if is_ours else 2  # our residual, or Gemm's C
+        addend_slot = ops.RESIDUAL_INPUT if is_ours else 2  # or Gemm's C
         added = node.input(addend_slot) if is_ours or use.spelling.has_addend else None
         addend = self.values.get(added) if added else None
         epilogue = {"gate", "split", "activation"} & node.attrs.keys()
         is_attention = node.op.endswith("Attention")
         if not (addend or epilogue or is_attention):
-            self._add(PRODUCT, node, inputs, results, use)
+            self._add(LINEAR, node, inputs, results, use)
             return
 
-        result = [(0, self._add(PRODUCT, node, inputs, use=use)[0])]
+        result = [(0, self._add(LINEAR, node, inputs, use=use)[0])]
         if is_attention:
             self._attention(node, result)
         elif "split" in epilogue:
@@ -196,16 +178,17 @@ class _Builder:
         is_packed = node in self.uses or not node.input(1)
         if is_packed and operands:
             operands = list(enumerate(self._add(PART, node, operands[:1], (None,) * 3)))
-        bias = _ATTENTION_BIAS.get((node.domain, node.op))
+        bias = ops.ATTENTION.get(node.key)
         if bias and node.input(bias):
             operands = [self._biased(node, operand) for operand in operands]
         self._add(ATTENTION, node, [*operands, *(i for i in inputs if i[0] >= 3)], node.outputs[:1])
 
     def _skip_norm(self, node: Node, inputs: Inputs) -> None:
         terms = [(slot, value) for slot, value in inputs if slot < 2]
-        if terms and node.input(_SKIP_NORM_BIAS[node.op]):
+        bias = ops.NORMS[node.key].bias
+        if terms and bias and node.input(bias):
             # The bias was taken from the branch, which may be either term.
-            branch = max(terms, key=lambda term: term[1].root.made_by(PRODUCT) is not None)
+            branch = max(terms, key=lambda term: term[1].root.made_by(LINEAR) is not None)
             terms = [self._biased(node, term) if term is branch else term for term in terms]
         (total,) = self._add("Add", node, terms, node.outputs[3:4] or (None,))
         self._add(NORM, node, [(0, total)], node.outputs[:1])

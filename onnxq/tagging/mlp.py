@@ -1,7 +1,7 @@
-"""Find MLPs by walking back from each product that could be a down projection."""
+"""Find MLPs by walking back from each linear that could be a down projection."""
 
 from onnxq.tagging.branch import Branch
-from onnxq.tagging.flow import PART, PRODUCT, Flow, Op, Reader, Value, product_behind
+from onnxq.tagging.flow import LINEAR, PART, Flow, Op, Reader, Value, linear_behind
 from onnxq.tagging.residual import find_skip, has_norm
 from onnxq.tagging.steps import (
     Place,
@@ -17,14 +17,14 @@ from onnxq.tagging.steps import (
 
 
 def find_mlps(flow: Flow) -> list[Branch]:
-    downs = [op for op in flow.of_kind(PRODUCT) if op.inputs]
+    downs = [op for op in flow.of_kind(LINEAR) if op.inputs]
     return [branch for down in downs if (branch := _plain(down) or _gated(down))]
 
 
 def _plain(down: Op) -> Branch | None:
     """down(act(up(m))). Heads and adapters look the same, so the rest of a block must be there."""
     hidden = down.inputs[0]
-    up = hidden.value.root.made_by(PRODUCT)
+    up = hidden.value.root.made_by(LINEAR)
     if not up or not up.inputs or not _is_activated(hidden):
         return None
     branch = _new_branch(down, {"mlp_up": up})
@@ -42,7 +42,7 @@ def _gated(down: Op) -> Branch | None:
     if not multiply or len(multiply.inputs) != 2:
         return None
     linear, activated = sorted(multiply.inputs, key=_is_activated)
-    gate, up = product_behind(activated.value.root), product_behind(linear.value.root)
+    gate, up = linear_behind(activated.value.root), linear_behind(linear.value.root)
     if not gate or not up or _is_activated(linear) or not _is_activated(activated):
         return None
     cuts = [reader.value.root.made_by(PART) for reader in multiply.inputs]
@@ -65,7 +65,7 @@ def _gated(down: Op) -> Branch | None:
 
 
 def _new_branch(down: Op, first: dict[str, Op]) -> Branch:
-    entries = [reader for product in first.values() for reader in product.inputs]
+    entries = [reader for linear in first.values() for reader in linear.inputs]
     branch = Branch("mlp", down, down.inputs[0].value, entries=entries, exit=down)
     branch.linears = first | {"mlp_down": down}
     alone = {"mlp_gate": "mlp_act_gate", "mlp_up": "mlp_act_up"}

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from onnxq.tagging.branch import Branch
 from onnxq.tagging.flow import Reader, Value, common_ancestor
 from onnxq.tagging.steps import (
-    Norm,
+    NormSpan,
     everywhere,
     is_only_viewed,
     norm_after,
@@ -85,11 +85,11 @@ def has_norm(branch: Branch, skip: Skip) -> bool:
     return bool(before or _trailing_norm(skip))
 
 
-def _is_forked(norm: Norm) -> bool:
+def _is_forked(norm: NormSpan) -> bool:
     return len(norm.input.readers) < len(norm.input.value.readers)
 
 
-def _trailing_norm(skip: Skip) -> Norm | None:
+def _trailing_norm(skip: Skip) -> NormSpan | None:
     """With no norm before it, a branch has one on its result (OLMo 2) or on the sum (BERT)."""
     result = skip.result
     return norm_between(result.value.root, result.value) or norm_after(result.op.outputs[0])

@@ -28,7 +28,7 @@ class Site:
     name: str
     layer: int | None
     kind: Kind
-    node: Node | None = field(default=None, repr=False)  # the product, lookup or operator
+    node: Node | None = field(default=None, repr=False)  # the linear, lookup or operator
     use: Use | None = field(default=None, repr=False, compare=False)  # how it reads its weight
     edges: tuple[Edge, ...] = field(default=(), repr=False)
     hidden: str | None = None  # the fused op that hides it; such a site cannot be rewritten
@@ -56,8 +56,8 @@ class Attention:
     """An attention, for the rewrite to fuse."""
 
     layer: int | None
-    node: Node  # the fused op, or the product of the weights with the values
-    scores: Node | None  # the product of the queries with the keys, if it is spelled out
+    node: Node  # the fused op, or the MatMul of the weights with the values
+    scores: Node | None  # the MatMul of the queries with the keys, if it is spelled out
     is_self: bool  # its queries and keys are known to come from one stream
 
 

@@ -4,9 +4,9 @@ import math
 from dataclasses import dataclass
 from enum import Enum, auto
 
+from onnxq.graph.ops import RESHAPES
 from onnxq.tagging.flow import ACTIVATION, NORM, Op, Reader, Value
 
-_VIEWS = {"Reshape", "Flatten", "Squeeze", "Unsqueeze"}
 # These leave a value as it was, to within rounding.
 _COPIES = {
     *("Cast", "Identity", "Dropout", "QuantizeDequantize"),
@@ -38,7 +38,9 @@ class Place:
 
 
 @dataclass(frozen=True)
-class Norm:
+class NormSpan:
+    """Where a norm starts and ends. It is a guess from op types: analysis/norms.py proves one."""
+
     op: Op
     input: Place
     output: Value
@@ -80,7 +82,7 @@ def step_of(value: Value) -> Step:
     if ACTIVATION in kinds:
         return Step.ACTIVATE
     if len(ops) == 1 and len(ops[0].inputs) == 1:
-        if kinds <= _VIEWS:
+        if kinds <= RESHAPES:
             return Step.VIEW
         if kinds <= {"Mul", "Div"}:
             return Step.SCALE
@@ -149,13 +151,13 @@ def after_bias(value: Value) -> Value:
     return ahead if ahead and step_of(ahead) is Step.BIAS else value
 
 
-def norm_between(start: Value, end: Value) -> Norm | None:
+def norm_between(start: Value, end: Value) -> NormSpan | None:
     """The last norm on the way from an ancestor to a value."""
     normalized = [value for value in path(end, start) if step_of(value) is Step.NORMALIZE]
     return _whole_norm(normalized[-1], start) if normalized else None
 
 
-def norm_after(value: Value) -> Norm | None:
+def norm_after(value: Value) -> NormSpan | None:
     """The norm that a root passes through before anything else reads it."""
     normalized = next((v for v in value.members if step_of(v) is Step.NORMALIZE), None)
     if normalized is None:
@@ -166,7 +168,7 @@ def norm_after(value: Value) -> Norm | None:
     return norm if is_only_reader and is_only_viewed(value, entry.value) else None
 
 
-def _whole_norm(normalized: Value, start: Value) -> Norm:
+def _whole_norm(normalized: Value, start: Value) -> NormSpan:
     """Widen the dividing step to the centering before it, and the gain and bias after it."""
     first = normalized
     while (
@@ -181,4 +183,4 @@ def _whole_norm(normalized: Value, start: Value) -> Norm:
         if step in wanted:
             wanted = wanted[wanted.index(step) + 1 :]
     assert normalized.op and first.parent
-    return Norm(normalized.op, Place(first.parent, entering(first)), last)
+    return NormSpan(normalized.op, Place(first.parent, entering(first)), last)

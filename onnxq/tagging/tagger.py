@@ -5,8 +5,8 @@ from collections import defaultdict
 from collections.abc import Iterator, Sequence
 
 from onnxq.graph import Model, Weight, find_filter_uses
-from onnxq.graph.filters import CONVOLUTIONS
-from onnxq.tagging.attention import Core, find_attention, find_cores
+from onnxq.graph.ops import CONVOLUTIONS
+from onnxq.tagging.attention import AttentionOps, find_attention, find_attention_ops
 from onnxq.tagging.branch import Branch
 from onnxq.tagging.ends import find_embeddings, find_heads
 from onnxq.tagging.experts import each_expert, find_routers
@@ -47,8 +47,8 @@ def survey(model: Model, weights: Sequence[Weight]) -> tuple[list[Site], list[At
 
 def _survey(model: Model, weights: Sequence[Weight]) -> tuple[list[Site], list[Attention]]:
     flow = build_flow(model, weights)
-    cores = list(find_cores(flow))
-    branches = _without_conflicts([*find_attention(flow, cores), *find_mlps(flow)])
+    attentions = list(find_attention_ops(flow))
+    branches = _without_conflicts([*find_attention(flow, attentions), *find_mlps(flow)])
     layers = number_layers(flow, branches)
 
     sites: list[Site] = []
@@ -58,7 +58,7 @@ def _survey(model: Model, weights: Sequence[Weight]) -> tuple[list[Site], list[A
         name_residual(branch, norms)
         sites += _sites_of(branch, named)
 
-    tables = find_embeddings(flow, {op for core in cores for op in core.inner})
+    tables = find_embeddings(flow, {op for attention in attentions for op in attention.inner})
     sites += [_weight_site("embed", None, op) for op in tables]
     rest = [op for op in flow.ops if op.use and op.kind != LOOKUP and op not in named]
     routers = find_routers(flow, rest)
@@ -75,10 +75,10 @@ def _survey(model: Model, weights: Sequence[Weight]) -> tuple[list[Site], list[A
     for op in flow.ops:
         if op.node.op == "EmbedLayerNormalization":
             sites.append(Site("embed", None, "embedding", op.node, hidden=op.node.op))
-    by_core = {branch.core: branch for branch in branches}
-    attentions = [_attention(core, by_core.get(core.op)) for core in cores]
+    by_op = {branch.main_op: branch for branch in branches}
+    named_attentions = [_attention(attention, by_op.get(attention.op)) for attention in attentions]
     sites = [*apply_overrides(model, flow, layers, sites), *_filter_sites(model)]
-    return sorted(sites, key=site_order), attentions
+    return sorted(sites, key=site_order), named_attentions
 
 
 def _filter_sites(model: Model) -> Iterator[Site]:
@@ -88,20 +88,20 @@ def _filter_sites(model: Model) -> Iterator[Site]:
         yield Site(name, None, "filter", use.node, use)
 
 
-def _attention(core: Core, branch: Branch | None) -> Attention:
-    scores = core.scores.node if core.scores else None
+def _attention(attention: AttentionOps, branch: Branch | None) -> Attention:
+    scores = attention.scores.node if attention.scores else None
     if branch is None:
-        return Attention(None, core.op.node, scores, is_self=False)
-    return Attention(branch.layer, core.op.node, scores, branch.is_self)
+        return Attention(None, attention.op.node, scores, is_self=False)
+    return Attention(branch.layer, attention.op.node, scores, branch.is_self)
 
 
 def _without_conflicts(branches: list[Branch]) -> list[Branch]:
-    """A product that seems to have two roles shows that both readings are in doubt."""
+    """A linear that seems to have two roles shows that both readings are in doubt."""
     roles = defaultdict(set)
     for branch in branches:
-        for name, product in branch.linears.items():
-            roles[product].add(name)
-    return [b for b in branches if all(len(roles[product]) == 1 for product in b.linears.values())]
+        for name, linear in branch.linears.items():
+            roles[linear].add(name)
+    return [b for b in branches if all(len(roles[linear]) == 1 for linear in b.linears.values())]
 
 
 def _sites_of(branch: Branch, named: set[Op]) -> list[Site]:
@@ -111,19 +111,19 @@ def _sites_of(branch: Branch, named: set[Op]) -> list[Site]:
     }
     for name, op in branch.operators.items():
         found[name] = operator_site(name, op.node, [found[member] for member in OPERATORS[name]])
-    for name, product in branch.linears.items():
-        if product not in named:  # later layers may reuse one's keys and values
-            named.add(product)
-            feeds = (n for n in _INPUT_NAMES if n in found and _feeds(branch.places[n], product))
-            found[name] = _weight_site(name, layer, product, found.get(next(feeds, "")), cross)
+    for name, linear in branch.linears.items():
+        if linear not in named:  # later layers may reuse one's keys and values
+            named.add(linear)
+            feeds = (n for n in _INPUT_NAMES if n in found and _feeds(branch.places[n], linear))
+            found[name] = _weight_site(name, layer, linear, found.get(next(feeds, "")), cross)
     return list(found.values())
 
 
-def _feeds(place: Place, product: Op) -> bool:
+def _feeds(place: Place, linear: Op) -> bool:
     return any(
         is_view_of(reader.value, place.value)
         and set(towards(place.value, reader).readers) <= set(place.readers)
-        for reader in product.inputs
+        for reader in linear.inputs
     )
 
 

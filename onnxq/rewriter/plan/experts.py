@@ -14,8 +14,8 @@ from onnxq.analysis.expert_activations import Activation, find_activation
 from onnxq.errors import some
 from onnxq.graph import Model, Tensor
 from onnxq.graph.constants import stored_proto
-from onnxq.graph.experts import RoutedProduct
 from onnxq.graph.ir import only_reader, producer
+from onnxq.graph.matrices import RoutedProduct
 from onnxq.rewriter.plan.records import WeightJob
 from onnxq.rewriter.settings import Settings
 from onnxq.rewriter.targets.blocks import kernel_block
