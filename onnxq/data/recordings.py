@@ -39,7 +39,7 @@ def audio_clips(
     features = AudioFeatures(audio_config(places))
     is_one_file = Path(source).is_file()
     for path in [source] if is_one_file else shuffled_files(source, _SUFFIXES, "audio", seed):
-        clips, beside = features.of_file(path), Path(path).with_suffix(".txt")
+        clips, beside = map(features.of, features.windows(path)), Path(path).with_suffix(".txt")
         first = list(islice(clips, 2))
         transcript = beside if len(first) == 1 and beside.is_file() else None
         for clip in chain(first, clips):
