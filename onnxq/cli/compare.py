@@ -13,7 +13,7 @@ _SITES_SHOWN, _TEXTS_SHOWN = 20, 2
 
 def command(
     reference: Annotated[
-        str, typer.Argument(help="The original: an ONNX file, or a Hugging Face id or folder.")
+        str, typer.Argument(help="The original: an ONNX file or folder, or a Hugging Face model.")
     ],
     candidate: Annotated[Path, typer.Argument(help="The quantized ONNX file, or its folder.")],
     text: Annotated[
@@ -162,7 +162,7 @@ def _print_summary(result: dict[str, Any]) -> None:
 
 
 def _print_sites(sites: list[dict[str, Any]]) -> None:
-    from onnxq.comparison.report import site_row
+    from onnxq.comparison.html_report import site_row
 
     say()
     headers = ("site", "bits a weight", "own error", "accumulated", "note")

@@ -4,19 +4,22 @@ A site's own error is what the candidate's nodes for it make of the reference's 
 accumulated error is how far apart the two models are there, when each runs on its own.
 """
 
+import hashlib
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from functools import partial
 from typing import Any
 
 import numpy as np
 
-from onnxq.comparison.matching import Point, activations, match_sites
+from onnxq.comparison.site_matching import Point, activations, match_sites
+from onnxq.data.windows import WINDOW
 from onnxq.errors import InputError
-from onnxq.graph import Model, Node, Tensor, Use, Weight, storage
+from onnxq.graph import Model, Node, Tensor, Use, Weight, find_weights, storage
 from onnxq.graph.ir import producer
 from onnxq.graph.stacked import spell_out_experts
-from onnxq.model.interface import Interface, Sample, real_rows
+from onnxq.model.bundle import MODEL, WITH_PAST, Bundle
+from onnxq.model.interface import IDS, Interface, Sample, real_rows
 from onnxq.running.probing.effects import Step, probe_samples, site_effects
 from onnxq.running.probing.metrics import Difference, ratio
 from onnxq.running.probing.pieces import Piece, Values, cut_graph
@@ -24,16 +27,64 @@ from onnxq.tagging import Site
 from onnxq.terminal import progress
 from onnxq.threads import in_parallel
 
+_ENOUGH_TOKENS = 8 * WINDOW
+
 
 def _weight_count(use: Use) -> int:
     """An expert stands for its whole stack."""
     return use.n * use.k * (use.routed.stack.experts if use.routed else 1)
 
 
-class SiteTotals:
+def _digest(weight: Weight) -> bytes:
+    return hashlib.sha256(weight.values().tobytes()).digest()
+
+
+class BundleSites:
+    """The sites of each graph. A decoder with a past has the weights of the one without."""
+
+    def __init__(self, reference: Bundle, candidate: Bundle, provider: str) -> None:
+        # Each graph has its own name for a table that they share, which is stored once.
+        identify = id if reference.is_single else _digest
+        self._graphs = {
+            role: _GraphSites(graph, candidate.steps[role], provider, identify)
+            for role, graph in reference.steps.items()
+            if role != WITH_PAST and (role == MODEL or find_weights(graph))
+        }
+        self._tokens = 0
+
+    @property
+    def has_enough(self) -> bool:
+        return self._tokens >= _ENOUGH_TOKENS
+
+    def add(self, inputs: Iterable[Mapping[str, Sample]]) -> None:
+        """For each input, what each graph read, by role."""
+        for samples in inputs:
+            for role, sites in self._graphs.items():
+                sites.add(samples[role])
+            entry = next(iter(samples.values()))
+            self._tokens += entry[IDS].size if IDS in entry else WINDOW
+
+    def ranking(self, *, effects: bool) -> list[dict[str, Any]]:
+        """An entry for each site, with the largest own error first."""
+        entries: list[dict[str, Any]] = []
+        stored: set[object] = set()
+        for role, sites in self._graphs.items():
+            graph = None if role == MODEL else role
+            entries += [{"graph": graph, **entry} for entry in sites.entries(effects, stored)]
+        return sorted(entries, key=lambda entry: -np.nan_to_num(entry["own_error"], nan=np.inf))
+
+
+class _GraphSites:
     """Adds up each site's errors over samples."""
 
-    def __init__(self, reference: Model, candidate: Model, provider: str) -> None:
+    def __init__(
+        self,
+        reference: Model,
+        candidate: Model,
+        provider: str,
+        identify: Callable[[Weight], object],
+    ) -> None:
+        self._identify = identify
         reference = spell_out_experts(reference)  # as the rewrite did
         self._interfaces = Interface(reference.proto.graph), Interface(candidate.proto.graph)
         # The outputs of one fused node are measured together, so that it runs once.
@@ -98,10 +149,10 @@ class SiteTotals:
                 rows = real_rows(expected[point.yardstick.name], sample)
                 self._norms[point] += float(np.einsum("ij,ij", rows, rows, dtype=np.float64))
 
-    def ranking(self, *, effects: bool) -> list[dict[str, Any]]:
-        """An entry for each site, with the largest own error first."""
+    def entries(self, effects: bool, counted: set[object]) -> list[dict[str, Any]]:
+        """A weight that is among the `counted` takes no more bytes. The others are added."""
         losses = self._effects() if effects else {}
-        entries, counted = [], set[Weight]()
+        entries = []
         for group, piece in zip(self._groups, self._alone, strict=True):
             count = sum(_weight_count(s.use) for point in group for s in point.sites if s.use)
             stored = sum(storage.byte_size(constant.proto) for constant in piece.initializers)
@@ -109,11 +160,11 @@ class SiteTotals:
                 entry = self._entry(point, site) | {"effect": losses.get(point)}
                 if site.use:
                     entry["bits_per_weight"] = 8 * stored / count
-                    if site.use.weight not in counted:  # a tied table is stored once
+                    if (weight := self._identify(site.use.weight)) not in counted:
                         entry["bytes"] = round(stored * _weight_count(site.use) / count)
-                        counted.add(site.use.weight)
+                        counted.add(weight)
                 entries.append(entry)
-        return sorted(entries, key=lambda entry: -np.nan_to_num(entry["own_error"], nan=np.inf))
+        return entries
 
     def _entry(self, point: Point, site: Site) -> dict[str, Any]:
         accumulated = self._accumulated[point].relative_error

@@ -1,32 +1,17 @@
 """An embedder's figures: how far each vector turned, and whether it kept its neighbours."""
 
-from collections.abc import Iterable
 from typing import Any
 
 import numpy as np
 
-from onnxq.model.config_files import Source
-from onnxq.model.interface import MASK, Interface, Sample
-from onnxq.model.sentence_modules import pooling_modes, read_steps
-from onnxq.model.task import reads_images, real_examples
+from onnxq.model.interface import MASK, Sample
+from onnxq.model.task import real_examples
 
-POOLINGS = ("mean", "cls", "last")
 MOST_KEPT = 10_000  # examples that are ranked against each other
 
 _NEIGHBOURS = 10
 _OTHERS_A_NEIGHBOUR = 4  # with fewer, chance alone would find most of the same neighbours
 _QUERIES_AT_ONCE = 256
-_LIBRARY_POOLINGS = {"mean": "mean", "cls": "cls", "lasttoken": "last"}
-
-
-def usual_pooling(interface: Interface, places: Iterable[Source]) -> str:
-    """What a sentence-transformers config says, or else the custom for that kind of model."""
-    for step in (step for place in places for step in read_steps(place)):
-        if step.kind == "Pooling":
-            return _LIBRARY_POOLINGS.get(pooling_modes(step.config)[0], "mean")
-    if interface.state:
-        return "last"
-    return "cls" if reads_images(interface) else "mean"
 
 
 class EmbeddingTotals:

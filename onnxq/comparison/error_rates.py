@@ -31,7 +31,7 @@ def edit_distance(expected: Sequence[str], actual: Sequence[str]) -> int:
 
 class TextTotals:
     def __init__(self) -> None:
-        self._count = self._same = self._words = self._edits = 0
+        self.count = self._same = self._words = self._edits = 0
         self._changed: list[dict[str, str]] = []
         self._transcripts = self._true_words = self._expected_errors = self._actual_errors = 0
 
@@ -44,7 +44,7 @@ class TextTotals:
             self._expected_errors += edit_distance(said, ours)
             self._actual_errors += edit_distance(said, theirs)
         edits = edit_distance(ours, theirs)
-        self._count += 1
+        self.count += 1
         self._same += not edits
         self._words += len(ours)
         self._edits += edits
@@ -55,8 +55,8 @@ class TextTotals:
         """Two silences agree, but show nothing."""
         is_measured = self._words or self._edits
         figures: dict[str, Any] = {
-            "examples": self._count,
-            "same_text": self._same / self._count if is_measured else None,
+            "examples": self.count,
+            "same_text": self._same / self.count if is_measured else None,
             "word_error_rate": self._edits / max(self._words, 1) if is_measured else None,
             "changed_texts": self._changed,
         }

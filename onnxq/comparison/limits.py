@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 from onnxq.errors import InputError
 
 
-class _Gate(NamedTuple):
+class Gate(NamedTuple):
     key: str  # in the result
     words: str
     needs: str  # the kind of model that has this figure
@@ -15,36 +15,35 @@ class _Gate(NamedTuple):
 
 
 _EMBEDDER = "an embedder; if this is one, add --task embedder"
-_GATES = {
-    "max_kl": _Gate("kl", "KL", "a model that outputs logits; use --min-cosine"),
-    "min_cosine": _Gate("cosine", "the cosine", ""),
-    "min_pooled_cosine": _Gate("pooled_cosine", "the pooled cosine", _EMBEDDER),
-    "min_neighbour_overlap": _Gate(
+LIMITS = {
+    "max_kl": Gate("kl", "KL", "a model that outputs logits; use --min-cosine"),
+    "min_cosine": Gate("cosine", "the cosine", ""),
+    "min_pooled_cosine": Gate("pooled_cosine", "the pooled cosine", _EMBEDDER),
+    "min_neighbour_overlap": Gate(
         "neighbour_overlap",
         "the overlap of neighbours",
         _EMBEDDER,
         "5 or more different examples of your own",
     ),
-    "min_agreement": _Gate(
+    "min_agreement": Gate(
         "top1_agreement",
         "the top-1 agreement",
         "a model that outputs logits or scores; see --task",
         "queries with several passages each, or scores that fall on both sides of a decision",
     ),
-    "min_rank_correlation": _Gate(
+    "min_rank_correlation": Gate(
         "rank_correlation",
         "the rank correlation",
         "a classifier or a reranker; if this is one, say which with --task",
         "3 or more examples of your own, with different scores",
     ),
-    "max_word_error_rate": _Gate(
+    "max_word_error_rate": Gate(
         "word_error_rate",
         "the word error rate",
         "the folders of two encoder-decoders",
         "inputs that the models answer with some words",
     ),
 }
-_ANY_NUMBER = ("max_kl", "min_cosine")
 
 
 def _flag(name: str) -> str:
@@ -52,26 +51,24 @@ def _flag(name: str) -> str:
 
 
 class Limits:
-    """Takes the arguments of `compare` by their names; None is no limit."""
+    """Takes a limit for any of LIMITS; None is no limit."""
 
     def __init__(self, **limits: float | None) -> None:
         self._limits = {name: limit for name, limit in limits.items() if limit is not None}
         for name, limit in self._limits.items():
             if math.isnan(limit):
                 raise InputError("a limit cannot be NaN")
-            if name not in _ANY_NUMBER and abs(limit) > 1:
+            if name != "max_kl" and abs(limit) > 1:
                 raise InputError(f"{_flag(name)} is at most 1, as in 0.95; got {limit:g}")
 
-    @property
-    def are_set_on_windows(self) -> bool:
-        """Limits that 0.1.0 has were chosen on its samples, and other samples could break them."""
-        return bool(self._limits) and set(self._limits) <= set(_ANY_NUMBER)
+    def __bool__(self) -> bool:
+        return bool(self._limits)
 
     def check_model(self, figures: Collection[str]) -> None:
         """Refuse a limit on a figure that is not among those that the model has."""
         for name in self._limits:
-            if _GATES[name].key not in figures:
-                raise InputError(f"{_flag(name)} needs {_GATES[name].needs}")
+            if LIMITS[name].key not in figures:
+                raise InputError(f"{_flag(name)} needs {LIMITS[name].needs}")
 
     def broken(self, result: dict[str, Any]) -> list[str]:
         """Each test is written so that NaN fails it."""
@@ -81,7 +78,7 @@ class Limits:
             if not math.isfinite(figures["max_error"])
         ]
         for name, limit in self._limits.items():
-            gate = _GATES[name]
+            gate = LIMITS[name]
             value = result[gate.key]
             if value is None:
                 failures.append(f"{gate.words} was not measured: it needs {gate.data}")

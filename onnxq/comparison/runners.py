@@ -2,12 +2,12 @@
 
 import inspect
 import os
-from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
+from onnxq.data.sources import Run
 from onnxq.decoding import open_loop
 from onnxq.errors import InputError, require
 from onnxq.graph import Model, ModelSource
@@ -16,8 +16,6 @@ from onnxq.model.config_files import companion_file
 from onnxq.model.interface import IDS, MASK, Interface, Sample
 from onnxq.running import runtime
 from onnxq.running.probing.sessions import open_model
-
-Runner = Callable[[Sample], dict[str, np.ndarray]]
 
 _TOKENS_A_STEP = 8
 _BARE_OUTPUTS = {"last_hidden_state", "token_embeddings", "sentence_embedding"}
@@ -77,7 +75,7 @@ def _numeric(outputs: dict[str, Any]) -> dict[str, np.ndarray]:
     }
 
 
-def torch_runner(source: str | os.PathLike[str], candidate: Interface) -> Runner:
+def torch_runner(source: str | os.PathLike[str], candidate: Interface) -> Run:
     """The checkpoint in float32, with its task's head only if the candidate has one."""
     companion_file(source, "config.json")  # a wrong id shows here, before the slow imports
     place, options = hub.locate(source)

@@ -1,1 +1,1 @@
-"""What models are fed: text, arrays, the tokenizer, and the files beside a model."""
+"""What models are fed: readers of text, arrays, images and audio. sources.py chooses one."""

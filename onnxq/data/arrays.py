@@ -64,6 +64,10 @@ def array_samples(source: Arrays, interface: Interface) -> ArraySamples:
     return samples
 
 
+def array_names(source: Arrays) -> list[str]:
+    return list(source if isinstance(source, Mapping) else open_npz(source))
+
+
 def _by_key(source: Arrays, ports: dict[str, Port], interface: Interface) -> dict[str, Array]:
     given: Mapping[str, Array]
     if isinstance(source, Mapping):

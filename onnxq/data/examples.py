@@ -12,6 +12,7 @@ from onnxq.data.windows import token_samples, token_windows
 from onnxq.errors import warn
 from onnxq.files import PathLike
 from onnxq.model.interface import IDS, Interface, Sample
+from onnxq.model.task import Task
 from onnxq.model.tokenizer import tokenizer_errors
 
 QUERY = "onnxq.query"  # in a sample of pairs, a number for each row's query
@@ -21,9 +22,10 @@ _QUERY_WORDS = 16
 
 
 def example_samples(
-    path: PathLike, tokenizer: Tokenizer, length: int, interface: Interface, kind: str = ""
+    path: PathLike, tokenizer: Tokenizer, length: int, interface: Interface, task: Task | None
 ) -> Iterator[Sample]:
-    """A sample for each text; or for each pair, if the model is of a `kind` that scores pairs."""
+    """A sample for each text; or for each pair, if the `task` is to score pairs."""
+    kind = task.kind if task else None
     records = read_records(path, tabs=kind == "reranker")
     if kind == "reranker":
         return pair_samples(_as_pairs(records, path), tokenizer, length, interface)

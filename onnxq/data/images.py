@@ -1,6 +1,6 @@
 """Samples from a folder of images."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from itertools import islice
 from pathlib import Path
 
@@ -20,42 +20,43 @@ _PIXEL_MASK = "pixel_mask"
 
 
 class ImageSamples:
-    """One image a sample, or a batch for a model that fixes one. Each is read when it is needed."""
+    """The samples of a folder. Each image is read when it is needed."""
 
     def __init__(
         self, source: Source, interface: Interface, places: Iterable[Source], seed: int
     ) -> None:
-        self._source, self._interface = source, interface
-        self._port = _image_port(interface)
-        self._files = shuffled_files(source, SUFFIXES, "images", seed)
-        self._preprocessor = find_preprocessor(places)
-        self._batch = self._port.size(0) or 1
-        self._has_channels_last = self._port.size(3) in (1, 3) and self._port.size(1) not in (1, 3)
+        self._source, self._files = source, shuffled_files(source, SUFFIXES, "images", seed)
+        self._reader = ImageReader(interface, places)
 
     def __len__(self) -> int:
         """At most so many, as a file may turn out to be damaged."""
-        return len(self._files) // self._batch
+        return len(self._files) // self._reader.batch
 
     def __iter__(self) -> Iterator[Sample]:
-        images = (self._pixels(image) for image in map(_read, self._files) if image is not None)
-        sample = None
-        while len(batch := list(islice(images, self._batch))) == self._batch:
-            pixels = np.stack(batch)
-            sample = {self._port.name: pixels}
-            if not self._has_channels_last:
-                sample[self._port.name] = np.ascontiguousarray(pixels.transpose(0, 3, 1, 2))
-            if mask := self._interface.ports.get(_PIXEL_MASK):
-                shape = [mask.size(axis) or size for axis, size in enumerate(pixels.shape[:3])]
-                sample[_PIXEL_MASK] = np.ones(shape, mask.dtype)
-            yield sample
-        if sample is None:
+        readable = (image for image in map(_read, self._files) if image is not None)
+        images, size = map(self._reader.pixels, readable), self._reader.batch
+        is_empty = True
+        while len(batch := list(islice(images, size))) == size:
+            is_empty = False
+            yield self._reader.sample(batch)
+        if is_empty:
             raise InputError(
-                f"{self._source} holds {len(batch)} readable images; the model needs {self._batch}"
+                f"{self._source} holds {len(batch)} readable images; the model needs {size}"
             )
         if batch:
-            warn(f"the model takes batches of {self._batch}, which leaves {len(batch)} images out")
+            warn(f"the model takes batches of {size}, which leaves {len(batch)} images out")
 
-    def _pixels(self, image: Image.Image) -> np.ndarray:
+
+class ImageReader:
+    """Makes a model's samples from pictures, as its preprocessor config says."""
+
+    def __init__(self, interface: Interface, places: Iterable[Source]) -> None:
+        self._port, self._mask = _image_port(interface), interface.ports.get(_PIXEL_MASK)
+        self._preprocessor = find_preprocessor(places)
+        self._has_channels_last = self._port.size(3) in (1, 3) and self._port.size(1) not in (1, 3)
+        self.batch = self._port.size(0) or 1  # the images in a sample
+
+    def pixels(self, image: Image.Image) -> np.ndarray:
         """[height, width, channels]"""
         axes = (3, 1, 2) if self._has_channels_last else (1, 2, 3)
         channels, height, width = map(self._port.size, axes)
@@ -64,6 +65,17 @@ class ImageSamples:
         pixels = np.atleast_3d(np.asarray(image))
         # A model that takes bytes normalizes them itself.
         return pixels if self._port.dtype.kind in "iu" else self._preprocessor.normalized(pixels)
+
+    def sample(self, batch: Sequence[np.ndarray]) -> Sample:
+        """From the `pixels` of `self.batch` images."""
+        pixels = np.stack(batch)
+        sample = {self._port.name: pixels}
+        if not self._has_channels_last:
+            sample[self._port.name] = np.ascontiguousarray(pixels.transpose(0, 3, 1, 2))
+        if self._mask:
+            shape = [self._mask.size(axis) or size for axis, size in enumerate(pixels.shape[:3])]
+            sample[_PIXEL_MASK] = np.ones(shape, self._mask.dtype)
+        return sample
 
 
 def _image_port(interface: Interface) -> Port:

@@ -6,42 +6,53 @@ from pathlib import Path
 
 import numpy as np
 
+from onnxq.data.audio import AudioFeatures
 from onnxq.data.listing import shuffled_files
+from onnxq.data.text import read_records
 from onnxq.errors import InputError
 from onnxq.model.config_files import Source, audio_config
 from onnxq.model.interface import MASK, Interface, Sample
+from onnxq.model.task import AUDIO_INPUTS
 
-_SUFFIXES = (".wav", ".flac", ".ogg", ".oga", ".opus", ".mp3", ".aif", ".aiff")
-AUDIO_INPUTS = ("input_features", "input_values")
+AUDIO_SUFFIXES = (".wav", ".flac", ".ogg", ".oga", ".opus", ".mp3", ".aif", ".aiff")
+TRANSCRIPT = "onnxq.transcript"  # in the sample of a whole recording: the path of its .txt file
 
 
-def reads_audio(interface: Interface) -> bool:
-    return any(name in interface.ports for name in AUDIO_INPUTS)
+class ClipReader:
+    """Makes a model's samples from sound, as its preprocessor config says."""
+
+    def __init__(self, interface: Interface, places: Iterable[Source]) -> None:
+        self._input = next((name for name in AUDIO_INPUTS if name in interface.ports), "")
+        if not self._input:
+            raise InputError(
+                f"audio cannot supply the model's inputs ({', '.join(interface.ports)})"
+            )
+        self._has_mask = MASK in interface.ports
+        self.features = AudioFeatures(audio_config(places))
+
+    def sample(self, sound: np.ndarray) -> Sample:
+        """Of the first window of `sound`, which is mono at `features.rate`."""
+        clip = self.features.of(sound)
+        mask = {MASK: np.ones(clip.shape[:2], np.int64)} if self._has_mask else {}
+        return {self._input: clip} | mask
 
 
 def audio_samples(
     source: Source, interface: Interface, places: Iterable[Source], seed: int
 ) -> Iterator[Sample]:
     """One clip a sample. A long recording is cut into the windows that the model takes."""
-    return (sample for sample, _ in audio_clips(source, interface, places, seed))
-
-
-def audio_clips(
-    source: Source, interface: Interface, places: Iterable[Source], seed: int
-) -> Iterator[tuple[Sample, Path | None]]:
-    """Each sample, and its transcript if it is a whole recording with a .txt of the same name."""
-    from onnxq.data.audio import AudioFeatures  # its libraries are slow to import
-
-    if not reads_audio(interface):
-        names = ", ".join(interface.ports)
-        raise InputError(f"audio cannot supply the model's inputs ({names})")
-    name = next(name for name in AUDIO_INPUTS if name in interface.ports)
-    features = AudioFeatures(audio_config(places))
+    reader = ClipReader(interface, places)
     is_one_file = Path(source).is_file()
-    for path in [source] if is_one_file else shuffled_files(source, _SUFFIXES, "audio", seed):
-        clips, beside = map(features.of, features.windows(path)), Path(path).with_suffix(".txt")
-        first = list(islice(clips, 2))
-        transcript = beside if len(first) == 1 and beside.is_file() else None
-        for clip in chain(first, clips):
-            mask = {MASK: np.ones(clip.shape[:2], np.int64)} if MASK in interface.ports else {}
-            yield {name: clip} | mask, transcript
+    for path in [source] if is_one_file else shuffled_files(source, AUDIO_SUFFIXES, "audio", seed):
+        samples = map(reader.sample, reader.features.windows(path))
+        first, beside = list(islice(samples, 2)), Path(path).with_suffix(".txt")
+        if len(first) == 1 and beside.is_file():
+            first[0][TRANSCRIPT] = np.array(str(beside))
+        yield from chain(first, samples)
+
+
+def transcript_of(sample: Sample) -> str | None:
+    """What is truly said in a clip, if that is known."""
+    if TRANSCRIPT not in sample:
+        return None
+    return " ".join(line for (line,) in read_records(sample[TRANSCRIPT].item()))

@@ -1,26 +1,32 @@
 """What a model is for, going by the names and shapes of the outputs of one run."""
 
 import re
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 
 import numpy as np
 
 from onnxq.errors import InputError
+from onnxq.model.config_files import Source
 from onnxq.model.interface import IDS, MASK, Interface, Sample
+from onnxq.model.sentence_modules import pooling_modes, read_steps
 
 KINDS = ("embedder", "classifier", "reranker")
+POOLINGS = ("mean", "cls", "last")
+AUDIO_INPUTS = ("input_features", "input_values")
 
 _VECTOR = re.compile(r"embed|feature|vec", re.IGNORECASE)
 _STATES = re.compile(r"last_hidden_state|token_embeddings|sequence_output")
 _SCORES = re.compile(r"logit|score|prob|class|predict", re.IGNORECASE)
 _PROBE_TOKENS = 7
+_LIBRARY_POOLINGS = {"mean": "mean", "cls": "cls", "lasttoken": "last"}
 
 
 @dataclass(frozen=True)
 class Task:
     kind: str
     output: str  # the one that its users read
+    pooling: str | None = None  # for an output with a vector for each token
 
 
 def text_probe(interface: Interface) -> Sample:
@@ -34,10 +40,45 @@ def reads_images(interface: Interface) -> bool:
     return not interface.tokens and any(len(port.shape) == 4 for port in interface.ports.values())
 
 
+def reads_audio(interface: Interface) -> bool:
+    return any(name in interface.ports for name in AUDIO_INPUTS)
+
+
 def find_task(
-    interface: Interface, sample: Sample, outputs: Mapping[str, np.ndarray], wanted: str = "auto"
+    interface: Interface,
+    sample: Sample,
+    outputs: Mapping[str, np.ndarray],
+    wanted: str = "auto",
+    pooling: str | None = None,
+    places: Iterable[Source] = (),
 ) -> Task | None:
-    """None for a model of another kind, unless a kind is `wanted`."""
+    """None for a model that is of none of the KINDS, unless one is `wanted`.
+
+    An embedder's `pooling` defaults to that of a sentence-transformers config in `places`.
+    """
+    if pooling:  # so the tokens' vectors are meant, and not one that the model has pooled
+        outputs = {name: array for name, array in outputs.items() if array.ndim == 3}
+        if not outputs or wanted not in ("auto", "embedder"):
+            raise InputError("--pooling needs an embedder that outputs a vector for each token")
+        wanted = "embedder"
+    task = None if wanted == "other" else _task_by_outputs(interface, sample, outputs, wanted)
+    if task and task.kind == "embedder" and outputs[task.output].ndim == 3:
+        return Task(task.kind, task.output, pooling or _usual_pooling(interface, places))
+    return task
+
+
+def _usual_pooling(interface: Interface, places: Iterable[Source]) -> str:
+    for step in (step for place in places for step in read_steps(place)):
+        if step.kind == "Pooling":
+            return _LIBRARY_POOLINGS.get(pooling_modes(step.config)[0], "mean")
+    if interface.state:
+        return "last"
+    return "cls" if reads_images(interface) else "mean"
+
+
+def _task_by_outputs(
+    interface: Interface, sample: Sample, outputs: Mapping[str, np.ndarray], wanted: str
+) -> Task | None:
     floats = {name: a for name, a in outputs.items() if a.dtype.kind == "f" and a.ndim and a.size}
     # Those with one row an example, and their widths. The scores of a span have one a token.
     rows = {

@@ -232,4 +232,4 @@ def _source(model: Any) -> str | bytes:
         return os.fspath(model)
     from onnxq.graph.locate import find_model_file
 
-    return str(find_model_file(model))
+    return str(find_model_file(model, rewritten=True))

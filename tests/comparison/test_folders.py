@@ -205,11 +205,24 @@ def test_calibration_lowers_a_folders_loss(tmp_path, text, merge):
 def test_one_graph_of_each_folder_compares_by_site(tmp_path, text):
     folder = save(tmp_path / "a")
     onnxq.rewrite(folder, tmp_path / "b")
-    with pytest.raises(onnxq.InputError, match="compares one graph"):
-        onnxq.compare(folder, tmp_path / "b", by_site=True)
     graphs = folder / "decoder_model.onnx", tmp_path / "b" / "decoder_model.onnx"
     with pytest.raises(onnxq.InputError, match="the other side is not"):
         onnxq.compare(folder, graphs[1])
     result = onnxq.compare(*graphs, text=text, by_site=True)
     assert result["predictions"] == len(LINES) * (POSITIONS - 1)
     assert "head" in [site["weight"] for site in result["sites"]]
+
+
+@pytest.mark.parametrize("merge", [False, True])
+def test_a_folder_compares_by_site(tmp_path, text, merge):
+    folder, page = save(tmp_path / "a", merge=merge), tmp_path / "report.html"
+    onnxq.rewrite(folder, tmp_path / "b", bits=4, sites="weight:*")
+    result = onnxq.compare(folder, tmp_path / "b", text=text, by_site=True, html=page)
+    sites = {(site["graph"], site["weight"]): site for site in result["sites"]}
+    assert sites.keys() == {
+        ("encoder_model", "table"),
+        *(("decoder_model", name) for name in ("table", "mix", "head")),
+    }
+    assert all(0 < site["own_error"] < 0.3 and site["effect"] > 0 for site in sites.values())
+    assert sites["encoder_model", "table"]["bytes"] > sites["decoder_model", "table"]["bytes"] == 0
+    assert "The encoder" in page.read_text() and "The decoder" in page.read_text()

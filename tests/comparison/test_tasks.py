@@ -253,9 +253,8 @@ def test_the_report_leads_with_what_the_user_decides_by(folder, capsys):
         assert places == sorted(places)
 
 
-def test_a_gate_of_the_first_release_still_reads_windows(folder):
+def test_a_limit_does_not_change_what_is_measured(folder):
     models = embedder(TABLE), embedder(NOISY)
-    windows, lines = (compared(folder, models, task=task) for task in ("other", "auto"))
-    assert windows["cosine"] != lines["cosine"]
-    assert compared(folder, models, min_cosine=0.5)["cosine"] == windows["cosine"]
-    assert compared(folder, models, min_cosine=0.5, min_pooled_cosine=0.5) == lines
+    unlimited = compared(folder, models)
+    assert compared(folder, models, task="other")["cosine"] != unlimited["cosine"]
+    assert compared(folder, models, min_cosine=0.5) == unlimited

@@ -143,7 +143,7 @@ def test_what_is_missing_is_named(tmp_path, images, model):
     (images / "a.heic").touch()
     with pytest.raises(onnxq.InputError, match=r"holds no images .* a\.heic"):
         onnxq.compare(model, model, images=images)
-    with pytest.raises(onnxq.InputError, match="only --images"):
+    with pytest.raises(onnxq.InputError, match="is a folder"):
         onnxq.compare(model, model, inputs=images)
     Image.fromarray(PIXELS).save(tmp_path / "a.png")
     with pytest.raises(onnxq.InputError, match=r"no preprocessor_config\.json"):

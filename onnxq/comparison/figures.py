@@ -1,4 +1,4 @@
-"""Compare two models' outputs, a sample at a time."""
+"""The figures of a comparison, added up a sample at a time from two models' outputs."""
 
 from collections import defaultdict
 from collections.abc import Mapping
@@ -6,8 +6,9 @@ from typing import Any
 
 import numpy as np
 
+from onnxq.comparison.classifier_scores import ScoreTotals
 from onnxq.comparison.embeddings import EmbeddingTotals
-from onnxq.comparison.scores import ScoreTotals
+from onnxq.comparison.error_rates import TextTotals
 from onnxq.errors import InputError
 from onnxq.model.interface import IDS, MASK, Interface, Sample, real_rows
 from onnxq.model.task import Task, real_examples
@@ -26,23 +27,19 @@ _OPTIONAL_FIGURES = (
 )
 
 
-class OutputTotals:
+class Figures:
     """Error for every output, divergence for any logits, and the figures that fit a `task`."""
 
     def __init__(
-        self,
-        interface: Interface,
-        *,
-        perplexity: bool = False,
-        task: Task | None = None,
-        pooling: str | None = None,
+        self, interface: Interface, task: Task | None = None, perplexity: bool = False
     ) -> None:
-        self._interface, self._perplexity, self._task = interface, perplexity, task
-        self._fitting: EmbeddingTotals | ScoreTotals | None = None
-        if task:
-            self._fitting = (
-                EmbeddingTotals(pooling) if task.kind == "embedder" else ScoreTotals(task)
-            )
+        self._interface, self._task, self._perplexity = interface, task, perplexity
+        self._of_task: EmbeddingTotals | ScoreTotals | None = None
+        if task and task.kind == "embedder":
+            self._of_task = EmbeddingTotals(task.pooling)
+        elif task and task.kind in ("classifier", "reranker"):
+            self._of_task = ScoreTotals(task)
+        self.texts = TextTotals()  # what two encoder-decoders write
         self.differences: dict[str, Difference] = defaultdict(Difference)
         self.divergence = Divergence()
         self.samples = 0
@@ -63,16 +60,18 @@ class OutputTotals:
             self.differences[name].add(first, second)
             if name == logits:
                 self.divergence.add(first, second, self._targets(sample, pair[0]))
-        if self._task and self._fitting:
-            self._fitting.add(sample, *pairs[self._task.output])
+        if self._task and self._of_task:
+            self._of_task.add(sample, *pairs[self._task.output])
 
     @property
     def offered(self) -> list[str]:
         """The figures that this model has for a limit to hold. Known after the first sample."""
         of_logits = ["kl", "top1_agreement"] if self._has_logits else []
-        return ["cosine", *of_logits, *(self._fitting.GATES if self._fitting else ())]
+        of_texts = ["word_error_rate"] if self.texts.count else []
+        return ["cosine", *of_logits, *of_texts, *(self._of_task.GATES if self._of_task else ())]
 
     def _targets(self, sample: Sample, logits: np.ndarray) -> np.ndarray | None:
+        """The token that follows each real row of `logits`, or −1."""
         if not self._perplexity or logits.shape[:-1] != sample[IDS].shape:
             return None
         ids = sample[IDS].astype(np.int64)
@@ -80,7 +79,7 @@ class OutputTotals:
         targets = np.pad(np.where(known, ids, -1)[:, 1:], ((0, 0), (0, 1)), constant_values=-1)
         return real_rows(targets[..., None], sample)[:, 0]
 
-    def figures(self, *, ranks: bool = True) -> dict[str, Any]:
+    def result(self, *, ranks: bool = True) -> dict[str, Any]:
         """The error and cosine are the worst output's. Random inputs have no `ranks` to keep."""
         outputs = {name: difference.figures() for name, difference in self.differences.items()}
         worst = {"cosine": np.min, "relative_error": np.max, "max_error": np.max}
@@ -90,7 +89,8 @@ class OutputTotals:
             **dict.fromkeys(_OPTIONAL_FIGURES),
             **({"task": self._task.kind, "task_output": self._task.output} if self._task else {}),
             **(self.divergence.figures() if self.divergence.rows else {}),
-            **(self._fitting.figures(ranks=ranks) if self._fitting else {}),
+            **(self._of_task.figures(ranks=ranks) if self._of_task else {}),
+            **(self.texts.figures() if self.texts.count else {}),
             **{key: float(pick([o[key] for o in outputs.values()])) for key, pick in worst.items()},
             "outputs": outputs,
         }

@@ -28,9 +28,14 @@ def _selector(site: Entry) -> str:
     return f"weight:{site['weight']}" if site["site"] == "other" else _label(site)
 
 
+def _graph_name(site: Entry) -> str:
+    return site["graph"].removesuffix("_model") if site["graph"] else ""
+
+
 def site_row(site: Entry) -> tuple[str, ...]:
+    graph = f"{_graph_name(site)}: " if site["graph"] else ""
     return (
-        _selector(site),
+        graph + _selector(site),
         f"{site['bits_per_weight']:.2f}" if site["weight"] else "",
         f"{site['own_error']:.2%}",
         "" if site["accumulated_error"] is None else f"{site['accumulated_error']:.2%}",
@@ -74,6 +79,7 @@ def report_page(result: Entry) -> str:
         finalize=lambda value: value if hasattr(value, "__html__") else plain(value),
     )
     sites = result.get("sites", [])
+    names = sorted({_graph_name(site) for site in sites}, reverse=True)  # the encoder first
     return environment.get_template("page.html.jinja").render(
         result=result,
         title=Path(result["candidate"] or "candidate").name,
@@ -81,14 +87,28 @@ def report_page(result: Entry) -> str:
         headline=headline(result),
         outputs=output_rows(result),
         changed=[list(pair.values()) for pair in result["changed_texts"] or ()],
-        advice=_recipe_advice(sites),
-        sizes=_sizes(_weights(sites), result["candidate_bytes"]),
         gradient=[_colour(heat) for heat in (0, 0.5, 1)],
-        effect=_heat_map(_weights(sites), "effect", ".2g"),
-        own_error=_heat_map(sites, "own_error", ".2%"),
-        accumulated_error=_heat_map(sites, "accumulated_error", ".2%"),
+        graphs=[_graph_section(name, result) for name in names],
         sites=[site_row(site) for site in sites],
     )
+
+
+def _graph_section(name: str, result: Entry) -> Entry:
+    """Each graph has its own, since a site's effect is measured at the output of its graph."""
+    sites = [site for site in result["sites"] if _graph_name(site) == name]
+    has_logits = result["kl"] is not None and name != "encoder"
+    total = result["candidate_bytes"]
+    rest = max(total - sum(site["bytes"] for site in result["sites"]), 0)
+    rest_row = ("graph and small tensors", "", size_text(rest), f"{rest / total:.0%}")
+    return {
+        "name": name,
+        "measure": "KL" if has_logits else "Squared relative error",
+        "advice": _recipe_advice(sites),
+        "sizes": _sizes(_weights(sites), total) + ([] if name == "encoder" else [rest_row]),
+        "effect": _heat_map(_weights(sites), "effect", ".2g"),
+        "own_error": _heat_map(sites, "own_error", ".2%"),
+        "accumulated_error": _heat_map(sites, "accumulated_error", ".2%"),
+    }
 
 
 def _names(sites: Sequence[Entry]) -> list[str]:
@@ -103,8 +123,6 @@ def _sizes(sites: Sequence[Entry], total: int) -> list[tuple[str, ...]]:
         count = sum(site["bytes"] / site["bits_per_weight"] for site in stored)
         cells = (f"{size / count:.2f}", size_text(size), f"{size / total:.0%}") if size else None
         rows.append((name, *(cells or ("", "shared", ""))))
-    rest = max(total - sum(site["bytes"] for site in sites), 0)
-    rows.append(("graph and small tensors", "", size_text(rest), f"{rest / total:.0%}"))
     return rows
 
 

@@ -1,0 +1,212 @@
+"""From the data that a user names to the samples of a graph, for every command."""
+
+import os
+import sys
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from dataclasses import dataclass, replace
+from functools import partial
+from itertools import chain
+from pathlib import Path
+from typing import Any, Literal
+
+import numpy as np
+
+from onnxq.data.answers import Answerer, decoder_samples, is_decoder, longest_source
+from onnxq.data.arrays import array_names, array_samples, random_samples
+from onnxq.data.examples import example_samples
+from onnxq.data.images import ImageSamples
+from onnxq.data.recordings import audio_samples
+from onnxq.data.text import read_documents, read_records
+from onnxq.data.windows import longest_window, token_samples, token_windows
+from onnxq.errors import InputError, check_choice
+from onnxq.files import PathLike
+from onnxq.model.bundle import Bundle
+from onnxq.model.config_files import companion_file
+from onnxq.model.interface import Interface, Sample
+from onnxq.model.task import KINDS, POOLINGS, Task, find_task, reads_audio, reads_images, text_probe
+from onnxq.model.tokenizer import load_tokenizer
+
+Run = Callable[[Sample], dict[str, np.ndarray]]
+Unit = Literal["window", "line", "image", "clip", "array", "random"]
+
+_RANDOM_LENGTH = 32
+
+
+@dataclass(frozen=True)
+class Data:
+    """The options that say what to read, and how."""
+
+    kind: str = "random"  # or text, inputs, images or audio
+    source: Any = None  # a path; or for inputs, also arrays by name
+    tokenizer: PathLike | None = None
+    window_length: int | None = None
+    seed: int = 0
+    task: str = "auto"
+    pooling: str | None = None
+
+    def __post_init__(self) -> None:
+        if self.kind == "text" and _is_npz(self.source):
+            raise InputError(f"{self.source} holds arrays: give it as --inputs")
+        is_path = isinstance(self.source, str | os.PathLike)
+        if self.kind in ("text", "inputs") and is_path and os.path.isdir(self.source):
+            raise InputError(f"{self.source} is a folder, but only images and audio come in one")
+        if self.window_length is not None and self.window_length < 2:
+            raise InputError(f"--window-length must be at least 2; got {self.window_length}")
+        if self.seed < 0:
+            raise InputError(f"--seed must be 0 or more; got {self.seed}")
+        check_choice("--task", self.task, ("auto", *KINDS, "other"))
+        check_choice("--pooling", self.pooling or "mean", POOLINGS)
+
+    def tokenizer_place(self, places: Iterable[PathLike]) -> PathLike:
+        """The one that was named, or else the first of `places` that has a tokenizer."""
+        if self.tokenizer is not None:
+            return self.tokenizer
+        for place in places:
+            if companion_file(place, "tokenizer.json"):
+                return place
+        raise InputError("there is no tokenizer.json beside the model, so text needs --tokenizer")
+
+
+def kind_of(path: PathLike, bundle: Bundle) -> str:
+    """The kind of data at `path`, for an option that takes any: it is what the model reads."""
+    if _is_npz(path):
+        return "inputs"
+    entry = Interface(bundle.entry.proto.graph)
+    if reads_audio(entry):
+        return "audio"
+    return "images" if reads_images(entry) else "text"
+
+
+def _is_npz(path: PathLike) -> bool:
+    return Path(path).suffix.lower() == ".npz"
+
+
+@dataclass(frozen=True)
+class Samples:
+    """Data that is read as it is needed. A caller may choose among its `items`, and `feed` those.
+
+    An item is a sample of the graph that reads the user's input, or else a window's token ids.
+    """
+
+    interface: Interface
+    unit: Unit  # what an item is
+    items: Iterable[Any]
+    feed: Callable[[Iterable[Any]], Iterator[Sample]] = iter
+    task: Task | None = None
+    is_causal: bool = False
+    is_answered: bool = False  # whether `feed` has an encoder-decoder answer the items
+    window_length: int = 0
+
+    def __iter__(self) -> Iterator[Sample]:
+        return self.feed(self.items)
+
+
+def open_samples(
+    data: Data,
+    bundle: Bundle,
+    interface: Interface,
+    run: Run,
+    *,
+    places: Sequence[PathLike] = (),
+    provider: str = "cpu",
+    calibrating: bool = False,
+) -> Samples:
+    """The samples of the graph of `bundle` that has `interface`. Empty data is refused.
+
+    `run` runs that graph, to learn what it is for and how many tokens it takes. The tokenizer and
+    configs are those beside the first of `places` to have them, or else beside the bundle.
+    """
+    places = [*places, *filter(None, [bundle.entry.path])]
+    if bundle.is_single or not is_decoder(interface.ports) or _suits_decoder(data):
+        return _read(data, bundle, interface, run, places, calibrating)
+
+    # A decoder reads what its encoder has made of the data, and the model's own answers to it.
+    answerer = Answerer(bundle, data.tokenizer_place(places), provider)
+    read = _read(replace(data, task="other"), bundle, answerer.encoder, run, places, calibrating)
+    seed = data.seed if calibrating else None
+    feed = partial(decoder_samples, answerer, interface, seed=seed)
+    return replace(read, interface=interface, feed=feed, is_answered=True)
+
+
+def _suits_decoder(data: Data) -> bool:
+    return data.kind == "random" or (data.kind == "inputs" and is_decoder(array_names(data.source)))
+
+
+def _read(
+    data: Data,
+    bundle: Bundle,
+    interface: Interface,
+    run: Run,
+    places: Sequence[PathLike],
+    calibrating: bool,
+) -> Samples:
+    def task_of(probe: Sample) -> Task | None:
+        is_known = data.task == "other" or (data.task == "auto" and interface.decodes_with_state)
+        outputs = {} if is_known else run(probe)
+        return find_task(interface, probe, outputs, data.task, data.pooling, places)
+
+    def is_causal() -> bool:
+        return bundle.is_single and interface.is_causal(run)
+
+    if data.kind != "text":
+        unit, items = _untokenized(data, interface, places)
+        if calibrating:  # which needs no task, and may have too large a model to run for one
+            return Samples(interface, unit, items)
+        first, items = _peek(items, data)
+        causal = data.kind == "inputs" and is_causal()
+        return Samples(interface, unit, items, task=task_of(first), is_causal=causal)
+
+    if reads_audio(interface):
+        raise InputError("the model reads audio: give it a recording, or a folder, with --audio")
+    fixed, length = interface.text_inputs().fixed_length, data.window_length
+    if length and fixed and length > fixed:
+        raise InputError(f"the model takes {fixed} tokens, so a window cannot have {length}")
+    tokenizer = load_tokenizer(data.tokenizer_place(places))
+    if length is None:
+        length = longest_window(interface, run) if bundle.is_single else longest_source(bundle)
+
+    # Calibration wants many rows and not whole examples, so it keeps only pairs apart.
+    task = None
+    if not calibrating or (bundle.is_single and _starts_with_pair(data.source, interface)):
+        task = task_of(text_probe(interface))
+        task = None if calibrating and task and task.kind == "embedder" else task
+    if task or not bundle.is_single:
+        lines = example_samples(data.source, tokenizer, length, interface, task)
+        _, items = _peek(lines, data)
+        return Samples(interface, "line", items, task=task)
+
+    causal = is_causal()
+    documents = read_documents(data.source, blank_lines=not calibrating)
+    # Published perplexities use no special tokens, whereas an encoder is lost without its own.
+    windows = token_windows(documents, tokenizer, length, special_tokens=calibrating or not causal)
+    if not calibrating:  # a lone token has none to predict
+        windows = (window for window in windows if len(window) > 1)
+    feed = partial(token_samples, interface=interface)
+    _, items = _peek(windows, data)
+    return Samples(interface, "window", items, feed, is_causal=causal, window_length=length)
+
+
+def _untokenized(
+    data: Data, interface: Interface, places: Sequence[PathLike]
+) -> tuple[Unit, Iterable[Sample]]:
+    if data.kind == "audio":
+        return "clip", audio_samples(data.source, interface, places, data.seed)
+    if data.kind == "images":
+        return "image", ImageSamples(data.source, interface, places, data.seed)
+    if data.kind == "inputs":
+        return "array", array_samples(data.source, interface)
+    length = data.window_length or _RANDOM_LENGTH
+    return "random", random_samples(interface, sys.maxsize, length, data.seed)
+
+
+def _starts_with_pair(path: PathLike, interface: Interface) -> bool:
+    return not interface.state and len(next(read_records(path, tabs=True), [])) > 1
+
+
+def _peek(items: Iterable[Any], data: Data) -> tuple[Any, Iterable[Any]]:
+    """The first item, and all of them."""
+    rest = iter(items)
+    first = next(rest, None)
+    if first is None:
+        raise InputError(f"{data.source} holds no text")
+    return first, chain([first], rest) if rest is items else items
