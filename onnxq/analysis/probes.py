@@ -5,9 +5,10 @@ weight lies behind, such as masks and angles, and can follow values of its own t
 """
 
 import math
-from collections.abc import Container, Iterable, Mapping
+from collections.abc import Container, Hashable, Iterable, Mapping, Sequence
 from contextlib import suppress
 from functools import cached_property, reduce
+from typing import Any, Protocol
 
 import numpy as np
 from onnx import helper
@@ -18,7 +19,6 @@ from onnxq.analysis.probe_inputs import Inputs, Sizes, is_size
 from onnxq.graph import Model, Node, Product, Tensor, Use, Weight
 from onnxq.graph.constants import CannotFold, ancestors, stored_proto
 from onnxq.graph.ir import producer
-from onnxq.rewriter.plan.edges import RoundedEdge, is_read_alike
 
 _MOST_ELEMENTS = 1 << 25
 _KEPT_ELEMENTS = 1 << 16  # larger values are computed again, and larger constants are not widened
@@ -26,6 +26,12 @@ _KEPT_ELEMENTS = 1 << 16  # larger values are computed again, and larger constan
 
 def reads_only_shape(node: Node) -> bool:
     return node.is_op("Shape", "Size")
+
+
+class RoundedTensor(Protocol):
+    @property
+    def chains(self) -> Mapping[Any, Sequence[Hashable]]:
+        """The roundings that the rewrite puts before each reader, by (node, input index)."""
 
 
 class Bench:
@@ -36,7 +42,7 @@ class Bench:
         model: Model,
         weights: Iterable[Weight],
         quantized: Iterable[Use],
-        edges: Mapping[Tensor, RoundedEdge],
+        edges: Mapping[Tensor, RoundedTensor],
     ) -> None:
         self.model, self._edges = model, edges
         uses = (use for weight in weights for use in weight.uses)
@@ -76,7 +82,15 @@ class Bench:
             return False
 
     def is_read_alike(self, tensor: Tensor, nodes: Container[Node]) -> bool:
-        return is_read_alike(self._edges.get(tensor), nodes)
+        """Whether these nodes all see one rounding of a tensor, so that one can replace them."""
+        chains = self._edges[tensor].chains if tensor in self._edges else {}
+        roundings = {
+            tuple(chains.get((node, index), ()))
+            for node in tensor.outputs
+            for index, operand in enumerate(node.inputs)
+            if operand is tensor and node in nodes
+        }
+        return len(roundings) <= 1
 
     def as_type(self, feed: Feed, dtype: np.dtype) -> Feed:
         if self.pair[0].type(feed.source.tensor).dtype == dtype:

@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
+from onnxq.analysis.attention.form import PASTS
 from onnxq.analysis.attention.qkv_paths import KEY, QUERY, VALUE, Arm, Arms
 from onnxq.analysis.attention.records import Feed, Slot, Unproved
 from onnxq.analysis.attention.rope import Rope
@@ -12,7 +13,6 @@ from onnxq.analysis.attention.scores import Core
 from onnxq.analysis.norms import Norm
 from onnxq.analysis.probes import Probe
 from onnxq.graph import Node
-from onnxq.rewriter.targets.attention.form import PASTS
 
 _ROLES = ("query", "key", "value")
 # How far back the arms may start, from the most that the op can take in to the least.

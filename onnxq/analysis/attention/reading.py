@@ -2,6 +2,7 @@
 
 import numpy as np
 
+from onnxq.analysis.attention.form import LARGEST_HEAD, OPSET, PASTS, AttentionForm
 from onnxq.analysis.attention.layout_ops import is_dead_end
 from onnxq.analysis.attention.masks import Masks, Visibility
 from onnxq.analysis.attention.qkv import Tokens, read_tokens
@@ -12,8 +13,6 @@ from onnxq.analysis.probes import Bench
 from onnxq.graph import Node
 from onnxq.graph.constants import ancestors
 from onnxq.graph.matrices import FLOAT_TYPES
-from onnxq.rewriter.targets.attention import OPSET, AttentionForm
-from onnxq.rewriter.targets.attention.form import LARGEST_HEAD, PASTS
 from onnxq.tagging import Attention
 
 

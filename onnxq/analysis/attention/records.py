@@ -1,12 +1,12 @@
-"""What the plan says of each attention."""
+"""An attention as the inputs and attributes of the op that can replace it."""
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from typing import Any, Literal, NamedTuple
 
 import numpy as np
 
+from onnxq.analysis.attention.form import AttentionForm
 from onnxq.graph import Node, Tensor
-from onnxq.rewriter.targets.attention import AttentionForm
 
 OURS, GROUPED = "Attention", "GroupQueryAttention"
 # What numpy and lookups raise when a graph's shapes or attributes do not fit together on a probe.
@@ -63,16 +63,3 @@ class FusedAttention:
     # The (node, output index) that the op's outputs replace: the context, then any presents.
     results: list[tuple[Node, int]]
     result_steps: tuple[Step, ...] = ()
-
-
-@dataclass(frozen=True, eq=False)
-class LeftAttention:
-    layer: int | None
-    node: Node
-    reason: str
-
-
-@dataclass(frozen=True)
-class AttentionPlan:
-    fused: list[FusedAttention] = field(default_factory=list)
-    left: list[LeftAttention] = field(default_factory=list)

@@ -8,6 +8,7 @@ import numpy as np
 import onnx
 from onnx import helper
 
+from onnxq.analysis.attention.form import PASTS
 from onnxq.analysis.attention.layout_ops import is_copy
 from onnxq.analysis.attention.records import OURS, Feed, FusedAttention, Slot, Step, Term
 from onnxq.graph import Graph, Model, Tensor, Variable
@@ -19,7 +20,6 @@ from onnxq.rewriter.targets.attention import (
     grouped_attention,
     slots_in_use,
 )
-from onnxq.rewriter.targets.attention.form import PASTS
 from onnxq.rewriter.targets.functions import Inputs
 
 Caches = dict[str, AttentionForm]  # the pasts and presents whose type changes, by name

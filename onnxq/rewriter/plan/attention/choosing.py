@@ -5,6 +5,7 @@ from dataclasses import replace
 
 import numpy as np
 
+from onnxq.analysis.attention.form import PASTS
 from onnxq.analysis.attention.layout_ops import is_dead_end, value_readers
 from onnxq.analysis.attention.masks import Masks
 from onnxq.analysis.attention.reading import read_attention
@@ -12,17 +13,15 @@ from onnxq.analysis.attention.records import (
     GROUPED,
     MISFITS,
     OURS,
-    AttentionPlan,
     FusedAttention,
-    LeftAttention,
     Unproved,
 )
 from onnxq.analysis.probes import Bench
 from onnxq.errors import InputError
 from onnxq.graph import Tensor
 from onnxq.graph.products import DOMAIN, MICROSOFT
+from onnxq.rewriter.plan.attention.records import AttentionPlan, LeftAttention
 from onnxq.rewriter.settings import Settings
-from onnxq.rewriter.targets.attention.form import PASTS
 from onnxq.tagging import Attention
 
 _GROUPED_HEAD_STEP = 8

@@ -2,7 +2,8 @@
 
 from typing import Any
 
-from onnxq.analysis.attention.records import OURS, AttentionPlan, FusedAttention
+from onnxq.analysis.attention.records import OURS, FusedAttention
+from onnxq.rewriter.plan.attention.records import AttentionPlan
 
 
 def describe_attention(plan: AttentionPlan) -> list[dict[str, Any]]:

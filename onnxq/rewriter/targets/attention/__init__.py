@@ -4,16 +4,14 @@ from typing import Any
 
 import numpy as np
 
+from onnxq.analysis.attention.form import INPUTS, AttentionForm
 from onnxq.graph import Tensor
 from onnxq.graph.edit import Builder
 from onnxq.rewriter.targets.attention.body import spelled_out
-from onnxq.rewriter.targets.attention.form import INPUTS, AttentionForm
 from onnxq.rewriter.targets.attention.grouped import grouped_attention, slots_in_use
 from onnxq.rewriter.targets.functions import Inputs, call
 
 __all__ = ["AttentionForm", "attention", "grouped_attention", "slots_in_use"]
-
-OPSET = 11  # for Range and Round, and for axes that count from the end
 
 
 def attention(b: Builder, given: Inputs, form: AttentionForm, dtype: np.dtype) -> list[Tensor]:

@@ -4,9 +4,9 @@ import math
 
 import numpy as np
 
+from onnxq.analysis.attention.form import AttentionForm
 from onnxq.graph import Tensor
 from onnxq.graph.edit import Builder
-from onnxq.rewriter.targets.attention.form import AttentionForm
 
 _SMALLEST_SCALE = 2.0**-119
 # More than the error of a logarithm. If it lifts an exponent too high, the scale lies so close

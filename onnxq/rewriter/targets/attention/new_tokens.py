@@ -4,9 +4,9 @@ from typing import Any
 
 import numpy as np
 
+from onnxq.analysis.attention.form import AttentionForm
 from onnxq.graph import Tensor
 from onnxq.graph.edit import Builder
-from onnxq.rewriter.targets.attention.form import AttentionForm
 from onnxq.rewriter.targets.prologue import Prologue, apply_prologue
 
 

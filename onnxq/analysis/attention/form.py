@@ -11,6 +11,7 @@ INPUTS = (
     *("cos", "sin", "positions", "query_gain", "key_gain", "last", "total"),
 )
 LARGEST_HEAD = 256
+OPSET = 11  # the op's function body needs Range, Round and axes that count from the end
 SCALE_BYTES = 4  # after the codes of an 8-bit cache's row
 
 
