@@ -2,7 +2,10 @@
 
 import ctypes
 import sys
-from ctypes import byref, c_char_p, c_int, c_size_t, c_uint64, c_void_p
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from ctypes import byref, c_char_p, c_int, c_size_t, c_ubyte, c_uint64, c_void_p
+from functools import cached_property
 from typing import Any
 
 import numpy as np
@@ -11,6 +14,7 @@ from onnxq.errors import CheckFailed, InputError
 
 DRIVER = "nvcuda.dll" if sys.platform == "win32" else "libcuda.so.1"
 _CAPABILITY_ATTRIBUTES = (75, 76)  # CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MAJOR and _MINOR
+_OUT_OF_MEMORY = 2
 
 
 class Gpu:
@@ -24,11 +28,10 @@ class Gpu:
         except OSError as error:
             raise InputError(f"there is no NVIDIA driver ({DRIVER} did not load)") from error
         self._card = c_int()
-        self._context = c_void_p()
         try:
             self._call("cuInit", 0)
             self._call("cuDeviceGet", byref(self._card), index)
-        except CheckFailed as error:
+        except (CheckFailed, MemoryError) as error:
             raise InputError(f"the NVIDIA driver offers no GPU {index} ({error})") from error
 
     def describe(self) -> dict[str, str]:
@@ -45,24 +48,69 @@ class Gpu:
             "driver": f"{version // 1000}.{version % 1000 // 10}",
         }
 
-    def upload(self, data: np.ndarray) -> int:
-        if not self._context:  # the primary context is the one that the CUDA runtime launches in
-            self._call("cuDevicePrimaryCtxRetain", byref(self._context), self._card)
+    def make_current(self) -> None:
+        """The library's kernels then run on this card when this thread calls them."""
         self._call("cuCtxSetCurrent", self._context)
+
+    def allocate(self, size: int) -> int:
+        """The address of `size` zero bytes. Raises MemoryError if the card is full."""
         address = c_uint64()
-        self._call("cuMemAlloc_v2", byref(address), c_size_t(data.nbytes))
-        self._call("cuMemcpyHtoD_v2", address, c_void_p(data.ctypes.data), c_size_t(data.nbytes))
-        self._call("cuCtxSynchronize")  # the copy may still be in flight, and streams need not wait
+        with self._entered():
+            self._call("cuMemAlloc_v2", byref(address), c_size_t(max(size, 1)))
+        self._transfer("cuMemsetD8_v2", address, c_ubyte(0), size)
         return address.value
 
-    def download(self, address: int, size: int) -> np.ndarray:
-        data = np.empty(size, np.uint8)
-        self._call("cuCtxSynchronize")
-        self._call("cuMemcpyDtoH_v2", c_void_p(data.ctypes.data), c_uint64(address), c_size_t(size))
-        return data
+    def write(self, address: int, data: np.ndarray) -> None:
+        """`data` is contiguous, as is the `out` of `read`."""
+        self._transfer(
+            "cuMemcpyHtoD_v2", c_uint64(address), c_void_p(data.ctypes.data), data.nbytes
+        )
+
+    def read(self, address: int, out: np.ndarray) -> None:
+        self._transfer("cuMemcpyDtoH_v2", c_void_p(out.ctypes.data), c_uint64(address), out.nbytes)
+
+    def copy(self, destination: int, source: int, size: int) -> None:
+        self._transfer("cuMemcpyDtoD_v2", c_uint64(destination), c_uint64(source), size)
 
     def free(self, address: int) -> None:
-        self._driver.cuMemFree_v2(c_uint64(address))  # unchecked: a kernel's fault is the news
+        # After a kernel's fault this fails too, and that fault is the news.
+        with suppress(CheckFailed), self._entered():
+            self._call("cuMemFree_v2", c_uint64(address))
+
+    def upload(self, data: np.ndarray) -> int:
+        address = self.allocate(data.nbytes)
+        self.write(address, data)
+        return address
+
+    def download(self, address: int, size: int) -> np.ndarray:
+        """Waits for the work of every stream first."""
+        data = np.empty(size, np.uint8)
+        with self._entered():
+            self._call("cuCtxSynchronize")
+        self.read(address, data)
+        return data
+
+    def _transfer(self, function: str, destination: Any, source: Any, size: int) -> None:
+        """Returns once the bytes have landed, so that work on any stream may follow."""
+        with self._entered():
+            self._call(function, destination, source, c_size_t(size))
+            self._call("cuStreamSynchronize", None)
+
+    @cached_property
+    def _context(self) -> c_void_p:
+        """The card's primary context, which is the one that the CUDA runtime launches in."""
+        context = c_void_p()
+        self._call("cuDevicePrimaryCtxRetain", byref(context), self._card)
+        return context
+
+    @contextmanager
+    def _entered(self) -> Iterator[None]:
+        """Leaves the thread's current card as it was, since other libraries rely on it."""
+        self._call("cuCtxPushCurrent_v2", self._context)
+        try:
+            yield
+        finally:
+            self._driver.cuCtxPopCurrent_v2(byref(c_void_p()))
 
     def _integer(self, function: str, *arguments: Any) -> int:
         value = c_int()
@@ -73,4 +121,5 @@ class Gpu:
         if status := getattr(self._driver, function)(*arguments):
             name = c_char_p()
             self._driver.cuGetErrorName(status, byref(name))
-            raise CheckFailed(f"{function}: {name.value.decode() if name.value else status}")
+            kind = MemoryError if status == _OUT_OF_MEMORY else CheckFailed
+            raise kind(f"{function}: {name.value.decode() if name.value else status}")

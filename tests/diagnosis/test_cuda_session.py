@@ -41,7 +41,7 @@ def test_every_case_runs_with_no_node_on_the_cpu():
 @pytest.mark.parametrize("case", WITH_WORKSPACE, ids=lambda case: case.name)
 def test_work_goes_on_the_callers_stream(case):
     """The stream does not wait for the default one, so a kernel launched there would race."""
-    Gpu().upload(np.zeros(1, np.uint8))  # makes the card's context current
+    Gpu().make_current()
     stream, non_blocking = ctypes.c_void_p(), 1
     assert ctypes.CDLL(DRIVER).cuStreamCreate(ctypes.byref(stream), non_blocking) == 0
     model, feeds = case_model(case)

@@ -4,8 +4,10 @@
 #include <stdlib.h>
 #include <string.h>
 
-enum { kInvalidDevice = 101, kInvalidContext = 201 };
-static void* current;
+enum { kOutOfMemory = 2, kInvalidDevice = 101, kInvalidContext = 201 };
+static const size_t kCardBytes = (size_t)1 << 34;
+static int primary;
+static _Thread_local void *current, *pushed_over;
 
 int cuInit(unsigned flags) { return flags; }
 int cuDriverGetVersion(int* version) { return *version = 13020, 0; }
@@ -16,16 +18,24 @@ int cuGetErrorName(int status, const char** name) {
 int cuDeviceGet(int* card, int index) { return *card = index, index ? kInvalidDevice : 0; }
 int cuDeviceGetName(char* name, int size, int card) { return snprintf(name, size, "Fake"), card; }
 int cuDeviceGetAttribute(int* value, int attribute, int card) {
-  return *value = attribute == 75 ? 8 : 6, card;
+  const char* given = getenv("FAKE_CAPABILITY");
+  const int capability = given ? atoi(given) : 86;
+  return *value = attribute == 75 ? capability / 10 : attribute == 76 ? capability % 10 : 4, card;
 }
 
-int cuDevicePrimaryCtxRetain(void** context, int card) { return *context = &current, card; }
+int cuDevicePrimaryCtxRetain(void** context, int card) { return *context = &primary, card; }
 int cuCtxSetCurrent(void* context) { return current = context, 0; }
-int cuCtxSynchronize(void) { return current == &current ? 0 : kInvalidContext; }
+int cuCtxPushCurrent_v2(void* context) { return pushed_over = current, current = context, 0; }
+int cuCtxPopCurrent_v2(void** context) { return *context = current, current = pushed_over, 0; }
+int cuCtxSynchronize(void) { return current == &primary ? 0 : kInvalidContext; }
+int cuStreamSynchronize(void* stream) { return stream ? kInvalidContext : cuCtxSynchronize(); }
 
 int cuMemAlloc_v2(void** address, size_t size) {
-  return cuCtxSynchronize() || posix_memalign(address, 256, size);
+  if (size > kCardBytes || posix_memalign(address, 256, size)) return kOutOfMemory;
+  return memset(*address, 0xA5, size), cuCtxSynchronize();
 }
 int cuMemFree_v2(void* address) { return free(address), 0; }
+int cuMemsetD8_v2(void* to, unsigned char byte, size_t size) { return memset(to, byte, size), 0; }
 int cuMemcpyHtoD_v2(void* to, const void* from, size_t size) { return memcpy(to, from, size), 0; }
 int cuMemcpyDtoH_v2(void* to, const void* from, size_t size) { return memcpy(to, from, size), 0; }
+int cuMemcpyDtoD_v2(void* to, const void* from, size_t size) { return memcpy(to, from, size), 0; }
