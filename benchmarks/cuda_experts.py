@@ -71,9 +71,9 @@ class Layer:
         shape = self.shape
         first = turn * shape.choices % (shape.experts - shape.choices + 1)
         up = self.expert(self.up, first, shape.choices).product(self.a, self.inner)
-        up.product.gate = SILU
+        up.gate = SILU
         down = self.expert(self.down, first, shape.choices).product(self.inner, self.y)
-        down.product.weight.n, down.product.weight.k = shape.hidden, self.inner.shape[1]
+        down.weight.n, down.weight.k = shape.hidden, self.inner.shape[1]
         self.card.run(up)
         self.card.run(down)
 

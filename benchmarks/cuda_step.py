@@ -153,8 +153,8 @@ class Step:
         residual: torch.Tensor | None = None,
     ) -> None:
         op = weight.product(a, y)
-        op.product.residual = address(residual)
-        op.product.gate = binding.GATES.index("silu" if kind == "gate_up" else "")
+        op.residual = address(residual)
+        op.gate = binding.GATES.index("silu" if kind == "gate_up" else "")
         if gain is not None:
             op.gain, op.norm, op.epsilon = address(gain), binding.NORMS.index("rms"), EPSILON
         self.ops.append((kind, op))

@@ -158,9 +158,10 @@ class Weight:
         return binding.Weight(*pointers, n, blocks * block, self.bits, block, TYPES[torch.half])
 
     def product(self, a: torch.Tensor, y: torch.Tensor) -> binding.QuantMatMul:
-        op = binding.MatMul(self.struct(), address(a), m=len(a), type=TYPES[a.dtype])
+        op = binding.QuantMatMul(self.struct(), address(a), m=len(a), type=TYPES[a.dtype])
         op.outputs, op.widths = (address(y),), (y.shape[1],)
-        return binding.QuantMatMul(op, constant_weight=True)
+        op.constant_weight = True
+        return op
 
 
 def address(tensor: torch.Tensor | None) -> int | None:

@@ -1,6 +1,6 @@
 # The op library, libonnxq. docs/install.md lists these options.
 cmake_minimum_required(VERSION 3.24)
-project(onnxq VERSION 0.2.0 LANGUAGES CXX)
+project(onnxq VERSION 0.3.0 LANGUAGES CXX)
 
 set(cuda_default AUTO)
 if(NOT "$ENV{ONNXQ_CUDA}" STREQUAL "")

@@ -20,7 +20,7 @@ struct OutputColumn {
   int64_t width, column;
 };
 
-__device__ __forceinline__ OutputColumn find_column(const OnnxqMatMul& op, int64_t column) {
+__device__ __forceinline__ OutputColumn find_column(const OnnxqQuantMatMul& op, int64_t column) {
   // Not a loop: indexing the parameter's arrays would copy them to the stack.
   if (column < op.widths[0]) return {op.outputs[0], op.widths[0], column};
   column -= op.widths[0];
@@ -28,14 +28,14 @@ __device__ __forceinline__ OutputColumn find_column(const OnnxqMatMul& op, int64
   return {op.outputs[2], op.widths[2], column - op.widths[1]};
 }
 
-__device__ __forceinline__ OutputColumn find_quad(const OnnxqMatMul& op, int64_t feature) {
+__device__ __forceinline__ OutputColumn find_quad(const OnnxqQuantMatMul& op, int64_t feature) {
   return find_column(op, op.gate == ONNXQ_GATE_NONE ? feature : feature / 2);
 }
 
 // For a product with aligned_quads.
 __device__ __forceinline__ void store_aligned_quad(const Product& product, const OutputColumn& to,
                                                    int64_t token, Quad values) {
-  const OnnxqMatMul& op = product.op;
+  const OnnxqQuantMatMul& op = product.op;
   const int64_t index = token * to.width + to.column;
   // A turn applies the function to the even values and swaps them with the odd. So a gate takes one
   // turn and an activation two, and each kernel holds the functions' code once.
@@ -56,7 +56,7 @@ __device__ __forceinline__ void store_aligned_quad(const Product& product, const
 
 __device__ __forceinline__ void store_ragged_quad(const Product& product, int64_t token,
                                                   int64_t feature, Quad values) {
-  const OnnxqMatMul& op = product.op;
+  const OnnxqQuantMatMul& op = product.op;
   const int features_per_output = op.gate == ONNXQ_GATE_NONE ? 1 : 2;
   const int64_t end = lesser(feature + kQuad, op.weight.n);
 #pragma unroll 1
@@ -83,8 +83,8 @@ __device__ __forceinline__ void store_quad(const Product& product, int64_t token
 }
 
 // That row of the bias or the residual, or zeros if there is none.
-__device__ __forceinline__ Quad load_addend(const OnnxqMatMul& op, const void* addend, int64_t row,
-                                            int64_t feature) {
+__device__ __forceinline__ Quad load_addend(const OnnxqQuantMatMul& op, const void* addend,
+                                            int64_t row, int64_t feature) {
   if (!addend) return {};
   return load_ragged<kQuad>(addend, row * op.weight.n + feature, op.type, op.weight.n - feature);
 }
@@ -98,7 +98,7 @@ __device__ __forceinline__ float token_scale(const Product& product, int64_t tok
 template <int kBatch, class Sums>
 __device__ __forceinline__ void write_outputs(const Product& product, int64_t feature,
                                               const TokenSeries& tokens, Sums sums_of) {
-  const OnnxqMatMul& op = product.op;
+  const OnnxqQuantMatMul& op = product.op;
   if (feature >= op.weight.n) return;
   const Quad bias = load_addend(op, op.bias, 0, feature);
   const auto token_at = [&](int i) { return tokens.first + i * tokens.step; };

@@ -98,7 +98,7 @@ __global__ void __launch_bounds__(kMostChoiceWarps* kWarpSize) write_choices(con
 __global__ void __launch_bounds__(kMostChoiceWarps* kWarpSize) add_choices(const Finish job) {
   ptx::let_next_kernel_start();
   ptx::wait_for_previous_kernel();
-  const OnnxqMatMul& op = job.product.op;
+  const OnnxqQuantMatMul& op = job.product.op;
   const int warp = threadIdx.x / kWarpSize, warps = blockDim.x / kWarpSize;
   const int64_t token = blockIdx.x / job.feature_tiles, end = (token + 1) * job.choices;
   const int64_t feature = blockIdx.x % job.feature_tiles * kWarpFeatures + lane() * kQuad;
@@ -125,17 +125,17 @@ int64_t output_width(const OnnxqExpertMatMul& op) {
 }
 
 // Its bias is the last kernel's to add.
-OnnxqMatMul as_product(const OnnxqExpertMatMul& op) {
-  return {op.weight,
-          op.a,
-          nullptr,
-          nullptr,
-          {op.output},
-          {output_width(op)},
-          op.tokens * op.choices,
-          op.type,
-          op.compute,
-          op.gate};
+OnnxqQuantMatMul as_product(const OnnxqExpertMatMul& op) {
+  OnnxqQuantMatMul product{};
+  product.weight = op.weight;
+  product.a = op.a;
+  product.outputs[0] = op.output;
+  product.widths[0] = output_width(op);
+  product.m = op.tokens * op.choices;
+  product.type = op.type;
+  product.compute = op.compute;
+  product.gate = op.gate;
+  return product;
 }
 
 struct Plan {
@@ -150,12 +150,12 @@ struct Plan {
 
 Plan make_plan(const OnnxqExpertMatMul& op) {
   const Card card = current_card();
-  const OnnxqMatMul product = as_product(op);
+  const OnnxqQuantMatMul product = as_product(op);
   // Among fewer choices, too few name the same expert to pay for two more launches.
   const bool sorts = 2 * product.m > op.experts;
   // Kernels plan for a plain product with as many tiles. Routing is uneven, so it has half as many
   // tokens again as the average expert.
-  OnnxqMatMul alike = product;
+  OnnxqQuantMatMul alike = product;
   alike.m = sorts ? ceil_div(3 * product.m, 2 * op.experts) : 1;
   alike.weight.n *= std::min(op.experts, product.m);
   const Method method = !suits_tensor_cores(product, card) ? general_method(alike)

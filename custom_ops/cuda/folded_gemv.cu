@@ -73,17 +73,17 @@ __global__ void __launch_bounds__(kMostWarps* kWarpSize, 2)
 #endif
 }
 
-Tiling with_warps(const OnnxqMatMul& op, int rows, int warps) {
+Tiling with_warps(const OnnxqQuantMatMul& op, int rows, int warps) {
   return {rows, kTokens, 1, static_cast<int>(std::min<int64_t>(warps, op.weight.k / kSliceLength))};
 }
 
 // Tall tiles read the activations half as often, if there are enough of them to fill the card.
-Tiling plan_gemv(const OnnxqMatMul& op, const Card& card) {
+Tiling plan_gemv(const OnnxqQuantMatMul& op, const Card& card) {
   const bool tall = op.weight.n >= 4 * kMmaRows * int64_t{card.multiprocessors};
   return tall ? with_warps(op, 2 * kMmaRows, kMostWarps / 2) : with_warps(op, kMmaRows, kMostWarps);
 }
 
-std::vector<Tiling> other_tilings(const OnnxqMatMul& op, const Card&) {
+std::vector<Tiling> other_tilings(const OnnxqQuantMatMul& op, const Card&) {
   std::vector<Tiling> tilings;
   for (const int rows : {kMmaRows, 2 * kMmaRows}) {
     for (int warps = 2; warps <= kMostWarps; warps *= 2)
@@ -106,7 +106,7 @@ void launch_gemv(const Product& product, const Tiling& tiling, void* stream) {
 
 }  // namespace
 
-bool suits_folded_gemv(const OnnxqMatMul& op) {
+bool suits_folded_gemv(const OnnxqQuantMatMul& op) {
   const Weight weight(op.weight);
   const bool has_aligned_zeros =
       !weight.zeros || (is_aligned(weight.zeros, 4) && weight.zero_stride % 4 == 0);

@@ -78,7 +78,7 @@ __global__ void __launch_bounds__(kGemvMostWarps* kWarpSize) plain_gemv(const Pr
   });
 }
 
-Tiling plan_gemv(const OnnxqMatMul& op, const Card& card) {
+Tiling plan_gemv(const OnnxqQuantMatMul& op, const Card& card) {
   constexpr int64_t kWarpsPerMultiprocessor = 48, kShortestSplit = 4096;
   Tiling tiling = {kQuad, op.m == 1 ? 1 : kGemvTokens};
   const int64_t tiles = count_tiles(op, tiling.features, tiling.tokens);
@@ -175,7 +175,7 @@ __global__ void __launch_bounds__(kGemmThreads, 3) plain_gemm(const Product prod
                 [&](int i) { return load_aligned<kQuad>(own + i * kGemmThreads * kQuad); });
 }
 
-Tiling plan_gemm(const OnnxqMatMul& op, const Card& card) {
+Tiling plan_gemm(const OnnxqQuantMatMul& op, const Card& card) {
   constexpr int64_t kBlocksPerMultiprocessor = 2;
   return {kSide, kSide,
           count_splits(op.weight.k, count_tiles(op, kSide, kSide),

@@ -85,7 +85,7 @@ CUtensorMap map_matrix(const void* start, uint64_t rows, uint64_t columns, uint3
 }
 
 void launch_gemm(const Product& product, const Tiling& tiling, void* stream) {
-  const OnnxqMatMul& op = product.op;
+  const OnnxqQuantMatMul& op = product.op;
   const Weight& weight = product.weight;
   const int64_t tiles = count_tiles(op, tiling.features, tiling.tokens);
   if (tiles > INT32_MAX) throw std::runtime_error("too many tiles for the Hopper GEMM");
@@ -119,7 +119,7 @@ void launch_gemm(const Product& product, const Tiling& tiling, void* stream) {
 
 }  // namespace
 
-bool suits_hopper_gemm(const OnnxqMatMul& op, const Card& card) {
+bool suits_hopper_gemm(const OnnxqQuantMatMul& op, const Card& card) {
   return card.has_wgmma && fills_words(op.weight.bits) && op.weight.scale_type == ONNXQ_FLOAT16 &&
          op.weight.block_size >= kStep && Weight(op.weight).has_tables_in_units(4);
 }

@@ -20,7 +20,7 @@ Tiling with_stages(int tokens, int groups, int splits) {
   return tokens == 128 ? stages(3, 6) : stages(2, 5);
 }
 
-std::vector<Tiling> shapes(const OnnxqMatMul& op) {
+std::vector<Tiling> shapes(const OnnxqQuantMatMul& op) {
   const int64_t slices = ceil_div(op.weight.k, length_of_slice(op.weight.bits));
   std::vector<Tiling> tilings;
   for (int tokens = 16; tokens < kMostTokens; tokens *= 2) {
@@ -37,7 +37,7 @@ std::vector<Tiling> shapes(const OnnxqMatMul& op) {
 
 // In microseconds, on the busiest multiprocessor. The constants are fitted to the sweeps in
 // tests/cuda/hopper_sweeps.txt.
-double estimate(const OnnxqMatMul& op, const Tiling& tiling, const Card& card) {
+double estimate(const OnnxqQuantMatMul& op, const Tiling& tiling, const Card& card) {
   // Clusters of four leave a few multiprocessors of each cluster of the chip unused.
   const int usable = tiling.splits == kMostClusterBlocks
                          ? std::max(card.multiprocessors * 9 / 10, 1)
@@ -64,7 +64,7 @@ int resident_hopper_blocks(const Tiling& tiling, int bits, const Card& card) {
                   card.resident_blocks(HopperLayout(tiling, bits).end));
 }
 
-Tiling plan_hopper_gemm(const OnnxqMatMul& op, const Card& card) {
+Tiling plan_hopper_gemm(const OnnxqQuantMatMul& op, const Card& card) {
   const std::vector<Tiling> tilings = shapes(op);
   return *std::min_element(tilings.begin(), tilings.end(), [&](const auto& a, const auto& b) {
     return estimate(op, a, card) < estimate(op, b, card);
@@ -72,7 +72,7 @@ Tiling plan_hopper_gemm(const OnnxqMatMul& op, const Card& card) {
 }
 
 // The shapes that the model puts near its choice, each also with a pipeline of another depth.
-std::vector<Tiling> hopper_tilings(const OnnxqMatMul& op, const Card& card) {
+std::vector<Tiling> hopper_tilings(const OnnxqQuantMatMul& op, const Card& card) {
   const double limit = 1.4 * estimate(op, plan_hopper_gemm(op, card), card);
   std::vector<Tiling> tilings;
   for (Tiling tiling : shapes(op)) {

@@ -65,8 +65,8 @@ struct HopperLayout {
   }
 };
 
-Tiling plan_hopper_gemm(const OnnxqMatMul& op, const Card& card);
-std::vector<Tiling> hopper_tilings(const OnnxqMatMul& op, const Card& card);
+Tiling plan_hopper_gemm(const OnnxqQuantMatMul& op, const Card& card);
+std::vector<Tiling> hopper_tilings(const OnnxqQuantMatMul& op, const Card& card);
 
 // How many such blocks a multiprocessor holds.
 int resident_hopper_blocks(const Tiling& tiling, int bits, const Card& card);

@@ -27,7 +27,7 @@ void launch_add_splits(Product product, void* stream) {
          product);
 }
 
-bool has_aligned_quads(const OnnxqMatMul& op) {
+bool has_aligned_quads(const OnnxqQuantMatMul& op) {
   const int outputs = op.gate == ONNXQ_GATE_NONE ? kQuad : kQuad / 2;  // from a quad
   const int bytes = outputs * type_bytes(op.type);
   for (int i = 0; i < ONNXQ_MAX_OUTPUTS && op.widths[i] != 0; ++i) {
@@ -40,16 +40,15 @@ bool has_prologue(const OnnxqQuantMatMul& op) {
   return op.norm != ONNXQ_NORM_NONE || op.gain || op.shift;
 }
 
-Method choose_method(const OnnxqQuantMatMul& whole, const Card& card) {
-  const OnnxqMatMul& op = whole.product;
+Method choose_method(const OnnxqQuantMatMul& op, const Card& card) {
   if (!suits_tensor_cores(op, card)) return general_method(op);
   const int64_t work_per_multiprocessor = op.weight.n * op.weight.k / card.multiprocessors;
   // The folded GEMV cannot split K between blocks, and would have bfloat16 staged.
   const bool folds = suits_folded_gemv(op) && op.weight.n >= 8 * int64_t{card.multiprocessors} &&
-                     (op.type != ONNXQ_BFLOAT16 || has_prologue(whole));
+                     (op.type != ONNXQ_BFLOAT16 || has_prologue(op));
   // On the largest matrices it gains more than a launch for the prologue costs.
   const bool vast = work_per_multiprocessor >= 3 << 18;
-  if (suits_row_gemv(whole, card) && !(folds && vast)) return row_gemv();
+  if (suits_row_gemv(op, card) && !(folds && vast)) return row_gemv();
   if (folds) return folded_gemv();
   if (suits_hopper_gemm(op, card)) {
     const bool large = work_per_multiprocessor >= 1 << 18;
@@ -77,13 +76,12 @@ struct Plan {
 
 Plan best_plan(const OnnxqQuantMatMul& op, const Card& card) {
   const Method method = choose_method(op, card);
-  return {method, method.plan(op.product, card)};
+  return {method, method.plan(op, card)};
 }
 
 // The best plan, and then the others that are worth timing beside it.
-std::vector<Plan> list_plans(const OnnxqQuantMatMul& whole, const Card& card) {
-  const OnnxqMatMul& op = whole.product;
-  std::vector<Plan> plans = {best_plan(whole, card)};
+std::vector<Plan> list_plans(const OnnxqQuantMatMul& op, const Card& card) {
+  std::vector<Plan> plans = {best_plan(op, card)};
   const auto add = [&](const Method& method) {
     std::vector<Tiling> tilings;
     if (method.alternatives) tilings = method.alternatives(op, card);
@@ -95,7 +93,7 @@ std::vector<Plan> list_plans(const OnnxqQuantMatMul& whole, const Card& card) {
     }
   };
   if (!suits_tensor_cores(op, card)) return plans;
-  if (suits_row_gemv(whole, card)) add(row_gemv());
+  if (suits_row_gemv(op, card)) add(row_gemv());
   if (suits_folded_gemv(op)) add(folded_gemv());
   if (op.m <= 64) add(tensor_gemv());
   if (op.m >= 4 && suits_hopper_gemm(op, card)) add(hopper_gemm());
@@ -117,7 +115,7 @@ Plan choose_plan(const OnnxqQuantMatMul& op) {
 // The type of the copy of A' that the method needs, if it needs one.
 std::optional<OnnxqType> staged_type(const OnnxqQuantMatMul& op, Reads reads) {
   if (reads == Reads::kAnyTypeWithPrologue) return {};
-  if (!has_prologue(op) && reads_in_place(op.product, reads)) return {};
+  if (!has_prologue(op) && reads_in_place(op, reads)) return {};
   return copy_type(reads);
 }
 
@@ -125,16 +123,16 @@ int64_t split_length(int64_t k, int64_t splits) {
   return round_up(ceil_div(k, splits), kSplitGrain);
 }
 
-int64_t partial_stride(const OnnxqMatMul& op) { return round_up(op.weight.n, kQuad); }
+int64_t partial_stride(const OnnxqQuantMatMul& op) { return round_up(op.weight.n, kQuad); }
 
 Workspace lay_out(const OnnxqQuantMatMul& op, const Plan& plan) {
   const bool leaves_sums = plan.tiling.splits > 1 && !plan.method.adds_own_splits;
-  return {op.product, staged_type(op, plan.method.reads), leaves_sums ? plan.tiling.splits : 0};
+  return {op, staged_type(op, plan.method.reads), leaves_sums ? plan.tiling.splits : 0};
 }
 
 }  // namespace
 
-bool suits_tensor_cores(const OnnxqMatMul& op, const Card& card) {
+bool suits_tensor_cores(const OnnxqQuantMatMul& op, const Card& card) {
   constexpr int64_t kLongestRow = 1 << 23;  // offsets within a tile are 32-bit
   // Codes are copied in aligned chunks, of which none may overhang.
   return card.architecture >= 80 && op.weight.k <= kLongestRow && op.weight.k % kStep == 0 &&
@@ -142,25 +140,25 @@ bool suits_tensor_cores(const OnnxqMatMul& op, const Card& card) {
          op.weight.n * code_bytes_per_row(op.weight) % kChunkBytes == 0;
 }
 
-Method general_method(const OnnxqMatMul& op) {
+Method general_method(const OnnxqQuantMatMul& op) {
   return op.m <= 16 && Weight(op.weight).aligned_runs ? general_gemv() : general_gemm();
 }
 
-bool reads_in_place(const OnnxqMatMul& op, Reads reads) {
+bool reads_in_place(const OnnxqQuantMatMul& op, Reads reads) {
   if (reads == Reads::kAnyType) return true;
   const bool readable =
       reads == Reads::kHalves ? op.type != ONNXQ_FLOAT32 : op.type == ONNXQ_FLOAT16;
   return readable && is_aligned(op.a, kChunkBytes);
 }
 
-Workspace::Workspace(const OnnxqMatMul& op, std::optional<OnnxqType> staged, int sums)
+Workspace::Workspace(const OnnxqQuantMatMul& op, std::optional<OnnxqType> staged, int sums)
     : staged(staged) {
   token_scales = staged ? round_up(op.m * op.weight.k * type_bytes(*staged), kChunkBytes) : 0;
   partials = token_scales + (staged == ONNXQ_FLOAT16 ? round_up(op.m, kQuad) * sizeof(float) : 0);
   end = partials + sums * op.m * partial_stride(op) * sizeof(float);
 }
 
-Product prepare_product(const OnnxqMatMul& op, const Tiling& tiling, const Workspace& layout,
+Product prepare_product(const OnnxqQuantMatMul& op, const Tiling& tiling, const Workspace& layout,
                         void* workspace) {
   Product product = {Weight(op.weight), op};
   product.feature_tiles = static_cast<uint32_t>(ceil_div(op.weight.n, tiling.features));
@@ -170,7 +168,7 @@ Product prepare_product(const OnnxqMatMul& op, const Tiling& tiling, const Works
   }
   product.partial_stride = partial_stride(op);
   product.splits = tiling.splits;
-  product.aligned_tokens = has_aligned_rows(op, {});
+  product.aligned_tokens = has_aligned_rows(op);
   product.aligned_quads = has_aligned_quads(op);
   return product;
 }
@@ -192,18 +190,14 @@ Geometry tile_geometry(const Product& product, const Tiling& tiling, int threads
 }
 
 size_t workspace_bytes(const OnnxqQuantMatMul& op) {
-  return op.product.m == 0 ? 0 : lay_out(op, choose_plan(op)).end;
+  return op.m == 0 ? 0 : lay_out(op, choose_plan(op)).end;
 }
 
-void matmul(const OnnxqQuantMatMul& whole, const Launch& on) {
-  const OnnxqMatMul& op = whole.product;
+void matmul(const OnnxqQuantMatMul& op, const Launch& on) {
   if (op.m == 0) return;
-  const Plan plan = choose_plan(whole);
-  const Workspace layout = lay_out(whole, plan);
+  const Plan plan = choose_plan(op);
+  const Workspace layout = lay_out(op, plan);
   Product product = prepare_product(op, plan.tiling, layout, on.workspace);
-  product.prologue = prologue_of(whole);
-  product.constant_weight = whole.constant_weight;
-  if (whole.activation != ONNXQ_GATE_NONE) product.nonlinearity = whole.activation;
   stage_tokens(product, layout, {whole.normed, nullptr}, on);
   plan.method.launch(product, plan.tiling, on.stream);
   if (product.partials) launch_add_splits(product, on.stream);

@@ -1,4 +1,5 @@
 // What the matmul kernels share. A "token" is a row of A, and a "feature" a row of W.
+// The prologue makes A' = norm(A) * gain + shift.
 #pragma once
 
 #include <optional>
@@ -20,21 +21,10 @@ struct Tiling {
   int warps = 0, stages = 0, token_stages = 0;
 };
 
-// A' = norm(A) * gain + shift.
-struct Prologue {
-  const float *gain, *shift;
-  OnnxqNorm norm;
-  float epsilon;
-};
-
-inline Prologue prologue_of(const OnnxqQuantMatMul& op) {
-  return {op.gain, op.shift, op.norm, op.epsilon};
-}
-
-// Whether these are all whole runs, aligned to 16 bytes.
-inline bool has_aligned_rows(const OnnxqMatMul& op, const Prologue& prologue) {
+// Whether A, the gain and the shift are all whole runs, aligned to 16 bytes.
+inline bool has_aligned_rows(const OnnxqQuantMatMul& op) {
   return op.weight.k % kRun == 0 && is_aligned(op.a, kChunkBytes) &&
-         is_aligned(prologue.gain, kChunkBytes) && is_aligned(prologue.shift, kChunkBytes);
+         is_aligned(op.gain, kChunkBytes) && is_aligned(op.shift, kChunkBytes);
 }
 
 // A tile's worth of the tokens that go to one expert, which lie side by side. It may be empty.
@@ -54,14 +44,12 @@ struct Routing {
 // The kernels' parameter.
 struct Product {
   Weight weight;
-  OnnxqMatMul op;
+  OnnxqQuantMatMul op;
   // Where A was staged, op.a is the copy, with no prologue left and perhaps a scale for each token.
   OnnxqType a_type = op.type;
-  Prologue prologue = {};
-  OnnxqGate nonlinearity = op.gate;  // the gate, or else the activation
+  OnnxqGate nonlinearity = op.gate != ONNXQ_GATE_NONE ? op.gate : op.activation;
   Routing routing = {};
   const float* token_scales = nullptr;
-  bool constant_weight = false;  // so it may be read before the previous kernel has ended
   uint32_t feature_tiles = 0;
   int64_t split_length = 0;
   // With K split or with experts, kernels leave their sums here, as [split, token, partial_stride].
@@ -69,8 +57,8 @@ struct Product {
   int64_t partial_stride = 0;
   int splits = 1;
   bool aligned_tokens = false;  // each row of A is whole runs, aligned to 16 bytes
-  bool aligned_quads =
-      false;  // any four features from a multiple of four go to one aligned address
+  // Any four features from a multiple of four go to one aligned address.
+  bool aligned_quads = false;
 };
 
 // blockIdx.x counts the tiles, with features fastest: blocks that run together then share rows of
@@ -123,10 +111,10 @@ __device__ __forceinline__ Tile locate_tile(const Product& product, int features
 // Every kernel lets the next one start, and then requests weights. It must wait before that unless
 // they are constant, and in any case before it reads A.
 __device__ __forceinline__ void wait_unless_weight_is_constant(const Product& product) {
-  if (!product.constant_weight) ptx::wait_for_previous_kernel();
+  if (!product.op.constant_weight) ptx::wait_for_previous_kernel();
 }
 
-inline int64_t count_tiles(const OnnxqMatMul& op, int features, int tokens) {
+inline int64_t count_tiles(const OnnxqQuantMatMul& op, int features, int tokens) {
   return ceil_div(op.weight.n, features) * ceil_div(op.m, tokens);
 }
 
@@ -147,10 +135,10 @@ inline OnnxqType copy_type(Reads reads) {
 struct Method {
   const char* name;
   Reads reads;
-  Tiling (*plan)(const OnnxqMatMul& op, const Card& card);
+  Tiling (*plan)(const OnnxqQuantMatMul& op, const Card& card);
   void (*launch)(const Product& product, const Tiling& tiling, void* stream);
   // Other tilings that would work, to be timed beside the plan.
-  std::vector<Tiling> (*alternatives)(const OnnxqMatMul& op, const Card& card) = nullptr;
+  std::vector<Tiling> (*alternatives)(const OnnxqQuantMatMul& op, const Card& card) = nullptr;
   bool adds_own_splits = false;
 };
 
@@ -162,16 +150,16 @@ Method folded_gemv();
 Method row_gemv();
 Method hopper_gemm();
 
-bool suits_tensor_cores(const OnnxqMatMul& op, const Card& card);
-Method general_method(const OnnxqMatMul& op);
+bool suits_tensor_cores(const OnnxqQuantMatMul& op, const Card& card);
+Method general_method(const OnnxqQuantMatMul& op);
 
 // Each of these takes only some of the products that suit tensor cores.
-bool suits_folded_gemv(const OnnxqMatMul& op);
+bool suits_folded_gemv(const OnnxqQuantMatMul& op);
 bool suits_row_gemv(const OnnxqQuantMatMul& op, const Card& card);
-bool suits_hopper_gemm(const OnnxqMatMul& op, const Card& card);
+bool suits_hopper_gemm(const OnnxqQuantMatMul& op, const Card& card);
 
 // Whether a kernel can read A where it lies, given that there is no prologue.
-bool reads_in_place(const OnnxqMatMul& op, Reads reads);
+bool reads_in_place(const OnnxqQuantMatMul& op, Reads reads);
 
 // A product's parts of the workspace, as offsets. The staged tokens come first.
 struct Workspace {
@@ -179,11 +167,11 @@ struct Workspace {
   size_t token_scales, partials, end;
 
   // `sums` is how many partial sums each output has there.
-  Workspace(const OnnxqMatMul& op, std::optional<OnnxqType> staged, int sums);
+  Workspace(const OnnxqQuantMatMul& op, std::optional<OnnxqType> staged, int sums);
 };
 
 // Still with A as it was given.
-Product prepare_product(const OnnxqMatMul& op, const Tiling& tiling, const Workspace& layout,
+Product prepare_product(const OnnxqQuantMatMul& op, const Tiling& tiling, const Workspace& layout,
                         void* workspace);
 
 // What else the staging of A does.

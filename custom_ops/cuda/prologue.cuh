@@ -9,7 +9,7 @@ namespace onnxq::cuda {
 constexpr int kNormScratchBytes = 2 * kWarpSize * sizeof(float);
 
 __device__ __forceinline__ float norm_factor(const Product& product, float sum_of_squares) {
-  return rsqrtf(sum_of_squares / static_cast<int>(product.weight.k) + product.prologue.epsilon);
+  return rsqrtf(sum_of_squares / static_cast<int>(product.weight.k) + product.op.epsilon);
 }
 
 // kAligned is for an op that has_aligned_rows.
@@ -19,18 +19,18 @@ class TokenRow {
   // For the first `warps` of the block. It reads only the gain, which is as constant as the weight.
   __device__ __forceinline__ TokenRow(const Product& product, int64_t token, int warps)
       : product_(product), start_(token * product.weight.k), warps_(warps) {
-    if (product.prologue.gain) first_gains_ = load_channels(product.prologue.gain, first_column());
+    if (product.op.gain) first_gains_ = load_channels(product.op.gain, first_column());
   }
 
   __device__ __forceinline__ void start_reading() { first_ = fetch(first_column()); }
 
   // Finds the row's norm. Until then, for_each_run leaves it out.
   __device__ __forceinline__ void normalize(float* scratch) {
-    const Prologue& prologue = product_.prologue;
-    if (prologue.norm == ONNXQ_NORM_LAYER) {
+    const OnnxqQuantMatMul& op = product_.op;
+    if (op.norm == ONNXQ_NORM_LAYER) {
       mean_ = total(scratch + kWarpSize, [](float value) { return value; }) / length();
     }
-    if (prologue.norm != ONNXQ_NORM_NONE) {
+    if (op.norm != ONNXQ_NORM_NONE) {
       const auto squared = [&](float value) { return (value - mean_) * (value - mean_); };
       factor_ = norm_factor(product_, total(scratch, squared));
     }
@@ -40,7 +40,7 @@ class TokenRow {
   // the sum of the squares of the thread's values, before the gain.
   template <class Use>
   __device__ __forceinline__ float for_each_run(Use use) const {
-    const Prologue& prologue = product_.prologue;
+    const OnnxqQuantMatMul& op = product_.op;
     float squares = 0.0f;
     for_each_run_of_a([&](uint32_t column, Floats<kRun> values) {
 #pragma unroll
@@ -48,13 +48,13 @@ class TokenRow {
         values.at[i] = exists(column, i) ? (values.at[i] - mean_) * factor_ : 0.0f;
         squares += values.at[i] * values.at[i];
       }
-      if (prologue.gain) {
+      if (op.gain) {
         const Floats<kRun> gains =
-            column == first_column() ? first_gains_ : load_channels(prologue.gain, column);
+            column == first_column() ? first_gains_ : load_channels(op.gain, column);
 #pragma unroll
         for (int i = 0; i < kRun; ++i) values.at[i] *= gains.at[i];
       }
-      if (prologue.shift) values = values + load_channels(prologue.shift, column);
+      if (op.shift) values = values + load_channels(op.shift, column);
       use(column, values);
     });
     return squares;

@@ -28,7 +28,7 @@ __global__ void __launch_bounds__((kMostWarps + kHelperWarps) * kWarpSize, kResi
 #ifdef ONNXQ_CLUSTERS
   ptx::let_next_kernel_start();
   const Product& product = job.product;
-  const OnnxqMatMul& op = product.op;
+  const OnnxqQuantMatMul& op = product.op;
   const uint32_t first =
       kQuad * (blockIdx.x * job.quads_per_block + lesser(blockIdx.x, job.longer_blocks));
   const int count = lesser<uint32_t>(
@@ -46,7 +46,7 @@ __global__ void __launch_bounds__((kMostWarps + kHelperWarps) * kWarpSize, kResi
   }
   // With no shift, an RMS norm can divide the sums instead, which spares a pass over A and a
   // barrier.
-  const bool defers_norm = product.prologue.norm == ONNXQ_NORM_RMS && !product.prologue.shift;
+  const bool defers_norm = op.norm == ONNXQ_NORM_RMS && !op.shift;
   float* squares = reinterpret_cast<float*>(shared_at(job.scratch));
   float* deferred_factor = squares + kMostWarps;
   const auto meet_after_reading_a = [&] {
@@ -131,7 +131,7 @@ RowProduct lay_out(const Product& product, const Tiling& tiling) {
 }
 
 // As many stages as hold a block's rows, or as fit in `bytes`. Too few bytes give none.
-Tiling fit_tiling(const OnnxqMatMul& op, const Card& card, int most_warps, int bytes) {
+Tiling fit_tiling(const OnnxqQuantMatMul& op, const Card& card, int most_warps, int bytes) {
   const int across = warps_across(op.weight);
   const int64_t turns = ceil_div(op.weight.n, int64_t{kMostRows} * card.multiprocessors);
   const int rows = round_up(ceil_div(op.weight.n, turns * card.multiprocessors), kQuad);
@@ -144,14 +144,14 @@ Tiling fit_tiling(const OnnxqMatMul& op, const Card& card, int most_warps, int b
   return tiling;
 }
 
-Tiling plan_rows(const OnnxqMatMul& op, const Card& card) {
+Tiling plan_rows(const OnnxqQuantMatMul& op, const Card& card) {
   // With its helpers that is four warps in each quarter of a multiprocessor, which leaves room for
   // attention. Where that would halve the warps, the row is too long to be a neighbour of it.
   const int warps = kMostWarps - (warps_across(op.weight) == kMostWarps / 2 ? 0 : kHelperWarps);
   return fit_tiling(op, card, warps, card.shared_bytes_per_block);
 }
 
-std::vector<Tiling> other_tilings(const OnnxqMatMul& op, const Card& card) {
+std::vector<Tiling> other_tilings(const OnnxqQuantMatMul& op, const Card& card) {
   std::vector<Tiling> tilings;
   for (const int warps : {kMostWarps, kMostWarps / 2}) {
     for (const int blocks : {1, 2, 3}) {
@@ -176,12 +176,11 @@ void launch_rows(const Product& product, const Tiling& tiling, void* stream) {
 
 }  // namespace
 
-bool suits_row_gemv(const OnnxqQuantMatMul& whole, const Card& card) {
-  const OnnxqMatMul& op = whole.product;
+bool suits_row_gemv(const OnnxqQuantMatMul& op, const Card& card) {
   return card.has_clusters && op.m == 1 && op.weight.scale_type == ONNXQ_FLOAT16 &&
          op.weight.block_size >= kStep && warps_across(op.weight) <= kMostWarps &&
-         Weight(op.weight).has_tables_in_units(kChunkBytes) &&
-         has_aligned_rows(op, prologue_of(whole)) && plan_rows(op, card).stages > 0;
+         Weight(op.weight).has_tables_in_units(kChunkBytes) && has_aligned_rows(op) &&
+         plan_rows(op, card).stages > 0;
 }
 
 Method row_gemv() {

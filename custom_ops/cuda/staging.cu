@@ -87,8 +87,7 @@ void stage_tokens(Product& product, const Workspace& layout, const StagingExtras
   const Geometry geometry = {product.op.m, warps * kWarpSize,
                              kNormScratchBytes + kMostWarps * sizeof(float), 1,
                              Start::kEarlyMakingRoom};
-  const bool all_aligned =
-      has_aligned_rows(product.op, product.prologue) && is_aligned(extras.normed, kChunkBytes);
+  const bool all_aligned = has_aligned_rows(product.op) && is_aligned(extras.normed, kChunkBytes);
   with_one_of<false, true>(all_aligned, [&](auto aligned) {
     constexpr bool kAligned = decltype(aligned)::value;
     launch("the staging of A", scaled ? stage_rows<Float16, kAligned> : stage_rows<float, kAligned>,
@@ -97,10 +96,11 @@ void stage_tokens(Product& product, const Workspace& layout, const StagingExtras
   if (!layout.staged) return;
   product.op.a = staging.staged;
   product.a_type = *layout.staged;
-  product.prologue = {};
+  product.op.norm = ONNXQ_NORM_NONE;
+  product.op.gain = product.op.shift = nullptr;
   product.token_scales = staging.scales;
   product.routing.tokens_a_row = 1;
-  product.aligned_tokens = has_aligned_rows(product.op, {});
+  product.aligned_tokens = has_aligned_rows(product.op);
 }
 
 }  // namespace onnxq::cuda

@@ -49,7 +49,7 @@ bool has_large_tile(const OnnxqWeight& weight, const Card& card) {
   return folds_scales(weight) && LargeTile::shared_bytes(weight) <= card.shared_bytes_per_block;
 }
 
-Tiling small_tiling(const OnnxqMatMul& op, const Card& card) {
+Tiling small_tiling(const OnnxqQuantMatMul& op, const Card& card) {
   constexpr int64_t kShortestSplit = 512;
   const int by_registers =
       entry_span(op.weight) == kStep ? kResident<SmallTile, kStep> : kResident<SmallTile, 16>;
@@ -62,7 +62,7 @@ Tiling small_tiling(const OnnxqMatMul& op, const Card& card) {
 
 constexpr Tiling kLargeTiling = {LargeTile::kFeatures, LargeTile::kTokens};
 
-Tiling plan_gemm(const OnnxqMatMul& op, const Card& card) {
+Tiling plan_gemm(const OnnxqQuantMatMul& op, const Card& card) {
   const int64_t small_tiles = count_tiles(op, SmallTile::kFeatures, SmallTile::kTokens);
   const int64_t large_tiles = count_tiles(op, LargeTile::kFeatures, LargeTile::kTokens);
   // A large tile does the work of four small ones in about the time of three.
@@ -71,7 +71,7 @@ Tiling plan_gemm(const OnnxqMatMul& op, const Card& card) {
   return large_is_faster && has_large_tile(op.weight, card) ? kLargeTiling : small_tiling(op, card);
 }
 
-std::vector<Tiling> both_tilings(const OnnxqMatMul& op, const Card& card) {
+std::vector<Tiling> both_tilings(const OnnxqQuantMatMul& op, const Card& card) {
   if (!has_large_tile(op.weight, card)) return {};
   return {small_tiling(op, card), kLargeTiling};
 }

@@ -102,7 +102,7 @@ __global__ void __launch_bounds__(kMostWarps<F::kSpan>* kWarpSize, F::kBits == 8
 #endif
 }
 
-Tiling plan_gemv(const OnnxqMatMul& op, const Card& card) {
+Tiling plan_gemv(const OnnxqQuantMatMul& op, const Card& card) {
   const Weight weight(op.weight);
   const int by_registers = entry_span(weight) == kStep ? kMostWarps<kStep> : kMostWarps<16>;
   const int resident = std::min(by_registers, card.resident_blocks(stream_bytes(weight)));
@@ -122,7 +122,7 @@ Tiling plan_gemv(const OnnxqMatMul& op, const Card& card) {
   return tiling;
 }
 
-std::vector<Tiling> other_tilings(const OnnxqMatMul& op, const Card& card) {
+std::vector<Tiling> other_tilings(const OnnxqQuantMatMul& op, const Card& card) {
   std::vector<Tiling> tilings;
   Tiling tiling = plan_gemv(op, card);
   for (const int warps : {2, 3, 4, 6, 8}) {

@@ -58,13 +58,11 @@ void check_settings(const OnnxqWeight& weight) {
   require(is_one_of(weight.block_size, {16, 32, 64, 128}), "block_size must be 16, 32, 64 or 128");
 }
 
-void check_settings(const OnnxqQuantMatMul& whole) {
-  check_struct_size(whole);
-  require(is_one_of(whole.norm, {ONNXQ_NORM_NONE, ONNXQ_NORM_RMS, ONNXQ_NORM_LAYER}),
+void check_settings(const OnnxqQuantMatMul& op) {
+  require(is_one_of(op.norm, {ONNXQ_NORM_NONE, ONNXQ_NORM_RMS, ONNXQ_NORM_LAYER}),
           "norm is unknown");
-  check_epsilon(whole.epsilon);
-  require(is_one_of(whole.constant_weight, {0, 1}), "constant_weight must be 0 or 1");
-  const OnnxqMatMul& op = whole.product;
+  check_epsilon(op.epsilon);
+  require(is_one_of(op.constant_weight, {0, 1}), "constant_weight must be 0 or 1");
   check_settings(op.weight);
   check_type(op.type);
   require(is_one_of(op.compute, {ONNXQ_COMPUTE_INT8, ONNXQ_COMPUTE_FLOAT}), "compute is unknown");
@@ -75,12 +73,12 @@ void check_settings(const OnnxqQuantMatMul& whole) {
   require(!gated || op.weight.n % 2 == 0, "a gate needs an even N");
   require(gated + (op.widths[1] != 0) + (op.residual != nullptr) <= 1,
           "residual, gate and split exclude each other");
-  require(is_one_of(whole.activation, {ONNXQ_GATE_NONE, ONNXQ_GATE_SILU, ONNXQ_GATE_GELU,
-                                       ONNXQ_GATE_GELU_TANH, ONNXQ_GATE_RELU}),
+  require(is_one_of(op.activation, {ONNXQ_GATE_NONE, ONNXQ_GATE_SILU, ONNXQ_GATE_GELU,
+                                    ONNXQ_GATE_GELU_TANH, ONNXQ_GATE_RELU}),
           "activation is unknown");
-  require(whole.activation == ONNXQ_GATE_NONE || !(gated || op.widths[1] != 0 || op.residual),
+  require(op.activation == ONNXQ_GATE_NONE || !(gated || op.widths[1] != 0 || op.residual),
           "activation excludes residual, gate and split");
-  require(!(whole.normed && op.residual), "normed excludes residual");
+  require(!(op.normed && op.residual), "normed excludes residual");
   int64_t unclaimed = gated ? op.weight.n / 2 : op.weight.n;
   for (const int64_t width : op.widths) {
     require(unclaimed == 0 ? width == 0 : width >= 1 && width <= unclaimed,
@@ -105,18 +103,17 @@ void check_settings(const OnnxqRound& op) {
   }
 }
 
-bool check(const OnnxqQuantMatMul& whole, OnnxqDevice device) {
-  check_settings(whole);
-  const OnnxqMatMul& op = whole.product;
+bool check(const OnnxqQuantMatMul& op, OnnxqDevice device) {
+  check_settings(op);
   check_size(op.m, op.weight.k);
   check_size(op.m, op.weight.n);
   check_data(op.weight, device);
   if (op.m == 0) return false;
   const int bytes = type_bytes(op.type);
   check_pointer("A", op.a, bytes, device);
-  if (whole.gain) check_pointer("gain", whole.gain, sizeof(float), device);
-  if (whole.shift) check_pointer("shift", whole.shift, sizeof(float), device);
-  if (whole.normed) check_pointer("normed", whole.normed, bytes, device);
+  if (op.gain) check_pointer("gain", op.gain, sizeof(float), device);
+  if (op.shift) check_pointer("shift", op.shift, sizeof(float), device);
+  if (op.normed) check_pointer("normed", op.normed, bytes, device);
   if (op.bias) check_pointer("bias", op.bias, bytes, device);
   if (op.residual) check_pointer("residual", op.residual, bytes, device);
   for (int i = 0; i < ONNXQ_MAX_OUTPUTS && op.widths[i] != 0; ++i) {
@@ -156,7 +153,6 @@ bool check(const OnnxqRound& op, OnnxqDevice device) {
 }
 
 bool check(const OnnxqGreedy& op, OnnxqDevice device) {
-  check_struct_size(op);
   check_type(op.type);
   check_size(op.rows, op.columns);
   if (op.rows == 0) return false;

@@ -6,14 +6,6 @@
 
 namespace onnxq {
 
-// Inside the library every product is a QuantMatMul.
-inline OnnxqQuantMatMul without_prologue(const OnnxqMatMul& product) {
-  OnnxqQuantMatMul op{};
-  op.size = sizeof op;
-  op.product = product;
-  return op;
-}
-
 inline void run_kernel(const OnnxqQuantMatMul& op, const cpu::ThreadPool& on) {
   cpu::matmul(op, on);
 }

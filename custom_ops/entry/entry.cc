@@ -7,6 +7,7 @@
 #include "checks.h"
 #include "dispatch.h"
 #include "guard.h"
+#include "structs.h"
 
 namespace onnxq {
 namespace {
@@ -23,13 +24,6 @@ void run_on_new_threads(void* threads, size_t count, void (*task)(void*, size_t)
   work();
   for (auto& other : others) other.get();
 }
-
-template <typename Op>
-const Op& as_kernels_take(const Op& op) {
-  return op;
-}
-
-OnnxqQuantMatMul as_kernels_take(const OnnxqMatMul& op) { return without_prologue(op); }
 
 template <typename Op>
 size_t cuda_workspace([[maybe_unused]] const Op& op) {
@@ -53,14 +47,14 @@ void run_on_cuda(const Op& op, const OnnxqContext& context) {
 }
 
 template <typename Op>
-const char* run(const Op* given, const OnnxqContext* context) {
+const char* run(const Op* given, const OnnxqContext* given_context) {
   return guarded([&] {
-    require(given && context, "the op or the context is null");
-    const auto& op = as_kernels_take(*given);
-    require(is_one_of(context->device, {ONNXQ_DEVICE_CPU, ONNXQ_DEVICE_CUDA}), "device is unknown");
-    if (context->device == ONNXQ_DEVICE_CUDA) return run_on_cuda(op, *context);
-    require(context->threads >= 0, "threads is negative");
-    size_t threads = context->threads;
+    const Op op = read_struct(given);
+    const OnnxqContext context = read_struct(given_context);
+    require(is_one_of(context.device, {ONNXQ_DEVICE_CPU, ONNXQ_DEVICE_CUDA}), "device is unknown");
+    if (context.device == ONNXQ_DEVICE_CUDA) return run_on_cuda(op, context);
+    require(context.threads >= 0, "threads is negative");
+    size_t threads = context.threads;
     if (check(op, ONNXQ_DEVICE_CPU)) run_kernel(op, cpu::ThreadPool{run_on_new_threads, &threads});
   });
 }
@@ -75,18 +69,11 @@ const char* answer(Result* result, Query query) {
 
 template <typename Op>
 const char* answer_workspace(const Op* op, size_t* bytes) {
-  return answer(bytes, [&] {
-    require(op, "the op is null");
-    return cuda_workspace(as_kernels_take(*op));
-  });
+  return answer(bytes, [&] { return cuda_workspace(read_struct(op)); });
 }
 
 }  // namespace
 }  // namespace onnxq
-
-const char* onnxq_matmul(const OnnxqMatMul* op, const OnnxqContext* context) {
-  return onnxq::run(op, context);
-}
 
 const char* onnxq_gather(const OnnxqGather* op, const OnnxqContext* context) {
   return onnxq::run(op, context);
@@ -110,10 +97,6 @@ const char* onnxq_attention(const OnnxqAttention* op, const OnnxqContext* contex
 
 const char* onnxq_greedy(const OnnxqGreedy* op, const OnnxqContext* context) {
   return onnxq::run(op, context);
-}
-
-const char* onnxq_matmul_workspace(const OnnxqMatMul* op, size_t* bytes) {
-  return onnxq::answer_workspace(op, bytes);
 }
 
 const char* onnxq_round_workspace(const OnnxqRound* op, size_t* bytes) {

@@ -2,21 +2,19 @@
 
 #include "../common/layout.h"
 #include "checks.h"
-#include "dispatch.h"
 
 namespace onnxq {
 
 void check_settings(const OnnxqExpertMatMul& op) {
-  check_struct_size(op);
-  // One expert is a plain product.
-  OnnxqMatMul one{};
+  // One expert is a plain MatMul.
+  OnnxqQuantMatMul one{};
   one.weight = op.weight;
   std::memcpy(&one.type, &op.type, sizeof op.type);
   std::memcpy(&one.compute, &op.compute, sizeof op.compute);
   std::memcpy(&one.gate, &op.gate, sizeof op.gate);
   const bool gated = !is_one_of(op.gate, {ONNXQ_GATE_NONE});
   one.widths[0] = gated ? op.weight.n / 2 : op.weight.n;
-  check_settings(without_prologue(one));
+  check_settings(one);
   require(op.experts >= 1 && op.experts <= kLargestSide / op.weight.n,
           "experts must be at least 1, and experts times N under 2^31");
   check_size(op.experts * op.weight.n, op.weight.k);

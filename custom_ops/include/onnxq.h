@@ -1,5 +1,9 @@
 /* Plain descriptions of the ai.onnxq ops, shared by the kernels, the ONNX Runtime glue and C
-   callers. docs/ops.md gives the meaning of each field. */
+   callers. docs/ops.md gives the meaning of each field.
+
+   Each struct starts with `size`, which the caller sets to its sizeof. A struct only grows at its
+   end, past its old sizeof and by multiples of eight bytes, and a new field's 0 means what its
+   absence did. So a program keeps working with a later library. */
 #ifndef ONNXQ_H_
 #define ONNXQ_H_
 
@@ -16,12 +20,14 @@ typedef enum {
   ONNXQ_GATE_GELU_TANH,
   ONNXQ_GATE_RELU /* only as an activation */
 } OnnxqGate;
+typedef enum { ONNXQ_NORM_NONE, ONNXQ_NORM_RMS, ONNXQ_NORM_LAYER } OnnxqNorm;
 typedef enum { ONNXQ_FORMAT_INT, ONNXQ_FORMAT_E4M3, ONNXQ_FORMAT_E5M2 } OnnxqFormat;
 typedef enum { ONNXQ_GRID_STANDARD, ONNXQ_GRID_DEEPSPEED } OnnxqGrid;
 
 enum { ONNXQ_MAX_OUTPUTS = 3 };
 
 typedef struct {
+  size_t size;
   const uint8_t* codes;
   const void* scales;
   const uint8_t* zeros; /* null means 2^(bits - 1) */
@@ -30,7 +36,10 @@ typedef struct {
   OnnxqType scale_type; /* float16 or float32 */
 } OnnxqWeight;
 
+/* QuantMatMul: norm(a) * gain + shift, times the weight. Int4MatMul and Int8MatMul are cases of it.
+ */
 typedef struct {
+  size_t size;
   OnnxqWeight weight;
   const void* a;        /* [m, k] */
   const void* bias;     /* [n], or null */
@@ -42,10 +51,20 @@ typedef struct {
   OnnxqType type;
   OnnxqCompute compute;
   OnnxqGate gate;
-} OnnxqMatMul;
+  OnnxqGate activation; /* of the product and its bias; not with a residual, gate or split */
+  const float* gain;    /* [k], or null */
+  const float* shift;   /* [k], or null */
+  void* normed;         /* [m, k]: receives what is multiplied; or null. Not with a residual. */
+  OnnxqNorm norm;
+  float epsilon;
+  /* CUDA: 1 promises that no work still queued on the stream writes the weight, bias, gain or
+     shift. The kernel then starts to read them while the one before it is running. */
+  int32_t constant_weight;
+} OnnxqQuantMatMul;
 
 /* QuantGather; or Dequantize, when indices is null and count is weight.n. */
 typedef struct {
+  size_t size;
   OnnxqWeight weight;
   const void* indices;
   void* output; /* [count, k] */
@@ -56,6 +75,7 @@ typedef struct {
 
 /* QuantizeDequantize. A token scope has group_size == columns; a tensor scope also has one row. */
 typedef struct {
+  size_t size;
   const void* input; /* [rows, columns] */
   void* output;
   int64_t rows, columns, group_size;
@@ -66,25 +86,6 @@ typedef struct {
   OnnxqFormat format;
   OnnxqGrid grid;
 } OnnxqRound;
-
-/* The structs above can never grow. Those below start with their own sizeof, and may. */
-
-typedef enum { ONNXQ_NORM_NONE, ONNXQ_NORM_RMS, ONNXQ_NORM_LAYER } OnnxqNorm;
-
-/* QuantMatMul: a product of norm(a) * gain + shift. */
-typedef struct {
-  size_t size;
-  OnnxqMatMul product;
-  const float* gain;  /* [k], or null */
-  const float* shift; /* [k], or null */
-  OnnxqNorm norm;
-  float epsilon;
-  /* CUDA: 1 promises that no work still queued on the stream writes the weight, bias, gain or
-     shift. The kernel then starts to read them while the one before it is running. */
-  int32_t constant_weight;
-  OnnxqGate activation; /* of the product and its bias; not with a residual, gate or split */
-  void* normed;         /* [m, k]: receives what is multiplied; or null. Not with a residual. */
-} OnnxqQuantMatMul;
 
 /* ExpertMatMul: each token times the experts that it chose. */
 typedef struct {
@@ -146,8 +147,9 @@ typedef struct {
 
 typedef enum { ONNXQ_DEVICE_CPU, ONNXQ_DEVICE_CUDA } OnnxqDevice;
 
-/* Where a call runs. All zeros means the calling thread of the CPU. */
+/* Where a call runs. All zeros but for `size` means the calling thread of the CPU. */
 typedef struct {
+  size_t size;
   OnnxqDevice device;
   int32_t threads; /* CPU: how many to start for the call; 0 means 1 */
   void* stream;    /* CUDA: a cudaStream_t. The call only queues work on it. */
@@ -163,7 +165,6 @@ extern "C" {
 /* The kernels without ONNX Runtime. Each function returns null, or the text of an error, which is
    valid until the thread's next call. On CUDA, an op's pointers are device memory, each aligned to
    its element. */
-const char* onnxq_matmul(const OnnxqMatMul* op, const OnnxqContext* context);
 const char* onnxq_gather(const OnnxqGather* op, const OnnxqContext* context);
 const char* onnxq_round(const OnnxqRound* op, const OnnxqContext* context);
 const char* onnxq_quant_matmul(const OnnxqQuantMatMul* op, const OnnxqContext* context);
@@ -172,7 +173,6 @@ const char* onnxq_attention(const OnnxqAttention* op, const OnnxqContext* contex
 const char* onnxq_greedy(const OnnxqGreedy* op, const OnnxqContext* context);
 
 /* How much workspace that op needs on CUDA. */
-const char* onnxq_matmul_workspace(const OnnxqMatMul* op, size_t* bytes);
 const char* onnxq_round_workspace(const OnnxqRound* op, size_t* bytes);
 const char* onnxq_quant_matmul_workspace(const OnnxqQuantMatMul* op, size_t* bytes);
 const char* onnxq_expert_matmul_workspace(const OnnxqExpertMatMul* op, size_t* bytes);

@@ -42,7 +42,6 @@ OnnxqExpertMatMul bind_experts(OnnxqExpertMatMul op, Run& run) {
 
 Compute read_expert_matmul(const Attributes& attributes, OnnxqType type) {
   OnnxqExpertMatMul op{};
-  op.size = sizeof op;
   op.type = type;
   op.weight = read_weight(attributes, attributes.small_integer("bits"));
   op.experts = attributes.integer("experts");

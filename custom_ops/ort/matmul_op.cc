@@ -1,23 +1,22 @@
-// Turns a product's node and its tensors into descriptions for a kernel.
+// Turns a MatMul's node and its tensors into descriptions for a kernel.
 #include <algorithm>
 
 #include "../common/layout.h"
 #include "../entry/checks.h"
-#include "../entry/dispatch.h"
 #include "ops.h"
 #include "weights.h"
 
 namespace onnxq::ort {
 namespace {
 
-size_t count_widths(const OnnxqMatMul& op) {
+size_t count_widths(const OnnxqQuantMatMul& op) {
   return ONNXQ_MAX_OUTPUTS - std::count(op.widths, op.widths + ONNXQ_MAX_OUTPUTS, 0);
 }
 
 // A residual of another shape broadcasts with the product, in either direction, as in an Add. Each
 // run of rows that is consecutive in both is a call of its own.
-void broadcast_residual(OnnxqQuantMatMul whole, const Shape& product, const Tensor& residual,
-                        Run& run, Execute execute) {
+void broadcast_residual(OnnxqQuantMatMul op, const Shape& product, const Tensor& residual, Run& run,
+                        Execute execute) {
   const size_t rank = std::max(product.size(), residual.shape.size());
   Shape left = product, right = residual.shape, shape(rank);
   left.insert(left.begin(), rank - left.size(), 1);
@@ -31,7 +30,6 @@ void broadcast_residual(OnnxqQuantMatMul whole, const Shape& product, const Tens
   }
   auto* output = static_cast<char*>(run.output(0, shape));
 
-  OnnxqMatMul& op = whole.product;
   size_t outer_axes = rank - 1;
   for (op.m = 1; outer_axes > 0 && left[outer_axes - 1] == right[outer_axes - 1];) {
     op.m *= shape[--outer_axes];
@@ -51,12 +49,11 @@ void broadcast_residual(OnnxqQuantMatMul whole, const Shape& product, const Tens
     op.a = a + first_row(i, left) * op.weight.k * bytes;
     op.residual = static_cast<const char*>(residual.data) + first_row(i, right) * n * bytes;
     op.outputs[0] = output + i * op.m * n * bytes;
-    execute(whole, run);
+    execute(op, run);
   }
 }
 
-void compute_matmul(OnnxqQuantMatMul whole, bool gives_normed, Run& run, Execute execute) {
-  OnnxqMatMul& op = whole.product;
+void compute_matmul(OnnxqQuantMatMul op, bool gives_normed, Run& run, Execute execute) {
   Tensor a = run.input(0, "A");
   require(!a.shape.empty() && a.shape.back() == op.weight.k, "the last axis of A must have size K");
   const bool weight_varies = bind_weight(op.weight, run, 1);
@@ -68,22 +65,22 @@ void compute_matmul(OnnxqQuantMatMul whole, bool gives_normed, Run& run, Execute
   op.bias = bias.data;
 
   const Tensor gain = run.optional_input(6, "gain"), shift = run.optional_input(7, "shift");
-  whole.gain = gain.floats(op.weight.k);
-  whole.shift = shift.floats(op.weight.k);
-  whole.constant_weight = !(weight_varies || bias.varies || gain.varies || shift.varies);
+  op.gain = gain.floats(op.weight.k);
+  op.shift = shift.floats(op.weight.k);
+  op.constant_weight = !(weight_varies || bias.varies || gain.varies || shift.varies);
 
   const Tensor residual = run.optional_input(5, "residual");
   if (residual.present) {
     require(op.widths[0] == op.weight.n, "residual, gate and split exclude each other");
-    require(whole.activation == ONNXQ_GATE_NONE, "activation excludes residual, gate and split");
+    require(op.activation == ONNXQ_GATE_NONE, "activation excludes residual, gate and split");
     require(!gives_normed, "normed excludes residual");
   }
-  if (gives_normed) whole.normed = run.output(count_widths(op), a.shape);
+  if (gives_normed) op.normed = run.output(count_widths(op), a.shape);
 
   Shape& shape = a.shape;
   shape.back() = op.widths[0];
   if (residual.present && residual.shape != shape) {
-    return broadcast_residual(whole, shape, residual, run, execute);
+    return broadcast_residual(op, shape, residual, run, execute);
   }
   op.residual = residual.data;
 
@@ -91,11 +88,12 @@ void compute_matmul(OnnxqQuantMatMul whole, bool gives_normed, Run& run, Execute
     shape.back() = op.widths[i];
     op.outputs[i] = run.output(i, shape);
   }
-  execute(whole, run);
+  execute(op, run);
 }
 
-OnnxqMatMul read_product(const Attributes& attributes, OnnxqType type, int32_t bits) {
-  OnnxqMatMul op{};
+OnnxqQuantMatMul read_shared_attributes(const Attributes& attributes, OnnxqType type,
+                                        int32_t bits) {
+  OnnxqQuantMatMul op{};
   op.type = type;
   op.weight = read_weight(attributes, bits);
   op.compute = static_cast<OnnxqCompute>(attributes.choice("compute", {"int8", "float"}));
@@ -111,7 +109,7 @@ OnnxqMatMul read_product(const Attributes& attributes, OnnxqType type, int32_t b
 
 Compute matmul_node(const Attributes& attributes, const OnnxqQuantMatMul& op, bool gives_normed) {
   check_settings(op);
-  require(attributes.output_count() == count_widths(op.product) + gives_normed,
+  require(attributes.output_count() == count_widths(op) + gives_normed,
           gives_normed ? "with normed, the node must have one more output than its product"
                        : "the node must have one output, or one for each width of split");
   return [=](Run& run, Execute execute) { compute_matmul(op, gives_normed, run, execute); };
@@ -119,12 +117,11 @@ Compute matmul_node(const Attributes& attributes, const OnnxqQuantMatMul& op, bo
 
 template <int32_t bits>
 Compute read_matmul(const Attributes& attributes, OnnxqType type) {
-  return matmul_node(attributes, without_prologue(read_product(attributes, type, bits)), false);
+  return matmul_node(attributes, read_shared_attributes(attributes, type, bits), false);
 }
 
 Compute read_quant_matmul(const Attributes& attributes, OnnxqType type) {
-  OnnxqQuantMatMul op =
-      without_prologue(read_product(attributes, type, attributes.small_integer("bits")));
+  OnnxqQuantMatMul op = read_shared_attributes(attributes, type, attributes.small_integer("bits"));
   op.norm = static_cast<OnnxqNorm>(attributes.choice("norm", {"", "rms", "layer"}));
   op.epsilon = attributes.real("epsilon", 1e-5f);
   op.activation = static_cast<OnnxqGate>(
@@ -134,7 +131,7 @@ Compute read_quant_matmul(const Attributes& attributes, OnnxqType type) {
   return matmul_node(attributes, op, normed);
 }
 
-OpSchema product_schema(const char* name, decltype(OpSchema::read_node) read_node) {
+OpSchema matmul_schema(const char* name, decltype(OpSchema::read_node) read_node) {
   constexpr Input a{Element::kT, kRequired}, addend{Element::kT, kOptional};
   constexpr Input codes{Element::kBytes, kRequired}, zeros{Element::kBytes, kOptional};
   constexpr Input scales{Element::kChecked, kRequired};
@@ -146,11 +143,11 @@ OpSchema product_schema(const char* name, decltype(OpSchema::read_node) read_nod
 
 }  // namespace
 
-OpSchema int4_matmul_schema() { return product_schema("Int4MatMul", read_matmul<4>); }
-OpSchema int8_matmul_schema() { return product_schema("Int8MatMul", read_matmul<8>); }
+OpSchema int4_matmul_schema() { return matmul_schema("Int4MatMul", read_matmul<4>); }
+OpSchema int8_matmul_schema() { return matmul_schema("Int8MatMul", read_matmul<8>); }
 
 OpSchema quant_matmul_schema() {
-  OpSchema schema = product_schema("QuantMatMul", read_quant_matmul);
+  OpSchema schema = matmul_schema("QuantMatMul", read_quant_matmul);
   constexpr Input channels{Element::kChecked, kOptional};  // gain and shift
   schema.inputs.insert(schema.inputs.end(), {channels, channels});
   schema.outputs.push_back(Element::kT);  // normed

@@ -79,7 +79,6 @@ Compute read_greedy(const Attributes&, OnnxqType type) {
     Tensor logits = run.input(0, "logits");
     require(!logits.shape.empty(), "logits must have an axis");
     OnnxqGreedy op{};
-    op.size = sizeof op;
     op.type = type;
     op.logits = logits.data;
     op.columns = logits.shape.back();

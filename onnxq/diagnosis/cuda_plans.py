@@ -5,17 +5,16 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from ctypes import byref, c_char_p
 
-from onnxq.running.binding import Library, MatMul, QuantMatMul
+from onnxq.running.binding import Library, QuantMatMul
 
 
-def list_plans(library: Library, op: MatMul | QuantMatMul) -> list[str]:
+def list_plans(library: Library, op: QuantMatMul) -> list[str]:
     """Each is a kernel, then its tokens, features, splits, warps, stages and stages of tokens.
 
     The first is the one that the library chooses.
     """
     lines = c_char_p()
-    whole = QuantMatMul(op) if isinstance(op, MatMul) else op
-    library.call("onnxq_cuda_plans", byref(whole), byref(lines))
+    library.call("onnxq_cuda_plans", byref(op), byref(lines))
     return (lines.value or b"").decode().splitlines()
 
 

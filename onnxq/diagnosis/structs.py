@@ -39,7 +39,7 @@ def describe(
         count, width = inputs["indices"].size, inputs["indices"].itemsize
         return binding.Gather(weight, addresses["indices"], outputs[0], count, width, element)
     *outputs, normed = outputs if attributes.get("normed") else (*outputs, 0)
-    product = binding.MatMul(
+    return binding.QuantMatMul(
         weight,
         *map(addresses.get, ("A", "bias", "residual")),
         outputs=tuple(outputs),
@@ -48,12 +48,8 @@ def describe(
         type=element,
         compute=binding.COMPUTES.index(attributes["compute"]),
         gate=binding.GATES.index(attributes.get("gate", "")),
-    )
-    if case.op != "QuantMatMul":
-        return product
-    return binding.QuantMatMul(
-        product,
-        *map(addresses.get, ("gain", "shift")),
+        gain=addresses.get("gain"),
+        shift=addresses.get("shift"),
         norm=binding.NORMS.index(attributes.get("norm", "")),
         epsilon=attributes.get("epsilon", 1e-5),
         constant_weight="constant" in case.traits,

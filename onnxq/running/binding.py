@@ -31,24 +31,37 @@ def _fields(*groups: tuple[Any, str]) -> list[tuple[str, Any]]:
     return [(name, kind) for kind, names in groups for name in names.split()]
 
 
-class Weight(ctypes.Structure):
+class _Sized(ctypes.Structure):
+    """A struct that starts with its own size, as all of them do."""
+
+    _fields_ = _fields((c_size_t, "size"))
+
+    def __init__(self, *values: Any, **named: Any) -> None:
+        super().__init__(ctypes.sizeof(self), *values, **named)
+
+
+class Weight(_Sized):
     _fields_ = _fields(
         (c_void_p, "codes scales zeros"), (c_int64, "n k"), (c_int32, "bits block_size scale_type")
     )
 
 
-class MatMul(ctypes.Structure):
+class QuantMatMul(_Sized):
     _fields_ = _fields(
         (Weight, "weight"),
         (c_void_p, "a bias residual"),
         (c_void_p * 3, "outputs"),
         (c_int64 * 3, "widths"),
         (c_int64, "m"),
-        (c_int32, "type compute gate"),
+        (c_int32, "type compute gate activation"),
+        (c_void_p, "gain shift normed"),
+        (c_int32, "norm"),
+        (c_float, "epsilon"),
+        (c_int32, "constant_weight"),
     )
 
 
-class Gather(ctypes.Structure):
+class Gather(_Sized):
     _fields_ = _fields(
         (Weight, "weight"),
         (c_void_p, "indices output"),
@@ -57,33 +70,13 @@ class Gather(ctypes.Structure):
     )
 
 
-class Round(ctypes.Structure):
+class Round(_Sized):
     _fields_ = _fields(
         (c_void_p, "input output"),
         (c_int64, "rows columns group_size"),
         (c_uint64, "seed"),
         (c_uint32, "site"),
         (c_int32, "bits asymmetric stochastic type format grid"),
-    )
-
-
-class _Sized(ctypes.Structure):
-    """A struct that starts with its own size."""
-
-    _fields_ = _fields((c_size_t, "size"))
-
-    def __init__(self, *values: Any, **named: Any) -> None:
-        super().__init__(ctypes.sizeof(self), *values, **named)
-
-
-class QuantMatMul(_Sized):
-    _fields_ = _fields(
-        (MatMul, "product"),
-        (c_void_p, "gain shift"),
-        (c_int32, "norm"),
-        (c_float, "epsilon"),
-        (c_int32, "constant_weight activation"),
-        (c_void_p, "normed"),
     )
 
 
@@ -119,15 +112,14 @@ class Greedy(_Sized):
     _fields_ = _fields((c_void_p, "logits output"), (c_int64, "rows columns"), (c_int32, "type"))
 
 
-class Context(ctypes.Structure):
+class Context(_Sized):
     _fields_ = _fields(
         (c_int32, "device threads"), (c_void_p, "stream workspace"), (c_size_t, "workspace_bytes")
     )
 
 
-Op = MatMul | Gather | Round | QuantMatMul | Attention | Greedy | ExpertMatMul
+Op = Gather | Round | QuantMatMul | Attention | Greedy | ExpertMatMul
 _FUNCTIONS = {
-    MatMul: "onnxq_matmul",
     Gather: "onnxq_gather",
     Round: "onnxq_round",
     QuantMatMul: "onnxq_quant_matmul",
@@ -149,7 +141,7 @@ class Library:
             self._library = ctypes.CDLL(os.path.abspath(path))
         except OSError as error:
             raise InputError(f"the op library does not load: {error}") from error
-        if not hasattr(self._library, "onnxq_matmul"):
+        if not hasattr(self._library, "onnxq_instruction_set"):
             raise InputError(f"{path} is not onnxq's op library")
 
     def call(self, function: str, *arguments: Any) -> None:

@@ -113,7 +113,7 @@ def test_omitting_any_barrier_wait_arrival_or_fence_is_caught(emulated, emulate,
         ("ring.cuh", "arrive_if", "deadlock"),
         ("hopper_producers.cuh", "wait_for_previous_kernel", "read before the previous kernel"),
         ("hopper_gemm.cu", "wait_for_previous_kernel", "written before the previous kernel"),
-        ("product.cuh", "!product.constant_weight", "read before the previous kernel"),
+        ("product.cuh", "!product.op.constant_weight", "read before the previous kernel"),
     ],
 )
 def test_a_fault_is_named(emulated, emulate, file, text, symptom):

@@ -6,7 +6,15 @@ import numpy as np
 import pytest
 
 from onnxq.diagnosis.elements import ONNX_TYPES
-from onnxq.running.binding import Context, ExpertMatMul, Gather, KernelError, MatMul, Round, Weight
+from onnxq.running.binding import (
+    Context,
+    ExpertMatMul,
+    Gather,
+    KernelError,
+    QuantMatMul,
+    Round,
+    Weight,
+)
 
 CUDA, FLOAT16, MAP_NORESERVE = Context(device=1), ONNX_TYPES["float16"], 0x4000
 
@@ -36,7 +44,7 @@ def test_a_product(emulated, emulate, card, m, n):
     a, residual, y = vast(np.float16, m, k), vast(np.float16, m, n), vast(np.float16, m, n)
     a[-1], residual[-1, -1] = 1, 7
     addresses = (a.ctypes.data, None, residual.ctypes.data, (y.ctypes.data,))
-    emulated.run(MatMul(weight, *addresses, (n,), m, FLOAT16), CUDA)
+    emulated.run(QuantMatMul(weight, *addresses, (n,), m, FLOAT16), CUDA)
     assert y[-1, -1] == 7 - k / 4
 
 
@@ -79,4 +87,6 @@ def test_more_tiles_than_a_grid_can_hold_is_an_error(emulated, emulate):
     weight, (codes, _) = weight_with_last_row(2**24, 32)
     anywhere = codes.ctypes.data
     with pytest.raises(KernelError, match="too many tiles"):
-        emulated.run(MatMul(weight, anywhere, None, None, (anywhere,), (2**24,), 2**24, 1), CUDA)
+        emulated.run(
+            QuantMatMul(weight, anywhere, None, None, (anywhere,), (2**24,), 2**24, 1), CUDA
+        )

@@ -7,7 +7,7 @@ import pytest
 from onnxq.diagnosis.cuda_plans import list_plans
 from onnxq.diagnosis.elements import ONNX_TYPES
 from onnxq.diagnosis.harness import Host, run_case
-from onnxq.running.binding import KernelError, MatMul, Weight
+from onnxq.running.binding import KernelError, QuantMatMul, Weight
 from tests.cuda.shapes import product
 
 SWEEPS = Path(__file__).with_name("hopper_sweeps.txt").read_text().splitlines()
@@ -16,7 +16,7 @@ ALIGNED = 4096  # planning reads no memory
 
 def plans(library, m, k, n, block_size=32, scales="float16", dtype="float16", bits=4):
     weight = Weight(ALIGNED, ALIGNED, ALIGNED, n, k, bits, block_size, ONNX_TYPES[scales])
-    op = MatMul(weight, ALIGNED, None, None, (ALIGNED,), (n,), m, ONNX_TYPES[dtype])
+    op = QuantMatMul(weight, ALIGNED, None, None, (ALIGNED,), (n,), m, ONNX_TYPES[dtype])
     return [plan.split() for plan in list_plans(library, op)]
 
 

@@ -212,10 +212,12 @@ ARGUMENTS = [
     (ROUND, "format", 3, "format is unknown"),
     (ROUND, "grid", 2, "grid is unknown"),
     (ROUND, "input", None, "input is null"),
-    (NORMED, "size", 8, "size must be the sizeof"),
+    (NORMED, "size", 8, "must each be that struct's sizeof"),
+    (NORMED, "weight.size", 0, "must each be that struct's sizeof"),
+    (NORMED, "weight.size", 72, "must each be that struct's sizeof"),  # the op is then too short
     (NORMED, "norm", 3, "norm is unknown"),
     (NORMED, "constant_weight", 2, "must be 0 or 1"),
-    (ATTENTION, "size", 0, "size must be the sizeof"),
+    (ATTENTION, "size", 0, "must each be that struct's sizeof"),
     (ATTENTION, "cache", 3, "cache is unknown"),
     (ATTENTION, "key_stride", 15, "a stride is less"),
     (ATTENTION, "present_slots", 9, "the larger of past_slots and total"),
@@ -253,4 +255,4 @@ def test_a_wrong_context_is_refused():
         with pytest.raises(KernelError, match="threads is negative"):
             library.run(buffers.op, Context(threads=-1))
         with pytest.raises(KernelError, match="null"):
-            library.call("onnxq_matmul", byref(buffers.op), None)
+            library.call("onnxq_quant_matmul", byref(buffers.op), None)

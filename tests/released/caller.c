@@ -1,4 +1,4 @@
-/* Calls each function of release 0.1.0's onnxq.h, on numbers that every back end gets exactly. */
+/* Calls onnxq.h as docs/library.md says, on numbers that every back end gets exactly. */
 #include <onnxq.h>
 #include <stdio.h>
 #include <stdlib.h>
@@ -26,37 +26,55 @@ int main(void) {
   for (int i = 0; i < K; ++i) a[i] = i == 0 ? 127 : 1.25f * i - 9;
 
   /* By position, so that the order of the fields is held too. */
-  const OnnxqWeight weight = {codes, scales, zeros, N, K, 4, 16, ONNXQ_FLOAT32};
-  const OnnxqContext two_threads = {ONNXQ_DEVICE_CPU, 2, NULL, NULL, 0};
+  const OnnxqWeight weight = {sizeof weight, codes, scales, zeros, N, K, 4, 16, ONNXQ_FLOAT32};
+  const OnnxqContext two_threads = {sizeof two_threads, ONNXQ_DEVICE_CPU, 2, NULL, NULL, 0};
   const OnnxqContext* context = FENCED(two_threads);
 
-  OnnxqMatMul product = {
-      weight, a, bias, residual, {y}, {N}, 1, ONNXQ_FLOAT32, ONNXQ_COMPUTE_FLOAT, ONNXQ_GATE_NONE};
-  show("float", onnxq_matmul(FENCED(product), context), y, N);
+  OnnxqQuantMatMul product = {sizeof product,
+                              weight,
+                              a,
+                              bias,
+                              residual,
+                              {y},
+                              {N},
+                              1,
+                              ONNXQ_FLOAT32,
+                              ONNXQ_COMPUTE_FLOAT,
+                              ONNXQ_GATE_NONE,
+                              ONNXQ_GATE_NONE,
+                              NULL,
+                              NULL,
+                              NULL,
+                              ONNXQ_NORM_NONE,
+                              0,
+                              0};
+  show("float", onnxq_quant_matmul(FENCED(product), context), y, N);
   product.compute = ONNXQ_COMPUTE_INT8;
-  show("int8", onnxq_matmul(FENCED(product), context), y, N);
+  show("int8", onnxq_quant_matmul(FENCED(product), context), y, N);
   product.residual = NULL;
   product.outputs[0] = y + 3, product.widths[0] = 1;
   product.outputs[1] = y, product.widths[1] = 3;
-  show("split", onnxq_matmul(FENCED(product), context), y, N);
+  show("split", onnxq_quant_matmul(FENCED(product), context), y, N);
   product.outputs[0] = y, product.widths[0] = N / 2;
   product.outputs[1] = NULL, product.widths[1] = 0;
   product.gate = ONNXQ_GATE_SILU;
-  show("gate", onnxq_matmul(FENCED(product), context), y, 1); /* so large that SiLU is exact */
+  show("gate", onnxq_quant_matmul(FENCED(product), context), y,
+       1); /* so large that SiLU is exact */
   product.weight.block_size = 17;
-  show("odd block", onnxq_matmul(FENCED(product), context), y, N);
+  show("odd block", onnxq_quant_matmul(FENCED(product), context), y, N);
 
   const int32_t last = -1;
-  const OnnxqGather gather = {weight, &last, y, 1, 4, ONNXQ_FLOAT32};
+  const OnnxqGather gather = {sizeof gather, weight, &last, y, 1, 4, ONNXQ_FLOAT32};
   show("gather", onnxq_gather(FENCED(gather), context), y, K);
 
   const OnnxqRound round = {
-      a, y, 1, K, K, 7, 3, 8, 0, 1, ONNXQ_FLOAT32, ONNXQ_FORMAT_INT, ONNXQ_GRID_STANDARD};
+      sizeof round,       a, y, 1, K, K, 7, 3, 8, 0, 1, ONNXQ_FLOAT32, ONNXQ_FORMAT_INT,
+      ONNXQ_GRID_STANDARD};
   show("stochastic", onnxq_round(FENCED(round), context), y, K);
 
   size_t bytes;
   const char* text;
-  show("null product", onnxq_matmul_workspace(NULL, &bytes), y, 0);
+  show("null product", onnxq_quant_matmul_workspace(NULL, &bytes), y, 0);
   show("null rounding", onnxq_round_workspace(NULL, &bytes), y, 0);
   show("instruction set", onnxq_instruction_set(&text), y, 0);
   show("architectures", onnxq_cuda_architectures(&text), y, 0);

@@ -57,7 +57,7 @@ void activate(const Patch& patch, float* sums) {
   }
 }
 
-void write_gated(const OnnxqMatMul& op, const Patch& patch, float* sums) {
+void write_gated(const OnnxqQuantMatMul& op, const Patch& patch, float* sums) {
   const auto gate = op.gate == ONNXQ_GATE_SILU   ? gate_pairs<ONNXQ_GATE_SILU>
                     : op.gate == ONNXQ_GATE_GELU ? gate_pairs<ONNXQ_GATE_GELU>
                                                  : gate_pairs<ONNXQ_GATE_GELU_TANH>;
@@ -67,7 +67,7 @@ void write_gated(const OnnxqMatMul& op, const Patch& patch, float* sums) {
                {patch.rows, kSpan, op.widths[0]});
 }
 
-void write_split(const OnnxqMatMul& op, const Patch& patch, const float* sums) {
+void write_split(const OnnxqQuantMatMul& op, const Patch& patch, const float* sums) {
   int64_t start = 0;  // the first column of this output
   for (int i = 0; i < ONNXQ_MAX_OUTPUTS; start += op.widths[i++]) {
     const int64_t first = larger(start, patch.first_column);
@@ -85,7 +85,7 @@ struct Place {
   int64_t column;
 };
 
-ONNXQ_INLINE Place place_of(const OnnxqMatMul& op, int64_t column) {
+ONNXQ_INLINE Place place_of(const OnnxqQuantMatMul& op, int64_t column) {
   Place place = {0, column >> (op.gate != ONNXQ_GATE_NONE)};
   while (place.output + 1 < ONNXQ_MAX_OUTPUTS && place.column >= op.widths[place.output]) {
     place.column -= op.widths[place.output++];
@@ -94,7 +94,7 @@ ONNXQ_INLINE Place place_of(const OnnxqMatMul& op, int64_t column) {
 }
 
 // A patch's rows are short and far apart, which no hardware prefetcher follows.
-ONNXQ_INLINE void prefetch_patch(const OnnxqMatMul& op, const Patch& patch) {
+ONNXQ_INLINE void prefetch_patch(const OnnxqQuantMatMul& op, const Patch& patch) {
   const int gated = op.gate != ONNXQ_GATE_NONE, bytes = type_bytes(op.type);
   const Place place = place_of(op, patch.first_column);
   const int64_t stride = op.widths[place.output] * bytes, length = (patch.columns >> gated) * bytes;
@@ -107,7 +107,7 @@ ONNXQ_INLINE void prefetch_patch(const OnnxqMatMul& op, const Patch& patch) {
 
 // finish_patch in one pass, for whole vectors of one float32 output.
 template <OnnxqGate kActivation>
-void finish_vectors(const OnnxqMatMul& op, const Patch& patch, const float* sums) {
+void finish_vectors(const OnnxqQuantMatMul& op, const Patch& patch, const float* sums) {
   const Place place = place_of(op, patch.first_column);
   const int64_t stride = op.widths[place.output] * sizeof(float);
   const auto* bias = static_cast<const uint8_t*>(op.bias);
@@ -134,20 +134,20 @@ void finish_vectors(const OnnxqMatMul& op, const Patch& patch, const float* sums
   }
 }
 
-using FinishTile = void (*)(const OnnxqMatMul& op, const Patch& patch, const float* sums);
+using FinishTile = void (*)(const OnnxqQuantMatMul& op, const Patch& patch, const float* sums);
 
 // What writes each tile of that width as soon as it is done, so that the stores overlap with the
 // next tile's products. Null if the op needs finish_patch.
-FinishTile tile_finisher(const OnnxqMatMul& op, OnnxqGate activation, int width) {
+FinishTile tile_finisher(const OnnxqQuantMatMul& op, int width) {
   if (op.type != ONNXQ_FLOAT32 || op.gate != ONNXQ_GATE_NONE) return nullptr;
   for (const int64_t columns : op.widths) {
     if (columns % width != 0) return nullptr;
   }
   return with_activation(
-      activation, [](auto kind) -> FinishTile { return finish_vectors<decltype(kind)::kGate>; });
+      op.activation, [](auto kind) -> FinishTile { return finish_vectors<decltype(kind)::kGate>; });
 }
 
-void finish_patch(const OnnxqMatMul& op, OnnxqGate activation, const Patch& patch, float* sums) {
+void finish_patch(const OnnxqQuantMatMul& op, const Patch& patch, float* sums) {
   float buffer[kSpan];
   if (op.bias) {
     const float* bias = view_floats(op.bias, op.type, patch.first_column, patch.columns, buffer);
@@ -160,8 +160,9 @@ void finish_patch(const OnnxqMatMul& op, OnnxqGate activation, const Patch& patc
              patch.columns);
     }
   }
-  if (activation != ONNXQ_GATE_NONE) {
-    with_activation(activation, [&](auto kind) { activate<decltype(kind)::kGate>(patch, sums); });
+  if (op.activation != ONNXQ_GATE_NONE) {
+    with_activation(op.activation,
+                    [&](auto kind) { activate<decltype(kind)::kGate>(patch, sums); });
   }
   if (op.gate == ONNXQ_GATE_NONE) {
     write_split(op, patch, sums);

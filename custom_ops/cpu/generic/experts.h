@@ -90,8 +90,7 @@ class ExpertProducts {
   // All but its A and its output.
   OnnxqQuantMatMul product_of(const Task& task) const {
     const int64_t first = task.expert * op_.weight.n + task.first_column;
-    OnnxqQuantMatMul whole{};
-    OnnxqMatMul& product = whole.product;
+    OnnxqQuantMatMul product{};
     OnnxqWeight& w = product.weight = op_.weight;
     w.n = task.columns;
     w.codes += first * code_bytes_per_row(w);
@@ -103,7 +102,7 @@ class ExpertProducts {
     product.type = op_.type;
     product.compute = op_.compute;
     product.gate = op_.gate;
-    return whole;
+    return product;
   }
 
   void multiply(const Task& task, void* output) const {
@@ -120,10 +119,10 @@ class ExpertProducts {
     for (int64_t row = 0; row < copied; ++row) {
       memcpy(a.data + row * in_bytes, source(row), in_bytes);
     }
-    OnnxqQuantMatMul whole = product_of(task);
-    whole.product.a = copied ? a.data : source(0);
-    whole.product.outputs[0] = copied ? y.data : destination(0);
-    run_matmul(whole, {run_on_this_thread, nullptr});
+    OnnxqQuantMatMul product = product_of(task);
+    product.a = copied ? a.data : source(0);
+    product.outputs[0] = copied ? y.data : destination(0);
+    run_matmul(product, {run_on_this_thread, nullptr});
     for (int64_t row = 0; row < copied; ++row) {
       memcpy(destination(row), y.data + row * out_bytes, out_bytes);
     }

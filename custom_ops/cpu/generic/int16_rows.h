@@ -17,7 +17,7 @@ namespace {
 // Codes that are summed as integers: the shortest block that the shortcut takes.
 constexpr int kUnit = 32, kUnitVectors = kUnit / (2 * kLanes);
 
-bool suits_int16_rows(const OnnxqMatMul& op) {
+bool suits_int16_rows(const OnnxqQuantMatMul& op) {
   return kFastPairs && op.m == 1 && op.compute == ONNXQ_COMPUTE_INT8 &&
          is_widened(op.weight.bits) && op.weight.block_size >= kUnit &&
          code_bytes_per_row(op.weight) >= kQuarterBytes;

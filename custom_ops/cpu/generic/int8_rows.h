@@ -209,7 +209,7 @@ struct RowProduct {
 };
 
 template <int kBits, int kBlock>
-RowProduct row_product_of(const OnnxqMatMul& op) {
+RowProduct row_product_of(const OnnxqQuantMatMul& op) {
   // Four lanes gather a strip at no extra cost, so there would be nothing to gain.
   if constexpr (kLanes > 4) {
     using Kernels = RowKernels<kBits, kBlock>;
@@ -227,7 +227,7 @@ RowProduct row_product_of(const OnnxqMatMul& op) {
   return {};
 }
 
-RowProduct row_product(const OnnxqMatMul& op) {
+RowProduct row_product(const OnnxqQuantMatMul& op) {
   const int block_size = op.weight.block_size;
   if (op.compute != ONNXQ_COMPUTE_INT8 || block_size < 32 || is_widened(op.weight.bits)) return {};
   return with_code_width(op.weight.bits, [&](auto width) {

@@ -13,11 +13,10 @@ namespace {
 // demand keeps many or uneven cores busy.
 void run_matmul(const OnnxqQuantMatMul& op, const ThreadPool& pool) {
   // Codes that need widening reach int8 sums fastest through a panel, even for two rows.
-  const bool widens =
-      op.product.compute == ONNXQ_COMPUTE_INT8 && is_widened(op.product.weight.bits);
-  if (op.product.m > (widens ? 1 : kMostStreamedRows)) {
+  const bool widens = op.compute == ONNXQ_COMPUTE_INT8 && is_widened(op.weight.bits);
+  if (op.m > (widens ? 1 : kMostStreamedRows)) {
     PanelMatMul(op, pool).run(pool);
-  } else if (op.product.m > 0) {
+  } else if (op.m > 0) {
     StreamedMatMul(op, pool).run(pool);
   }
 }

@@ -12,7 +12,7 @@ namespace {
 // Elements of A that a packing task takes.
 constexpr int64_t kPackTaskSize = 8 << 10;
 
-Product choose_product(const OnnxqMatMul& op) {
+Product choose_product(const OnnxqQuantMatMul& op) {
   return with_any_code_width(op.weight.bits, [&op](auto width) {
     constexpr int kBits = decltype(width)::kBits;
     return op.compute == ONNXQ_COMPUTE_FLOAT
@@ -22,12 +22,11 @@ Product choose_product(const OnnxqMatMul& op) {
 }
 
 struct Operands {
-  Operands(const OnnxqQuantMatMul& given, const ThreadPool& pool)
-      : op(given.product), activation(given.activation) {
+  Operands(const OnnxqQuantMatMul& given, const ThreadPool& pool) : op(given) {
     const int64_t rows = round_up(ceil_div(kPackTaskSize, op.weight.k), product.tile_rows);
     parallel_for(pool, ceil_div(op.m, rows), [&](int64_t task) {
       for (int64_t row = task * rows; row < smaller(op.m, (task + 1) * rows); ++row) {
-        pack_row(given, row);
+        pack_row(row);
       }
     });
   }
@@ -46,21 +45,21 @@ struct Operands {
     return smaller<int64_t>(chunk_blocks, blocks - first_block);
   }
 
-  void pack_row(const OnnxqQuantMatMul& given, int64_t row) const {
+  void pack_row(int64_t row) const {
     const int64_t k = op.weight.k, row_in_tile = row % product.tile_rows;
-    const bool has_prologue = given.norm != ONNXQ_NORM_NONE || given.gain || given.shift;
-    const Standardizer norm = measure_row(given.norm, given.epsilon, op.a, op.type, row * k, k);
+    const bool has_prologue = op.norm != ONNXQ_NORM_NONE || op.gain || op.shift;
+    const Standardizer norm = measure_row(op.norm, op.epsilon, op.a, op.type, row * k, k);
     float buffer[kChunk];
     for (int64_t block = 0; block < blocks; block += chunk_blocks) {
       const int64_t first = block * block_size, padded = blocks_in_chunk(block) * block_size;
       const int64_t count = smaller(padded, k - first);
       const float* values = buffer;
-      if (count == padded && !has_prologue && !given.normed) {
+      if (count == padded && !has_prologue && !op.normed) {
         values = view_floats(op.a, op.type, row * k + first, count, buffer);
       } else {
         read_floats(op.a, op.type, row * k + first, count, buffer);
-        if (has_prologue) normalize(buffer, count, norm, given.gain, given.shift, first);
-        if (given.normed) write_floats(buffer, count, given.normed, op.type, row * k + first);
+        if (has_prologue) normalize(buffer, count, norm, op.gain, op.shift, first);
+        if (op.normed) write_floats(buffer, count, op.normed, op.type, row * k + first);
         memset(buffer + count, 0, (padded - count) * sizeof(float));
       }
       product.pack(values, blocks_in_chunk(block), block_size, row_in_tile,
@@ -68,8 +67,7 @@ struct Operands {
     }
   }
 
-  const OnnxqMatMul op;
-  const OnnxqGate activation;
+  const OnnxqQuantMatMul op;
   const Product product = choose_product(op);
   const WeightReader weight{op.weight};
   const int block_size = op.weight.block_size, chunk_blocks = kChunk / block_size;

@@ -42,7 +42,7 @@ class PanelMatMul : Operands {
     for (int column = 0; column < patch.columns; column += product.panel_strips * kLanes) {
       multiply_strips(patch, patch.first_column + column, finish_tile_ ? sums : sums + column);
     }
-    if (!finish_tile_) finish_patch(op, activation, patch, sums);
+    if (!finish_tile_) finish_patch(op, patch, sums);
   }
 
   void multiply_strips(const Patch& patch, int64_t column, float* sums) const {
@@ -103,7 +103,7 @@ class PanelMatMul : Operands {
     }
   }
 
-  const FinishTile finish_tile_ = tile_finisher(op, activation, product.panel_strips* kLanes);
+  const FinishTile finish_tile_ = tile_finisher(op, product.panel_strips* kLanes);
 };
 
 }  // namespace

@@ -55,7 +55,7 @@ class StreamedMatMul : Operands {
         alignas(kCacheLine) float sums[kMostStreamedRows * kSpan] = {};
         rows.multiply(patch.first_column, run_length_, patch.columns, sums);
         for (int i = 0; i < runs_; ++i, patch.first_column += run_length_) {
-          finish_patch(op, activation, patch, sums + i * kSpan);
+          finish_patch(op, patch, sums + i * kSpan);
         }
       });
     }
@@ -82,7 +82,7 @@ class StreamedMatMul : Operands {
     }
     shortcut_.stream(runs, patch.columns, shortcut_.shape, stretches());
     for (int i = 0; i < runs_; ++i, patch.first_column += run_length_) {
-      finish_patch(op, activation, patch, runs[i].sums);
+      finish_patch(op, patch, runs[i].sums);
     }
   }
 
@@ -92,7 +92,7 @@ class StreamedMatMul : Operands {
     for (int column = 0; column < patch.columns; column += kLanes) {
       multiply_strip(patch.first_column + column, sums + column);
     }
-    finish_patch(op, activation, patch, sums);
+    finish_patch(op, patch, sums);
   }
 
   void multiply_strip(int64_t column, float* sums) const {

@@ -13,7 +13,7 @@
 #include <thread>
 #include <vector>
 
-#include "../entry/dispatch.h"
+#include "../cpu/kernels.h"
 
 namespace {
 
@@ -24,7 +24,6 @@ enum Command : uint64_t {
   kUpload,
   kDownload,
   kFree,
-  kMatMul,
   kGather,
   kRound,
   kQuantMatMul,
@@ -62,25 +61,22 @@ void run_in_order(void*, size_t count, Task task, void* argument) {
   for (size_t i = 0; i < count; ++i) task(argument, i);
 }
 
-void matmul(const OnnxqMatMul& op, const ThreadPool& pool) {
-  onnxq::cpu::matmul(onnxq::without_prologue(op), pool);
-}
-
 // What a pool may do on a thread that waits: run part of another call.
 void multiply_something_else() {
   constexpr int kSide = 64;
   const std::vector<uint8_t> codes(kSide * kSide / 2, 0x3C);
   const std::vector<float> values(kSide * kSide, -3.0f);
   std::vector<float> output(kSide * kSide);
-  OnnxqMatMul op{};
-  op.weight = {codes.data(), values.data(), nullptr, kSide, kSide, 4, 32, ONNXQ_FLOAT32};
+  OnnxqQuantMatMul op{};
+  op.weight = {sizeof op.weight, codes.data(), values.data(), nullptr, kSide, kSide, 4, 32,
+               ONNXQ_FLOAT32};
   op.a = values.data();
   op.outputs[0] = output.data();
   op.widths[0] = kSide;
   op.type = ONNXQ_FLOAT32;
   for (const int m : {1, 5}) {
     op.m = m;
-    matmul(op, {run_in_order, nullptr});
+    onnxq::cpu::matmul(op, {run_in_order, nullptr});
   }
 }
 
@@ -123,7 +119,6 @@ int main() {
     if (command == kUpload) receive(buffer = allocate(size), size);
     if (command == kDownload) send(buffer, size);
     if (command == kFree) release(buffer, size);
-    if (command == kMatMul) run(matmul, argument, size);
     if (command == kGather) run(onnxq::cpu::gather, argument, size);
     if (command == kRound) run(onnxq::cpu::quantize_dequantize, argument, size);
     if (command == kQuantMatMul) run(onnxq::cpu::matmul, argument, size);

@@ -11,14 +11,14 @@ void matmul(const OnnxqQuantMatMul& op, const Launch& on) {
   struct Forget {
     ~Forget() { simt::constants.clear(); }
   } forget;
-  const OnnxqWeight& weight = op.product.weight;
+  const OnnxqWeight& weight = op.weight;
   const auto promise = [&](const void* start, size_t bytes) {
     if (op.constant_weight && start) simt::constants.push_back({start, bytes});
   };
   promise(weight.codes, weight.n * code_bytes_per_row(weight));
   promise(weight.scales, weight.n * blocks_per_row(weight) * type_bytes(weight.scale_type));
   promise(weight.zeros, weight.n * zero_bytes_per_row(weight));
-  promise(op.product.bias, weight.n * type_bytes(op.product.type));
+  promise(op.bias, weight.n * type_bytes(op.type));
   promise(op.gain, weight.k * sizeof(float));
   promise(op.shift, weight.k * sizeof(float));
   launch_matmul(op, on);
