@@ -67,7 +67,7 @@ def main() -> None:
             model = build(shape, size)
             weights = find_weights(model)
             start = time.process_time()
-            sites = select(model, tag(model, weights), "all")
+            sites = select([model], tag(model, weights), "all")
             seconds = time.process_time() - start
             print(f"{shape.__name__:6} {size:7,} nodes {len(sites):7,} sites {seconds:6.2f} s")
 

@@ -29,6 +29,11 @@ def check_outputs(outputs: Iterable[PathLike], inputs: Iterable[PathLike]) -> No
             raise InputError(f"{output} exists and is not a regular file")
 
 
+def is_among(file: Path, others: Iterable[Path]) -> bool:
+    """Whether an existing file is one of `others`, by any name."""
+    return any(other.exists() and file.samefile(other) for other in others)
+
+
 def free_name(path: Path, is_free: Callable[[Path], bool]) -> Path:
     """`path` if it is free, or else the first free one of a.2.txt, a.3.txt and so on."""
     numbered = (path.with_suffix(f".{number}{path.suffix}") for number in count(2))

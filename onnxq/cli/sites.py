@@ -30,9 +30,12 @@ def command(
     if json:
         print_json(result)
     elif result["sites"]:
-        _print_folded(result["sites"])
+        for graph, entries in groupby(result["sites"], key=lambda entry: entry.get("graph")):
+            if graph:
+                say(f"{graph}:")
+            _print_folded(list(entries))
     else:
-        say("No sites: the model has no product, lookup or convolution with a float weight.")
+        say("No sites: the model has no MatMul, Gather or Conv with a float weight.")
 
 
 def _print_folded(entries: list[dict[str, Any]]) -> None:

@@ -1,6 +1,7 @@
 """Name a model's files so that they can be read back, and so that no other model is harmed."""
 
 import os
+from collections.abc import Sequence
 from pathlib import Path, PureWindowsPath
 
 import onnx
@@ -10,6 +11,15 @@ from onnxq.errors import InputError, some, warn
 from onnxq.files import free_name
 from onnxq.graph import storage, wire
 from onnxq.graph.locate import starts_as_model
+
+SHARED_DATA = "shared.onnx.data"
+
+
+def is_model_name(path: Path) -> bool:
+    """Whether its suffix is one that onnx or ONNX Runtime knows a model's format by."""
+    suffix = path.suffix.lower()
+    known = onnx.serialization.registry.get_format_from_file_extension(suffix)
+    return bool(known) or suffix == ".ort"
 
 
 def check_model_name(path: Path) -> None:
@@ -32,46 +42,50 @@ def check_model_name(path: Path) -> None:
         )
 
 
-def usual_data_path(model: Path) -> Path:
-    return model.with_name(f"{model.name}.data")
+def usual_data_path(*graphs: Path) -> Path:
+    """A lone graph's data file is named after it. Several graphs share one."""
+    return graphs[0].with_name(f"{graphs[0].name}.data" if len(graphs) == 1 else SHARED_DATA)
 
 
-def choose_data_path(model: Path) -> Path:
+def choose_data_path(*graphs: Path) -> Path:
     """The usual one, unless a renamed or copied model still reads it, or it is no model's."""
 
     def is_free(data: Path) -> bool:
         # `train.data` could be anything, but `train.onnx.data` is what a deleted model left.
-        holds_weights = model.suffix == ".onnx" or data.name in data_locations(model)
-        return not data.exists() or (holds_weights and not _other_readers(data, model))
+        holds_weights = graphs[0].suffix == ".onnx" or data.name in data_locations(graphs[0])
+        return not data.exists() or (holds_weights and not _other_readers(data, graphs))
 
-    usual = usual_data_path(model)
+    usual = usual_data_path(*graphs)
     chosen = free_name(usual, is_free)
     if chosen != usual:
-        readers = some([path.name for path in _other_readers(usual, model)])
+        readers = some([path.name for path in _other_readers(usual, graphs)])
         content = f"holds the weights of {readers}" if readers else "may be a file of your own"
         warn(f"kept {usual}, which {content}: {chosen.name} holds the new weights")
     return chosen
 
 
-def outdated_data(model: Path) -> list[Path]:
-    """The data files that onnxq made for the model now at this path, and that no other reads."""
-    ours = (
-        model.with_name(name)
-        for name in data_locations(model)
-        if name.startswith(f"{model.name}.") and name.endswith(".data") and "/" not in name
-    )
-    return [data for data in ours if data.is_file() and not _other_readers(data, model)]
+def outdated_data(*graphs: Path) -> list[Path]:
+    """The data files that onnxq made for the graphs now at these paths, and that no other reads."""
+    prefix = usual_data_path(*graphs).name.removesuffix("data")
+    ours = {
+        graph.with_name(name)
+        for graph in graphs
+        for name in data_locations(graph)
+        if name.startswith(prefix) and name.endswith(".data") and "/" not in name
+    }
+    return [data for data in sorted(ours) if data.is_file() and not _other_readers(data, graphs)]
 
 
-def _other_readers(data: Path, model: Path) -> list[Path]:
+def _other_readers(data: Path, graphs: Sequence[Path]) -> list[Path]:
     if not data.exists():
         return []
-    own = os.path.join(os.path.realpath(model.parent), model.name)
-    # A symbolic link to the model follows it, so it is no other model.
+    names = {graph.name for graph in graphs}
+    own = {os.path.join(os.path.realpath(data.parent), name) for name in names}
+    # A symbolic link to a graph follows it, so it is no other model.
     others = (
         path
         for path in sorted(data.parent.iterdir())
-        if path.name != model.name and os.path.realpath(path) != own
+        if path.name not in names and os.path.realpath(path) not in own
     )
     return [path for path in others if data.name in data_locations(path)]
 

@@ -1,4 +1,4 @@
-"""Write several graphs that read one data file, in which equal tensors are stored once."""
+"""Write a bundle: its graphs, and the one data file that they read."""
 
 import hashlib
 from collections.abc import Collection, Iterable, Iterator, Sequence
@@ -8,18 +8,28 @@ from typing import BinaryIO
 
 import onnx
 
-from onnxq.errors import some, warn
-from onnxq.files import check_outputs, free_name, staged
+from onnxq.files import check_outputs, is_among, staged
 from onnxq.graph import storage
-from onnxq.graph.output import check_model_name, data_locations
+from onnxq.graph.output import (
+    SHARED_DATA,
+    check_model_name,
+    choose_data_path,
+    outdated_data,
+    usual_data_path,
+)
 from onnxq.graph.save import Store, save_proto
 
-DATA = "shared.onnx.data"
+DATA = SHARED_DATA
 
 
 class SharedStore(Store):
-    def __init__(self, file: BinaryIO | None = None, name: str = DATA) -> None:
+    """The data of a bundle's graphs. If it `shares`, equal tensors are stored once."""
+
+    def __init__(
+        self, name: str | None = SHARED_DATA, file: BinaryIO | None = None, *, shares: bool = True
+    ) -> None:
         super().__init__(name, file)
+        self.shares = shares
         self.graphs: dict[str, onnx.ModelProto] = {}  # the finished ones, by file name
         self._extents: dict[bytes, storage.Extent] = {}
 
@@ -28,6 +38,8 @@ class SharedStore(Store):
         return self.size + sum(proto.ByteSize() for proto in self.graphs.values())
 
     def _append(self, tensor: onnx.TensorProto, chunks: Iterable[bytes | memoryview]) -> None:
+        if not self.shares:
+            return super()._append(tensor, chunks)
         chunks, digest = list(chunks), hashlib.sha256()
         for chunk in chunks:
             digest.update(chunk)
@@ -38,56 +50,52 @@ class SharedStore(Store):
             self._extents[digest.digest()] = storage.extent(tensor)
 
 
+def check_graph_paths(paths: Sequence[Path], inputs: Collection[Path] = ()) -> None:
+    """Refuse names that could not be read back, or that would replace an input."""
+    for path in paths:
+        check_model_name(path)
+    check_outputs([*paths, usual_data_path(*paths)], inputs)
+
+
 @contextmanager
 def staged_graphs(
     folder: Path, names: Sequence[str], inputs: Collection[Path] = ()
 ) -> Iterator[tuple[Path, SharedStore]]:
-    """Like `staged`, with a store. The block must end its graphs with `save_graphs`."""
-    for name in names:
-        check_model_name(folder / name)
-    check_outputs([folder / name for name in (*names, DATA)], inputs)
+    """Like `staged`, with a store for the graphs' data. The block must call `save_graphs`.
+
+    The graphs can then be opened in the scratch folder, to check them before they are moved.
+    """
+    paths = [folder / name for name in names]
+    check_graph_paths(paths, inputs)
     outdated: list[Path] = []
-    with staged(folder / names[0], outdated) as scratch:
-        with (scratch / DATA).open("xb") as file:
-            store = SharedStore(file)
+    with staged(paths[0], outdated) as scratch:
+        provisional = scratch / usual_data_path(*paths).name
+        with provisional.open("xb") as file:
+            store = SharedStore(provisional.name, file, shares=len(names) > 1)
             yield scratch, store
         # Chosen only now, as the user may have renamed the old graphs during a long run.
-        data = _free_data_path(folder, names)
+        data = choose_data_path(*paths)
         check_outputs([data], inputs)
-        if data.name != DATA:
-            _rename_data(store, scratch, data.name)
-        old = {folder / file for name in names for file in data_locations(folder / name)}
-        unread = (file for file in folder.glob("shared.onnx*.data") if not _readers(file, names))
-        outdated += [folder / name for name in names[1:]]
-        outdated += [file for file in unread if file in old and file not in inputs]
+        if not store.size:
+            provisional.unlink()
+        elif data.name != provisional.name:
+            provisional.rename(scratch / data.name)
+            _point_at(store, data.name)
+            save_graphs(store, scratch)
+        outdated += paths[1:]
+        outdated += [file for file in outdated_data(*paths) if not is_among(file, inputs)]
 
 
 def save_graphs(store: SharedStore, scratch: Path) -> None:
-    assert store.file is not None
-    store.file.flush()
+    if store.file and not store.file.closed:
+        store.file.flush()
     for name, proto in store.graphs.items():
         save_proto(proto, scratch / name)
 
 
-def _free_data_path(folder: Path, names: Sequence[str]) -> Path:
-    usual = folder / DATA
-    chosen = free_name(usual, lambda data: not data.exists() or not _readers(data, names))
-    if chosen != usual:
-        readers = some(_readers(usual, names))
-        warn(f"kept {usual}, which {readers} reads: {chosen.name} holds the new weights")
-    return chosen
-
-
-def _readers(data: Path, replaced: Sequence[str]) -> list[str]:
-    others = (path for path in sorted(data.parent.iterdir()) if path.name not in replaced)
-    return [path.name for path in others if data.name in data_locations(path)]
-
-
-def _rename_data(store: SharedStore, scratch: Path, name: str) -> None:
-    (scratch / DATA).rename(scratch / name)
+def _point_at(store: SharedStore, name: str) -> None:
     store.name = name
-    for file, proto in store.graphs.items():
+    for proto in store.graphs.values():
         for tensor, _ in storage.stored_tensors(proto):
             if storage.is_external(tensor):
                 storage.point_at(tensor, storage.extent(tensor)._replace(location=name))
-        save_proto(proto, scratch / file)

@@ -6,7 +6,7 @@ from onnxq.errors import some
 from onnxq.graph import Product
 from onnxq.quant import WeightFormat
 from onnxq.rewriter.plan import Plan, WeightJob
-from onnxq.rewriter.plan.formats import TABLE_SITES, stored_packing
+from onnxq.rewriter.plan.formats import TABLE_SITES
 from onnxq.rewriter.plan.records import needs_matrix
 from onnxq.rewriter.targets.ort import is_expanded
 
@@ -16,7 +16,7 @@ _ENCODER_BITS = 6
 def slow_paths(plan: Plan) -> Iterator[str]:
     """A sentence for each choice that is known to be no faster than float on a CPU."""
     jobs = plan.matrix_jobs
-    if plan.settings.target != "qdq":
+    if plan.settings.target.HAS_MATMUL:
         yield from _slow_products(plan, [job for job in jobs if _is_product(job)])
         if opaque := [job for job in jobs if any(map(needs_matrix, job.uses))]:
             yield (
@@ -33,8 +33,8 @@ def slow_paths(plan: Plan) -> Iterator[str]:
 
 
 def _slow_products(plan: Plan, products: list[WeightJob]) -> Iterator[str]:
-    target = plan.settings.target
-    runtime = "Without onnxq's library, ONNX Runtime" if target == "onnxq" else "ONNX Runtime"
+    needs_library = plan.settings.target.HAS_OWN_OPS
+    runtime = "Without onnxq's library, ONNX Runtime" if needs_library else "ONNX Runtime"
     in_float = [job for job in products if job.compute == "float"]
     if in_float:
         yield (
@@ -59,12 +59,12 @@ def _slow_products(plan: Plan, products: list[WeightJob]) -> Iterator[str]:
 def encoder_advice(plan: Plan) -> str | None:
     """Unless the user chose the width, the one that suits an encoder."""
     settings, linears = plan.settings, [job for job in plan.matrix_jobs if not _is_table(job)]
-    is_chosen = settings.options.keys() & {"bits", "max_size"} or any(
+    is_chosen = settings.given.keys() & {"bits", "max_size"} or any(
         job.pinned or job.ready for job in linears
     )
     if is_chosen or not linears or not _is_encoder(plan):
         return None
-    bits = stored_packing(WeightFormat(_ENCODER_BITS), settings.target).bits
+    bits = settings.target.packing(WeightFormat(_ENCODER_BITS)).bits
     return f"An encoder is sensitive to 4 bits: --bits {bits} loses far less."
 
 

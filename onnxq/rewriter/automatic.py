@@ -6,7 +6,7 @@ from importlib.util import find_spec
 from typing import TYPE_CHECKING
 
 from onnxq.errors import InputError
-from onnxq.graph import Model, Product
+from onnxq.graph import Product
 from onnxq.model.interface import Interface
 from onnxq.rewriter.journal import Journal
 from onnxq.rewriter.plan import Plan, WeightJob
@@ -17,7 +17,7 @@ if TYPE_CHECKING:
 _FEWEST_WEIGHTS = 4_000_000  # with fewer, running the model would take most of the time
 
 
-def weighed_jobs(model: Model, plan: Plan) -> list[WeightJob]:
+def weighed_jobs(plan: Plan) -> list[WeightJob]:
     """Those whose input channels are to be weighed, if the model can be run."""
     # A checkpoint's weights are not in the graph, and random tokens reach too few experts.
     if any(job.ready or job.uses[0].routed for job in plan.matrix_jobs):
@@ -30,7 +30,7 @@ def weighed_jobs(model: Model, plan: Plan) -> list[WeightJob]:
     ]
     if sum(job.weight.n * job.weight.k for job in jobs) < _FEWEST_WEIGHTS:
         return []
-    interface = Interface(model.proto.graph)
+    interface = Interface(plan.model.proto.graph)
     reads_text = interface.tokens and not interface.tokens.others
     return jobs if reads_text and interface.logits_name() else []
 
@@ -41,17 +41,19 @@ def freely_scaled(plan: Plan, jobs: list[WeightJob]) -> set[WeightJob]:
     return {job for job in jobs if plan.channel_scales and job.uses[0].node in normed}
 
 
-def channel_weights(model: Model, plan: Plan, journal: Journal) -> dict[WeightJob, Channels]:
+def channel_weights(plan: Plan, journal: Journal) -> dict[WeightJob, Channels]:
     """What a trial run tells of each job that it can, and a note of what was done."""
     found, cause = {}, ""
-    if jobs := weighed_jobs(model, plan):
+    if jobs := weighed_jobs(plan):
         if find_spec("onnxruntime") is None:
             cause = ". With ONNX Runtime installed (onnxq's 'cpu' extra), a causal model loses less"
         else:
             from onnxq.rewriter.calibration.channels import weigh_channels
 
             try:
-                found = weigh_channels(model, jobs, freely_scaled(plan, jobs), provider_of(plan))
+                found = weigh_channels(
+                    plan.model, jobs, freely_scaled(plan, jobs), plan.settings.provider
+                )
             except (InputError, MemoryError) as error:
                 cause = f", as a trial run failed: {error}"
     if found:
@@ -62,7 +64,3 @@ def channel_weights(model: Model, plan: Plan, journal: Journal) -> dict[WeightJo
     elif any(job.format.method == "auto" and not job.ready for job in plan.matrix_jobs):
         journal.note(f"Chose codes from the weights alone{cause}.")
     return found
-
-
-def provider_of(plan: Plan) -> str:
-    return plan.settings.options.get("provider", "cpu")

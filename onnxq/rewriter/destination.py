@@ -2,78 +2,106 @@
 
 import json
 import os
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
 from pathlib import Path
 
-import onnx
-
 from onnxq.errors import InputError, warn
-from onnxq.files import PathLike, check_outputs, free_name, staged
-from onnxq.graph import Model
-from onnxq.graph.output import check_model_name, choose_data_path, outdated_data, usual_data_path
-from onnxq.graph.save import Store, rename_data, save_proto, store_at
+from onnxq.files import PathLike, free_name, is_among
+from onnxq.graph.locate import REWRITTEN_SUFFIX
+from onnxq.graph.output import is_model_name, usual_data_path
+from onnxq.model.bundle import Bundle, check_no_other_graphs
 from onnxq.model.config_files import find_companions
+from onnxq.model.shared_data import SharedStore, check_graph_paths, staged_graphs
 from onnxq.rewriter.recipes import is_untouched, stamped
 
+_DEFAULT_FOLDER = "int4"
 _GENAI_CONFIG = "genai_config.json"
 
 
-def checked_output(model: Model, output: PathLike | None, inputs: Sequence[Path]) -> Path | None:
-    """The output's path, or None if the result stays in memory. Refusals come before the work."""
-    path = _output_path(model, output)
-    if path is not None:
-        check_model_name(path)
-        check_outputs([path, usual_data_path(path)], inputs)
-    return path
+@dataclass(frozen=True)
+class Destination:
+    path: Path | None  # names the whole: a file or a folder; None if the result stays in memory
+    graphs: dict[str, Path]  # by role
+    inputs: Sequence[Path]  # which no output may replace
+
+    @property
+    def main(self) -> Path:
+        """The graph that arrives last, and that the recipe and the journal are named after."""
+        return next(iter(self.graphs.values()))
+
+    @property
+    def names(self) -> dict[str, str]:
+        return {role: path.name for role, path in self.graphs.items()}
+
+    def unwritten_store(self, *, counting: bool = False) -> SharedStore:
+        """With no file, it counts the data's bytes. For a result in memory, it keeps all inline."""
+        has_data_file = counting or self.path
+        return SharedStore(usual_data_path(*self.graphs.values()).name if has_data_file else None)
+
+    @contextmanager
+    def staged(self) -> Iterator[tuple[Path, SharedStore]]:
+        """A scratch folder and a store in it, which are moved into place if the block succeeds."""
+        names = list(self.names.values())
+        with staged_graphs(self.main.parent, names, self.inputs) as staging:
+            yield staging
 
 
-def write_output(
-    path: Path,
-    make: Callable[[Store], onnx.ModelProto],
-    recipe: str | None,
-    source: Path | None,
-    inputs: Sequence[Path],
-) -> dict[str, object]:
-    """Write the model that `make` returns, and what goes with it. Returns the summary's entries."""
-    entries: dict[str, object] = {}
-    outdated: list[Path] = []
-    with staged(path, outdated) as scratch:
-        provisional = scratch / usual_data_path(path).name
-        with store_at(provisional) as store:
-            proto = make(store)
-        # Chosen only now, as the user may have renamed the old output during a long run.
-        data = choose_data_path(path)
-        check_outputs([data], inputs)
-        rename_data(proto, provisional, data.name)
-        outdated += [file for file in outdated_data(path) if not _is_among(file, inputs)]
-        save_proto(proto, scratch / path.name)
-        entries["output_bytes"] = proto.ByteSize() + store.size
-        if source:
-            entries["copied"] = copy_companions(source, path, scratch)
-        if recipe:
-            place = _recipe_path(path, inputs)
-            (scratch / place.name).write_bytes(stamped(recipe).encode())
-            entries["recipe"] = str(place)
-    return entries
-
-
-def _is_among(file: Path, others: Iterable[Path]) -> bool:
-    return any(other.exists() and file.samefile(other) for other in others)
-
-
-def _output_path(model: Model, output: PathLike | None) -> Path | None:
-    name = f"{model.path.stem if model.path else 'model'}.int4.onnx"
-    if output is None:
-        return model.path.with_name(name) if model.path else None
-    if not os.fspath(output):
+def choose_destination(
+    bundle: Bundle, output: PathLike | None, inputs: Sequence[Path]
+) -> Destination:
+    """Refusals come here, before the work."""
+    if output is not None and not os.fspath(output):
         raise InputError("the output's path is empty")
-    is_folder = Path(output).is_dir() or os.fspath(output).endswith(("/", os.sep))
-    return Path(output) / name if is_folder else Path(output)
+    if bundle.is_single:
+        path = _output_file(bundle.path, output)
+        graphs = dict.fromkeys(bundle.graphs, path or Path("model.onnx"))
+    else:
+        path = _output_folder(bundle, output)
+        graphs = {
+            role: path / model.path.name for role, model in bundle.graphs.items() if model.path
+        }
+        check_no_other_graphs(path, [graph.name for graph in graphs.values()])
+    if path:
+        check_graph_paths(list(graphs.values()), inputs)
+    return Destination(path, graphs, inputs)
+
+
+def _output_file(source: Path | None, output: PathLike | None) -> Path | None:
+    name = (source.stem if source else "model") + REWRITTEN_SUFFIX
+    if output is None:
+        return source.with_name(name) if source else None
+    return Path(output) / name if _names_folder(output) else Path(output)
+
+
+def _output_folder(bundle: Bundle, output: PathLike | None) -> Path:
+    if output is None:
+        assert bundle.path is not None
+        return bundle.path / _DEFAULT_FOLDER
+    if not _names_folder(output):
+        raise InputError(f"an encoder-decoder is several files, so {output} must be a folder")
+    return Path(output)
+
+
+def _names_folder(output: PathLike) -> bool:
+    """A new name is a folder's, such as `int4` or `qwen2.5`, unless it has a model's suffix."""
+    path = Path(output)
+    if path.is_dir() or os.fspath(output).endswith(("/", os.sep)):
+        return True
+    return not path.exists() and not is_model_name(path)
+
+
+def stage_recipe(recipe: str, destination: Destination, scratch: Path) -> Path:
+    """Returns where it will be."""
+    place = _recipe_path(destination.main, destination.inputs)
+    (scratch / place.name).write_bytes(stamped(recipe).encode())
+    return place
 
 
 def _recipe_path(model: Path, inputs: Sequence[Path]) -> Path:
     def is_free(path: Path) -> bool:
-        return not path.exists() or (is_untouched(path) and not _is_among(path, inputs))
+        return not path.exists() or (is_untouched(path) and not is_among(path, inputs))
 
     usual = model.with_suffix(".recipe.toml")
     chosen = free_name(usual, is_free)

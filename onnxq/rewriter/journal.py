@@ -22,6 +22,12 @@ class Journal:
         self._folder, self._fingerprint = folder, fingerprint
         self.steps: list[str] = []
 
+    def part(self, name: str) -> "Journal":
+        """The journal of one graph, which keeps its results apart and shares the steps."""
+        part = Journal(self._folder, f"{self._fingerprint}.{name}")
+        part.steps = self.steps
+        return part
+
     def note(self, step: str) -> None:
         if step not in self.steps:
             self.steps.append(step)

@@ -115,18 +115,13 @@ class _Seed(TypedDict, total=False):
     seed: Annotated[int | None, Option("For stochastic rounding and calibration. Default: 0.", "N")]
 
 
-class _Flags(_Selection, _Graph, _Weights, _Calibration, _Activations, _Seed):
-    pass
+class Keywords(_Selection, _Graph, _Weights, _Calibration, _Activations, _Seed):
+    """None means the recipe's value, or else the default."""
 
 
 class _RuleKeys(_Selection, _Weights, _Activations, _Seed, total=False):
     skip: Annotated[bool | None, Option("Leave the sites as they are.")]
-
-
-class Keywords(_Flags, total=False):
-    """None means the recipe's value, or else the default."""
-
-    asymmetric: bool | None  # the opposite of `symmetric`
+    graph: Annotated[str | None, Option("Of a model's several graphs, the one that it is for.")]
 
 
 def _declared(group: type) -> dict[str, Option]:
@@ -138,7 +133,7 @@ def _declared(group: type) -> dict[str, Option]:
     return options
 
 
-MODEL_OPTIONS = _declared(_Flags)
+MODEL_OPTIONS = _declared(Keywords)
 RULE_OPTIONS = _declared(_RuleKeys)
 WEIGHT_OPTIONS = _declared(_Weights)
 ACTIVATION_OPTIONS = _declared(_Activations)

@@ -71,7 +71,7 @@ def _print_weights(weights: list[Entry]) -> None:
     groups = _grouped(weights, lambda entry: (_site_names(entry), _format(entry)))
     for (site, format), group in groups.items():
         size = sum(entry["bytes"] for entry in group)
-        count = sum(math.prod(entry["shape"]) for entry in group)
+        count = sum(entry["k"] * entry["n"] for entry in group)
         errors = [e["relative_error"] for e in group if e["relative_error"] is not None]
         error = f"{max(errors):.1%}" if errors else "-"
         rows.append((site, len(group), format, size_text(size), f"{8 * size / count:.2f}", error))

@@ -2,17 +2,18 @@
 
 from __future__ import annotations
 
-from collections.abc import Container, Iterable, Iterator
+from collections.abc import Container, Iterable, Iterator, Sequence
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
 from onnxq.errors import InputError
-from onnxq.graph import Model, Tensor
+from onnxq.graph import Tensor
+from onnxq.model.interface import Sample
 from onnxq.quant import QuantizedWeight, quantize_rows
 from onnxq.quant.quantizer import NotFinite
 from onnxq.quant.weight import row_chunks
-from onnxq.rewriter.automatic import channel_weights, provider_of
+from onnxq.rewriter.automatic import channel_weights
 from onnxq.rewriter.journal import Journal
 from onnxq.rewriter.passes.activations import Ranges
 from onnxq.rewriter.passes.storing import Quantized
@@ -24,23 +25,44 @@ if TYPE_CHECKING:
 
 Statistics = dict[WeightJob, dict[str, Any]]
 
-_SAMPLE_OPTIONS = ("tokenizer", "seed", "blend", "provider")
 
+class Calibration:
+    """Each graph's samples and journal. Samples are loaded once, when a plan first needs them."""
 
-def load_calibration(
-    model: Model, plan: Plan, *, check_only: bool = False, journal: Journal | None = None
-) -> Any:
-    """The calibration samples, or None if nothing in the plan needs any."""
-    settings = plan.settings
-    if settings.calibration is None or not plan.needs_data:
-        return None
-    from onnxq.rewriter.calibration import load_samples
+    def __init__(self, journal: Journal) -> None:
+        self.journal = journal
+        self._samples: dict[str, list[Sample]] = {}
 
-    _check_finite(plan.jobs)  # else it would surface much later, as NaN in some activation
-    given = {name: value for name, value in settings.options.items() if name in _SAMPLE_OPTIONS}
-    return load_samples(
-        model, settings.calibration, check_only=check_only, journal=journal, **given
-    )
+    def journal_of(self, plan: Plan) -> Journal:
+        return self.journal.part(plan.name)
+
+    def samples(self, plan: Plan) -> list[Sample]:
+        """Empty if nothing in the plan needs any."""
+        if plan.needs_data and plan.name not in self._samples:
+            self._samples[plan.name] = self._load(plan, check_only=False)
+        return self._samples.get(plan.name, [])
+
+    def check(self, plan: Plan) -> None:
+        """Refuse the data that `samples` would, without the slow work."""
+        if plan.needs_data and plan.name not in self._samples:
+            self._load(plan, check_only=True)
+
+    def _load(self, plan: Plan, *, check_only: bool) -> list[Sample]:
+        from onnxq.rewriter.calibration import load_samples
+
+        settings = plan.settings
+        assert settings.calibration is not None
+        _check_finite(plan.jobs)  # else it would surface much later, as NaN in some activation
+        return load_samples(
+            plan.model,
+            settings.calibration,
+            tokenizer=settings.tokenizer,
+            seed=settings.seed,
+            check_only=check_only,
+            blend=settings.blend,
+            provider=settings.provider,
+            journal=self.journal_of(plan),
+        )
 
 
 def _check_finite(jobs: Iterable[WeightJob]) -> None:
@@ -57,21 +79,21 @@ def _not_finite(job: WeightJob) -> InputError:
     )
 
 
-def static_ranges(model: Model, plan: Plan, samples: Any) -> Ranges:
+def static_ranges(plan: Plan, samples: Sequence[Sample] = ()) -> Ranges:
     """The range of each tensor that gets a static scale; a stand-in if there are no samples."""
     tensors = plan.static_tensors
-    if not tensors or samples is None:
+    if not tensors or not samples:
         return dict.fromkeys(tensors, (-1.0, 1.0))
     from onnxq.rewriter.calibration import activation_ranges
 
-    return activation_ranges(model, tensors, samples, provider_of(plan))
+    return activation_ranges(plan.model, tensors, samples, plan.settings.provider)
 
 
 def quantized_weights(
-    model: Model, plan: Plan, samples: Any, statistics: Statistics, journal: Journal | None = None
+    plan: Plan, samples: Sequence[Sample], statistics: Statistics, journal: Journal
 ) -> Iterator[Quantized]:
     """Each job's result, with its statistics recorded on the way."""
-    for job, weight, input_scale in _results(model, plan, samples, journal or Journal()):
+    for job, weight, input_scale in _results(plan, samples, journal):
         statistics[job] = weight.statistics() | {
             "scale_type": weight.scales.dtype,
             "least_scale": float(weight.scales.min()),
@@ -79,8 +101,8 @@ def quantized_weights(
         yield job, weight, input_scale
 
 
-def _results(model: Model, plan: Plan, samples: Any, journal: Journal) -> Iterator[Quantized]:
-    weighed = channel_weights(model, plan, journal)
+def _results(plan: Plan, samples: Sequence[Sample], journal: Journal) -> Iterator[Quantized]:
+    weighed = channel_weights(plan, journal)
     jobs = [job for group in plan.groups for job in group.jobs if not job.calibrated]
     with progress("Quantizing", sum(job.weight.n * job.weight.k for job in jobs)) as advance:
         for job in jobs:
@@ -95,11 +117,11 @@ def _results(model: Model, plan: Plan, samples: Any, journal: Journal) -> Iterat
         from onnxq.rewriter.calibration import calibrated_weights
 
         yield from calibrated_weights(
-            model,
+            plan.model,
             calibrated,
             samples,
             channel_scales=plan.channel_scales,
-            provider=provider_of(plan),
+            provider=plan.settings.provider,
             journal=journal,
         )
 

@@ -18,13 +18,13 @@ FORMAT_VERSION = 1
 _RULES = Option("Not an option, but known, so that a misspelling of it gets a suggestion.")
 
 
-def make_settings(options: Options, recipe: str | os.PathLike[str] | None = None) -> Settings:
+def make_settings(
+    options: Options, recipe: str | os.PathLike[str] | None = None, provider: str = "cpu"
+) -> Settings:
     """Options that are not None win over the recipe's own, and its rules win over both."""
     base, rules = read_recipe(Path(recipe)) if recipe is not None else ({}, [])
-    given = [checked_option(k, v, MODEL_OPTIONS) for k, v in options.items() if v is not None]
-    if len({value for name, value in given if name == "symmetric"}) > 1:
-        raise InputError("symmetric and asymmetric contradict each other")
-    return Settings(merge_options(base, dict(given)), tuple(rules), frozenset(dict(given)))
+    given = dict(checked_option(k, v, MODEL_OPTIONS) for k, v in options.items() if v is not None)
+    return Settings(merge_options(base, given), tuple(rules), frozenset(given), provider)
 
 
 def read_recipe(path: Path) -> tuple[dict[str, Any], list[Rule]]:
@@ -111,7 +111,7 @@ def _rule_starts(lines: list[str]) -> Iterator[int]:
 
 def recipe_text(settings: Settings, *, with_folders: bool = True) -> str:
     """A recipe that gives these settings. Without folders it reveals nothing of this machine."""
-    options = {name: settings.options[name] for name in MODEL_OPTIONS if name in settings.options}
+    options = {name: settings.given[name] for name in MODEL_OPTIONS if name in settings.given}
     for name in PATH_OPTIONS:
         if name in options and options[name] != "self" and Path(options[name]).exists():
             path = Path(os.path.abspath(options[name]))

@@ -5,6 +5,7 @@ import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from decimal import Decimal
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -20,6 +21,7 @@ from onnxq.rewriter.options import (
     WEIGHT_OPTIONS,
     Option,
 )
+from onnxq.rewriter.targets import TARGETS, Target
 from onnxq.tagging import split_selectors
 from onnxq.tagging.table import DEFAULT_SITES
 
@@ -44,46 +46,110 @@ class Rule:
 
 @dataclass(frozen=True)
 class Settings:
-    """`options` holds only what was given, since some defaults depend on the site and target."""
+    """Each option is read through a property, which has its type and its default."""
 
-    options: Options
+    given: Options  # only what the user wrote, since some defaults depend on the site and target
     rules: tuple[Rule, ...] = ()
     flags: frozenset[str] = field(default=frozenset(), compare=False)  # given outside a recipe
-    lenient: bool = field(default=False, compare=False)  # one graph of several may select nothing
+    provider: str = field(default="cpu", compare=False)  # of the machine, so in no recipe
 
     def __post_init__(self) -> None:
         self.weight_format({}, table=False)
         self.activation_format({})
 
     @property
-    def target(self) -> str:
-        return self.options.get("target", "onnxq")
+    def sites(self) -> Sequence[str]:
+        return self.given.get("sites", DEFAULT_SITES)
+
+    @property
+    def exclude(self) -> Sequence[str]:
+        return self.given.get("exclude", ())
+
+    @property
+    def target(self) -> Target:
+        return TARGETS[self.given.get("target", "onnxq")]
+
+    @property
+    def fuse(self) -> bool:
+        return self.given.get("fuse", True)
 
     @property
     def fuses_products(self) -> bool:
-        """Whether a product takes in the nodes around it, as only our own ops can."""
-        return self.target == "onnxq" and self.options.get("fuse", True)
+        """Whether a MatMul takes in the nodes around it, as only our own ops can."""
+        return self.fuse and self.target.HAS_OWN_OPS
+
+    @property
+    def attention(self) -> str | None:
+        """None if it was not given. Unlike "auto", that fuses only where weights are quantized."""
+        return self.given.get("attention")
+
+    @property
+    def cache(self) -> str | None:
+        """The KV cache's new type; None if it keeps the one it has."""
+        cache = self.given.get("cache")
+        return None if cache == "same" else cache
+
+    @property
+    def method(self) -> str:
+        return self.given.get("method", "gptq" if self.calibration else "auto")
+
+    @property
+    def compute(self) -> str | None:
+        """None leaves the choice to the planner, weight by weight."""
+        return self.given.get("compute")
 
     @property
     def calibration(self) -> str | None:
         """The calibration source. A size budget cannot be spent without one."""
-        return self.options.get("calibration", "self" if "max_size" in self.options else None)
+        return self.given.get("calibration", "self" if self.max_size else None)
+
+    @property
+    def blend(self) -> bool | None:
+        """None blends unless the model is too large to load whole."""
+        return self.given.get("blend")
+
+    @property
+    def tokenizer(self) -> str | None:
+        return self.given.get("tokenizer")
+
+    @property
+    def channel_scales(self) -> bool | None:
+        """None leaves the choice to the plan."""
+        return self.given.get("channel_scales")
+
+    @property
+    def max_size(self) -> int | None:
+        return self.given.get("max_size")
+
+    @property
+    def seed(self) -> int:
+        return self.given.get("seed", 0)
+
+    @property
+    def paths(self) -> list[Path]:
+        """What the options name to be read, which no output may replace."""
+        return [Path(self.given[name]) for name in PATH_OPTIONS if name in self.given]
 
     def with_defaults(self) -> "Settings":
         """The same settings, with the main defaults written out."""
-        format = self.weight_format({}, table=False)
-        defaults = {"target": self.target, "sites": list(DEFAULT_SITES), "method": format.method}
-        return replace(self, options={**defaults, "block_size": format.block_size, **self.options})
+        defaults = {
+            "target": self.target.NAME,
+            "sites": list(DEFAULT_SITES),
+            "method": self.method,
+            "block_size": self.weight_format({}, table=False).block_size,
+        }
+        return replace(self, given={**defaults, **self.given})
 
     def weight_format(self, overrides: Options, *, table: bool) -> WeightFormat:
         """The format of a weight site. `table` is true for the head and the embeddings."""
-        options = merge_options(self.options, overrides)
+        options = merge_options(self.given, overrides)
         bits = overrides.get("bits", 8) if table else options.get("bits", 4)
+        prefers_symmetric = self.target.FOLLOWS_TENSORRT or WeightFormat(bits).is_fine
         format = WeightFormat(
             bits=bits,
             block_size=options.get("block_size", 32),
-            symmetric=options.get("symmetric", self.target == "qdq" or WeightFormat(bits).is_fine),
-            method=options.get("method", "gptq" if self.calibration else "auto"),
+            symmetric=options.get("symmetric", prefers_symmetric),
+            method=options.get("method", self.method),
             clip_percentile=options.get("clip_percentile"),
         )
         if format.needs_data and not self.calibration:
@@ -91,8 +157,8 @@ class Settings:
         return format
 
     def activation_format(self, overrides: Options) -> ActivationFormat:
-        options = merge_options(self.options, overrides)
-        can_be_static = self.target == "qdq" and bool(self.calibration)
+        options = merge_options(self.given, overrides)
+        can_be_static = self.target.FOLLOWS_TENSORRT and bool(self.calibration)
         static = options.get(
             "act_static", can_be_static and options.get("act_group", "tensor") == "tensor"
         )
@@ -130,7 +196,7 @@ def checked_option(key: str, value: Any, known: Mapping[str, Option]) -> tuple[s
     name = key.replace("-", "_")
     if isinstance(value, np.generic):
         value = value.item()
-    if name == "asymmetric":
+    if name == "asymmetric":  # as recipes of 0.1.0 spell it
         name, value = "symmetric", (not value if isinstance(value, bool) else value)
     if name not in known:
         if name in MODEL_OPTIONS:

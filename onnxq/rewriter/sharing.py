@@ -4,19 +4,18 @@ It is known by its values, since each graph has its own name for it.
 """
 
 import hashlib
-from collections.abc import Iterator
+from collections import Counter
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from onnxq.graph import Model
 from onnxq.quant import QuantizedWeight, WeightFormat
 from onnxq.quant.weight import row_chunks
-from onnxq.rewriter import quantizing
-from onnxq.rewriter.journal import Journal
 from onnxq.rewriter.passes.storing import Quantized
 from onnxq.rewriter.plan import Plan, WeightGroup, WeightJob
+from onnxq.rewriter.quantizing import Statistics
 
 
 class _Done(NamedTuple):
@@ -25,64 +24,62 @@ class _Done(NamedTuple):
     statistics: dict[str, Any]
 
 
-Finished = dict[tuple[bytes, WeightFormat], _Done]
+def weight_digests(plans: Sequence[Plan]) -> dict[WeightJob, bytes]:
+    """Equal for equal weights. A lone graph shares with none, so its weights are not read."""
+    return {job: _digest(job) for plan in plans for job in plan.jobs} if len(plans) > 1 else {}
 
 
 class SharedWeights:
-    """One graph's weights. Those that are `finished` are reused, and the rest are added to them."""
+    """The results that one graph leaves for the later ones."""
 
-    def __init__(
-        self, model: Model, plan: Plan, finished: Finished, journal: Journal, dry_run: bool
-    ) -> None:
-        self._model, self._finished, self._dry_run = model, finished, dry_run
-        self._journal = journal
-        self._keys = {job: (_digest(job), job.format) for job in plan.jobs}
-        self.reused = {
-            job: finished[self._keys[job]]
-            for group in plan.groups
-            if self._is_finished(group)
-            for job in group.jobs
-        }
-        self._rest = replace(
-            plan,
-            jobs=[job for job in plan.jobs if job not in self.reused],
-            groups=[group for group in plan.groups if group.jobs[0] not in self.reused],
-        )
-        samples = quantizing.load_calibration(
-            model, self._rest, check_only=dry_run, journal=journal
-        )
-        self.samples = None if dry_run else samples
+    def __init__(self, plans: Sequence[Plan]) -> None:
+        self._keys = {job: (digest, job.format) for job, digest in weight_digests(plans).items()}
+        self._holders = Counter(self._keys.values())
+        self._finished: dict[tuple[bytes, WeightFormat], _Done] = {}
+        self._blank_graphs = 0
+
+    def remaining(self, plan: Plan) -> Plan:
+        """The plan without the weights that are finished already."""
+        groups = [group for group in plan.groups if not self._is_finished(group)]
+        jobs = {job for group in groups for job in group.jobs}
+        return replace(plan, jobs=[job for job in plan.jobs if job in jobs], groups=groups)
 
     def _is_finished(self, group: WeightGroup) -> bool:
         """A group is one node, so its weights must also have been fitted to one input scale."""
-        found = [self._finished.get(self._keys[job]) for job in group.jobs]
-        scales: list[Any] = [done.input_scale for done in found if done]
-        if len(scales) < len(found) or not all(np.array_equal(scales[0], s) for s in scales):
+        if not all(self._keys.get(job) in self._finished for job in group.jobs):
+            return False
+        scales: list[Any] = [self._finished[self._keys[job]].input_scale for job in group.jobs]
+        if not all(np.array_equal(scales[0], scale) for scale in scales):
             return False
         return scales[0] is None or all(job.direct for job in group.jobs)
 
-    def quantize(self, statistics: quantizing.Statistics) -> Iterator[Quantized]:
-        for job, done in self.reused.items():
+    def results(
+        self, plan: Plan, remaining: Plan, new: Iterable[Quantized], statistics: Statistics
+    ) -> Iterator[Quantized]:
+        """All of a plan's results: the finished ones, and then the `new` ones of `remaining`."""
+        own = set(remaining.jobs)
+        for job in (job for group in plan.groups for job in group.jobs if job not in own):
+            done = self._finished[self._keys[job]]
             if done.statistics:
                 statistics[job] = done.statistics
             yield job, done.weight, done.input_scale
-        if self._dry_run:
-            results = self._marked_blanks()
-        else:
-            results = quantizing.quantized_weights(
-                self._model, self._rest, self.samples, statistics, self._journal
-            )
-        for job, weight, input_scale in results:
-            self._finished[self._keys[job]] = _Done(weight, input_scale, statistics.get(job, {}))
+        for job, weight, input_scale in new:
+            if job in self._keys and self._holders[self._keys[job]] > 1:
+                done = _Done(weight, input_scale, statistics.get(job, {}))
+                self._finished[self._keys[job]] = done
             yield job, weight, input_scale
 
-    def _marked_blanks(self) -> Iterator[Quantized]:
-        """Blank weights of one shape would be stored once, and a dry run's size be too small."""
-        for job, weight, input_scale in quantizing.blank_weights(self._rest):
-            mark = np.unpackbits(np.frombuffer(self._keys[job][0], np.uint8))
-            for array in (weight.codes, weight.scales, weight.zeros):
-                if array is not None:
-                    array.flat[: len(mark)] = mark
+    def told_apart(self, blanks: Iterable[Quantized]) -> Iterator[Quantized]:
+        """Mark blank weights, or those of one shape would be stored once and count too little."""
+        self._blank_graphs += 1
+        for job, weight, input_scale in blanks:
+            if job in self._keys:
+                mark = np.unpackbits(np.frombuffer(self._keys[job][0], np.uint8))
+                for array in (weight.codes, weight.scales, weight.zeros):
+                    if array is not None:
+                        array.flat[: len(mark)] = mark
+                if input_scale is not None:
+                    input_scale[-1] = self._blank_graphs
             yield job, weight, input_scale
 
 

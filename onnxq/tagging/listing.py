@@ -4,9 +4,10 @@ from collections.abc import Iterable
 from typing import Any
 
 from onnxq.errors import InputError
-from onnxq.graph import ModelSource, find_weights, load
+from onnxq.graph import Model, ModelSource, find_weights
 from onnxq.graph.stacked import spell_out_experts
-from onnxq.tagging.selectors import select, site_order, split_selectors
+from onnxq.model.bundle import open_bundle
+from onnxq.tagging.selectors import select, site_order, sites_in, split_selectors
 from onnxq.tagging.site import Site
 from onnxq.tagging.tagger import tag
 
@@ -19,17 +20,33 @@ def sites(
     """List a model's sites: all of them, or those that `sites` picks and `exclude` does not."""
     wanted = None if sites is None else split_selectors(sites)
     unwanted = split_selectors(exclude) if exclude else None
-    loaded = spell_out_experts(load(model))
-    tagged = listed = tag(loaded, find_weights(loaded))
-    if wanted or unwanted:
-        picked = dict.fromkeys(select(loaded, tagged, wanted or "all"))
-        for site in select(loaded, tagged, unwanted) if unwanted else ():
-            picked.pop(site, None)
-        if not picked:
-            raise InputError("the selection matches nothing")
-        whole = [s for s in tagged if s.members and all(member in picked for member in s.members)]
-        listed = sorted([*picked, *whole], key=site_order)
-    return {"sites": [_describe(site) for site in listed]}
+    bundle = open_bundle(model)
+    graphs = [spell_out_experts(step) for step in bundle.steps.values()]
+    tagged = [tag(graph, find_weights(graph)) for graph in graphs]
+    listed = _selected(graphs, tagged, wanted, unwanted) if wanted or unwanted else tagged
+    entries = []
+    for role, own in zip(bundle.steps, listed, strict=True):
+        place = {} if bundle.is_single else {"graph": role}
+        entries += [_describe(site) | place for site in own]
+    return {"sites": entries}
+
+
+def _selected(
+    graphs: list[Model],
+    tagged: list[list[Site]],
+    wanted: list[str] | None,
+    unwanted: list[str] | None,
+) -> list[list[Site]]:
+    """Each graph's picked sites, with the operators whose members are all picked."""
+    every = [site for own in tagged for site in own]
+    picked = dict.fromkeys(select(graphs, every, wanted or "all"))
+    for site in select(graphs, every, unwanted) if unwanted else ():
+        picked.pop(site, None)
+    if not picked:
+        raise InputError("the selection matches nothing")
+    whole = [s for s in every if s.members and all(member in picked for member in s.members)]
+    listed = sorted([*picked, *whole], key=site_order)
+    return [sites_in(graph, own, listed) for graph, own in zip(graphs, tagged, strict=True)]
 
 
 def _describe(site: Site) -> dict[str, Any]:

@@ -12,23 +12,32 @@ from onnxq.tagging.site import Site, whole_edge
 from onnxq.tagging.table import DEFAULT_SITES, TABLE, TAGS, table_position
 
 if TYPE_CHECKING:
-    from onnxq.graph import Model
+    from onnxq.graph import Model, Tensor
 
 _PREFIXES = ("node:", "tensor:", "weight:")
 _LAYERS = re.compile(r"([0-9]{1,9})(?:-([0-9]{1,9}))?")
 
 
-def select(model: Model, sites: Sequence[Site], selectors: str | Iterable[str]) -> list[Site]:
+def select(
+    models: Sequence[Model], sites: Sequence[Site], selectors: str | Iterable[str]
+) -> list[Site]:
     """The sites that any selector picks, each once, by layer and then in the table's order.
 
-    An operator site is shorthand, so its members come back in its place. Hidden sites are
-    included. A selector that picks nothing is an error, except for those of the default.
+    `sites` are those of all the graphs in `models`. An operator site is shorthand, so its members
+    come back in its place. Hidden sites are included. A selector that picks nothing is an error,
+    except for those of the default.
     """
     picked: dict[Site, None] = {}
     for selector in split_selectors(selectors):
-        for site in _matches(model, sites, selector):
+        for site in _matches(models, sites, selector):
             picked.update(dict.fromkeys(site.members or (site,)))
     return sorted(picked, key=site_order)
+
+
+def sites_in(model: Model, own: Sequence[Site], picked: Iterable[Site]) -> list[Site]:
+    """Those of `picked` that lie in one graph, whose tagged sites are `own`."""
+    tagged, tensors = set(own), _tensors(model)
+    return [s for s in picked if s in tagged or any(edge.tensor in tensors for edge in s.edges)]
 
 
 def site_order(site: Site) -> tuple[int, int, bool, int]:
@@ -73,13 +82,13 @@ def parse_selector(selector: str) -> tuple[str, range | None]:
     return name, range(int(match[1]), int(match[2] or match[1]) + 1)
 
 
-def _matches(model: Model, sites: Sequence[Site], selector: str) -> list[Site]:
+def _matches(models: Sequence[Model], sites: Sequence[Site], selector: str) -> list[Site]:
     if selector.startswith("node:"):
         return _of_nodes(sites, selector.removeprefix("node:"))
     if selector.startswith("weight:"):
         return _of_weights(sites, selector.removeprefix("weight:"))
     if selector.startswith("tensor:"):
-        return [_of_tensor(model, selector.removeprefix("tensor:"))]
+        return _of_tensor(models, selector.removeprefix("tensor:"))
 
     name, layers = parse_selector(selector)
     if name == "linear_in":
@@ -133,13 +142,18 @@ def _named(names: list[tuple[str, Site]], what: str, glob: str) -> list[Site]:
     return found
 
 
-def _of_tensor(model: Model, name: str) -> Site:
-    tensors = {t: None for node in model.nodes() for t in (*node.inputs, *node.outputs) if t.name}
-    # Sibling subgraphs may each have a tensor of this name.
-    edges = [whole_edge(tensor) for tensor in tensors if tensor.name == name]
-    if not edges:
-        hint = suggestion(name, [tensor.name for tensor in tensors])
+def _of_tensor(models: Sequence[Model], name: str) -> list[Site]:
+    """A site for each graph that has a tensor of this name. Sibling subgraphs may have one each."""
+    tensors = [_tensors(model) for model in models]
+    edges = [[whole_edge(tensor) for tensor in own if tensor.name == name] for own in tensors]
+    if not any(edges):
+        hint = suggestion(name, [tensor.name for own in tensors for tensor in own])
         raise InputError(f"the model has no tensor named '{name}'.{hint}")
-    if not any(edge.readers or edge.graph_output for edge in edges):
+    read = [own for own in edges if any(edge.readers or edge.graph_output for edge in own)]
+    if not read:
         raise InputError(f"nothing reads tensor '{name}'")
-    return Site(f"tensor:{name}", None, "activation", edges=tuple(edges))
+    return [Site(f"tensor:{name}", None, "activation", edges=tuple(own)) for own in read]
+
+
+def _tensors(model: Model) -> dict[Tensor, None]:
+    return {t: None for node in model.nodes() for t in (*node.inputs, *node.outputs) if t.name}

@@ -26,7 +26,7 @@ def proto():
 def pick(proto):
     model = load(proto)
     sites = tag(model, find_weights(model))
-    return lambda selectors: select(model, sites, selectors)
+    return lambda selectors: select([model], sites, selectors)
 
 
 @pytest.mark.parametrize(

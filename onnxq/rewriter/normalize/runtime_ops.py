@@ -18,7 +18,6 @@ from onnxq.graph.ir import producer
 from onnxq.graph.products import MICROSOFT
 from onnxq.rewriter.settings import Settings
 from onnxq.rewriter.targets.prologue import Prologue, apply_prologue
-from onnxq.tagging.table import DEFAULT_SITES
 
 _OPSET = 11  # for Range
 _EMBEDDING, _SKIP_NORM = "EmbedLayerNormalization", "SkipLayerNormalization"
@@ -28,7 +27,7 @@ _PASSED_ON = {"num_heads", "scale", "mask_filter_value", "unidirectional"}
 
 def open_runtime_ops(source: Model, settings: Settings) -> Model:
     """A new model that computes the same, or this one if there is nothing to open."""
-    takes_weights = "weights" in settings.options.get("sites", DEFAULT_SITES)
+    takes_weights = "weights" in settings.sites
     if not (settings.fuses_products and takes_weights and source.opset >= _OPSET):
         return source
     if not any(map(_may_open, source.graph.nodes)):
@@ -43,7 +42,7 @@ def open_runtime_ops(source: Model, settings: Settings) -> Model:
             opened |= _open_embedding(b, node)
         elif node.op == _SKIP_NORM:
             opened |= _move_bias(b, node)
-        elif settings.options.get("attention") != "keep":
+        elif settings.attention != "keep":
             opened |= _open_attention(b, node, paddings)
     return Model(to_proto(model), source.path, source.files) if opened else source
 

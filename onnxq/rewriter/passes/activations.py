@@ -8,7 +8,7 @@ from onnxq.graph.edit import Builder, take_over
 from onnxq.graph.ir import producer
 from onnxq.graph.names import rounding_scope
 from onnxq.rewriter.plan import Plan, RoundedEdge
-from onnxq.rewriter.targets import TARGETS, Target
+from onnxq.rewriter.targets import Target
 from onnxq.rewriter.targets.protocol import Rounding
 
 Ranges = Mapping[Tensor, tuple[float, float]]
@@ -17,7 +17,7 @@ Ranges = Mapping[Tensor, tuple[float, float]]
 def round_activations(model: Model, plan: Plan, ranges: Ranges) -> None:
     """`ranges` has the calibrated range of each tensor that gets a static scale."""
     for edge in plan.edges:
-        _round_edge(model, TARGETS[plan.settings.target], edge, ranges.get(edge.tensor))
+        _round_edge(model, plan.settings.target, edge, ranges.get(edge.tensor))
 
 
 def _round_edge(

@@ -14,7 +14,7 @@ from onnxq.quant.weight import stack_rows
 from onnxq.rewriter.passes.storing import Quantized
 from onnxq.rewriter.plan import Plan, WeightJob
 from onnxq.rewriter.plan.experts import FusedExperts, StackJobs
-from onnxq.rewriter.targets import TARGETS, StoredWeight
+from onnxq.rewriter.targets import StoredWeight
 from onnxq.rewriter.targets.experts import Experts, expert_matmul, qmoe
 
 
@@ -33,7 +33,7 @@ class ExpertStacks:
     def store(self, results: Iterable[Quantized], data: Store) -> Iterator[Quantized]:
         """Write each stack out when it is complete, and pass the other results on."""
         waiting: dict[WeightJob, QuantizedWeight] = {}
-        target = TARGETS[self._plan.settings.target]
+        target = self._plan.settings.target
         for job, weight, input_scale in results:
             stack = self._stack_of.get(job)
             if stack is None:

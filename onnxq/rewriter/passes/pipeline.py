@@ -17,7 +17,6 @@ from onnxq.rewriter.passes.storing import Quantized, store_weights
 from onnxq.rewriter.passes.weight_uses import replace_weights
 from onnxq.rewriter.plan import Plan
 from onnxq.rewriter.recipes import recipe_text
-from onnxq.rewriter.targets import TARGETS
 
 
 def apply_plan(
@@ -41,7 +40,7 @@ def apply_plan(
     if plan.changes_model:
         for node in duplicate_nodes(model):
             node.name = model.fresh_name(node.name)
-        model.ir_version = max(model.ir_version, TARGETS[plan.settings.target].IR_VERSION)
+        model.ir_version = max(model.ir_version, plan.settings.target.IR_VERSION)
         model.metadata["onnxq.version"] = __version__
         model.metadata["onnxq.settings"] = recipe_text(
             plan.settings.with_defaults(), with_folders=False

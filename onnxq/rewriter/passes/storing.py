@@ -13,7 +13,7 @@ from onnxq.quant.grids import spans_within_float16
 from onnxq.quant.weight import stack_rows
 from onnxq.rewriter.passes.filters import store_filter
 from onnxq.rewriter.plan import Plan, WeightGroup, WeightJob
-from onnxq.rewriter.targets import TARGETS, StoredWeight
+from onnxq.rewriter.targets import StoredWeight
 
 # A job's result, and the factor that its input must be multiplied by, if any.
 Quantized = tuple[WeightJob, QuantizedWeight, np.ndarray | None]
@@ -30,7 +30,7 @@ def store_weights(
     model: Model, plan: Plan, results: Iterable[Quantized], data: Store
 ) -> dict[WeightGroup, StoredGroup]:
     """Adds constants to the graph, and leaves the rest of it as it is."""
-    target = TARGETS[plan.settings.target]
+    target = plan.settings.target
     group_of = {job: group for group in plan.groups for job in group.jobs}
     waiting: dict[WeightJob, QuantizedWeight] = {}
     stored = {}

@@ -10,7 +10,7 @@
 
 from collections.abc import Callable, Mapping
 from functools import partial
-from typing import TypeGuard
+from typing import TypeGuard, cast
 
 import numpy as np
 
@@ -24,8 +24,6 @@ from onnxq.rewriter.plan import Plan, WeightGroup, WeightJob
 from onnxq.rewriter.plan.fusion import constant_bias
 from onnxq.rewriter.plan.records import needs_matrix
 from onnxq.rewriter.targets import (
-    MATMUL_TARGETS,
-    TARGETS,
     Epilogue,
     MatMulTarget,
     StoredWeight,
@@ -38,7 +36,7 @@ MatMul = Callable[[Builder, Tensor, StoredWeight, np.dtype, str, Epilogue], list
 
 def replace_weights(model: Model, plan: Plan, stored: Mapping[WeightGroup, StoredGroup]) -> None:
     """Leaves the float weights unread, for `Graph.cleanup` to remove."""
-    target = MATMUL_TARGETS.get(plan.settings.target)
+    target = cast(MatMulTarget, plan.settings.target) if plan.settings.target.HAS_MATMUL else None
     plain_matmul: MatMul | None = target.matmul if target else None
     operands = [use.node.inputs[use.slot] for job in plan.jobs for use in job.uses]
     fold_shape_readers(model, operands)
@@ -61,7 +59,7 @@ def replace_weights(model: Model, plan: Plan, stored: Mapping[WeightGroup, Store
             elif target and isinstance(use, Lookup) and not needs_matrix(use):
                 _row_lookup(builder, target, use, weight)
             else:
-                _read_dequantized(builder, TARGETS[plan.settings.target], use, weight, matrices)
+                _read_dequantized(builder, plan.settings.target, use, weight, matrices)
 
 
 def _type(use: Use) -> np.dtype:

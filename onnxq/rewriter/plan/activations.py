@@ -6,12 +6,13 @@ from dataclasses import replace
 
 import numpy as np
 
-from onnxq.errors import InputError, some
+from onnxq.errors import InputError
 from onnxq.graph import Tensor
 from onnxq.graph.ir import producer
 from onnxq.graph.matrices import FLOAT_TYPES
 from onnxq.graph.products import DOMAIN
 from onnxq.rewriter.plan.edges import Reader, RoundedEdge
+from onnxq.rewriter.plan.records import Note
 from onnxq.rewriter.plan.selection import Picked, is_weight_site
 from onnxq.rewriter.settings import Settings
 from onnxq.rewriter.targets.protocol import Rounding
@@ -20,16 +21,16 @@ from onnxq.tagging import Site, table_position
 
 def plan_activations(
     picked: Picked, settings: Settings
-) -> tuple[list[RoundedEdge], dict[Site, Rounding], list[str]]:
-    """The edges to round, each site's rounding, and warnings."""
+) -> tuple[list[RoundedEdge], dict[Site, Rounding], list[Note]]:
+    """The edges to round, each site's rounding, and notes."""
     edges: dict[Tensor, RoundedEdge] = {}
     roundings: dict[Site, Rounding] = {}
-    already, warnings = [], []
+    notes = []
     sites = [site for site in picked if not is_weight_site(site) and site.edges]
     # The table lists the sites in the order that a value passes through them.
     for site in sorted(sites, key=lambda site: table_position(site.name)):
         if all(_is_rounded(edge.tensor) for edge in site.edges):
-            already.append(site.label)
+            notes.append(Note("rounded_already", (site.label,)))
             continue
         roundings[site] = rounding = _rounding_of(site, picked, settings)
         for edge in site.edges:
@@ -42,14 +43,12 @@ def plan_activations(
                 readers.append(None)
             elif edge.graph_output:
                 # The two have one name, so they cannot differ.
-                warnings.append(f"'{edge.tensor.name}' is returned as it came in, unrounded")
+                notes.append(Note("returned_input", (f"'{edge.tensor.name}'",)))
             for reader in readers:
                 chain = edges[edge.tensor].chains.setdefault(reader, [])
                 if all(step.format != rounding.format for step in chain):
                     chain.append(rounding)
-    if already:
-        warnings.append(f"rounded already, and left as they are: {some(already)}")
-    return list(edges.values()), roundings, warnings
+    return list(edges.values()), roundings, notes
 
 
 def _rounding_of(site: Site, picked: Picked, settings: Settings) -> Rounding:

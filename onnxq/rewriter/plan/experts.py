@@ -11,12 +11,11 @@ from dataclasses import dataclass
 import numpy as np
 
 from onnxq.analysis.expert_activations import Activation, find_activation
-from onnxq.errors import some
 from onnxq.graph import Model, Tensor
 from onnxq.graph.constants import stored_proto
 from onnxq.graph.ir import only_reader, producer
 from onnxq.graph.matrices import RoutedProduct
-from onnxq.rewriter.plan.records import WeightJob
+from onnxq.rewriter.plan.records import Note, WeightJob
 from onnxq.rewriter.settings import Settings
 from onnxq.rewriter.targets.blocks import kernel_block
 
@@ -61,11 +60,11 @@ class FusedExperts:
 
 def plan_experts(
     model: Model, jobs: Sequence[WeightJob], rounded: Container[Tensor], settings: Settings
-) -> tuple[list[FusedExperts], list[str]]:
-    """The nodes, and warnings."""
+) -> tuple[list[FusedExperts], list[Note]]:
+    """The nodes, and notes."""
     job_of = {use: job for job in jobs for use in job.uses if use.routed}
     products = dict.fromkeys(use.routed for use in job_of if use.routed)
-    if settings.target == "qdq":
+    if settings.target.EXPERT_OP is None:
         return [], []
     stacks, reasons = {}, {}
     for routed in products:
@@ -75,7 +74,7 @@ def plan_experts(
         else:
             stacks[routed] = stack
     layers = _layers(model, list(stacks.values()), rounded)
-    if settings.target == "ort":
+    if settings.target.EXPERT_OP == "QMoE":
         fused = []
         for layer in layers:
             if reason := _why_not_qmoe(model, layer, rounded):
@@ -90,7 +89,8 @@ def plan_experts(
         fused = [FusedExperts([stack], gates.get(stack)) for stack in stacks.values()]
     for each in fused:
         each.stacks[0].rows = each.activation.rows if each.activation else None
-    return fused, _notes(reasons)
+    labels = sorted((stack.jobs[0].sites[0].label, reason) for stack, reason in reasons.items())
+    return fused, [Note("separate_experts", (label,), (reason,)) for label, reason in labels]
 
 
 def _why_not_stacked(stack: StackJobs, rounded: Container[Tensor]) -> str | None:
@@ -174,13 +174,3 @@ def _may_be_negative(model: Model, shares: Tensor) -> bool:
 
 def _stored_block(job: WeightJob) -> int:
     return kernel_block(job.format.block_length(job.weight.n, job.weight.k), job.weight.k)
-
-
-def _notes(reasons: dict[StackJobs, str]) -> list[str]:
-    labels = defaultdict(list)
-    for stack, reason in reasons.items():
-        labels[reason].append(stack.jobs[0].sites[0].label)
-    return [
-        f"the experts of {some(sorted(names), 2)} stay separate products, which is slower: {reason}"
-        for reason, names in labels.items()
-    ]

@@ -40,7 +40,7 @@ def plan_filters(
     others: Sequence[WeightJob],
 ) -> tuple[list[WeightJob], dict[Weight, str]]:
     """The jobs, and the skipped filters with their reasons. `others` are the matrices' jobs."""
-    method = "rtn" if settings.options.get("method") == "rtn" else "search"
+    method = "rtn" if settings.method == "rtn" else "search"
     format = FilterFormat(bits=8, symmetric=True, method=method)
     site_of = {site.use: site for site in sites if site.kind == "filter" and site.use}
     replaced = {(use.node, use.slot) for use, site in site_of.items() if site in picked}

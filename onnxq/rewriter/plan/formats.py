@@ -7,12 +7,13 @@ import numpy as np
 from onnxq.errors import InputError
 from onnxq.graph import Lookup, Model, Node, Use, Weight
 from onnxq.graph.matrices import MIN_ELEMENTS
-from onnxq.quant import Packing, WeightFormat
+from onnxq.quant import WeightFormat
 from onnxq.quant.weight import row_chunks
 from onnxq.rewriter.plan.outliers import has_outlier_gains
-from onnxq.rewriter.plan.records import ReadyWeight, WeightJob
+from onnxq.rewriter.plan.records import Note, ReadyWeight, WeightJob
 from onnxq.rewriter.plan.selection import Picked, is_weight_site
 from onnxq.rewriter.settings import Settings
+from onnxq.rewriter.targets import Target
 from onnxq.rewriter.targets.blocks import kernel_block
 from onnxq.tagging import Site
 
@@ -31,10 +32,10 @@ def plan_weights(
     excluded: set[Site],
     settings: Settings,
     ready: Mapping[str, ReadyWeight],
-) -> tuple[list[WeightJob], dict[Weight, str], list[str]]:
-    """The jobs, the skipped weights with their reasons, and warnings."""
+) -> tuple[list[WeightJob], dict[Weight, str], list[Note]]:
+    """The jobs, the skipped weights with their reasons, and notes."""
     site_of = {site.node: site for site in sites if is_weight_site(site) and site.node}
-    jobs, skipped, warnings = [], {}, []
+    jobs, skipped, notes = [], {}, []
     for weight in weights:
         given = ready.get(weight.name)
         uses = [
@@ -57,12 +58,12 @@ def plan_weights(
         ruled = [format for format, own in zip(formats, options, strict=True) if own] or formats
         format = max(ruled, key=lambda f: (f.bits, -f.block_length(weight.n, weight.k)))
         if len(set(ruled)) > 1:
-            labels = ", ".join(dict.fromkeys(site.label for site in own_sites))
-            warnings.append(f"{labels} share the weight '{weight.name}', so all get {format}")
+            labels = tuple(dict.fromkeys(site.label for site in own_sites))
+            notes.append(Note("shared_weight", labels, (weight.name, str(format))))
         computes = {own["compute"] for own in options if "compute" in own}
         heads = (use for use, site in zip(uses, own_sites, strict=True) if site.name == "lm_head")
         suitable = "float" if any(has_outlier_gains(model, head) for head in heads) else "int8"
-        compute = min(computes, default=settings.options.get("compute", suitable))  # float wins
+        compute = min(computes, default=settings.compute or suitable)  # float wins
         pinned = any(own.keys() & {"bits", "block_size"} for own in options)
         job = WeightJob(weight, uses, own_sites, format, compute, given, pinned)
         if given:
@@ -74,7 +75,7 @@ def plan_weights(
     missed = set(ready).difference(job.weight.name for job in jobs)
     if missed:
         raise InputError(f"the graph has no product that can take the weight '{min(missed)}'")
-    return jobs, skipped, warnings
+    return jobs, skipped, notes
 
 
 def _why_not(
@@ -111,22 +112,14 @@ def _take_ready_format(job: WeightJob, given: ReadyWeight) -> None:
         raise InputError(f"the inputs of '{job.weight.name}' cannot be put in activation order")
 
 
-def stored_packing(format: WeightFormat, target: str) -> Packing:
-    """Only our own ops have every width. The other targets store the next one up."""
-    return format.packing if target == "onnxq" else format.packing.common
-
-
-def job_bytes(job: WeightJob, format: WeightFormat, target: str, scale_type: np.dtype) -> int:
+def job_bytes(job: WeightJob, format: WeightFormat, target: Target, scale_type: np.dtype) -> int:
     """The size of a weight's codes, scales and zeros in the file."""
     n, k = job.weight.n, job.weight.k
     length = format.block_length(n, k)
     if job.expanded:
         return n * k + n * k // length * scale_type.itemsize
-    size = kernel_block(length, k)
-    if target == "qdq":  # its scales have the model's type, and it has no longest block
-        size = min(length, k)
-        scale_type = scale_type if job.uses[0].dtype == scale_type else np.dtype(np.float32)
-    packing, kernel_blocks = stored_packing(format, target), -(-k // size)
+    size, scale_type = target.grid(length, k, scale_type, job.uses[0].dtype)
+    packing, kernel_blocks = target.packing(format), -(-k // size)
     codes = packing.byte_count(kernel_blocks * size)
     blocks = -(-k // length)
     # A row's one zero point is repeated until it fills whole bytes.

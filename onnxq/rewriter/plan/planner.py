@@ -1,11 +1,12 @@
-"""From a model and settings to a plan. Whatever must be refused is refused here."""
+"""From a model's graphs and the settings to a plan for each, or else a refusal."""
 
-from collections.abc import Mapping
-from dataclasses import replace
+from collections.abc import Mapping, Sequence
+from typing import NamedTuple
 
 from onnxq.errors import InputError
-from onnxq.graph import Model, find_weights, infer_types
+from onnxq.graph import Model, Weight, find_weights, infer_types
 from onnxq.graph.opset import raise_opset
+from onnxq.graph.products import DOMAIN
 from onnxq.graph.stacked import spell_out_experts
 from onnxq.rewriter.normalize.runtime_ops import open_runtime_ops
 from onnxq.rewriter.plan.activations import plan_activations
@@ -14,42 +15,86 @@ from onnxq.rewriter.plan.experts import plan_experts
 from onnxq.rewriter.plan.filters import FILTER_OPSET, plan_filters
 from onnxq.rewriter.plan.formats import plan_weights
 from onnxq.rewriter.plan.fusion import plan_products
-from onnxq.rewriter.plan.notes import notes_on
 from onnxq.rewriter.plan.records import Plan, ReadyWeight, WeightGroup
-from onnxq.rewriter.plan.selection import is_weight_site, pick_sites
+from onnxq.rewriter.plan.selection import Picked, TaggedGraph, is_weight_site, pick_sites
 from onnxq.rewriter.settings import Settings
-from onnxq.rewriter.targets import TARGETS
-from onnxq.tagging import survey
+from onnxq.tagging import Attention, Site, sites_in, survey
+
+Graphs = Sequence[tuple[str, Model]]  # each with its role
 
 
-def make_plan(
-    model: Model, settings: Settings, ready: Mapping[str, ReadyWeight] | None = None
-) -> tuple[Model, Plan]:
-    """The model that the plan is for, which may have other nodes or a higher opset."""
-    model = open_runtime_ops(spell_out_experts(model), settings)
-    plan = _plan_as_is(model, settings, ready or {})
-    if plan.opset > model.opset:
-        model = raise_opset(model, plan.opset)
-        plan = _plan_as_is(model, settings, ready or {})
-    return model, plan
+class _Surveyed(NamedTuple):
+    graph: TaggedGraph
+    weights: Sequence[Weight]
+    attentions: Sequence[Attention]
 
 
-def _plan_as_is(model: Model, settings: Settings, ready: Mapping[str, ReadyWeight]) -> Plan:
-    target = TARGETS[settings.target]
-    target.rounding_opset(settings.activation_format({}))
+def make_plans(
+    graphs: Graphs, settings: Settings, ready: Mapping[str, ReadyWeight] | None = None
+) -> list[Plan]:
+    """Each plan holds the model that it is for, which may have other nodes or a higher opset."""
+    settings.target.rounding_opset(settings.activation_format({}))
+    graphs = [
+        (role, open_runtime_ops(spell_out_experts(model), settings)) for role, model in graphs
+    ]
+    plans = _plan_all(graphs, settings, ready or {})
+    if any(plan.opset > plan.model.opset for plan in plans):
+        graphs = [(plan.role, _at_needed_opset(plan)) for plan in plans]
+        plans = _plan_all(graphs, settings, ready or {})
+    return plans
+
+
+def _at_needed_opset(plan: Plan) -> Model:
+    return raise_opset(plan.model, plan.opset) if plan.opset > plan.model.opset else plan.model
+
+
+def _plan_all(graphs: Graphs, settings: Settings, ready: Mapping[str, ReadyWeight]) -> list[Plan]:
+    surveys = [_survey(role, model) for role, model in graphs]
+    picked, excluded = pick_sites([each.graph for each in surveys], settings)
+    plans = []
+    for each in surveys:
+        own = {site: picked[site] for site in sites_in(each.graph.model, each.graph.sites, picked)}
+        plans.append(_plan(each, own, excluded, settings, ready))
+    hidden = [site for plan in plans for site in plan.hidden_sites]
+    if hidden and len(hidden) == len(picked):
+        raise InputError(f"every selected site is hidden inside a fused {hidden[0].hidden} node")
+    if settings.cache:
+        _check_cache_found(plans, surveys, settings.cache)
+    return plans
+
+
+def _survey(role: str, model: Model) -> _Surveyed:
     infer_types(model)
     weights = find_weights(model)
     sites, attentions = survey(model, weights)
-    picked, excluded = pick_sites(model, sites, settings)
+    return _Surveyed(TaggedGraph(role, model, sites), weights, attentions)
+
+
+def _check_cache_found(plans: Sequence[Plan], surveys: Sequence[_Surveyed], cache: str) -> None:
+    if any("past_key" in fused.feeds for plan in plans for fused in plan.attention.fused):
+        return
+    left = [attention for plan in plans for attention in plan.attention.left]
+    cause = f": {left[0].reason}" if left else ""
+    if any(attention.node.domain == DOMAIN for each in surveys for attention in each.attentions):
+        cause = ": it is fused already, so rewrite the original model"
+    raise InputError(f"--cache {cache} found no attention with a cache to fuse{cause}")
+
+
+def _plan(
+    surveyed: _Surveyed,
+    picked: Picked,
+    excluded: set[Site],
+    settings: Settings,
+    ready: Mapping[str, ReadyWeight],
+) -> Plan:
+    (role, model, sites), weights, attentions = surveyed
+    target = settings.target
     jobs, skipped, weight_notes = plan_weights(
         model, weights, sites, picked, excluded, settings, ready
     )
     filters, float_filters = plan_filters(model, sites, picked, excluded, settings, jobs)
     edges, roundings, rounding_notes = plan_activations(picked, settings)
 
-    hidden = [site for site in picked if site.hidden and not is_weight_site(site)]
-    if hidden and len(hidden) == len(picked):
-        raise InputError(f"every selected site is hidden inside a fused {hidden[0].hidden} node")
     formats = {rounding.format for rounding in roundings.values()}
     opsets = [*map(target.rounding_opset, formats), target.WEIGHT_OPSET if jobs else 0]
     opsets.append(FILTER_OPSET if filters else 0)
@@ -61,19 +106,21 @@ def _plan_as_is(model: Model, settings: Settings, ready: Mapping[str, ReadyWeigh
     else:
         norms, groups = [], [WeightGroup([job]) for job in jobs]
     experts, expert_notes = plan_experts(model, jobs, rounded, settings)
-    plan = Plan(
+    return Plan(
+        model=model,
+        role=role,
         settings=settings,
         sites=sites,
+        picked=picked,
         jobs=[*jobs, *filters],
         groups=[*groups, *(WeightGroup([job]) for job in filters)],
         skipped=skipped | float_filters,
         edges=edges,
         rounded_sites=roundings,
-        hidden_sites=hidden,
+        hidden_sites=[site for site in picked if site.hidden and not is_weight_site(site)],
         attention=plan_attention(bench, attentions, settings, has_weights=bool(jobs)),
         norms=norms,
         opset=max(opsets),
         experts=experts,
+        notes=(*weight_notes, *rounding_notes, *expert_notes),
     )
-    notes = (*weight_notes, *rounding_notes, *expert_notes, *notes_on(model, plan, picked))
-    return replace(plan, notes=notes)

@@ -2,16 +2,16 @@
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Literal, NamedTuple
 
 import numpy as np
 
-from onnxq.graph import Filter, Lookup, Node, Product, Tensor, Use, Weight
+from onnxq.graph import Filter, Lookup, Model, Node, Product, Tensor, Use, Weight
 from onnxq.quant import QuantizedWeight, WeightFormat
 from onnxq.rewriter.plan.attention import AttentionPlan
 from onnxq.rewriter.plan.edges import RoundedEdge
 from onnxq.rewriter.plan.prologues import FusedNorm
-from onnxq.rewriter.settings import Settings
+from onnxq.rewriter.settings import Options, Settings
 from onnxq.rewriter.targets.protocol import Rounding
 from onnxq.tagging import Site
 
@@ -105,12 +105,23 @@ class WeightGroup:
         return bool(self.tail) and not (self.gate or self.activation)
 
 
-@dataclass(frozen=True)
-class Plan:
-    """What will be done to the model that it was made for. Nothing changes it once it is made."""
+class Note(NamedTuple):
+    """Something that the user should know. rewriter/notes.py has the sentence for each kind."""
 
+    kind: Literal["shared_weight", "rounded_already", "returned_input", "separate_experts"]
+    subjects: tuple[str, ...]  # sites or tensors
+    details: tuple[str, ...] = ()
+
+
+@dataclass(frozen=True, eq=False)
+class Plan:
+    """What will be done to one graph. Nothing changes it once it is made."""
+
+    model: Model  # normalized; the passes edit it in place
+    role: str  # in its bundle
     settings: Settings
     sites: Sequence[Site]  # all that the model has
+    picked: Mapping[Site, Options]  # the selected ones, each with the options that rules give it
     jobs: Sequence[WeightJob]
     groups: Sequence[WeightGroup]
     skipped: Mapping[Weight, str]  # the reason that each stays as it is
@@ -121,7 +132,12 @@ class Plan:
     norms: Sequence[FusedNorm]
     opset: int  # what the emitted nodes need
     experts: Sequence["FusedExperts"] = ()
-    notes: tuple[str, ...] = ()  # what the user should be warned of
+    notes: tuple[Note, ...] = ()
+
+    @property
+    def name(self) -> str:
+        """Tells it from the model's other plans, where a role may be both a file and a branch."""
+        return f"{self.model.path.stem}.{self.role}" if self.model.path else self.role
 
     @property
     def changes_model(self) -> bool:
@@ -148,10 +164,12 @@ class Plan:
         By default not after a static rounding, where the Mul would part DequantizeLinear from the
         product that a runtime fuses it with.
         """
+        if self.settings.channel_scales is not None:
+            return self.settings.channel_scales
         inputs = {use.input for job in self.matrix_jobs for use in job.uses}
-        return self.settings.options.get("channel_scales", inputs.isdisjoint(self.static_tensors))
+        return inputs.isdisjoint(self.static_tensors)
 
     @property
     def needs_data(self) -> bool:
-        has_budget = "max_size" in self.settings.options and bool(self.matrix_jobs)
+        has_budget = bool(self.settings.max_size and self.matrix_jobs)
         return has_budget or any(job.calibrated for job in self.jobs) or bool(self.static_tensors)

@@ -3,8 +3,7 @@
 from onnxq.rewriter.targets import custom, ort, qdq
 from onnxq.rewriter.targets.protocol import Epilogue, MatMulTarget, StoredWeight, Target
 
-TARGETS: dict[str, Target] = {"onnxq": custom, "ort": ort, "qdq": qdq}
-# The targets that have nodes of their own for products and lookups. `qdq` keeps the model's.
-MATMUL_TARGETS: dict[str, MatMulTarget] = {"onnxq": custom, "ort": ort}
+_ALL: tuple[Target, ...] = (custom, ort, qdq)
+TARGETS = {target.NAME: target for target in _ALL}
 
-__all__ = ["MATMUL_TARGETS", "TARGETS", "Epilogue", "MatMulTarget", "StoredWeight", "Target"]
+__all__ = ["TARGETS", "Epilogue", "MatMulTarget", "StoredWeight", "Target"]

@@ -7,6 +7,7 @@ import numpy as np
 
 from onnxq.graph import Tensor
 from onnxq.graph.edit import Builder
+from onnxq.quant import Packing, WeightFormat
 from onnxq.quant.activation import ActivationFormat
 from onnxq.rewriter.targets import blocks, ort
 from onnxq.rewriter.targets.functions import Inputs, call
@@ -15,11 +16,23 @@ from onnxq.rewriter.targets.protocol import Epilogue, Rounding, StoredWeight
 from onnxq.rewriter.targets.rounding import needed_opset
 from onnxq.rewriter.targets.widening import widened
 
+NAME = "onnxq"
 IR_VERSION = 10  # for function overloads
 WEIGHT_OPSET = ort.WEIGHT_OPSET
+HAS_OWN_OPS = True
+HAS_MATMUL = True
+FOLLOWS_TENSORRT = False
+ATTENTION_OPS: tuple[str, ...] = ("Attention", *ort.ATTENTION_OPS)
+EXPERT_OP: str | None = "ExpertMatMul"
+
 _PLAIN_PRODUCTS = {4: "Int4MatMul", 8: "Int8MatMul"}
 
 store = blocks.store
+grid = ort.grid
+
+
+def packing(format: WeightFormat) -> Packing:
+    return format.packing
 
 
 def weight_inputs(weight: StoredWeight) -> Inputs:

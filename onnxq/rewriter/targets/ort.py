@@ -11,17 +11,32 @@ from onnxq.graph.activations import activation
 from onnxq.graph.edit import Builder
 from onnxq.graph.products import MICROSOFT
 from onnxq.graph.save import Store
-from onnxq.quant import Packing, QuantizedWeight
+from onnxq.quant import Packing, QuantizedWeight, WeightFormat
 from onnxq.quant.activation import ActivationFormat
 from onnxq.quant.weight import row_chunks
 from onnxq.rewriter.targets import blocks
 from onnxq.rewriter.targets.protocol import Epilogue, Rounding, StoredWeight
 from onnxq.rewriter.targets.rounding import needed_opset, round_with_standard_ops
 
+NAME = "ort"
 IR_VERSION = 4
 WEIGHT_OPSET = 9
+HAS_OWN_OPS = False
+HAS_MATMUL = True
+FOLLOWS_TENSORRT = False
+ATTENTION_OPS: tuple[str, ...] = ("GroupQueryAttention",)
+EXPERT_OP: str | None = "QMoE"
+
 INT8_ACCURACY_LEVEL = 4
 _MOST_FOLDED = 1 << 27  # elements; ONNX Runtime folds no node whose result is over 1 GiB
+
+
+def packing(format: WeightFormat) -> Packing:
+    return format.packing.common
+
+
+def grid(length: int, k: int, scale_type: np.dtype, dtype: np.dtype) -> tuple[int, np.dtype]:
+    return blocks.kernel_block(length, k), scale_type
 
 
 def store(b: Builder, data: Store, weight: QuantizedWeight, use: Use) -> StoredWeight:

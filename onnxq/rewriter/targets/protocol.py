@@ -1,4 +1,4 @@
-"""What the passes ask of a target."""
+"""What the planner and the passes ask of a target."""
 
 from dataclasses import dataclass
 from typing import Protocol
@@ -9,7 +9,7 @@ from onnx import helper
 from onnxq.graph import Tensor, Use
 from onnxq.graph.edit import Builder
 from onnxq.graph.save import Store
-from onnxq.quant import QuantizedWeight
+from onnxq.quant import Packing, QuantizedWeight, WeightFormat
 from onnxq.quant.activation import ActivationFormat
 
 
@@ -47,8 +47,24 @@ class Rounding:
 
 
 class Target(Protocol):
+    """Other code asks a target what it can do, and never compares its name."""
+
+    NAME: str
     IR_VERSION: int
     WEIGHT_OPSET: int
+    HAS_OWN_OPS: bool  # `ai.onnxq` nodes, which fuse neighbours and need our library for speed
+    HAS_MATMUL: bool  # it is a MatMulTarget; otherwise the model's nodes read a dequantized weight
+    FOLLOWS_TENSORRT: bool  # grids are symmetric by default, and activation scales may be static
+    ATTENTION_OPS: tuple[str, ...]  # those that it can write, the default first
+    EXPERT_OP: str | None  # the node for a stack of experts
+
+    def packing(self, format: WeightFormat) -> Packing:
+        """How a format's codes are stored, which may be in a wider width."""
+
+    def grid(
+        self, length: int, k: int, scale_type: np.dtype, dtype: np.dtype
+    ) -> tuple[int, np.dtype]:
+        """The block size that rows of `k` are padded to, and the type that scales are stored in."""
 
     def rounding_opset(self, format: ActivationFormat) -> int:
         """The lowest opset for a rounding. Raises InputError if the target cannot express it."""

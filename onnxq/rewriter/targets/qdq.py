@@ -14,8 +14,14 @@ from onnxq.rewriter.targets import ort
 from onnxq.rewriter.targets.protocol import Rounding, StoredWeight, add_initializer
 from onnxq.rewriter.targets.rounding import FLOAT8_TYPES, level_range, round_with_standard_ops
 
+NAME = "qdq"
 IR_VERSION = 10
 WEIGHT_OPSET = 21  # for INT4 and blocks
+HAS_OWN_OPS = False
+HAS_MATMUL = False
+FOLLOWS_TENSORRT = True
+ATTENTION_OPS: tuple[str, ...] = ()
+EXPERT_OP: str | None = None
 
 BLOCKED_BITS = (4,)  # the widths for which TensorRT has blocks
 _ONE = np.array(1, np.float32)
@@ -26,6 +32,13 @@ _CODE_TYPES = {
     8: (TensorProto.UINT8, TensorProto.INT8),
     16: (TensorProto.UINT16, TensorProto.INT16),
 }
+
+packing = ort.packing
+
+
+def grid(length: int, k: int, scale_type: np.dtype, dtype: np.dtype) -> tuple[int, np.dtype]:
+    """There is no longest block. Scales are float16 only in a float16 model."""
+    return min(length, k), scale_type if dtype == scale_type else np.dtype(np.float32)
 
 
 def store(b: Builder, data: Store, weight: QuantizedWeight, use: Use) -> StoredWeight:

@@ -2,7 +2,7 @@
 
 from onnxq.analysis.attention.records import FusedAttention
 from onnxq.analysis.probes import Bench
-from onnxq.rewriter.plan.attention.choosing import attention_notes, plan_attention
+from onnxq.rewriter.plan.attention.choosing import plan_attention
 from onnxq.rewriter.plan.attention.describing import describe_attention
 from onnxq.rewriter.plan.attention.records import AttentionPlan
 
@@ -10,7 +10,6 @@ __all__ = [
     "AttentionPlan",
     "Bench",
     "FusedAttention",
-    "attention_notes",
     "describe_attention",
     "plan_attention",
 ]

@@ -1,6 +1,6 @@
 """From the options to the op that each attention becomes, and the type of its cache."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from dataclasses import replace
 
 import numpy as np
@@ -30,8 +30,8 @@ _GROUPED_HEAD_STEP = 8
 def plan_attention(
     bench: Bench, found: Sequence[Attention], settings: Settings, has_weights: bool
 ) -> AttentionPlan:
-    plan, op, cache = AttentionPlan(), _wanted_op(settings, has_weights), _cache(settings)
-    masks, is_asked = Masks(bench), settings.options.get("attention") == "gqa"
+    plan, op, cache = AttentionPlan(), _wanted_op(settings, has_weights), settings.cache
+    masks, is_asked = Masks(bench), settings.attention == "gqa"
     for attention in found:
         if op is None or attention.node.is_op(op, domain=DOMAIN if op == OURS else MICROSOFT):
             continue
@@ -44,32 +44,23 @@ def plan_attention(
             plan.left.append(LeftAttention(attention.layer, attention.node, reason))
         else:
             plan.fused.append(_with_cache(bench, fused, cache))
-    if cache and not any("past_key" in fused.feeds for fused in plan.fused):
-        cause = f": {plan.left[0].reason}" if plan.left else ""
-        if any(attention.node.domain == DOMAIN for attention in found):
-            cause = ": it is fused already, so rewrite the original model"
-        raise InputError(f"--cache {cache} found no attention with a cache to fuse{cause}")
     return plan
 
 
-def _cache(settings: Settings) -> str:
-    cache = settings.options.get("cache", "same")
-    return "" if cache == "same" else cache
-
-
 def _wanted_op(settings: Settings, has_weights: bool) -> str | None:
-    choice, cache, target = settings.options.get("attention"), _cache(settings), settings.target
-    if cache and (target != "onnxq" or choice in ("gqa", "keep")):
-        other = f"--target {target}" if target != "onnxq" else f"--attention {choice}"
+    choice, cache, target = settings.attention, settings.cache, settings.target
+    offered = target.ATTENTION_OPS
+    if cache and (OURS not in offered or choice in ("gqa", "keep")):
+        other = f"--attention {choice}" if OURS in offered else f"--target {target.NAME}"
         raise InputError(f"--cache {cache} needs onnxq's attention op, which {other} rules out")
-    if choice == "gqa" and target == "qdq":
+    if choice == "gqa" and GROUPED not in offered:
         raise InputError(
-            "--attention gqa does not go with --target qdq, which has standard ops only"
+            f"--attention gqa does not go with --target {target.NAME}, which has standard ops only"
         )
-    is_default = has_weights and settings.options.get("fuse", True)
-    if choice == "keep" or target == "qdq" or not (choice or cache or is_default):
+    is_wanted = choice or cache or (has_weights and settings.fuse)
+    if choice == "keep" or not offered or not is_wanted:
         return None
-    return GROUPED if choice == "gqa" or target == "ort" else OURS
+    return GROUPED if choice == "gqa" else offered[0]
 
 
 def _check_grouped(bench: Bench, fused: FusedAttention, is_asked: bool) -> None:
@@ -89,7 +80,7 @@ def _check_grouped(bench: Bench, fused: FusedAttention, is_asked: bool) -> None:
         )
 
 
-def _with_cache(bench: Bench, fused: FusedAttention, cache: str) -> FusedAttention:
+def _with_cache(bench: Bench, fused: FusedAttention, cache: str | None) -> FusedAttention:
     if not cache or "past_key" not in fused.feeds or cache == fused.dtype.name:
         return fused
     pasts = [fused.feeds[name].source for name in PASTS]
@@ -118,18 +109,3 @@ def _ends_here(bench: Bench, present: Tensor, fused: FusedAttention) -> bool:
                 return False
             pending += [reader for tensor in node.outputs for reader in tensor.outputs]
     return True
-
-
-def attention_notes(plan: AttentionPlan, settings: Settings) -> Iterator[str]:
-    choice, cache = settings.options.get("attention"), _cache(settings)
-    if choice == "gqa" and any("mask" in fused.feeds for fused in plan.fused):
-        yield f"{GROUPED} counts the mask's ones: pad a batch on the right, never on the left"
-    if choice == "gqa" and not (plan.fused or plan.left):
-        yield f"--attention gqa had no effect: the model has no attention but {GROUPED}"
-    if plan.left and (cache or choice == "gqa"):
-        asked = f"--cache {cache}" if cache else "--attention gqa"
-        first = plan.left[0]
-        yield (
-            f"{asked} had no effect on {len(plan.left)} of the attentions. "
-            f"In layer {first.layer}, {first.reason}"
-        )
