@@ -3,25 +3,25 @@
 import numpy as np
 
 from onnxq.analysis.attention.records import MISFITS, Unproved
+from onnxq.analysis.probes import Prober
 from onnxq.graph import Node, Tensor
 from onnxq.graph.constants import CannotFold
-from onnxq.rewriter.plan.attention import Bench
 
 _MOST_SIZE_NODES = 24
 
 Halves = dict[Tensor, np.ndarray]  # each one's columns
 
 
-def find_halves(bench: Bench, whole: Tensor, n: int) -> tuple[Halves, list[Node]] | None:
+def find_halves(prober: Prober, whole: Tensor, n: int) -> tuple[Halves, list[Node]] | None:
     """If only such a cut reads a tensor of n columns: the halves, and the nodes that make them."""
     cuts = [node for node in whole.outputs if not node.is_op("Shape")]
     if whole.is_output or not _shape_goes_only_to(whole, cuts):
         return None
     try:
         if len(cuts) == 1 and cuts[0].is_op("Split") and len(cuts[0].outputs) == 2:
-            halves = _split(bench, cuts[0], n)
+            halves = _split(prober, cuts[0], n)
         elif len(cuts) == 2 and all(node.is_op("Slice") for node in cuts):
-            halves = {node.outputs[0]: _sliced(bench, node, n) for node in cuts}
+            halves = {node.outputs[0]: _sliced(prober, node, n) for node in cuts}
         else:
             return None
     except (CannotFold, Unproved, *MISFITS):
@@ -42,35 +42,35 @@ def _shape_goes_only_to(whole: Tensor, cuts: list[Node]) -> bool:
     return True
 
 
-def _split(bench: Bench, split: Node, n: int) -> Halves:
-    _check_last_axis(bench, split, split.attrs.get("axis", 0))
-    sizes = _integers(bench, split, 1) or split.attrs.get("split") or [n // 2]
+def _split(prober: Prober, split: Node, n: int) -> Halves:
+    _check_last_axis(prober, split, split.attrs.get("axis", 0))
+    sizes = _integers(prober, split, 1) or split.attrs.get("split") or [n // 2]
     return dict(zip(split.outputs, np.split(np.arange(n), sizes[:1]), strict=True))
 
 
-def _sliced(bench: Bench, node: Node, n: int) -> np.ndarray:
-    (start,), (end,) = _integers(bench, node, 1), _integers(bench, node, 2)
-    (axis,), (step,) = _integers(bench, node, 3) or [0], _integers(bench, node, 4) or [1]
-    _check_last_axis(bench, node, axis)
+def _sliced(prober: Prober, node: Node, n: int) -> np.ndarray:
+    (start,), (end,) = _integers(prober, node, 1), _integers(prober, node, 2)
+    (axis,), (step,) = _integers(prober, node, 3) or [0], _integers(prober, node, 4) or [1]
+    _check_last_axis(prober, node, axis)
     if step < 1:
         raise Unproved("it runs backwards")
     return np.arange(n)[start:end:step]
 
 
-def _check_last_axis(bench: Bench, node: Node, axis: int) -> None:
+def _check_last_axis(prober: Prober, node: Node, axis: int) -> None:
     tensor = node.inputs[0]
-    if axis != -1 and axis != len(tensor.shape or bench.pair[0].shape(tensor)) - 1:
+    if axis != -1 and axis != len(tensor.shape or prober.pair[0].shape(tensor)) - 1:
         raise Unproved("it cuts another axis")
 
 
-def _integers(bench: Bench, node: Node, slot: int) -> list[int]:
+def _integers(prober: Prober, node: Node, slot: int) -> list[int]:
     """An input that is the same at every size; empty if it is absent."""
-    tensor, constants = node.input(slot), bench.model.constants
+    tensor, constants = node.input(slot), prober.model.constants
     if tensor is None:
         return []
     if constants.is_fixed(tensor):
         return constants.value(tensor).tolist()
-    first, second = (probe.value(tensor).tolist() for probe in bench.pair)
-    if first != second or any(t in bench.inputs.tensors for t in bench.behind(tensor)):
+    first, second = (probe.value(tensor).tolist() for probe in prober.pair)
+    if first != second or any(t in prober.inputs.tensors for t in prober.behind(tensor)):
         raise Unproved("it depends on the input")
     return first

@@ -34,7 +34,7 @@ class RoundedTensor(Protocol):
         """The roundings that the rewrite puts before each reader, by (node, input index)."""
 
 
-class Bench:
+class Prober:
     """What the probes of one model share."""
 
     def __init__(
@@ -116,12 +116,12 @@ def read_by(node: Node) -> list[Tensor]:
 
 
 class Probe:
-    def __init__(self, bench: Bench, sizes: Sizes) -> None:
-        self._bench, self._constants, self._sizes = bench, bench.model.constants, sizes
+    def __init__(self, prober: Prober, sizes: Sizes) -> None:
+        self._prober, self._constants, self._sizes = prober, prober.model.constants, sizes
         self._noise = np.empty(0)
         self._values: dict[Tensor, np.ndarray] = {}
         self._types: dict[Tensor, Type | None] = {
-            tensor: bench.inputs.type(tensor, sizes) for tensor in bench.inputs.tensors
+            tensor: prober.inputs.type(tensor, sizes) for tensor in prober.inputs.tensors
         }
         self._named_sizes = {
             dim: size
@@ -162,7 +162,7 @@ class Probe:
                     continue
                 values.update(self._compute(current, values))
             result = values.setdefault(current, self._values.get(current, np.empty(0)))
-            if current not in self._bench.data and result.size <= _KEPT_ELEMENTS:
+            if current not in self._prober.data and result.size <= _KEPT_ELEMENTS:
                 self._values[current] = result
             pending.pop()
         return values[tensor]
@@ -192,7 +192,7 @@ class Probe:
             return widened(array[self.value(argument)])
         if kind == "repeat":
             others = map(self.value, argument.inputs[1:])
-            return self._bench.evaluator.values(argument, [array, *others])[0]
+            return self._prober.evaluator.values(argument, [array, *others])[0]
         return array  # a cast, since every float is a float64 here
 
     def _infer(self, tensor: Tensor) -> None:
@@ -223,15 +223,15 @@ class Probe:
         inputs = [self.type(tensor) if tensor.name else None for tensor in node.inputs]
         first = len(inputs) if node.domain else SHAPING_INPUTS.get(node.op, len(inputs))
         shaping = {i: self.value(node.inputs[i]) for i in range(first, len(inputs)) if inputs[i]}
-        return self._bench.evaluator.types(node, inputs, shaping)
+        return self._prober.evaluator.types(node, inputs, shaping)
 
     def _branch(self, node: Node) -> list[Tensor]:
         return node.attrs["then_branch" if self.value(node.inputs[0]) else "else_branch"].outputs
 
     def _needs(self, tensor: Tensor) -> list[Tensor]:
         node = producer(tensor)
-        is_made_up = node in self._bench.products or (node is None and tensor in self._bench.data)
-        if is_made_up or tensor in self._bench.changed:
+        is_made_up = node in self._prober.products or (node is None and tensor in self._prober.data)
+        if is_made_up or tensor in self._prober.changed:
             raise Unproved(f"it depends on the values of '{tensor.name}'")
         if node is None or reads_only_shape(node) or self._constants.is_fixed(tensor):
             return []
@@ -247,9 +247,9 @@ class Probe:
             return {tensor: self._constant(tensor)}
         self._affordable(tensor)
         if node is None:
-            if tensor not in self._bench.inputs.tensors:
+            if tensor not in self._prober.inputs.tensors:
                 raise Unproved(f"a caller may override '{tensor.name}'")
-            return {tensor: self._bench.inputs.value(tensor, self.type(tensor), self._sizes)}
+            return {tensor: self._prober.inputs.value(tensor, self.type(tensor), self._sizes)}
         if node.is_op("If"):
             return {tensor: values[self._branch(node)[node.outputs.index(tensor)]]}
         inputs = [values.get(t) for t in node.inputs]
@@ -257,7 +257,7 @@ class Probe:
             inputs = [np.broadcast_to(0, self.shape(node.inputs[0]))]
         elif node.is_op("CastLike"):
             inputs[1] = widened(np.zeros((), self.type(node.inputs[1]).dtype))
-        return dict(zip(node.outputs, self._bench.evaluator.values(node, inputs), strict=False))
+        return dict(zip(node.outputs, self._prober.evaluator.values(node, inputs), strict=False))
 
     def _constant(self, tensor: Tensor) -> np.ndarray:
         try:

@@ -19,7 +19,7 @@ from onnxq.errors import InputError
 from onnxq.files import PathLike, check_outputs, write_file
 from onnxq.graph import ModelSource
 from onnxq.model.bundle import MODEL, Bundle, open_bundle
-from onnxq.model.config_files import find_companions
+from onnxq.model.config_files import own_files
 from onnxq.terminal import progress
 
 _WINDOWS = 8
@@ -165,7 +165,7 @@ def _check_writable(path: Path, models: Sequence[Bundle], data: Data) -> None:
         raise InputError(f"cannot write {path}: it must name a file in a folder that exists")
     named = [Path(p) for p in (data.source, data.tokenizer) if isinstance(p, str | os.PathLike)]
     read = [*named, *(file for model in models for file in model.files)]
-    read += [found for file in read if file.exists() for found in find_companions(file)]
+    read += [found for file in read if file.exists() for found in own_files(file).values()]
     if data.kind in ("images", "audio"):
         read += [file for file in visible_files(data.source) if file.suffix.lower() != ".html"]
     check_outputs([path], read)

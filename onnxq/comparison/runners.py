@@ -12,7 +12,7 @@ from onnxq.decoding import open_loop
 from onnxq.errors import InputError, require
 from onnxq.graph import Model, ModelSource
 from onnxq.model import hub
-from onnxq.model.config_files import companion_file
+from onnxq.model.config_files import find_file
 from onnxq.model.interface import IDS, MASK, Interface, Sample
 from onnxq.running import runtime
 from onnxq.running.probing.sessions import open_model
@@ -77,7 +77,7 @@ def _numeric(outputs: dict[str, Any]) -> dict[str, np.ndarray]:
 
 def torch_runner(source: str | os.PathLike[str], candidate: Interface) -> Run:
     """The checkpoint in float32, with its task's head only if the candidate has one."""
-    companion_file(source, "config.json")  # a wrong id shows here, before the slow imports
+    find_file(source, "config.json")  # a wrong id shows here, before the slow imports
     place, options = hub.locate(source)
     options["trust_remote_code"] = False
     torch, transformers = require("torch", "export"), require("transformers", "export")

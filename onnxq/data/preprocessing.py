@@ -8,7 +8,7 @@ import numpy as np
 from PIL import Image
 
 from onnxq.errors import InputError, warn
-from onnxq.model.config_files import Source, companion_json, preprocessor_config
+from onnxq.model.config_files import Source, preprocessor_config, read_config
 
 Size = tuple[int, int]  # width and height, as Pillow has them
 
@@ -86,7 +86,7 @@ def find_preprocessor(places: Iterable[Source]) -> Preprocessor:
 
 def _config(place: Source) -> dict[str, Any] | None:
     config = preprocessor_config(place, "image_processor")
-    if config or not (timm := companion_json(place, "config.json").get("pretrained_cfg")):
+    if config or not (timm := read_config(place, "config.json").get("pretrained_cfg")):
         return config
     _, height, width = timm["input_size"]
     return {

@@ -21,7 +21,7 @@ from onnxq.data.windows import longest_window, token_samples, token_windows
 from onnxq.errors import InputError, check_choice
 from onnxq.files import PathLike
 from onnxq.model.bundle import Bundle
-from onnxq.model.config_files import companion_file
+from onnxq.model.config_files import find_file
 from onnxq.model.interface import Interface, Sample
 from onnxq.model.task import KINDS, POOLINGS, Task, find_task, reads_audio, reads_images, text_probe
 from onnxq.model.tokenizer import load_tokenizer
@@ -62,7 +62,7 @@ class Data:
         if self.tokenizer is not None:
             return self.tokenizer
         for place in places:
-            if companion_file(place, "tokenizer.json"):
+            if find_file(place, "tokenizer.json"):
                 return place
         raise InputError("there is no tokenizer.json beside the model, so text needs --tokenizer")
 

@@ -15,7 +15,7 @@ from onnxq.graph import load
 from onnxq.graph.output import usual_data_path
 from onnxq.graph.save import rename_data, save_proto
 from onnxq.model import hub
-from onnxq.model.config_files import find_companions, find_file
+from onnxq.model.config_files import find_file, own_files
 from onnxq.model.shared_data import SharedStore
 
 MODEL = "model.onnx"
@@ -74,7 +74,7 @@ def save_companions(source: Any, scratch: Path, folder: Path, trust_remote_code:
             if (folder / path.name).is_file():
                 path.unlink()
         return
-    for path in find_companions(folder):
+    for path in own_files(folder).values():
         if path.parent == folder and not (scratch / path.name).exists():
             warn(f"{path} was there before, and does not come from {source}")
 

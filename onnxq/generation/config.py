@@ -6,7 +6,7 @@ from typing import Any
 from tokenizers import Tokenizer
 
 from onnxq.errors import InputError, warn
-from onnxq.model.config_files import Source, audio_config, companion_file, companion_json
+from onnxq.model.config_files import Source, audio_config, find_file, read_config
 
 # transformers' greedy search obeys these too.
 _IGNORED = ("no_repeat_ngram_size", "suppress_tokens", "bad_words_ids", "min_new_tokens")
@@ -38,7 +38,7 @@ class Companions:
                 warn(f"generation_config.json sets {key}, which is not applied")
 
     def _json(self, name: str) -> dict[str, Any]:
-        return next(filter(None, (companion_json(place, name) for place in self._places)), {})
+        return next(filter(None, (read_config(place, name) for place in self._places)), {})
 
     def _first(self, *keys: str) -> Any:
         values = (settings.get(key) for settings in self._settings for key in keys)
@@ -61,7 +61,7 @@ class Companions:
 
     def chat_template(self) -> str | None:
         for place in self._places:
-            if path := companion_file(place, "chat_template.jinja"):
+            if path := find_file(place, "chat_template.jinja"):
                 return _read_text(path)
         template = (self._tokenizer | self._json("chat_template.json")).get("chat_template")
         if isinstance(template, list):  # several, by name

@@ -17,7 +17,7 @@ SHARED_DATA = "shared.onnx.data"
 
 def is_model_name(path: Path) -> bool:
     """Whether its suffix is one that onnx or ONNX Runtime knows a model's format by."""
-    suffix = path.suffix.lower()
+    suffix = f".{path.name.rpartition('.')[2].lower()}" if "." in path.name else ""
     known = onnx.serialization.registry.get_format_from_file_extension(suffix)
     return bool(known) or suffix == ".ort"
 

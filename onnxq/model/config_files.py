@@ -167,10 +167,3 @@ def _leads_away(name: str, path: Path) -> bool:
         return False
     warn(f"{path} is a link to another kind of file, {target}, so it is not copied")
     return True
-
-
-def find_companions(source: Source) -> list[Path]:
-    return [path for name in _USUAL if (path := find_file(Path(source), name))]
-
-
-companion_file, companion_json = find_file, read_config

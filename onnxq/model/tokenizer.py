@@ -9,14 +9,14 @@ from pathlib import Path
 from tokenizers import Tokenizer
 
 from onnxq.errors import InputError
-from onnxq.model.config_files import Source, companion_file
+from onnxq.model.config_files import Source, find_file
 
 
 def find_tokenizer(source: Source) -> Tokenizer | None:
     """Like `load_tokenizer`, but None where `source` has no tokenizer."""
     path: Path | None = Path(source)
     if not (os.path.isfile(source) and os.fspath(source).endswith(".json")):
-        path = companion_file(source, "tokenizer.json")
+        path = find_file(source, "tokenizer.json")
     if path is None:
         return None
     try:

@@ -12,7 +12,7 @@ from onnxq.files import PathLike, free_name, is_among
 from onnxq.graph.locate import REWRITTEN_SUFFIX
 from onnxq.graph.output import is_model_name, usual_data_path
 from onnxq.model.bundle import Bundle, check_no_other_graphs
-from onnxq.model.config_files import find_companions
+from onnxq.model.config_files import own_files
 from onnxq.model.shared_data import SharedStore, check_graph_paths, staged_graphs
 from onnxq.rewriter.recipes import is_untouched, stamped
 
@@ -110,20 +110,21 @@ def _recipe_path(model: Path, inputs: Sequence[Path]) -> Path:
     return chosen
 
 
-def copy_companions(model: Path, output: Path, scratch: Path) -> list[str]:
-    """Stage the tokenizer and config files that the output lacks. Returns those that it has."""
+def stage_own_files(model: Path, output: Path, scratch: Path) -> list[str]:
+    """Stage the tokenizer, configs and licence that the output lacks. Returns those that it has."""
     if output.parent.samefile(model.parent):
         return []
     copied = []
-    for file in find_companions(model):
-        content, destination = file.read_bytes(), output.parent / file.name
-        if file.name == _GENAI_CONFIG:
+    for name, file in own_files(model).items():
+        content, destination = file.read_bytes(), output.parent / name
+        if name == _GENAI_CONFIG:
             old, new = (json.dumps(path.name).encode() for path in (model, output))
             content = content.replace(old, new)
         if not destination.exists():
-            (scratch / file.name).write_bytes(content)
+            (scratch / name).parent.mkdir(parents=True, exist_ok=True)
+            (scratch / name).write_bytes(content)
         elif not destination.is_file() or destination.read_bytes() != content:
             warn(f"kept {destination}, which differs from the model's own {file}")
             continue
-        copied.append(file.name)
+        copied.append(name)
     return copied

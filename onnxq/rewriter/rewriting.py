@@ -11,13 +11,13 @@ from onnxq.errors import InputError, check_choice, suggestion, warn
 from onnxq.files import PathLike
 from onnxq.graph import ModelSource
 from onnxq.model.bundle import Bundle, open_bundle
-from onnxq.model.config_files import find_companions
+from onnxq.model.config_files import own_files
 from onnxq.model.shared_data import save_graphs
 from onnxq.rewriter import tensorrt
 from onnxq.rewriter.destination import (
     Destination,
     choose_destination,
-    copy_companions,
+    stage_own_files,
     stage_recipe,
 )
 from onnxq.rewriter.emitting import Emitted, emit, plain_graphs
@@ -90,8 +90,8 @@ def _rewrite(
 ) -> Summary:
     started = time.perf_counter()
     bundle = open_bundle(source)
-    own_files = find_companions(bundle.entry.path) if bundle.entry.path else []
-    inputs = [*bundle.files, *own_files, *settings.paths, *([Path(recipe)] if recipe else [])]
+    beside = own_files(bundle.entry.path).values() if bundle.entry.path else []
+    inputs = [*bundle.files, *beside, *settings.paths, *([Path(recipe)] if recipe else [])]
     destination = choose_destination(bundle, output, inputs)
     summary = Summary(
         input=bundle.path and str(bundle.path),
@@ -119,7 +119,7 @@ def _rewrite(
                 emitted = emit(bundle, plans, destination.names, store, calibration)
                 save_graphs(store, scratch)
                 if bundle.entry.path:
-                    summary["copied"] = copy_companions(
+                    summary["copied"] = stage_own_files(
                         bundle.entry.path, destination.main, scratch
                     )
                 if settings.max_size:

@@ -5,6 +5,7 @@ import shutil
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
+import onnx
 import pytest
 
 import onnxq
@@ -49,11 +50,11 @@ def test_an_output_renamed_during_the_next_run_keeps_its_weights(tmp_path):
 
 
 def test_a_file_that_only_has_a_data_files_name_is_kept(tmp_path):
-    (tmp_path / "train.data").write_text("mine")
+    (tmp_path / "train.pb.data").write_text("mine")
     for _ in range(2):
         with pytest.warns(onnxq.OnnxqWarning, match="a file of your own"):
-            onnxq.rewrite(MODEL, tmp_path / "train")
-    assert (tmp_path / "train.data").read_text() == "mine" and len(list(tmp_path.iterdir())) == 3
+            onnxq.rewrite(MODEL, tmp_path / "train.pb")
+    assert (tmp_path / "train.pb.data").read_text() == "mine" and len(list(tmp_path.iterdir())) == 3
 
 
 def test_only_an_unedited_recipe_of_ours_is_replaced(tmp_path):
@@ -70,9 +71,19 @@ def test_only_an_unedited_recipe_of_ours_is_replaced(tmp_path):
         assert recipe.read_text() == text and summary["recipe"].endswith("q.recipe.2.toml")
 
 
-REFUSED = ["q.ort", "q.ORT", "q.json", "q.textproto", "q.onnxtxt", "a\\b.onnx", "a..onnx", "q."]
+REFUSED = ["q.ort", "q.ORT", "q.json", "q.textproto", "q.onnxtxt", "a\\b.onnx", "a..onnx"]
 REFUSED += ["#q.onnx", "c:q.onnx", "q\udcff.onnx", "nul\0.onnx", "\udcff/q.onnx"]
-ACCEPTED = ["q", ".onnx", " q .onnx", "q\n.onnx", "%41 *?[a].onnx", "q.pb", "q.data", "q.JSON"]
+ACCEPTED = [
+    "q",
+    "q.",
+    ".onnx",
+    " q .onnx",
+    "q\n.onnx",
+    "%41 *?[a].onnx",
+    "q.pb",
+    "q.data",
+    "q.JSON",
+]
 ACCEPTED += ["~q.onnx", "a.ort/q.onnx", "a..b/q.onnx", "a\\b/q.onnx", "q" * 230 + ".onnx"]
 
 
@@ -89,6 +100,24 @@ def test_any_other_name_is_read_back(name, tmp_path):
     expected = graphs.run(summary.model, FEEDS, library=True)
     graphs.assert_close(onnxq.session(tmp_path / name).run(None, FEEDS), expected)
     assert onnxq.sites(tmp_path / name)["sites"]
+
+
+@pytest.mark.parametrize("name", ["int4", "qwen2.5", "smol-1.7B", "model.int4", "new/deeper"])
+def test_a_new_name_without_a_models_suffix_is_a_folder(name, tmp_path):
+    source = tmp_path / "source" / "model.onnx"
+    (source.parent / "1_Pooling").mkdir(parents=True)
+    onnx.save(MODEL, source)
+    own = {
+        "config.json": "{}",
+        "modules.json": '[{"path": "1_Pooling", "type": "sentence_transformers.models.Pooling"}]',
+        "1_Pooling/config.json": '{"pooling_mode_cls_token": true}',
+    }
+    for file, content in own.items():
+        (source.parent / file).write_text(content)
+    summary = onnxq.rewrite(source, tmp_path / name)
+    assert summary["output"] == str(tmp_path / name / "model.int4.onnx")
+    assert {file: (tmp_path / name / file).read_text() for file in summary["copied"]} == own
+    assert not [path for path in tmp_path.iterdir() if path.is_file()]
 
 
 def test_racing_writers_leave_one_writers_whole_result(tmp_path):

@@ -44,7 +44,7 @@ def test_export_rewrite_and_compare_with_torch(tmp_path, dynamo, tied):
 
 SELECTIONS = [
     ({}, 1e-5),
-    ({"asymmetric": True, "block_size": 128}, 1e-5),
+    ({"symmetric": False, "block_size": 128}, 1e-5),
     ({"block_size": "channel"}, 1e-5),
     # Rounding a value that differs in its last bit can move it by a whole step.
     ({"sites": "weights,linear_in"}, 5e-3),
@@ -57,7 +57,7 @@ FLOAT8_SELECTIONS = [({"sites": "mlp_act_out", "act_format": "e4m3"}, 5e-3)]
 
 
 def rewritten(tied_llama, folder, target, options):
-    options = options if "asymmetric" in options else {"symmetric": True, **options}
+    options = {"symmetric": True, **options}
     return graphs.rewrite(tied_llama, folder / f"{target}.onnx", target=target, **options).model
 
 

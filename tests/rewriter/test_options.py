@@ -108,7 +108,6 @@ def test_a_mask_table_stays_float_and_is_listed(hidden):
 def test_both_listings_give_k_and_n():
     (planned,) = onnxq.rewrite(MODEL, dry_run=True)["weights"]
     (listed,) = onnxq.sites(MODEL, "weights")["sites"]
-    assert (planned["shape"], listed["shape"]) == ([64, 48], [48, 64])
     assert (planned["k"], planned["n"]) == (listed["k"], listed["n"]) == (64, 48)
 
 

@@ -46,7 +46,7 @@ def uneven(tmp_path):
         ({"bits": 8, "block_size": 32}, None),
         ({"block_size": 32}, "block size of 64 or 128"),
         ({"block_size": "tensor"}, "block size of 64 or 128"),
-        ({"asymmetric": True}, "asymmetric"),
+        ({"symmetric": False}, "asymmetric"),
         ({**ROUNDED, "act_asymmetric": True}, "asymmetric"),
         ({**ROUNDED, "act_format": "e4m3"}, None),
         ({**ROUNDED, "act_bits": 12}, "INT16"),

@@ -9,7 +9,7 @@ from collections.abc import Iterator
 import numpy as np
 
 from onnxq.analysis.attention.records import Slot, Unproved
-from onnxq.analysis.probes import Bench, reads_only_shape
+from onnxq.analysis.probes import Prober, reads_only_shape
 from onnxq.graph import Node, Tensor
 from onnxq.graph.ir import producer
 from onnxq.graph.matrices import FLOAT_TYPES
@@ -30,7 +30,7 @@ def is_copy(node: Node) -> bool:
     return node.is_op("Identity", "Concat") and len(node.inputs) == 1
 
 
-def is_view(bench: Bench, node: Node) -> bool:
+def is_view(bench: Prober, node: Node) -> bool:
     """Whether the result has the first input's values, in the same order."""
     if node.is_op(*_CASTS):
         ends = (node.inputs[0], node.outputs[0])
@@ -38,7 +38,7 @@ def is_view(bench: Bench, node: Node) -> bool:
     return node.is_op(*_VIEWS) and _ignores_input_values(bench, node)
 
 
-def is_move(bench: Bench, node: Node) -> bool:
+def is_move(bench: Prober, node: Node) -> bool:
     """Whether each value of the result is one of the first input's."""
     if node.is_op("Slice", "Gather", "Split"):
         return _ignores_input_values(bench, node) and _cuts_fixed_axes(bench, node)
@@ -49,12 +49,12 @@ def is_move(bench: Bench, node: Node) -> bool:
     )
 
 
-def _ignores_input_values(bench: Bench, node: Node) -> bool:
+def _ignores_input_values(bench: Prober, node: Node) -> bool:
     behind = (source for tensor in node.inputs[1:] for source in bench.behind(tensor))
     return not any(tensor in bench.data or tensor in bench.inputs.tensors for tensor in behind)
 
 
-def _cuts_fixed_axes(bench: Bench, node: Node) -> bool:
+def _cuts_fixed_axes(bench: Prober, node: Node) -> bool:
     first, second = (probe.shape(node.inputs[0]) for probe in bench.pair)
     if node.op != "Slice":
         axis = node.attrs.get("axis", 0)
@@ -69,7 +69,7 @@ def _cuts_fixed_axes(bench: Bench, node: Node) -> bool:
     return all(first[axis] == second[axis] for axis in cut)
 
 
-def number(bench: Bench, tensor: Tensor) -> float | None:
+def number(bench: Prober, tensor: Tensor) -> float | None:
     """The value of a scalar that is the same whatever the inputs are."""
     if tensor in bench.data:
         return None
@@ -83,7 +83,7 @@ def number(bench: Bench, tensor: Tensor) -> float | None:
     return float(first.item()) if first.size == second.size == 1 and first == second else None
 
 
-def scaling(bench: Bench, node: Node) -> tuple[Slot, float] | None:
+def scaling(bench: Prober, node: Node) -> tuple[Slot, float] | None:
     """For a node that multiplies by a positive number: its other operand, and that number."""
     for position in {"Mul": (0, 1), "Div": (0,)}.get(node.op, ()) if not node.domain else ():
         factor = number(bench, node.inputs[1 - position])
@@ -106,7 +106,7 @@ def is_dead_end(node: Node) -> bool:
     return not any(tensor.outputs for tensor in node.outputs)
 
 
-def moves_after(bench: Bench, tensor: Tensor) -> Iterator[Tensor]:
+def moves_after(bench: Prober, tensor: Tensor) -> Iterator[Tensor]:
     """A tensor, and what it is moved to for as long as nothing else needs it."""
     yield tensor
     while not tensor.is_output and tensor not in bench.changed:

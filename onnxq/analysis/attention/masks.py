@@ -16,7 +16,7 @@ from onnxq.analysis.attention.qkv_paths import Context
 from onnxq.analysis.attention.records import Feed, Slot, Step, Term, Unproved
 from onnxq.analysis.attention.scores import HIDDEN, Core
 from onnxq.analysis.probe_inputs import Sizes, is_mask, is_size
-from onnxq.analysis.probes import Bench, Probe
+from onnxq.analysis.probes import Probe, Prober
 from onnxq.graph import Tensor
 
 # Steps and prompts. Each kind of padding is a first row once, for a graph that has only one row.
@@ -40,7 +40,7 @@ class Visibility:
 class Masks:
     """Remembers its verdicts, since the layers of a model share their masks."""
 
-    def __init__(self, bench: Bench) -> None:
+    def __init__(self, bench: Prober) -> None:
         self._bench = bench
         self._verdicts: dict[tuple[object, ...], Visibility | None] = {}
 

@@ -21,7 +21,7 @@ from onnxq.analysis.attention.records import Feed, Slot, Step, Unproved
 from onnxq.analysis.attention.rope import Rope, find_rope, rotated
 from onnxq.analysis.attention.scores import Core, Stack
 from onnxq.analysis.norms import Norm, find_norm
-from onnxq.analysis.probes import Bench, Probe, agree
+from onnxq.analysis.probes import Probe, Prober, agree
 from onnxq.graph import Node, Tensor
 from onnxq.graph.ir import producer
 
@@ -67,7 +67,7 @@ class Arm:
         return Feed(self.source, self.steps)
 
 
-def find_context(bench: Bench, core: Core) -> Context:
+def find_context(bench: Prober, core: Core) -> Context:
     """The last tensor after the core that is [batch, tokens, width], or has those heads apart."""
     moved, first = list(moves_after(bench, core.context)), bench.pair[0]
     size = core.stacks[3](first.noise(core.context), first).shape[-1]
@@ -85,7 +85,7 @@ def find_context(bench: Bench, core: Core) -> Context:
     raise Unproved("its result never takes the shape [batch, tokens, heads × size]")
 
 
-def _working_type(bench: Bench, core: Core) -> np.dtype:
+def _working_type(bench: Prober, core: Core) -> np.dtype:
     """That of the values, before any Cast that a graph puts in to mix them more exactly."""
     values = core.operands[-1].tensor
     while (node := producer(values)) and values not in bench.changed and is_move(bench, node):
@@ -103,7 +103,7 @@ def _transposed(order: tuple[int, ...]) -> tuple[Step, ...]:
 
 
 def _merged_heads(
-    bench: Bench, core: Core, tensor: Tensor, order: tuple[int, ...], size: int
+    bench: Prober, core: Core, tensor: Tensor, order: tuple[int, ...], size: int
 ) -> int | None:
     counts = set()
     for probe in bench.pair:
@@ -126,7 +126,7 @@ def _as_heads(array: np.ndarray, order: tuple[int, ...], size: int) -> np.ndarra
 
 
 class Arms:
-    def __init__(self, bench: Bench, core: Core, context: Context) -> None:
+    def __init__(self, bench: Prober, core: Core, context: Context) -> None:
         self.bench, self.core, self.context = bench, core, context
 
     def start(self, role: int) -> Arm:

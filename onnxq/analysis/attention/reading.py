@@ -9,14 +9,14 @@ from onnxq.analysis.attention.qkv import Tokens, read_tokens
 from onnxq.analysis.attention.qkv_paths import Arms, Context, find_context
 from onnxq.analysis.attention.records import OURS, FusedAttention, Term, Unproved
 from onnxq.analysis.attention.scores import Core, read_core
-from onnxq.analysis.probes import Bench
+from onnxq.analysis.probes import Prober
 from onnxq.graph import Node
 from onnxq.graph.constants import ancestors
 from onnxq.graph.matrices import FLOAT_TYPES
 from onnxq.tagging import Attention
 
 
-def read_attention(bench: Bench, masks: Masks, found: Attention, op: str) -> FusedAttention:
+def read_attention(bench: Prober, masks: Masks, found: Attention, op: str) -> FusedAttention:
     """Raises Unproved. For GroupQueryAttention, RoPE and the heads' norms stay in the graph."""
     if bench.model.opset < OPSET:
         raise Unproved(f"the model's opset is under {OPSET}")
@@ -53,7 +53,7 @@ def read_attention(bench: Bench, masks: Masks, found: Attention, op: str) -> Fus
 
 
 def _form(
-    bench: Bench, core: Core, context: Context, tokens: Tokens, visibility: Visibility
+    bench: Prober, core: Core, context: Context, tokens: Tokens, visibility: Visibility
 ) -> AttentionForm:
     rope, own_cos = tokens.rope, core.feeds.get("cos")
     own_size = 2 * bench.pair[0].shape(own_cos.source.tensor)[-1] if own_cos else 0
@@ -72,17 +72,17 @@ def _form(
     )
 
 
-def _typed(bench: Bench, term: Term, dtype: np.dtype) -> Term:
+def _typed(bench: Prober, term: Term, dtype: np.dtype) -> Term:
     wanted = dtype if term.use == "add" else np.dtype(bool)
     return term._replace(feed=bench.as_type(term.feed, wanted))
 
 
-def _outlasts(bench: Bench, node: Node) -> bool:
+def _outlasts(bench: Prober, node: Node) -> bool:
     """Whether a node does more than work out a shape for another."""
     return is_dead_end(node) or any(tensor in bench.data for tensor in node.outputs)
 
 
-def _check_replaceable(bench: Bench, fused: FusedAttention, nodes: list[Node]) -> None:
+def _check_replaceable(bench: Prober, fused: FusedAttention, nodes: list[Node]) -> None:
     """The old nodes must be left unread, and the op must not need its own results."""
     results = [node.outputs[index] for node, index in fused.results]
     if any(node.graph is not fused.node.graph for node, _ in fused.results):

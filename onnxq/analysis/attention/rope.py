@@ -9,7 +9,7 @@ import numpy as np
 
 from onnxq.analysis.attention.layout_ops import is_move, is_view, number
 from onnxq.analysis.attention.records import Feed, Slot, Step, Unproved
-from onnxq.analysis.probes import Bench, Probe, agree, read_by
+from onnxq.analysis.probes import Probe, Prober, agree, read_by
 from onnxq.graph import Node, Tensor
 from onnxq.graph.ir import producer
 from onnxq.graph.products import MICROSOFT
@@ -57,7 +57,7 @@ def _halves(pairs: int, interleaved: bool) -> tuple[slice, slice]:
     return slice(0, pairs), slice(pairs, 2 * pairs)
 
 
-def find_rope(bench: Bench, output: Tensor, heads: Heads, dtype: np.dtype) -> Rope | None:
+def find_rope(bench: Prober, output: Tensor, heads: Heads, dtype: np.dtype) -> Rope | None:
     """The RoPE that makes `output`."""
     node = producer(output)
     try:
@@ -68,7 +68,7 @@ def find_rope(bench: Bench, output: Tensor, heads: Heads, dtype: np.dtype) -> Ro
         return None
 
 
-def _one_node(bench: Bench, node: Node, heads: Heads, dtype: np.dtype) -> Rope | None:
+def _one_node(bench: Prober, node: Node, heads: Heads, dtype: np.dtype) -> Rope | None:
     cos, sin, positions = (Slot(node, i) for i in ((2, 3, 1) if node.domain else (1, 2, 3)))
     has_tables = node.input(positions.position) is not None
     rows = (Step("rows", positions.tensor),) if has_tables else ()
@@ -90,7 +90,7 @@ def _one_node(bench: Bench, node: Node, heads: Heads, dtype: np.dtype) -> Rope |
     return Rope(Slot(node, 0), [node], interleaved, angles, feeds)
 
 
-def _spelled_out(bench: Bench, output: Tensor, heads: Heads, dtype: np.dtype) -> Rope | None:
+def _spelled_out(bench: Prober, output: Tensor, heads: Heads, dtype: np.dtype) -> Rope | None:
     source, nodes = _region(bench, output)
     factors = [
         Slot(node, position)
@@ -110,7 +110,7 @@ def _spelled_out(bench: Bench, output: Tensor, heads: Heads, dtype: np.dtype) ->
     return None
 
 
-def _region(bench: Bench, output: Tensor) -> tuple[Tensor, list[Node]]:
+def _region(bench: Prober, output: Tensor) -> tuple[Tensor, list[Node]]:
     """The nearest tensor that all the data in `output` passes through, and the nodes between."""
     frontier = {output}
     nodes: list[Node] = []
@@ -130,7 +130,7 @@ def _region(bench: Bench, output: Tensor) -> tuple[Tensor, list[Node]]:
 
 
 def _measured(
-    bench: Bench, source: Tensor, output: Tensor, heads: Heads, pairs: int, interleaved: bool
+    bench: Prober, source: Tensor, output: Tensor, heads: Heads, pairs: int, interleaved: bool
 ) -> Angles | None:
     """The angles, if these pairs are rotated. A pair that is (1, 0) becomes (cos, sin)."""
     first, second = _halves(pairs, interleaved)
@@ -160,7 +160,7 @@ class _Origin(NamedTuple):
     arithmetic: tuple[Step, ...] = ()  # what is then done to each value, such as the cosine
 
 
-def _feeds(bench: Bench, factors: list[Slot], angles: Angles, dtype: np.dtype) -> dict[str, Feed]:
+def _feeds(bench: Prober, factors: list[Slot], angles: Angles, dtype: np.dtype) -> dict[str, Feed]:
     """cos and sin as [batch or 1, tokens, pairs]."""
     ways = [_origins(bench, factor) for factor in factors]
     pairs = next(iter(angles.values()))[0].shape[-1]
@@ -193,7 +193,7 @@ def _holds(probe: Probe, feed: Feed, expected: np.ndarray) -> bool:
     return fits and agree(np.broadcast_to(given, expected.shape), expected)
 
 
-def _origins(bench: Bench, slot: Slot) -> list[_Origin]:
+def _origins(bench: Prober, slot: Slot) -> list[_Origin]:
     """Earliest first.
 
     Most graphs double the angles to a head's width before they take the cosine. Starting from
@@ -217,7 +217,7 @@ def _origins(bench: Bench, slot: Slot) -> list[_Origin]:
     return found[::-1]
 
 
-def _table(bench: Bench, gather: Node) -> Slot | None:
+def _table(bench: Prober, gather: Node) -> Slot | None:
     """The constant whose rows a node looks up. Older graphs cut it to length in every layer."""
     if not gather.is_op("Gather") or gather.attrs.get("axis", 0) != 0:
         return None

@@ -9,7 +9,7 @@ import numpy as np
 
 from onnxq.analysis.attention.layout_ops import is_view, number, scaling, value_readers
 from onnxq.analysis.attention.records import Feed, Slot, Step, Term, Unproved
-from onnxq.analysis.probes import Bench, Probe
+from onnxq.analysis.probes import Probe, Prober
 from onnxq.graph import Node, Tensor
 from onnxq.graph.products import MICROSOFT
 
@@ -60,7 +60,7 @@ class Core:
         return self.nodes[-1].outputs[0]
 
 
-def read_core(bench: Bench, node: Node, scores: Node | None) -> Core:
+def read_core(bench: Prober, node: Node, scores: Node | None) -> Core:
     if scores is not None:
         return _spelled_out(bench, scores, node)
     if (node.domain, node.op) not in _KNOWN:
@@ -92,7 +92,7 @@ def _stack_of_node(heads: int) -> Stack:
     return stack
 
 
-def _node_core(bench: Bench, node: Node, heads: int, kv_heads: int, **inputs: int) -> Core:
+def _node_core(bench: Prober, node: Node, heads: int, kv_heads: int, **inputs: int) -> Core:
     context = bench.pair[0].shape(node.outputs[0])
     size = context[-1] // (heads if len(context) == 3 else 1)
     return Core(
@@ -105,7 +105,7 @@ def _node_core(bench: Bench, node: Node, heads: int, kv_heads: int, **inputs: in
     )
 
 
-def _standard(bench: Bench, node: Node) -> Core:
+def _standard(bench: Prober, node: Node) -> Core:
     heads = (node.attrs.get(name, 1) for name in ("q_num_heads", "kv_num_heads"))
     core = _node_core(bench, node, *heads, past_key=4, past_value=5)
     core.causal = bool(node.attrs.get("is_causal"))
@@ -115,7 +115,7 @@ def _standard(bench: Bench, node: Node) -> Core:
     return core
 
 
-def _multi_head(bench: Bench, node: Node) -> Core:
+def _multi_head(bench: Prober, node: Node) -> Core:
     probe, heads = bench.pair[0], node.attrs["num_heads"]
     if not node.input(2) or any(len(probe.shape(tensor)) != 3 for tensor in node.inputs[:3]):
         raise Unproved("its query, key and value are not each [batch, tokens, width]")
@@ -131,7 +131,7 @@ def _multi_head(bench: Bench, node: Node) -> Core:
     return core
 
 
-def _grouped(bench: Bench, node: Node) -> Core:
+def _grouped(bench: Prober, node: Node) -> Core:
     attrs = node.attrs
     if not node.input(3):
         raise Unproved("it has lengths, but no cache")
@@ -143,7 +143,7 @@ def _grouped(bench: Bench, node: Node) -> Core:
     return core
 
 
-def _spelled_out(bench: Bench, product: Node, mix: Node) -> Core:
+def _spelled_out(bench: Prober, product: Node, mix: Node) -> Core:
     if not (product.is_op("MatMul") and mix.is_op("MatMul")):
         other = mix if product.is_op("MatMul") else product
         raise Unproved(f"it multiplies with {other.op}")
@@ -167,7 +167,7 @@ def _spelled_out(bench: Bench, product: Node, mix: Node) -> Core:
     return core
 
 
-def _is_same_stack(bench: Bench, first: Tensor, second: Tensor, axes: int = 2) -> bool:
+def _is_same_stack(bench: Prober, first: Tensor, second: Tensor, axes: int = 2) -> bool:
     """Whether two tensors are as many matrices, which agree in their rows, or in both axes."""
     forms = (
         [(math.prod(shape[:-2]), shape[-2:][:axes]) for shape in map(probe.shape, (first, second))]
@@ -179,7 +179,7 @@ def _is_same_stack(bench: Bench, first: Tensor, second: Tensor, axes: int = 2) -
 class _Scores:
     """Follows the scores forwards, and notes in a Core what is done to them."""
 
-    def __init__(self, bench: Bench, core: Core) -> None:
+    def __init__(self, bench: Prober, core: Core) -> None:
         self.bench, self.core = bench, core
         self.is_normalized = False
 

@@ -19,10 +19,10 @@ import numpy as np
 
 from onnxq.analysis.activation_functions import find_activation, find_gate, with_own_bias
 from onnxq.analysis.column_split import find_halves
+from onnxq.analysis.probes import Prober
 from onnxq.graph import Model, Node, Product, Tensor
 from onnxq.graph.constants import CannotFold
 from onnxq.graph.ir import only_reader
-from onnxq.rewriter.plan.attention import Bench
 from onnxq.rewriter.plan.edges import RoundedEdge
 from onnxq.rewriter.plan.layer_scale import find_layer_scale
 from onnxq.rewriter.plan.prologues import FusedNorm, plan_prologues
@@ -43,13 +43,13 @@ Edges = dict[Tensor, RoundedEdge]
 
 
 def plan_products(
-    bench: Bench, jobs: Sequence[WeightJob], edges: Edges
+    prober: Prober, jobs: Sequence[WeightJob], edges: Edges
 ) -> tuple[list[FusedNorm], list[WeightGroup]]:
     """The norms that go into products, and the products' nodes."""
-    as_members = {job: _as_member(bench.model, job, edges) for job in jobs}
+    as_members = {job: _as_member(prober.model, job, edges) for job in jobs}
     uses = [use for job in jobs for use in job.uses if is_direct(use)]
     hosts = {job.uses[0].node for job in jobs if as_members[job] and _can_return_norm(job)}
-    norms = plan_prologues(bench.model, uses, edges, hosts)
+    norms = plan_prologues(prober.model, uses, edges, hosts)
     skip_norms = {fused.norm.skip for fused in norms}
 
     groups = []
@@ -62,7 +62,7 @@ def plan_products(
     taken: set[Node] = set()
     for members in siblings.values():
         for start in range(0, len(members), _MOST_OUTPUTS):
-            group = _fuse(bench, members[start : start + _MOST_OUTPUTS], edges, skip_norms)
+            group = _fuse(prober, members[start : start + _MOST_OUTPUTS], edges, skip_norms)
             # A parallel block adds two products together, and only one can take the Add.
             if taken.intersection(group.tail):
                 group = WeightGroup(group.jobs, group.members)
@@ -138,17 +138,17 @@ def _sibling_key(member: Member, edges: Edges) -> Hashable:
 
 
 def _fuse(
-    bench: Bench, members: list[Member], edges: Edges, skip_norms: Container[Node | None]
+    prober: Prober, members: list[Member], edges: Edges, skip_norms: Container[Node | None]
 ) -> WeightGroup:
     by_role, first = {member.job.sites[0].name: member for member in members}, members[0]
     fused = None
     if len(members) == 2 and set(by_role) == {"mlp_gate", "mlp_up"}:
-        fused = _gated(bench.model, by_role["mlp_gate"], by_role["mlp_up"])
+        fused = _gated(prober.model, by_role["mlp_gate"], by_role["mlp_up"])
     elif len(members) == 1 and by_role.keys() & _BEFORE_RESIDUAL:
-        fused = _with_residual(bench, first, edges, skip_norms)
+        fused = _with_residual(prober, first, edges, skip_norms)
     elif len(members) == 1:
-        fused = _gated_halves(bench, first) or _activated(bench.model, first)
-    if fused and _can_absorb(bench.model, fused, edges):
+        fused = _gated_halves(prober, first) or _activated(prober.model, first)
+    if fused and _can_absorb(prober.model, fused, edges):
         return fused
     return WeightGroup([member.job for member in members], members)
 
@@ -164,20 +164,23 @@ def _can_absorb(model: Model, group: WeightGroup, edges: Edges) -> bool:
 
 
 def _with_residual(
-    bench: Bench, member: Member, edges: Edges, skip_norms: Container[Node | None]
+    prober: Prober, member: Member, edges: Edges, skip_norms: Container[Node | None]
 ) -> WeightGroup | None:
-    mul, factors = find_layer_scale(bench.model, member.job, member.last.outputs[0]) or (None, None)
+    mul, factors = find_layer_scale(prober.model, member.job, member.last.outputs[0]) or (
+        None,
+        None,
+    )
     last = mul or member.last
     following = _next_add(last.outputs[0], last, edges, skip_norms)
-    if not following or not _same_shape(bench, last.outputs[0], following[1]):
+    if not following or not _same_shape(prober, last.outputs[0], following[1]):
         return None
     tail = [mul, following[0]] if mul else [following[0]]
     return WeightGroup([member.job], [member], tail=tail, factors=factors)
 
 
-def _same_shape(bench: Bench, a: Tensor, b: Tensor) -> bool:
+def _same_shape(prober: Prober, a: Tensor, b: Tensor) -> bool:
     is_known = a.shape is not None and not {None, "", "?", -1} & set(a.shape)
-    return (is_known and a.shape == b.shape) or bench.have_one_shape(a, b)
+    return (is_known and a.shape == b.shape) or prober.have_one_shape(a, b)
 
 
 def _gated(model: Model, gate: Member, up: Member) -> WeightGroup | None:
@@ -188,13 +191,13 @@ def _gated(model: Model, gate: Member, up: Member) -> WeightGroup | None:
     return WeightGroup([gate.job, up.job], [gate, up], *found, row_order=order)
 
 
-def _gated_halves(bench: Bench, member: Member) -> WeightGroup | None:
-    cut = find_halves(bench, member.last.outputs[0], member.job.weight.n)
+def _gated_halves(prober: Prober, member: Member) -> WeightGroup | None:
+    cut = find_halves(prober, member.last.outputs[0], member.job.weight.n)
     if cut is None:
         return None
     columns, cuts = cut
     for gate, up in permutations(columns):
-        if found := find_gate(bench.model, gate, up):
+        if found := find_gate(prober.model, gate, up):
             name, nodes = found
             order = np.stack([columns[gate], columns[up]], axis=1).ravel()
             return WeightGroup([member.job], [member], name, [*cuts, *nodes], row_order=order)

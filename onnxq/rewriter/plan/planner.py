@@ -3,6 +3,7 @@
 from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
+from onnxq.analysis.probes import Prober
 from onnxq.errors import InputError
 from onnxq.graph import Model, Weight, find_weights, infer_types
 from onnxq.graph.opset import raise_opset
@@ -10,7 +11,7 @@ from onnxq.graph.products import DOMAIN
 from onnxq.graph.stacked import spell_out_experts
 from onnxq.rewriter.normalize.runtime_ops import open_runtime_ops
 from onnxq.rewriter.plan.activations import plan_activations
-from onnxq.rewriter.plan.attention import Bench, plan_attention
+from onnxq.rewriter.plan.attention import plan_attention
 from onnxq.rewriter.plan.experts import plan_experts
 from onnxq.rewriter.plan.filters import FILTER_OPSET, plan_filters
 from onnxq.rewriter.plan.formats import plan_weights
@@ -100,9 +101,9 @@ def _plan(
     opsets.append(FILTER_OPSET if filters else 0)
     rounded = {edge.tensor: edge for edge in edges}
     uses = [use for job in (*jobs, *filters) for use in job.uses]
-    bench = Bench(model, weights, uses, rounded)
+    prober = Prober(model, weights, uses, rounded)
     if settings.fuses_products:
-        norms, groups = plan_products(bench, jobs, rounded)
+        norms, groups = plan_products(prober, jobs, rounded)
     else:
         norms, groups = [], [WeightGroup([job]) for job in jobs]
     experts, expert_notes = plan_experts(model, jobs, rounded, settings)
@@ -118,7 +119,7 @@ def _plan(
         edges=edges,
         rounded_sites=roundings,
         hidden_sites=[site for site in picked if site.hidden and not is_weight_site(site)],
-        attention=plan_attention(bench, attentions, settings, has_weights=bool(jobs)),
+        attention=plan_attention(prober, attentions, settings, has_weights=bool(jobs)),
         norms=norms,
         opset=max(opsets),
         experts=experts,

@@ -16,7 +16,7 @@ from onnxq.analysis.attention.records import (
     FusedAttention,
     Unproved,
 )
-from onnxq.analysis.probes import Bench
+from onnxq.analysis.probes import Prober
 from onnxq.errors import InputError
 from onnxq.graph import Tensor
 from onnxq.graph.products import DOMAIN, MICROSOFT
@@ -28,22 +28,22 @@ _GROUPED_HEAD_STEP = 8
 
 
 def plan_attention(
-    bench: Bench, found: Sequence[Attention], settings: Settings, has_weights: bool
+    prober: Prober, found: Sequence[Attention], settings: Settings, has_weights: bool
 ) -> AttentionPlan:
     plan, op, cache = AttentionPlan(), _wanted_op(settings, has_weights), settings.cache
-    masks, is_asked = Masks(bench), settings.attention == "gqa"
+    masks, is_asked = Masks(prober), settings.attention == "gqa"
     for attention in found:
         if op is None or attention.node.is_op(op, domain=DOMAIN if op == OURS else MICROSOFT):
             continue
         try:
-            fused = read_attention(bench, masks, attention, op)
+            fused = read_attention(prober, masks, attention, op)
             if op == GROUPED:
-                _check_grouped(bench, fused, is_asked)
+                _check_grouped(prober, fused, is_asked)
         except (Unproved, *MISFITS) as error:
             reason = str(error) if isinstance(error, Unproved) else "its shapes do not fit a probe"
             plan.left.append(LeftAttention(attention.layer, attention.node, reason))
         else:
-            plan.fused.append(_with_cache(bench, fused, cache))
+            plan.fused.append(_with_cache(prober, fused, cache))
     return plan
 
 
@@ -63,7 +63,7 @@ def _wanted_op(settings: Settings, has_weights: bool) -> str | None:
     return GROUPED if choice == "gqa" else offered[0]
 
 
-def _check_grouped(bench: Bench, fused: FusedAttention, is_asked: bool) -> None:
+def _check_grouped(prober: Prober, fused: FusedAttention, is_asked: bool) -> None:
     form, past = fused.form, fused.feeds.get("past_key")
     if not form.causal or fused.bias:
         raise Unproved(f"{GROUPED} needs a mask that is causal, with at most a window and padding")
@@ -73,22 +73,22 @@ def _check_grouped(bench: Bench, fused: FusedAttention, is_asked: bool) -> None:
         return
     if "mask" in fused.feeds:
         raise Unproved(f"{GROUPED} would misread left padding; --attention gqa accepts that")
-    if past and bench.pair[0].shape(past.source.tensor)[0] > 1:
+    if past and prober.pair[0].shape(past.source.tensor)[0] > 1:
         raise Unproved(
             f"{GROUPED} would refuse a batch of several tokens after a past; "
             "--attention gqa accepts that"
         )
 
 
-def _with_cache(bench: Bench, fused: FusedAttention, cache: str | None) -> FusedAttention:
+def _with_cache(prober: Prober, fused: FusedAttention, cache: str | None) -> FusedAttention:
     if not cache or "past_key" not in fused.feeds or cache == fused.dtype.name:
         return fused
     pasts = [fused.feeds[name].source for name in PASTS]
     presents = [node.outputs[index] for node, index in fused.results[1:]]
-    graph = bench.model.graph
+    graph = prober.model.graph
     comes_in = all(s.tensor in graph.inputs and value_readers(s.tensor) == [s.node] for s in pasts)
-    goes_out = all(t in graph.outputs and _ends_here(bench, t, fused) for t in presents)
-    is_rounded = not bench.changed.isdisjoint([*presents, *(slot.tensor for slot in pasts)])
+    goes_out = all(t in graph.outputs and _ends_here(prober, t, fused) for t in presents)
+    is_rounded = not prober.changed.isdisjoint([*presents, *(slot.tensor for slot in pasts)])
     if is_rounded or not (comes_in and goes_out):
         raise InputError(
             f"--cache {cache} cannot change the cache of layer {fused.layer}: it must go straight "
@@ -97,7 +97,7 @@ def _with_cache(bench: Bench, fused: FusedAttention, cache: str | None) -> Fused
     return replace(fused, form=replace(fused.form, cache=cache))
 
 
-def _ends_here(bench: Bench, present: Tensor, fused: FusedAttention) -> bool:
+def _ends_here(prober: Prober, present: Tensor, fused: FusedAttention) -> bool:
     """Whether all that is computed from a present, but for its shape, goes into this attention."""
     pending, seen = value_readers(present), {fused.node}
     while pending:
@@ -105,7 +105,7 @@ def _ends_here(bench: Bench, present: Tensor, fused: FusedAttention) -> bool:
         if node not in seen:
             seen.add(node)
             is_returned = any(tensor.is_output for tensor in node.outputs)
-            if is_returned or is_dead_end(node) or node in bench.products:
+            if is_returned or is_dead_end(node) or node in prober.products:
                 return False
             pending += [reader for tensor in node.outputs for reader in tensor.outputs]
     return True
