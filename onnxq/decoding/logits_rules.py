@@ -6,10 +6,7 @@ from typing import Any
 import numpy as np
 
 from onnxq.errors import InputError
-
-
-def as_list(tokens: int | Sequence[int] | None) -> list[int]:
-    return [tokens] if isinstance(tokens, int) else list(tokens or ())
+from onnxq.model.generation_config import as_list
 
 
 def first_tokens(settings: Mapping[str, Any]) -> list[int]:

@@ -11,11 +11,11 @@ from onnxq.decoding import NOT_FINITE
 from onnxq.decoding.encoder_decoder import Arrays, Decoding, EncoderDecoder
 from onnxq.decoding.logits_rules import Rules, as_list, first_tokens
 from onnxq.errors import CheckFailed, InputError, warn
-from onnxq.generation import whisper
 from onnxq.generation.prompts import Message, Prompts, check_prompt
 from onnxq.generation.reply import Reply
 from onnxq.generation.request import Request
 from onnxq.generation.text import TextStream
+from onnxq.model import whisper
 from onnxq.model.bundle import ENCODER, WITH_PAST, Graphs
 from onnxq.model.config_files import Source
 from onnxq.model.interface import IDS

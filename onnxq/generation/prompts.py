@@ -4,9 +4,9 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from onnxq.errors import InputError
-from onnxq.generation.config import Companions
-from onnxq.generation.template import render_chat
+from onnxq.model.chat_template import render_chat
 from onnxq.model.config_files import Source
+from onnxq.model.generation_config import GenerationConfig
 from onnxq.model.tokenizer import load_tokenizer, tokenizer_errors
 
 Message = Mapping[str, Any]
@@ -16,7 +16,7 @@ class Prompts:
     """The tokenizer of the first of `places`, and the chat template and settings of any."""
 
     def __init__(self, places: list[Source], chat: bool | None) -> None:
-        self.tokenizer, self.files = load_tokenizer(places[0]), Companions(places)
+        self.tokenizer, self.files = load_tokenizer(places[0]), GenerationConfig(places)
         self._chat = chat
         self.template = None if chat is False else self.files.chat_template()
         if chat:

@@ -10,10 +10,10 @@ from onnxq.data.audio import AudioFeatures, read_audio
 from onnxq.data.recordings import AUDIO_INPUTS
 from onnxq.decoding.encoder_decoder import Decoding
 from onnxq.decoding.logits_rules import first_tokens
-from onnxq.generation import whisper
 from onnxq.generation.encoder_decoder import EncoderDecoderWriter
 from onnxq.generation.request import Request
 from onnxq.generation.text import TextStream
+from onnxq.model import whisper
 from onnxq.model.config_files import Source
 
 _MOST_TOKENS_IN_SILENCE = 10  # "Thank you for watching.", with its timestamps

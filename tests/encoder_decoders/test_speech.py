@@ -13,8 +13,8 @@ from transformers.generation.logits_process import WhisperTimeStampLogitsProcess
 import onnxq
 from onnxq import InputError
 from onnxq.data.audio import AudioFeatures, read_audio
-from onnxq.generation import whisper
-from onnxq.generation.whisper import Timestamps
+from onnxq.model import whisper
+from onnxq.model.whisper import Timestamps
 from tests.encoder_decoders.models import (
     RATE,
     WHISPER_TOKENS,

@@ -8,7 +8,7 @@ import transformers
 from onnxq import InputError
 from onnxq.decoding import NOT_FINITE
 from onnxq.decoding.sampler import Sampling
-from onnxq.generation.template import render_chat
+from onnxq.model.chat_template import render_chat
 from tests.hub_models import BEGIN, tiny_tokenizer
 
 TEMPLATE = """

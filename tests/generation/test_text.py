@@ -8,8 +8,8 @@ from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 
 import onnxq
 from onnxq import InputError
-from onnxq.generation.config import Companions
 from onnxq.generation.text import TextStream
+from onnxq.model.generation_config import GenerationConfig
 from tests.decoding.decoders import VOCABULARY, decoder, save
 from tests.hub_models import tiny_tokenizer
 
@@ -91,12 +91,12 @@ def test_a_continuation_keeps_its_first_space(tmp_path):
 )
 def test_settings_are_found_where_each_tool_keeps_them(file, content, question, answer, tmp_path):
     (tmp_path / file).write_text(json.dumps(content))
-    assert getattr(Companions([tmp_path]), question)() == answer
+    assert getattr(GenerationConfig([tmp_path]), question)() == answer
 
 
 def test_a_template_saved_on_windows_reads_the_same(tmp_path):
     (tmp_path / "chat_template.jinja").write_bytes("a\r\né".encode("utf-8-sig"))
-    assert Companions([tmp_path]).chat_template() == "a\né"
+    assert GenerationConfig([tmp_path]).chat_template() == "a\né"
     (tmp_path / "chat_template.jinja").write_bytes("é".encode("utf-16"))
     with pytest.raises(InputError, match="not UTF-8"):
-        Companions([tmp_path]).chat_template()
+        GenerationConfig([tmp_path]).chat_template()

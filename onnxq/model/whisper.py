@@ -5,8 +5,8 @@ from typing import Any
 
 import numpy as np
 
-from onnxq.decoding.logits_rules import as_list
 from onnxq.errors import InputError, suggestion
+from onnxq.model.generation_config import as_list
 
 SECONDS_A_TIMESTAMP = 0.02
 _SILENCE_FROM = 0.6  # the chance of no speech; OpenAI's own threshold

@@ -1,5 +1,6 @@
 """What the files beside a model say about generating from it."""
 
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
@@ -12,7 +13,11 @@ from onnxq.model.config_files import Source, audio_config, find_file, read_confi
 _IGNORED = ("no_repeat_ngram_size", "suppress_tokens", "bad_words_ids", "min_new_tokens")
 
 
-class Companions:
+def as_list(tokens: int | Sequence[int] | None) -> list[int]:
+    return [tokens] if isinstance(tokens, int) else list(tokens or ())
+
+
+class GenerationConfig:
     """Reads each file from the first of `places` that has it."""
 
     def __init__(self, places: list[Source]) -> None:
