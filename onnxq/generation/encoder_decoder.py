@@ -9,15 +9,18 @@ import numpy as np
 from onnxq.data.recordings import AUDIO_INPUTS
 from onnxq.decoding import NOT_FINITE
 from onnxq.decoding.encoder_decoder import Arrays, Decoding, EncoderDecoder
-from onnxq.decoding.logits_rules import Rules, as_list, first_tokens
+from onnxq.decoding.logits_rules import logits_rules
+from onnxq.decoding.sampler import Sampler
 from onnxq.errors import CheckFailed, InputError, warn
-from onnxq.generation.prompts import Message, Prompts, check_prompt
+from onnxq.generation.prompts import Prompts, check_prompt
 from onnxq.generation.reply import Reply
 from onnxq.generation.request import Request
 from onnxq.generation.text import TextStream
 from onnxq.model import whisper
 from onnxq.model.bundle import ENCODER, WITH_PAST, Graphs
+from onnxq.model.chat_messages import Message
 from onnxq.model.config_files import Source
+from onnxq.model.generation_config import as_list
 from onnxq.model.interface import IDS
 
 # Changes the next token's scores, given the tokens written so far.
@@ -37,7 +40,7 @@ class EncoderDecoderWriter:
         self._graphs, self._provider, self._threads = graphs, provider, threads
         places = [place for place in (tokenizer, graphs[ENCODER]) if place is not None]
         self.prompts = Prompts(places, chat)
-        self.settings = self.prompts.files.generation_settings()
+        self.settings = self.prompts.files.settings
         self.ends = self.prompts.files.end_tokens(self.prompts.tokenizer)
 
     @cached_property
@@ -60,11 +63,11 @@ class EncoderDecoderWriter:
 
     def write(self, messages: Sequence[Message], request: Request) -> dict[str, Any]:
         """The decoder's answer to the `messages` that the encoder reads."""
-        ids = self.prompts.encode(messages)
+        ids = self.prompts.encode(messages, request)
         self.require_source(IDS)
         vocabulary = self.model.interfaces[ENCODER].vocabulary
         check_prompt(ids, vocabulary, self.prompts.files.positions("encoder"))
-        limit = self.limit(len(first_tokens(self.settings)), request)
+        limit = self.limit(len(self.prompts.files.start_tokens()), request)
         text = TextStream(self.prompts.tokenizer, [], request.stops, request.on_text)
         reply = Reply(request, text, self.ends, limit)
         decoding, scores, _ = self.begin(self.model.encode([ids]))
@@ -87,7 +90,7 @@ class EncoderDecoderWriter:
     ) -> tuple[Decoding, np.ndarray, str | None]:
         """A decoding that has read its opening tokens, the next one's scores, and the language."""
         decoding = Decoding(self.model, encoded)
-        scores = decoding.step([first_tokens(self.settings)])[0, -1]
+        scores = decoding.step([self.prompts.files.start_tokens()])[0, -1]
         language = language or whisper.spoken_language(self.settings, scores)
         if task := whisper.task_tokens(self.settings, language, timed=timed):
             scores = decoding.step([task])[0, -1]
@@ -102,16 +105,15 @@ class EncoderDecoderWriter:
         adjust: Adjustment | None = None,
     ) -> Iterator[int]:
         """Continue what `begin` returned, up to an end token or the limit."""
-        sampling = request.sampling.with_penalty(self.prompts.files.repetition_penalty())
-        rng, text = np.random.default_rng(request.seed), decoding.ids[0].tolist()
+        text = decoding.ids[0].tolist()
         given, limit = len(text), self.limit(len(text), request)
-        rules = Rules(self.settings, given, limit, source)
+        settings = self.settings | dict(request.overrides)
+        rules = logits_rules(settings, given=given, limit=limit, source=source, ends=self.ends)
+        if adjust:
+            rules.append(lambda scores, text: adjust(scores, text[given:].tolist()))
+        sampler = Sampler(request.sampling, rules, request.seed)
         while True:
-            scores = scores.astype(np.float32)
-            rules.apply(scores, text)
-            if adjust:
-                adjust(scores, text[given:])
-            token = sampling.choose(scores, text, rng)
+            token = sampler.choose(scores.astype(np.float32), text)
             if token == NOT_FINITE:
                 raise CheckFailed("the model's logits hold NaN or infinity")
             text.append(token)

@@ -10,11 +10,12 @@ from onnxq.arguments import checked_arguments
 from onnxq.decoding import CACHES
 from onnxq.errors import InputError, check_choice
 from onnxq.generation.encoder_decoder import EncoderDecoderWriter
-from onnxq.generation.prompts import Message, Prompts
+from onnxq.generation.prompts import Prompts
 from onnxq.generation.request import make_request
 from onnxq.generation.writer import Writer
 from onnxq.graph import ModelSource
 from onnxq.model.bundle import Graphs, find_graphs, graphs_beside
+from onnxq.model.chat_messages import Message
 from onnxq.model.config_files import Source
 
 if TYPE_CHECKING:
@@ -36,6 +37,8 @@ def generate(
     stop: str | Sequence[str] | None = None,
     chat: bool | None = None,
     system: str | None = None,
+    tools: Sequence[Any] | None = None,
+    template_args: Mapping[str, Any] | None = None,
     tokenizer: Source | None = None,
     provider: str = "cpu",
     threads: int | None = None,
@@ -58,6 +61,8 @@ def generate(
         repetition_penalty=repetition_penalty,
         seed=seed,
         stop=stop,
+        tools=tools,
+        template_args=template_args,
         on_text=on_text,
     )
     if (prompt is None) == (audio is None):
@@ -151,7 +156,4 @@ def _checked(messages: str | Sequence[Message]) -> list[Message]:
         return [_message("user", messages)]
     if not messages:
         raise InputError("the prompt has no messages")
-    for number, message in enumerate(messages, 1):
-        if not isinstance(message, Mapping) or not {"role", "content"} <= message.keys():
-            raise InputError(f'message {number} must be a dict with a "role" and a "content"')
     return list(messages)

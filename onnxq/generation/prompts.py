@@ -1,15 +1,14 @@
 """From messages to the tokens that a model reads."""
 
-from collections.abc import Mapping, Sequence
-from typing import Any
+from collections.abc import Sequence
 
 from onnxq.errors import InputError
-from onnxq.model.chat_template import render_chat
+from onnxq.generation.request import Request
+from onnxq.model.chat_messages import Message, checked_messages, text_of
+from onnxq.model.chat_template import find_chat_template
 from onnxq.model.config_files import Source
 from onnxq.model.generation_config import GenerationConfig
 from onnxq.model.tokenizer import load_tokenizer, tokenizer_errors
-
-Message = Mapping[str, Any]
 
 
 class Prompts:
@@ -18,7 +17,7 @@ class Prompts:
     def __init__(self, places: list[Source], chat: bool | None) -> None:
         self.tokenizer, self.files = load_tokenizer(places[0]), GenerationConfig(places)
         self._chat = chat
-        self.template = None if chat is False else self.files.chat_template()
+        self.template = None if chat is False else find_chat_template(places, self.tokenizer)
         if chat:
             self.require_template("--chat")
 
@@ -27,21 +26,24 @@ class Prompts:
             cause = "--no-chat turns that off" if self._chat is False else "the model has none"
             raise InputError(f"{user} needs a chat template, and {cause}")
 
-    def encode(self, messages: Sequence[Message]) -> list[int]:
-        """Without a template, the messages' contents are joined."""
-        if self.template is None:
-            prompt = "".join(message["content"] for message in messages)
+    def encode(self, messages: Sequence[Message], request: Request) -> list[int]:
+        if self.template is not None:
+            ids = self.template.encode(messages, request.tools, request.template_args)
         else:
-            prompt = render_chat(self.template, messages, self.files.special_tokens())
-        try:
-            prompt.encode()
-        except UnicodeEncodeError as error:
-            raise InputError("the prompt is not valid UTF-8") from error
-        with tokenizer_errors():
-            ids = self.tokenizer.encode(prompt, add_special_tokens=self.template is None).ids
+            if request.tools or request.template_args:
+                self.require_template("--tools" if request.tools else "--template-arg")
+            ids = self._joined(messages)
         if not ids:
             raise InputError("the prompt is empty")
         return ids
+
+    def _joined(self, messages: Sequence[Message]) -> list[int]:
+        """The messages as one raw text, in which the user may write control tokens."""
+        texts = [text_of(message.get("content")) for message in checked_messages(messages)]
+        if None in texts:
+            self.require_template("a tool's call or result")
+        with tokenizer_errors():
+            return self.tokenizer.encode("".join(filter(None, texts))).ids
 
 
 def check_prompt(ids: list[int], vocabulary: int | None, context: int | None) -> None:

@@ -9,12 +9,11 @@ import numpy as np
 from onnxq.data.audio import AudioFeatures, read_audio
 from onnxq.data.recordings import AUDIO_INPUTS
 from onnxq.decoding.encoder_decoder import Decoding
-from onnxq.decoding.logits_rules import first_tokens
 from onnxq.generation.encoder_decoder import EncoderDecoderWriter
 from onnxq.generation.request import Request
 from onnxq.generation.text import TextStream
 from onnxq.model import whisper
-from onnxq.model.config_files import Source
+from onnxq.model.config_files import Source, audio_config
 
 _MOST_TOKENS_IN_SILENCE = 10  # "Thank you for watching.", with its timestamps
 
@@ -24,7 +23,7 @@ def transcribe(
 ) -> dict[str, Any]:
     writer.require_source(*AUDIO_INPUTS)
     whisper.check_language(writer.settings, language)
-    features = AudioFeatures(writer.prompts.files.preprocessor())
+    features = AudioFeatures(audio_config(writer.prompts.files.places))
     samples = read_audio(path, features.rate)
     transcript, start = _Transcript(writer, language, request), 0
     is_long = len(samples) > features.window
@@ -79,7 +78,7 @@ class _Transcript:
 
     def _hears_nothing(self, encoded: dict[str, np.ndarray]) -> bool:
         model, settings = self._writer.model, self._writer.settings
-        scores = Decoding(model, encoded).step([first_tokens(settings)])[0, -1]
+        scores = Decoding(model, encoded).step([self._writer.prompts.files.start_tokens()])[0, -1]
         return whisper.is_silence(settings, scores)
 
     def _write(self, tokens: Iterable[int]) -> None:

@@ -8,12 +8,15 @@ from typing import Any
 import numpy as np
 
 from onnxq.decoding import NOT_FINITE, Loop, loop_on, open_loop
+from onnxq.decoding.logits_rules import logits_rules
+from onnxq.decoding.sampler import Sampler
 from onnxq.errors import CheckFailed, InputError, warn
-from onnxq.generation.prompts import Message, Prompts, check_prompt
+from onnxq.generation.prompts import Prompts, check_prompt
 from onnxq.generation.reply import Reply
 from onnxq.generation.request import Request
 from onnxq.generation.text import TextStream
 from onnxq.graph import find_model_file, load
+from onnxq.model.chat_messages import Message
 from onnxq.model.config_files import Source
 from onnxq.running import runtime
 
@@ -45,7 +48,7 @@ class Writer:
         self._files = self.prompts.files
         if (architecture := self._files.architecture()).endswith(_NOT_CAUSAL):
             raise InputError(f"the model is not a causal language model, but a {architecture}")
-        self._files.warn_of_ignored()
+        self._files.check_supported()
 
     @cached_property
     def loop(self) -> Loop:
@@ -61,7 +64,7 @@ class Writer:
 
     def write(self, messages: Sequence[Message], request: Request) -> dict[str, Any]:
         """The reply to `messages`. Without a template, it continues their joined contents."""
-        ids, tokenizer = self.prompts.encode(messages), self.prompts.tokenizer
+        ids, tokenizer = self.prompts.encode(messages, request), self.prompts.tokenizer
         context = min(filter(None, (self.loop.longest, self._files.context_length())), default=None)
         check_prompt(ids, self.loop.vocabulary, context)
         limit = request.max_new_tokens
@@ -72,19 +75,22 @@ class Writer:
 
         reply = Reply(request, text, self._files.end_tokens(tokenizer), limit)
         reused = self.loop.begin(ids, room=min(limit - 1, _ROOM))
-        reply.take(self._tokens(request))
+        settings, ends = (
+            self._files.settings | dict(request.overrides),
+            self._files.end_tokens(tokenizer),
+        )
+        rules = logits_rules(settings, given=len(ids), limit=limit, source=ids, ends=ends)
+        reply.take(self._tokens(Sampler(request.sampling, rules, request.seed)))
         facts = {"provider": self._provider, "cache": self.loop.cache_type}
         return reply.result(len(ids), reused) | facts
 
-    def _tokens(self, request: Request) -> Iterator[int]:
-        sampling = request.sampling.with_penalty(self._files.repetition_penalty())
-        rng = np.random.default_rng(request.seed)
+    def _tokens(self, sampler: Sampler) -> Iterator[int]:
         while True:
             loop = self.loop
-            if sampling.is_greedy:
+            if sampler.is_greedy:
                 token = loop.greedy()
             else:
-                token = sampling.choose(loop.logits(), loop.tokens, rng)
+                token = sampler.choose(loop.logits().astype(np.float32), loop.tokens)
             if token == NOT_FINITE:
                 self._widen_cache()
                 continue

@@ -1,6 +1,5 @@
-"""Streamed text against decoding it whole, and what the files beside a model say."""
+"""Streamed text against decoding it whole."""
 
-import json
 import random
 
 import pytest
@@ -9,7 +8,6 @@ from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 import onnxq
 from onnxq import InputError
 from onnxq.generation.text import TextStream
-from onnxq.model.generation_config import GenerationConfig
 from tests.decoding.decoders import VOCABULARY, decoder, save
 from tests.hub_models import tiny_tokenizer
 
@@ -79,24 +77,30 @@ def test_a_continuation_keeps_its_first_space(tmp_path):
         onnxq.generate(tmp_path, "unknown")
 
 
+@pytest.mark.parametrize("before", ["漢字語", "🙂🙂🙂", "é" * 9, "漢" + "<s>" * 9, "\ufffd"])
+def test_the_prompt_and_the_stream_join_to_what_the_tokenizer_decodes(before):
+    tokenizer = sentencepiece()
+    tokenizer.add_special_tokens(["<s>"])
+    text, special = before.replace("<s>", ""), [tokenizer.token_to_id("<s>")]
+    earlier = [256, *text.encode(), *special * before.count("<s>")]
+    for ids in ([257, 258], [*"語".encode(), 257], [*special, 257]):
+        joined = tokenizer.decode(earlier) + "".join(streamed(tokenizer, ids, earlier))
+        assert joined == tokenizer.decode(earlier + ids)
+
+
 @pytest.mark.parametrize(
-    ("file", "content", "question", "answer"),
+    ("written", "stops", "expected"),
     [
-        ("genai_config.json", {"search": {"repetition_penalty": 1.3}}, "repetition_penalty", 1.3),
-        ("genai_config.json", {"model": {"context_length": 9}}, "context_length", 9),
-        ("config.json", {"text_config": {"max_position_embeddings": 7}}, "context_length", 7),
-        ("config.json", {"text_config": None}, "context_length", None),
-        ("chat_template.json", {"chat_template": "{{ 1 }}"}, "chat_template", "{{ 1 }}"),
+        ("one<|begin|>two", ["<|begin|>"], "one"),
+        ("one\n<|begin|>user two", ["\n<|begin|>user"], "one"),
+        ("one<|begin|>tool<|begin|>user", ["<|begin|>user"], "onetool"),
+        ("one<|begin|>two", ["<|begin|>x", "g"], "onetwo"),  # the token's letters are no text
+        ("one<|end|>two", ["et"], "on"),
+        ("one<|beg|in|>two", ["<|begin|>"], "one"),  # spelled out in ordinary tokens
     ],
 )
-def test_settings_are_found_where_each_tool_keeps_them(file, content, question, answer, tmp_path):
-    (tmp_path / file).write_text(json.dumps(content))
-    assert getattr(GenerationConfig([tmp_path]), question)() == answer
-
-
-def test_a_template_saved_on_windows_reads_the_same(tmp_path):
-    (tmp_path / "chat_template.jinja").write_bytes("a\r\né".encode("utf-8-sig"))
-    assert GenerationConfig([tmp_path]).chat_template() == "a\né"
-    (tmp_path / "chat_template.jinja").write_bytes("é".encode("utf-16"))
-    with pytest.raises(InputError, match="not UTF-8"):
-        GenerationConfig([tmp_path]).chat_template()
+def test_a_stop_string_may_hold_special_tokens(written, stops, expected):
+    tokenizer = tiny_tokenizer().backend_tokenizer
+    parts = written.replace("beg|in", "beg\0in").split("\0")
+    ids = [id for part in parts for id in tokenizer.encode(part).ids]
+    assert "".join(streamed(tokenizer, ids, stops=stops)) == expected
