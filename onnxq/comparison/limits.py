@@ -54,19 +54,19 @@ class Limits:
     """Takes a limit for any of LIMITS; None is no limit."""
 
     def __init__(self, **limits: float | None) -> None:
-        self._limits = {name: limit for name, limit in limits.items() if limit is not None}
-        for name, limit in self._limits.items():
+        self.given = {name: limit for name, limit in limits.items() if limit is not None}
+        for name, limit in self.given.items():
             if math.isnan(limit):
                 raise InputError("a limit cannot be NaN")
             if name != "max_kl" and abs(limit) > 1:
                 raise InputError(f"{_flag(name)} is at most 1, as in 0.95; got {limit:g}")
 
     def __bool__(self) -> bool:
-        return bool(self._limits)
+        return bool(self.given)
 
     def check_model(self, figures: Collection[str]) -> None:
         """Refuse a limit on a figure that is not among those that the model has."""
-        for name in self._limits:
+        for name in self.given:
             if LIMITS[name].key not in figures:
                 raise InputError(f"{_flag(name)} needs {LIMITS[name].needs}")
 
@@ -77,7 +77,7 @@ class Limits:
             for name, figures in result["outputs"].items()
             if not math.isfinite(figures["max_error"])
         ]
-        for name, limit in self._limits.items():
+        for name, limit in self.given.items():
             gate = LIMITS[name]
             value = result[gate.key]
             if value is None:

@@ -2,13 +2,14 @@
 
 import math
 import os
-from collections.abc import Iterator, Mapping
-from dataclasses import dataclass
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, replace
 
 import numpy as np
 from numpy.typing import ArrayLike
 
 from onnxq.data.npz import StoredArray, open_npz
+from onnxq.data.parts import Part, items_in
 from onnxq.errors import InputError, suggestion, warn
 from onnxq.model.interface import IDS, MASK, Interface, Sample
 from onnxq.model.ports import Port
@@ -29,23 +30,25 @@ class ArraySamples:
     constant: Sample  # what every sample shares
     cut: dict[str, Array]
     batch: int | None  # examples a sample; None if the first axis counts whole samples
+    chosen: Sequence[int]  # the numbers of the samples that are offered
 
     def __len__(self) -> int:
-        return -(-_common_length(self.cut) // (self.batch or 1))
+        return len(self.chosen)
 
     def __iter__(self) -> Iterator[Sample]:
         return map(self.__getitem__, range(len(self)))
 
     def __getitem__(self, index: int) -> Sample:
         size = self.batch or 1
-        parts = {key: array[index * size : (index + 1) * size] for key, array in self.cut.items()}
+        start = self.chosen[index] * size
+        parts = {key: array[start : start + size] for key, array in self.cut.items()}
         if self.batch is None:
             parts = {key: part[0, ...] for key, part in parts.items()}
         arrays = self.constant | parts
         return {key: _checked(arrays[key], self.ports[key], self.interface) for key in arrays}
 
 
-def array_samples(source: Arrays, interface: Interface) -> ArraySamples:
+def array_samples(source: Arrays, interface: Interface, part: Part = "all") -> ArraySamples:
     """Cut named arrays into samples, along the batch axis or along one extra axis in front."""
     ports = {interface.sample_key(name): port for name, port in interface.ports.items()}
     if interface.tokens:  # a mask marks padding even for a model that takes none
@@ -56,12 +59,14 @@ def array_samples(source: Arrays, interface: Interface) -> ArraySamples:
         if not math.prod(array.shape) and not is_empty_cache:
             raise InputError(f"the array '{ports[key].name}' is empty")
 
-    samples = ArraySamples(interface, ports, *_layout(arrays, ports))
+    constant, cut, batch = _layout(arrays, ports)
+    numbers = range(math.ceil(_common_length(cut) / (batch or 1)))
+    samples = ArraySamples(interface, ports, constant, cut, batch, numbers)
     first = next(iter(samples))
     for key, array in first.items():
         _check_shape(array, ports[key], arrays[key].shape)
     interface.feeds(first)  # refuses missing inputs
-    return samples
+    return samples if part == "all" else replace(samples, chosen=list(items_in(part, numbers)))
 
 
 def array_names(source: Arrays) -> list[str]:
@@ -160,8 +165,10 @@ def _check_shape(array: np.ndarray, port: Port, given: tuple[int, ...]) -> None:
         )
 
 
-def random_samples(interface: Interface, count: int, length: int, seed: int) -> Iterator[Sample]:
-    """Normal floats and valid indices. A free first axis is 1, and other free axes `length`."""
+def random_samples(
+    interface: Interface, count: int, length: int, seed: int, batch: int = 1
+) -> Iterator[Sample]:
+    """Normal floats and valid indices. A free first axis is `batch`, and any other `length`."""
     random = np.random.default_rng(seed)
     tokens = interface.tokens
     ports = [tokens.ids, *tokens.others] if tokens else list(interface.ports.values())
@@ -171,7 +178,9 @@ def random_samples(interface: Interface, count: int, length: int, seed: int) -> 
         for port in ports:
             shape = [
                 port.size(axis)
-                or sizes.setdefault(name or object(), length if axis or len(port.shape) < 2 else 1)
+                or sizes.setdefault(
+                    name or object(), length if axis or len(port.shape) < 2 else batch
+                )
                 for axis, name in enumerate(port.shape)
             ]
             sample[interface.sample_key(port.name)] = _random(port, shape, interface, random)

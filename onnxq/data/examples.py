@@ -6,6 +6,7 @@ from itertools import islice
 import numpy as np
 from tokenizers import Encoding, Tokenizer
 
+from onnxq.data.parts import Part
 from onnxq.data.records import Record
 from onnxq.data.text import read_records
 from onnxq.data.windows import token_samples, token_windows
@@ -22,11 +23,16 @@ _QUERY_WORDS = 16
 
 
 def example_samples(
-    path: PathLike, tokenizer: Tokenizer, length: int, interface: Interface, task: Task | None
+    path: PathLike,
+    tokenizer: Tokenizer,
+    length: int,
+    interface: Interface,
+    task: Task | None,
+    part: Part,
 ) -> Iterator[Sample]:
     """A sample for each text; or for each pair, if the `task` is to score pairs."""
     kind = task.kind if task else None
-    records = read_records(path, tabs=kind == "reranker")
+    records = read_records(path, tabs=kind == "reranker", part=part)
     if kind == "reranker":
         return pair_samples(_as_pairs(records, path), tokenizer, length, interface)
     if kind == "classifier":

@@ -7,7 +7,8 @@ from pathlib import Path
 import numpy as np
 from PIL import Image, ImageOps
 
-from onnxq.data.listing import shuffled_files
+from onnxq.data.listing import files_of_kind, shuffled
+from onnxq.data.parts import Part, items_in
 from onnxq.data.preprocessing import Preprocessor, find_preprocessor
 from onnxq.errors import InputError, warn
 from onnxq.model.config_files import Source
@@ -23,9 +24,15 @@ class ImageSamples:
     """The samples of a folder. Each image is read when it is needed."""
 
     def __init__(
-        self, source: Source, interface: Interface, places: Iterable[Source], seed: int
+        self,
+        source: Source,
+        interface: Interface,
+        places: Iterable[Source],
+        seed: int,
+        part: Part = "all",
     ) -> None:
-        self._source, self._files = source, shuffled_files(source, SUFFIXES, "images", seed)
+        self._source = source
+        self._files = shuffled(items_in(part, files_of_kind(source, SUFFIXES, "images")), seed)
         self._reader = ImageReader(interface, places)
 
     def __len__(self) -> int:

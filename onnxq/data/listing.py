@@ -1,7 +1,7 @@
 """The files of one kind in a folder as people keep it."""
 
 import os
-from collections.abc import Collection
+from collections.abc import Collection, Iterable
 from pathlib import Path
 
 import numpy as np
@@ -29,10 +29,10 @@ def _shows(name: str) -> bool:
     return not name.startswith(".") and name.lower() not in _SYSTEM_FILES
 
 
-def shuffled_files(
-    source: str | os.PathLike[str], suffixes: Collection[str], what: str, seed: int
+def files_of_kind(
+    source: str | os.PathLike[str], suffixes: Collection[str], what: str
 ) -> list[Path]:
-    """Shuffled, since the first files by name are often all of one class or speaker."""
+    """Those with one of `suffixes`, in order of name. A warning names the others."""
     files = visible_files(source)
     chosen = [path for path in files if path.suffix.lower() in suffixes]
     expected = {*chosen, *(path.with_suffix(".txt") for path in chosen)}  # captions, transcripts
@@ -42,4 +42,10 @@ def shuffled_files(
         raise InputError(f"{source} holds no {what} ({', '.join(suffixes)}){found}")
     if others:
         warn(f"these files in {source} are not read as {what}: {some(others)}")
-    return [chosen[index] for index in np.random.default_rng(seed).permutation(len(chosen))]
+    return chosen
+
+
+def shuffled(files: Iterable[Path], seed: int) -> list[Path]:
+    """The first files by name are often all of one class or speaker."""
+    listed = list(files)
+    return [listed[index] for index in np.random.default_rng(seed).permutation(len(listed))]

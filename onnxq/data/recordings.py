@@ -7,7 +7,8 @@ from pathlib import Path
 import numpy as np
 
 from onnxq.data.audio import AudioFeatures
-from onnxq.data.listing import shuffled_files
+from onnxq.data.listing import files_of_kind, shuffled
+from onnxq.data.parts import PERIOD, Part, items_in
 from onnxq.data.text import read_records
 from onnxq.errors import InputError
 from onnxq.model.config_files import Source, audio_config
@@ -38,17 +39,19 @@ class ClipReader:
 
 
 def audio_samples(
-    source: Source, interface: Interface, places: Iterable[Source], seed: int
+    source: Source, interface: Interface, places: Iterable[Source], seed: int, part: Part = "all"
 ) -> Iterator[Sample]:
     """One clip a sample. A long recording is cut into the windows that the model takes."""
     reader = ClipReader(interface, places)
     is_one_file = Path(source).is_file()
-    for path in [source] if is_one_file else shuffled_files(source, AUDIO_SUFFIXES, "audio", seed):
+    files = [Path(source)] if is_one_file else files_of_kind(source, AUDIO_SUFFIXES, "audio")
+    splits_files = len(files) >= PERIOD  # or else the clips of each
+    for path in shuffled(items_in(part if splits_files else "all", files), seed):
         samples = map(reader.sample, reader.features.windows(path))
-        first, beside = list(islice(samples, 2)), Path(path).with_suffix(".txt")
+        first, beside = list(islice(samples, 2)), path.with_suffix(".txt")
         if len(first) == 1 and beside.is_file():
             first[0][TRANSCRIPT] = np.array(str(beside))
-        yield from chain(first, samples)
+        yield from items_in("all" if splits_files else part, chain(first, samples))
 
 
 def transcript_of(sample: Sample) -> str | None:

@@ -15,6 +15,7 @@ from onnxq.data.answers import Answerer, decoder_samples, is_decoder, longest_so
 from onnxq.data.arrays import array_names, array_samples, random_samples
 from onnxq.data.examples import example_samples
 from onnxq.data.images import ImageSamples
+from onnxq.data.parts import Part
 from onnxq.data.recordings import audio_samples
 from onnxq.data.text import read_documents, read_records
 from onnxq.data.windows import longest_window, token_samples, token_windows
@@ -43,6 +44,7 @@ class Data:
     seed: int = 0
     task: str = "auto"
     pooling: str | None = None
+    part: Part = "all"
 
     def __post_init__(self) -> None:
         if self.kind == "text" and _is_npz(self.source):
@@ -171,12 +173,12 @@ def _read(
         task = task_of(text_probe(interface))
         task = None if calibrating and task and task.kind == "embedder" else task
     if task or not bundle.is_single:
-        lines = example_samples(data.source, tokenizer, length, interface, task)
+        lines = example_samples(data.source, tokenizer, length, interface, task, data.part)
         _, items = _peek(lines, data)
         return Samples(interface, "line", items, task=task)
 
     causal = is_causal()
-    documents = read_documents(data.source, blank_lines=not calibrating)
+    documents = read_documents(data.source, blank_lines=not calibrating, part=data.part)
     # Published perplexities use no special tokens, whereas an encoder is lost without its own.
     windows = token_windows(documents, tokenizer, length, special_tokens=calibrating or not causal)
     if not calibrating:  # a lone token has none to predict
@@ -190,11 +192,11 @@ def _untokenized(
     data: Data, interface: Interface, places: Sequence[PathLike]
 ) -> tuple[Unit, Iterable[Sample]]:
     if data.kind == "audio":
-        return "clip", audio_samples(data.source, interface, places, data.seed)
+        return "clip", audio_samples(data.source, interface, places, data.seed, data.part)
     if data.kind == "images":
-        return "image", ImageSamples(data.source, interface, places, data.seed)
+        return "image", ImageSamples(data.source, interface, places, data.seed, data.part)
     if data.kind == "inputs":
-        return "array", array_samples(data.source, interface)
+        return "array", array_samples(data.source, interface, data.part)
     length = data.window_length or _RANDOM_LENGTH
     return "random", random_samples(interface, sys.maxsize, length, data.seed)
 
@@ -208,5 +210,6 @@ def _peek(items: Iterable[Any], data: Data) -> tuple[Any, Iterable[Any]]:
     rest = iter(items)
     first = next(rest, None)
     if first is None:
-        raise InputError(f"{data.source} holds no text")
+        lack = "too little to hold some out" if data.part == "held" else "no text"
+        raise InputError(f"{data.source} holds {lack}")
     return first, chain([first], rest) if rest is items else items

@@ -7,6 +7,7 @@ from functools import partial
 from itertools import islice
 from pathlib import Path
 
+from onnxq.data.parts import Part, items_in, lines_in
 from onnxq.data.records import FIELDS, Record, json_line_records, json_list_records, table_records
 from onnxq.errors import InputError, warn
 
@@ -14,7 +15,7 @@ _PART = 1 << 16  # characters
 
 
 def read_documents(
-    path: str | os.PathLike[str], *, blank_lines: bool = True
+    path: str | os.PathLike[str], *, blank_lines: bool = True, part: Part = "all"
 ) -> Iterator[Iterable[str]]:
     """Yield each document as consecutive parts. A record's text is one; so is a text file.
 
@@ -22,18 +23,23 @@ def read_documents(
     """
     path = Path(path)
     if (records := _stored_records(path)) is not None:
-        yield from ([text] for record in records for text in record)
+        yield from ([text] for record in items_in(part, records) for text in record)
     elif blank_lines:
-        yield _lines(path, _PART)
+        yield lines_in(part, _lines(path, _PART))
     else:
-        yield _without_blank_lines(_lines(path, _PART))
+        yield _without_blank_lines(lines_in(part, _lines(path, _PART)))
 
 
-def read_records(path: str | os.PathLike[str], *, tabs: bool = False) -> Iterator[Record]:
+def read_records(
+    path: str | os.PathLike[str], *, tabs: bool = False, part: Part = "all"
+) -> Iterator[Record]:
     """Each record that holds text. In a text file it is a line, which `tabs` splits into texts."""
     records = _stored_records(Path(path))
     if records is None:
-        records = (_cells(line) if tabs else [line] for line in _lines(Path(path), _PART))
+        lines = lines_in(part, _lines(Path(path), _PART))
+        records = (_cells(line) if tabs else [line] for line in lines)
+    else:
+        records = items_in(part, records)
     for record in records:
         texts = [text.strip() for text in record if text.strip()]
         if texts and record[0].strip():

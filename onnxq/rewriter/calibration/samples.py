@@ -4,13 +4,14 @@ import math
 import os
 from collections.abc import Callable, Iterable, Iterator
 from functools import partial
-from itertools import chain, islice
-from typing import Any, NamedTuple
+from itertools import islice
+from typing import Any
 
 import numpy as np
 
 from onnxq.data.answers import is_decoder
 from onnxq.data.arrays import ArraySamples
+from onnxq.data.parts import Part
 from onnxq.data.sources import Data, Run, Samples, kind_of, open_samples
 from onnxq.data.windows import added_tokens, longest_window, token_samples
 from onnxq.errors import InputError, warn
@@ -37,19 +38,9 @@ _FEWEST = {"image": 32, "clip": 16}
 _STAGES_A_PIECE = 8
 _MOST_DECODER_SAMPLES, _MOST_BYTES = 1024, 1 << 28
 _LEAST_REAL_SHARE = 1 / 16  # of tokens that are not padding; bounds the memory that padding takes
-_ARRAYS_AT_ONCE = 16
 
 
-class Split(NamedTuple):
-    fitted: list[Sample]
-    unused: Iterator[Sample]  # the rest of the user's data, shuffled, and read when asked for
-
-
-def load_samples(model: Model, source: PathLike, **options: Any) -> list[Sample]:
-    return split_samples(model, source, **options).fitted
-
-
-def split_samples(
+def load_samples(
     model: Model,
     source: PathLike,
     *,
@@ -59,7 +50,8 @@ def split_samples(
     blend: bool | None = None,
     provider: str = "cpu",
     journal: Journal | None = None,
-) -> Split:
+    part: Part = "all",
+) -> list[Sample]:
     """The samples to fit `model` to: from a file or folder, or its own text if `source` is "self".
 
     With `check_only` the model is spared writing any text.
@@ -81,19 +73,19 @@ def split_samples(
     if source == "self":
         _check_writes_text(bundle, interface, run)
         if check_only:
-            return Split([], iter(()))
+            return []
         windows = own_windows(longest_window(interface, run), max(_SAMPLED_TOKENS, needed))
-        return Split(list(token_samples(windows, interface)), iter(()))
+        return list(token_samples(windows, interface))
     if not os.path.exists(source):
         raise InputError(f"{source}: no such calibration file (the other choice is 'self')")
-    data = Data(kind_of(source, bundle), source, tokenizer, seed=seed)
+    data = Data(kind_of(source, bundle), source, tokenizer, seed=seed, part=part)
     samples = open_samples(data, bundle, interface, run, provider=provider, calibrating=True)
     wanted = max(_TOKENS, needed)
 
     if samples.is_answered:
         items = _shuffled(samples, seed) if samples.unit == "line" else iter(samples.items)
         if check_only:
-            return Split([next(items)], iter(()))
+            return [next(items)]
         return _take_tokens(samples.feed(items), max(_ANSWERED_TOKENS, needed))
     if samples.unit == "line":
         return _take_tokens(_shuffled(samples, seed), wanted)
@@ -105,7 +97,7 @@ def split_samples(
         first = next(rest)
         batch = len(next(iter(first.values())))
         count = math.ceil(max(wanted / rows_a_sample([first]), _FEWEST[samples.unit] / batch))
-        return Split([first, *islice(rest, count - 1)], rest)
+        return [first, *islice(rest, count - 1)]
 
     blends = samples.is_causal and blend is not False and not check_only
     if blends and not blend and _weight_count(stages) > _MOST_WEIGHTS_TO_BLEND:
@@ -119,7 +111,7 @@ def split_samples(
     if blends:
         list(samples.feed(chosen))  # refuse the wrong tokenizer before the slow work
         chosen = _blended(chosen, partial(own_windows, samples.window_length), journal)
-    return Split(list(samples.feed(chosen)), samples.feed(windows[count:]))
+    return list(samples.feed(chosen))
 
 
 def _stages(model: Model) -> list[Stage]:
@@ -209,7 +201,7 @@ def _shuffled(samples: Samples, seed: int) -> Iterator[Any]:
     return (items[index] for index in np.random.default_rng(seed).permutation(len(items)))
 
 
-def _take_tokens(samples: Iterator[Sample], wanted: int) -> Split:
+def _take_tokens(samples: Iterator[Sample], wanted: int) -> list[Sample]:
     """The first samples that hold `wanted` tokens, or as many as memory allows."""
     chosen, tokens, size = [], 0, 0
     counted: set[int] = set()  # arrays, as a decoder's steps share the encoder's KV cache
@@ -226,21 +218,13 @@ def _take_tokens(samples: Iterator[Sample], wanted: int) -> Split:
                 break
     if not chosen:
         raise InputError("the model ends its answer to all of the calibration data at once")
-    return Split(chosen, samples)
+    return chosen
 
 
-def _take_arrays(samples: ArraySamples, wanted: int, seed: int) -> Split:
-    """Samples from all over the file."""
-
-    def read(indices: np.ndarray) -> list[Sample]:
-        # In the file's order, since each step back in a compressed array starts it over.
-        by_index = {index: samples[index] for index in sorted(indices)}
-        return [by_index[index] for index in indices]
-
+def _take_arrays(samples: ArraySamples, wanted: int, seed: int) -> list[Sample]:
+    """Samples from all over the file. They are read in its order, and returned shuffled."""
     size = sum(array.nbytes for array in samples[0].values())
     count = min(wanted, len(samples), math.ceil(_MOST_BYTES / max(size, 1)))
-    random = np.random.default_rng(seed)
-    chosen = random.choice(len(samples), count, replace=False)
-    rest = random.permutation(np.setdiff1d(np.arange(len(samples)), chosen))
-    groups = (rest[at : at + _ARRAYS_AT_ONCE] for at in range(0, len(rest), _ARRAYS_AT_ONCE))
-    return Split(read(chosen), chain.from_iterable(map(read, groups)))
+    chosen = np.random.default_rng(seed).choice(len(samples), count, replace=False)
+    read = {index: samples[index] for index in sorted(chosen)}
+    return [read[index] for index in chosen]
