@@ -61,9 +61,9 @@ def _print_summary(result: dict[str, Any]) -> None:
     traits += ["KV cache"] if result["cache"] else []
     say(f"Wrote {result['output']} ({size_text(result['bytes'])}) in {result['seconds']:.0f} s")
     say(f"  {', '.join(traits)}")
-    if graphs := result.get("graphs"):
-        say(f"  {', '.join(graphs)}, which share one data file")
-    if checkpoint := result.get("checkpoint"):
+    if len(result["graphs"]) > 1:
+        say(f"  {', '.join(result['graphs'])}, which share one data file")
+    if checkpoint := result["checkpoint"]:
         say(
             f"  {checkpoint['weights']} {checkpoint['format']} weights carried over "
             f"to the {checkpoint['target']} target"

@@ -21,7 +21,7 @@ def stock_session(path: Path, library: bool = False) -> Any:
     options.log_severity_level = 4  # errors arrive as exceptions
     options.add_session_config_entry("session.intra_op.allow_spinning", "0")  # torch runs between
     options.add_session_config_entry("session.disable_prepacking", "1")  # it copies each weight
-    # Or it fuses the qdq target's ops into a product that rounds activations to int8.
+    # Or it fuses the qdq target's ops into a MatMul that rounds activations to int8.
     options.add_session_config_entry("session.qdq_matmulnbits_accuracy_level", "0")
     if library:
         options.register_custom_ops_library(library_path())

@@ -12,8 +12,8 @@ from onnxq.exporting.pretrained import BATCH, LENGTH, PAST
 from onnxq.exporting.quiet import first_line
 from onnxq.exporting.state import Tensors, TracedCache
 from onnxq.exporting.subject import Subject, Trial, to_numpy
+from onnxq.exporting.substitutes import substituted
 from onnxq.exporting.support import check_layers, check_rehearsal, refuse
-from onnxq.model.bundle import DECODER, ENCODER, WITH_PAST
 from onnxq.model.interface import ENCODED, ENCODER_MASK
 
 _SOURCE_LENGTH = 9  # when traced; like the other traced sizes, it is no checked size
@@ -21,8 +21,8 @@ _SOURCE_AXES = {0: "batch", 1: "encoder_sequence"}
 _SAMPLES_A_STEP, _FRAMES_A_STEP = 1000, 8  # about what makes one of an audio encoder's positions
 
 
-def subjects(model: Any, preprocessor: dict[str, Any], cache: bool) -> dict[str, Subject]:
-    """By role. What could not be traced is refused first."""
+def subjects(model: Any, preprocessor: dict[str, Any], cache: bool) -> list[Subject]:
+    """The encoder, the decoder and, with a cache, the decoder with past."""
     check_layers(model)
     sources = _Sources(model, preprocessor)
 
@@ -33,10 +33,10 @@ def subjects(model: Any, preprocessor: dict[str, Any], cache: bool) -> dict[str,
             reason = f"it does not run on {sources.name} and tokens ({first_line(error)})"
             refuse(model.config, reason)
 
-    check_rehearsal(model, rehearse)
-    found = {ENCODER: _encoder_subject(model, sources)}
-    found[DECODER] = _decoder_subject(model, sources, cache)
-    return found | ({WITH_PAST: _with_past_subject(model, sources)} if cache else {})
+    with substituted(model):
+        check_rehearsal(model, rehearse)
+        found = [_encoder_subject(model, sources), _decoder_subject(model, sources, cache)]
+        return [*found, _with_past_subject(model, sources)] if cache else found
 
 
 class _Sources:

@@ -2,6 +2,9 @@
 
 import os
 import shutil
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -11,14 +14,16 @@ import transformers
 
 from onnxq.errors import warn
 from onnxq.exporting.quiet import first_line
+from onnxq.files import staged
 from onnxq.graph import load
-from onnxq.graph.output import usual_data_path
+from onnxq.graph.output import choose_data_path, outdated_data, usual_data_path
 from onnxq.graph.save import rename_data, save_proto
 from onnxq.model import hub
+from onnxq.model.bundle import check_no_other_graphs
 from onnxq.model.config_files import find_file, own_files
-from onnxq.model.shared_data import SharedStore
+from onnxq.model.shared_data import SharedStore, save_graphs, staged_graphs
 
-MODEL = "model.onnx"
+Save = Callable[[ir.Model, Path], None]
 
 _EXTERNAL_FROM = 64_000_000  # bytes of weights; a smaller model is one file
 _COPIED = (
@@ -31,7 +36,24 @@ _COPIED = (
 _VOCABULARIES = ("tokenizer.json", "vocab.txt", "vocab.json", "tokenizer.model", "spiece.model")
 
 
-def name_data(model: Path, name: str) -> None:
+@contextmanager
+def staged_model(folder: Path, names: list[str]) -> Iterator[tuple[Path, Save]]:
+    """A scratch folder, and how to save a graph there. If the block succeeds, it all moves in."""
+    if len(names) > 1:
+        check_no_other_graphs(folder, names)
+        with staged_graphs(folder, names) as (scratch, store):
+            yield scratch, partial(_save_shared, store)
+        return
+    model = folder / names[0]
+    outdated: list[Path] = []
+    with staged(model, outdated) as scratch:
+        yield scratch, _save_alone
+        # Chosen only now, as the user may have renamed the old export meanwhile.
+        _name_data(scratch / model.name, choose_data_path(model).name)
+        outdated += outdated_data(model)
+
+
+def _name_data(model: Path, name: str) -> None:
     """Give a staged model's data file, if it has one, this name."""
     data = usual_data_path(model)
     if data.name != name:
@@ -40,19 +62,20 @@ def name_data(model: Path, name: str) -> None:
         save_proto(proto, model)
 
 
-def save_model(model: ir.Model, path: Path) -> None:
+def _save_alone(model: ir.Model, path: Path) -> None:
     weights = (value.const_value for value in model.graph.initializers.values())
     large = sum(tensor.nbytes for tensor in weights if tensor is not None) >= _EXTERNAL_FROM
     ir.save(model, path, external_data=usual_data_path(path).name if large else None)
 
 
-def add_graph(model: ir.Model, path: Path, store: SharedStore) -> None:
-    """Move a graph's weights into the store, by way of a file at `path`."""
+def _save_shared(store: SharedStore, model: ir.Model, path: Path) -> None:
+    """The weights reach the store by way of a data file of the graph's own."""
     data = usual_data_path(path)
     ir.save(model, path, external_data=data.name)
     store.graphs[path.name] = load(path).proto
     store.adopt(store.graphs[path.name])
     data.unlink(missing_ok=True)
+    save_graphs(store, path.parent)
 
 
 def save_companions(source: Any, scratch: Path, folder: Path, trust_remote_code: bool) -> None:

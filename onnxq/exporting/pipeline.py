@@ -1,13 +1,11 @@
 """The steps of an export, in order."""
 
-from collections.abc import Callable, Collection, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
-from functools import partial
 from pathlib import Path
 from typing import Any
 
-import onnx_ir as ir
 import onnxruntime
 import torch
 import transformers
@@ -32,19 +30,14 @@ from onnxq.exporting.packed import (
     with_float_compute,
 )
 from onnxq.exporting.quiet import no_library_warnings
-from onnxq.exporting.subject import Subject
-from onnxq.exporting.substitutes import FUSED_OPSET, substituted
-from onnxq.exporting.tracing import PLAIN_OPSET, trace
-from onnxq.files import staged
-from onnxq.graph.output import choose_data_path, outdated_data
-from onnxq.model.bundle import DECODER, ENCODER, WITH_PAST, check_no_other_graphs
+from onnxq.exporting.subject import FUSED_OPSET, PLAIN_OPSET, Subject
+from onnxq.exporting.substitutes import with_stand_ins
+from onnxq.exporting.tracing import trace
+from onnxq.model.bundle import DECODER, ENCODER, MODEL, WITH_PAST, open_bundle
 from onnxq.model.config_files import preprocessor_config, read_config
-from onnxq.model.shared_data import DATA, save_graphs, staged_graphs
 from onnxq.terminal import progress
 
 _FUSED_RUNTIME = (1, 24)
-
-Load = Callable[[], tuple[torch.nn.Module, PackedModel | None]]
 
 
 @dataclass(frozen=True)
@@ -65,99 +58,102 @@ class Request:
 def run(request: Request) -> dict[str, Any]:
     with no_library_warnings(), torch.no_grad():
         config, cls, format = _describe(request)
-        if not format and (request.target or request.compute):
-            raise InputError(
-                "--target and --compute are for 4-bit checkpoints, and this model is float. "
-                "Export it, then quantize it with onnxq rewrite"
+        names = [f"{role}.onnx" for role in _roles(request, config, cls, format)]
+        with folder.staged_model(request.output, names) as (scratch, save):
+            model, checkpoint = _load(request, config, cls, format)
+            folder.save_companions(
+                request.source, scratch, request.output, request.trust_remote_code
             )
-        load = partial(_load, request, config, cls, format)
-        if request.example_inputs is not None or not support.is_encoder_decoder(config, cls):
-            return _export_graph(request, load)
-        if format:
-            advice = "Export the float model, then quantize it with onnxq rewrite"
-            support.refuse(config, "it is a 4-bit checkpoint of an encoder-decoder", advice)
-        return _export_encoder_decoder(request, load)
-
-
-def _export_graph(request: Request, load: Load) -> dict[str, Any]:
-    output = request.output / folder.MODEL
-    outdated: list[Path] = []
-    with staged(output, outdated) as scratch:
-        model, checkpoint = load()
-        folder.save_companions(request.source, scratch, request.output, request.trust_remote_code)
-        with _evaluating(model), progress("Exporting", 2) as advance:
-            subject, graph = _trace(model, request, checkpoint.weights if checkpoint else ())
-            advance(1)
-            result = _write_and_check(graph, scratch / folder.MODEL, subject, checkpoint, request)
-        # Chosen only now, as the user may have renamed the old export meanwhile.
-        data = choose_data_path(output).name
-        folder.name_data(scratch / folder.MODEL, data)
-        outdated += outdated_data(output)
-        files = {path.name: path.stat().st_size for path in sorted(scratch.iterdir())}
-    return {
-        "output": str(output),
-        "files": list(files),
-        "bytes": files[folder.MODEL] + files.get(data, 0),
-        "architecture": type(model).__name__,
-        "dtype": request.dtype,
-        "opset": graph.opset_imports[""],
-        "cache": any(name.startswith("past_key_values.") for name in subject.inputs),
-        "inputs": list(subject.inputs),
-        "outputs": subject.outputs,
-    } | result
-
-
-def _export_encoder_decoder(request: Request, load: Load) -> dict[str, Any]:
-    names = [f"{role}.onnx" for role in (ENCODER, DECODER, WITH_PAST)[: 2 + bool(request.cache)]]
-    check_no_other_graphs(request.output, names)
-    with staged_graphs(request.output, names) as (scratch, store):
-        model, _ = load()
-        folder.save_companions(request.source, scratch, request.output, request.trust_remote_code)
-        with _evaluating(model), progress("Exporting", len(names) + 1) as advance:
-            with substituted(model, lambda: None, fused=False):
-                parts = encoder_decoder.subjects(model, _preprocessor(request), request.cache)
-                subjects = dict(zip(names, parts.values(), strict=True))
+            checks = []
+            with _evaluating(model), progress("Exporting", len(names)) as advance:
+                subjects = dict(zip(names, _subjects(model, request, len(names) > 1), strict=True))
                 for name, subject in subjects.items():
-                    folder.add_graph(trace(subject, PLAIN_OPSET), scratch / name, store)
+                    results = _export_graph(subject, scratch / name, save, checkpoint, request)
+                    checks += [check | {"graph": name} for check in results]
                     advance(1)
-            save_graphs(store, scratch)
-            checks = [
-                check | {"graph": name}
-                for name, subject in subjects.items()
-                for check in checking.check(scratch / name, subject, request.dtype)
-            ]
-        files = sorted(path.name for path in scratch.iterdir() if path.name != DATA)
+            staged = [path.name for path in scratch.iterdir() if path.suffix != ".data"]
+
+    bundle = open_bundle(request.output / names[0], whole=True)
+    first, *decoders = subjects.values()
     return {
-        "output": str(request.output),
-        "files": [*files, store.name],
-        "bytes": store.total_size,
+        "output": str(bundle.path),
+        "files": sorted({*staged, *(file.name for file in bundle.files)}),
+        "bytes": bundle.size,
         "architecture": type(model).__name__,
         "dtype": request.dtype,
-        "opset": PLAIN_OPSET,
-        "cache": bool(request.cache),
-        "inputs": list(parts[ENCODER].inputs),
-        "outputs": parts[DECODER].outputs,
+        "opset": first.opset,
+        "cache": any(name.startswith("past_key_values.") for name in subjects[names[-1]].inputs),
+        "inputs": list(first.inputs),
+        "outputs": (decoders[0] if decoders else first).outputs,
         "graphs": {
             name: {"inputs": list(subject.inputs), "outputs": subject.outputs}
             for name, subject in subjects.items()
         },
-        "checkpoint": None,
+        "checkpoint": checkpoint and _checkpoint_facts(checkpoint, request),
         "checks": checks,
     }
 
 
-def _write_and_check(
-    graph: ir.Model, path: Path, subject: Subject, checkpoint: PackedModel | None, request: Request
-) -> dict[str, Any]:
+def _roles(request: Request, config: Any, cls: Any, format: Any) -> list[str]:
+    """The graphs to write. Options that do not suit the model are refused before it is loaded."""
+    if not format and (request.target or request.compute):
+        raise InputError(
+            "--target and --compute are for 4-bit checkpoints, and this model is float. "
+            "Export it, then quantize it with onnxq rewrite"
+        )
+    if request.example_inputs is not None or not support.is_encoder_decoder(config, cls):
+        return [MODEL]
+    if format:
+        advice = "Export the float model, then quantize it with onnxq rewrite"
+        support.refuse(config, "it is a 4-bit checkpoint of an encoder-decoder", advice)
+    return [ENCODER, DECODER, WITH_PAST] if request.cache else [ENCODER, DECODER]
+
+
+def _subjects(model: Any, request: Request, is_encoder_decoder: bool) -> list[Subject]:
+    """One for each graph, in the order of `_roles`."""
+    if request.example_inputs is not None:
+        dtype = getattr(torch, request.dtype)
+        return [modules.module_subject(model, request.example_inputs, request.dynamic_axes, dtype)]
+    opset = PLAIN_OPSET
+    if is_encoder_decoder:
+        subjects = encoder_decoder.subjects(model, _preprocessor(request), request.cache)
+    elif source.is_causal(model):
+        pretrained.check_causal(model)
+        build = pretrained.cached_subject if request.cache else pretrained.causal_subject
+        subjects = [build(model)]
+        if request.cache and _runtime_has_attention():
+            opset = FUSED_OPSET
+    else:
+        encoder = pretrained.encoder_subject(model, _preprocessor(request))
+        subjects = [sentences.with_sentence_embedding(encoder, request.source)]
+    return [with_stand_ins(subject, opset) for subject in subjects]
+
+
+def _export_graph(
+    subject: Subject,
+    path: Path,
+    save: folder.Save,
+    checkpoint: PackedModel | None,
+    request: Request,
+) -> list[dict[str, Any]]:
+    """Trace, write and check one graph. Returns the check's results."""
+    graph = trace(subject, hollow=checkpoint.weights if checkpoint else ())
     if checkpoint is None:
-        folder.save_model(graph, path)
-        return {"checkpoint": None, "checks": checking.check(path, subject, request.dtype)}
-    target, compute = request.target or "onnxq", request.compute or "float"
-    save_packed(graph, path, checkpoint.weights, target, compute)
-    with dequantizing(checkpoint), with_float_compute(path, compute) as exact:
-        checks = checking.check(exact, subject, request.dtype, library=checkpoint.needs_library)
-    facts = {"format": checkpoint.format, "weights": len(checkpoint.weights)}
-    return {"checkpoint": facts | {"target": target, "compute": compute}, "checks": checks}
+        save(graph, path)
+        return checking.check(path, subject, request.dtype)
+    facts = _checkpoint_facts(checkpoint, request)
+    save_packed(graph, path, checkpoint.weights, facts["target"], facts["compute"])
+    with dequantizing(checkpoint), with_float_compute(path, facts["compute"]) as exact:
+        return checking.check(exact, subject, request.dtype, library=checkpoint.needs_library)
+
+
+def _checkpoint_facts(checkpoint: PackedModel, request: Request) -> dict[str, Any]:
+    return {
+        "format": checkpoint.format,
+        "weights": len(checkpoint.weights),
+        "target": request.target or "onnxq",
+        "compute": request.compute or "float",
+    }
 
 
 def _describe(request: Request) -> tuple[Any, Any, Any]:
@@ -207,26 +203,6 @@ def _evaluating(model: torch.nn.Module) -> Iterator[None]:
     finally:
         for module, training in modes:
             module.training = training
-
-
-def _trace(
-    model: torch.nn.Module, request: Request, hollow: Collection[str] = ()
-) -> tuple[Subject, ir.Model]:
-    if request.example_inputs is not None:
-        dtype = getattr(torch, request.dtype)
-        subject = modules.module_subject(model, request.example_inputs, request.dynamic_axes, dtype)
-        return subject, trace(subject, PLAIN_OPSET)
-
-    fused = False
-    if not source.is_causal(model):
-        subject = pretrained.encoder_subject(model, _preprocessor(request))
-        subject = sentences.with_sentence_embedding(subject, request.source)
-    else:
-        pretrained.check_causal(model)
-        fused = request.cache and _runtime_has_attention()
-        subject = (pretrained.cached_subject if request.cache else pretrained.causal_subject)(model)
-    with substituted(model, lambda: subject.call(list(subject.inputs.values())), fused=fused):
-        return subject, trace(subject, FUSED_OPSET if fused else PLAIN_OPSET, hollow)
 
 
 def _preprocessor(request: Request) -> dict[str, Any]:

@@ -100,7 +100,7 @@ def check_causal(model: Any) -> None:
         _first_run(model, _causal_inputs(model, ids, torch.ones_like(ids)) | {"use_cache": False})
 
     check_layers(model)
-    with substituted(model, lambda: None, fused=False):
+    with substituted(model):
         check_rehearsal(model, run)
 
 
@@ -144,7 +144,7 @@ def cached_subject(model: Any) -> Subject:
 def _example_state(model: Any, argument: str) -> Tensors:
     cache, inputs = TracedCache({}), {"input_ids": _random_ids(model, BATCH, PAST)}
     try:
-        with substituted(model, lambda: None, fused=False):
+        with substituted(model):
             _run(model, inputs | {"use_cache": True, argument: cache})
         tensors = cache.tensors()
         growing = [tensors[name] for name in tensors if part_of(name) in (KEY, VALUE)]

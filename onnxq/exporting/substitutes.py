@@ -1,7 +1,7 @@
 """Stand-ins that make transformers' layers trace to single ONNX operators.
 
 A decoding step is short, so the dozens of small nodes that attention, RoPE and RMSNorm otherwise
-become would cost more than the 4-bit products between them. Each stand-in is used only where it
+become would cost more than the 4-bit MatMuls between them. Each stand-in is used only where it
 was seen to compute the same thing, and all are undone after the trace.
 """
 
@@ -9,6 +9,7 @@ import inspect
 import sys
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
+from dataclasses import replace
 from functools import partial
 from typing import Any
 from unittest.mock import patch
@@ -21,8 +22,7 @@ from transformers.masking_utils import eager_mask
 from transformers.pytorch_utils import Conv1D
 
 from onnxq.exporting import experts, recurrences, support
-
-FUSED_OPSET = 23
+from onnxq.exporting.subject import FUSED_OPSET, Subject
 
 _IMPLEMENTATION = "onnxq"
 _ROPE = "apply_rotary_pos_emb"
@@ -138,9 +138,20 @@ def _attention_implementation(model: Any, name: str) -> Iterator[None]:
         model.set_attn_implementation(previous)
 
 
+def with_stand_ins(subject: Subject, opset: int) -> Subject:
+    """`subject`, a transformers model, set to be traced to the operators of `opset`."""
+    rehearse = partial(subject.call, list(subject.inputs.values()))
+    stand_ins = partial(substituted, subject.module, rehearse if opset == FUSED_OPSET else None)
+    return replace(subject, opset=opset, stand_ins=stand_ins)
+
+
 @contextmanager
-def substituted(model: Any, rehearse: Callable[[], Any], *, fused: bool) -> Iterator[None]:
-    """Prepare `model` for tracing. Unless `fused`, it traces to basic operators only."""
+def substituted(model: Any, rehearse: Callable[[], Any] | None = None) -> Iterator[None]:
+    """Prepare `model` for tracing to basic operators.
+
+    Given `rehearse`, which runs the model once, attention, RoPE and RMSNorm become single nodes.
+    """
+    fused = rehearse is not None
     with ExitStack() as undo:
         for home in support.homes(model):
             for name, stand_in in recurrences.STAND_INS.items():
@@ -149,7 +160,7 @@ def substituted(model: Any, rehearse: Callable[[], Any], *, fused: bool) -> Iter
         for module in filter(experts.is_stacked_experts, model.modules()):
             undo.enter_context(patch.object(module, "forward", partial(experts.routed, module)))
         home = sys.modules[type(model).__module__]
-        if fused and hasattr(home, _ROPE) and _has_plain_rope(home, rehearse):
+        if rehearse and hasattr(home, _ROPE) and _has_plain_rope(home, rehearse):
             undo.enter_context(patch.object(home, _ROPE, _rope))
         for module in model.modules():
             if isinstance(module, Conv1D):

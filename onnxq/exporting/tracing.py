@@ -19,8 +19,6 @@ from onnxq.exporting.placeholders import expand_placeholders
 from onnxq.exporting.quiet import first_line, no_output, root_cause
 from onnxq.exporting.subject import Subject
 
-PLAIN_OPSET = 21  # the first with 4-bit types, so that no rewrite has to convert the graph
-
 _ROOT = "root"
 
 
@@ -36,9 +34,9 @@ class _Flat(torch.nn.Module):
         return tuple(self._call(inputs))
 
 
-def trace(subject: Subject, opset: int, hollow: Collection[str] = ()) -> ir.Model:
+def trace(subject: Subject, hollow: Collection[str] = ()) -> ir.Model:
     """`hollow` names weights whose values mean nothing, so that nothing may fold them."""
-    model = _capture(subject, opset)
+    model = _capture(subject)
     graph = model.graph
     passes.InlinePass()(model)
     for value in list(graph.initializers.values()):
@@ -64,18 +62,18 @@ def trace(subject: Subject, opset: int, hollow: Collection[str] = ()) -> ir.Mode
     return model
 
 
-def _capture(subject: Subject, opset: int) -> ir.Model:
+def _capture(subject: Subject) -> ir.Model:
     free = torch.export.Dim.DYNAMIC if subject.axes_required else torch.export.Dim.AUTO
     shapes = [dict.fromkeys(subject.axes.get(name, ()), free) for name in subject.inputs]
     try:
-        with no_output():
+        with subject.stand_ins(), no_output():
             program = torch.onnx.export(
                 _Flat(subject).eval(),
                 (list(subject.inputs.values()),),
                 input_names=list(subject.inputs),
                 output_names=subject.outputs,
                 dynamic_shapes=(shapes,),
-                opset_version=opset,
+                opset_version=subject.opset,
                 dynamo=True,
                 optimize=False,
                 verbose=False,
