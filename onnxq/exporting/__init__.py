@@ -9,6 +9,7 @@ from typing import Any
 from onnxq.errors import InputError, check_choice, require
 from onnxq.model.config_files import read_config
 from onnxq.model.hub import is_hub_id
+from onnxq.rewriter.targets import TARGETS
 
 
 def export(
@@ -33,10 +34,10 @@ def export(
     """
     started = time.perf_counter()
     check_choice("dtype", dtype, ("float32", "float16"))
-    check_choice("target", target or "onnxq", ("onnxq", "ort", "qdq"))
+    check_choice("target", target or "onnxq", TARGETS)
     check_choice("compute", compute or "float", ("float", "int8"))
-    if target == "qdq" and compute:
-        raise InputError("--compute does not go with --target qdq, where the runtime decides")
+    if target and compute and not TARGETS[target].HAS_MATMUL:
+        raise InputError(f"--compute does not go with --target {target}, where the runtime decides")
     if dynamic_axes is not None and example_inputs is None:
         raise InputError("dynamic_axes goes with example_inputs")
     if revision is not None:

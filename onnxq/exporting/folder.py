@@ -2,28 +2,17 @@
 
 import os
 import shutil
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
-from functools import partial
 from pathlib import Path
 from typing import Any
 
-import onnx
 import onnx_ir as ir
 import transformers
 
 from onnxq.errors import warn
 from onnxq.exporting.quiet import first_line
-from onnxq.files import staged
-from onnxq.graph import load
-from onnxq.graph.output import choose_data_path, outdated_data, usual_data_path
-from onnxq.graph.save import rename_data, save_proto
 from onnxq.model import hub
-from onnxq.model.bundle import check_no_other_graphs
 from onnxq.model.config_files import find_file, own_files
-from onnxq.model.shared_data import SharedStore, save_graphs, staged_graphs
-
-Save = Callable[[ir.Model, Path], None]
+from onnxq.model.shared_data import SharedStore, save_graphs
 
 _EXTERNAL_FROM = 64_000_000  # bytes of weights; a smaller model is one file
 _COPIED = (
@@ -36,45 +25,16 @@ _COPIED = (
 _VOCABULARIES = ("tokenizer.json", "vocab.txt", "vocab.json", "tokenizer.model", "spiece.model")
 
 
-@contextmanager
-def staged_model(folder: Path, names: list[str]) -> Iterator[tuple[Path, Save]]:
-    """A scratch folder, and how to save a graph there. If the block succeeds, it all moves in."""
-    if len(names) > 1:
-        check_no_other_graphs(folder, names)
-        with staged_graphs(folder, names) as (scratch, store):
-            yield scratch, partial(_save_shared, store)
-        return
-    model = folder / names[0]
-    outdated: list[Path] = []
-    with staged(model, outdated) as scratch:
-        yield scratch, _save_alone
-        # Chosen only now, as the user may have renamed the old export meanwhile.
-        _name_data(scratch / model.name, choose_data_path(model).name)
-        outdated += outdated_data(model)
-
-
-def _name_data(model: Path, name: str) -> None:
-    """Give a staged model's data file, if it has one, this name."""
-    data = usual_data_path(model)
-    if data.name != name:
-        proto = onnx.load(model, load_external_data=False)
-        rename_data(proto, data, name)
-        save_proto(proto, model)
-
-
-def _save_alone(model: ir.Model, path: Path) -> None:
-    weights = (value.const_value for value in model.graph.initializers.values())
-    large = sum(tensor.nbytes for tensor in weights if tensor is not None) >= _EXTERNAL_FROM
-    ir.save(model, path, external_data=usual_data_path(path).name if large else None)
-
-
-def _save_shared(store: SharedStore, model: ir.Model, path: Path) -> None:
-    """The weights reach the store by way of a data file of the graph's own."""
-    data = usual_data_path(path)
-    ir.save(model, path, external_data=data.name)
-    store.graphs[path.name] = load(path).proto
-    store.adopt(store.graphs[path.name])
-    data.unlink(missing_ok=True)
+def save_graph(model: ir.Model, path: Path, store: SharedStore) -> None:
+    """Write a graph at `path`, and its weights to the store, one at a time."""
+    values = model.graph.initializers.values()
+    weights = [(value, value.const_value) for value in values if value.const_value is not None]
+    if store.shares or sum(tensor.nbytes for _, tensor in weights) >= _EXTERNAL_FROM:
+        for value, tensor in weights:
+            dims = tensor.shape.numpy()
+            stored = store.tensor(str(value.name), tensor.dtype, dims, tensor.numpy())
+            value.const_value = ir.serde.deserialize_tensor(stored)
+    store.graphs[path.name] = ir.to_proto(model)
     save_graphs(store, path.parent)
 
 

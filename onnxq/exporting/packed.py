@@ -27,8 +27,11 @@ from onnxq.errors import InputError
 from onnxq.exporting import experts, packed_experts
 from onnxq.exporting import source as sources
 from onnxq.exporting.checkpoints import SETTINGS_KEYS, Checkpoint, OrderedWeight
+from onnxq.graph import load
+from onnxq.model.shared_data import SharedStore, save_graphs
 from onnxq.rewriter import rewrite_ready
 from onnxq.rewriter.plan import ReadyWeight
+from onnxq.rewriter.targets import TARGETS
 
 # Of activations and the cache, which `recognise` has warned of.
 _UNUSED_SCALES = ("input_scale", "output_scale", "k_scale", "v_scale", "q_scale")
@@ -149,7 +152,12 @@ def _check_loaded(model: Any, hollow: list[str], unused: list[str]) -> None:
 
 
 def save_packed(
-    graph: ir.Model, path: Path, weights: dict[str, ReadyWeight], target: str, compute: str
+    graph: ir.Model,
+    path: Path,
+    store: SharedStore,
+    weights: dict[str, ReadyWeight],
+    target: str,
+    compute: str,
 ) -> None:
     # A layer that the outputs do not depend on is not in the graph.
     values = graph.graph.initializers
@@ -158,10 +166,13 @@ def save_packed(
     named = [name for name in weights if not experts.is_later_expert(name)]
     sites = [f"node:{node.name}" for name in named for node in values[name].consumers()]
     with tempfile.TemporaryDirectory(dir=path.parent) as scratch:
-        hollow = Path(scratch, "hollow.onnx")
+        hollow, filled = Path(scratch, "hollow.onnx"), Path(scratch, "filled.onnx")
         _save_hollow(graph, hollow, weights)
-        options = {} if target == "qdq" else {"compute": compute}
-        rewrite_ready(hollow, path, weights, target=target, sites=sites, **options)
+        options = {"compute": compute} if TARGETS[target].HAS_MATMUL else {}
+        rewrite_ready(hollow, filled, weights, target=target, sites=sites, **options)
+        store.graphs[path.name] = load(filled).proto
+        store.adopt(store.graphs[path.name])
+    save_graphs(store, path.parent)
 
 
 def _save_hollow(graph: ir.Model, path: Path, weights: dict[str, ReadyWeight]) -> None:
@@ -209,7 +220,7 @@ def with_float_compute(path: Path, compute: str) -> Iterator[Path]:
     twin.unlink()
 
 
-def _product(ready: ReadyWeight, bias: torch.Tensor | None, x: torch.Tensor) -> torch.Tensor:
+def _linear(ready: ReadyWeight, bias: torch.Tensor | None, x: torch.Tensor) -> torch.Tensor:
     weight = torch.from_numpy(ready.load().dequantize()).to(x.dtype)
     return functional.linear(x if ready.order is None else x[..., ready.order], weight, bias)
 
@@ -223,7 +234,7 @@ def dequantizing(packed: PackedModel) -> Iterator[None]:
         owner: Any = packed.model.get_submodule(module)
         bias = getattr(owner, f"{projection}_bias")[expert] if owner.has_bias else None
         if ready := packed.weights.get(experts.matrix_name(name, expert)):
-            return _product(ready, bias, x)
+            return _linear(ready, bias, x)
         matrix = getattr(owner, projection)[expert]
         return functional.linear(x, matrix.T if owner.is_transposed else matrix, bias)
 
@@ -231,7 +242,7 @@ def dequantizing(packed: PackedModel) -> Iterator[None]:
         for name, module in packed.model.named_modules():
             own = [f"{name}.{part}" for part, _ in module.named_parameters(recurse=False)]
             if ready := packed.weights.get(f"{name}.weight"):
-                forward = partial(_product, ready, module.bias)
+                forward = partial(_linear, ready, module.bias)
             elif any(experts.matrix_name(each, 0) in packed.weights for each in own):
                 forward = partial(packed_experts.one_at_a_time, module, partial(by_expert, name))
             else:

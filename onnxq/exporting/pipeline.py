@@ -33,8 +33,16 @@ from onnxq.exporting.quiet import no_library_warnings
 from onnxq.exporting.subject import FUSED_OPSET, PLAIN_OPSET, Subject
 from onnxq.exporting.substitutes import with_stand_ins
 from onnxq.exporting.tracing import trace
-from onnxq.model.bundle import DECODER, ENCODER, MODEL, WITH_PAST, open_bundle
+from onnxq.model.bundle import (
+    DECODER,
+    ENCODER,
+    MODEL,
+    WITH_PAST,
+    check_no_other_graphs,
+    open_bundle,
+)
 from onnxq.model.config_files import preprocessor_config, read_config
+from onnxq.model.shared_data import SharedStore, staged_graphs
 from onnxq.terminal import progress
 
 _FUSED_RUNTIME = (1, 24)
@@ -59,7 +67,9 @@ def run(request: Request) -> dict[str, Any]:
     with no_library_warnings(), torch.no_grad():
         config, cls, format = _describe(request)
         names = [f"{role}.onnx" for role in _roles(request, config, cls, format)]
-        with folder.staged_model(request.output, names) as (scratch, save):
+        if len(names) > 1:
+            check_no_other_graphs(request.output, names)
+        with staged_graphs(request.output, names) as (scratch, store):
             model, checkpoint = _load(request, config, cls, format)
             folder.save_companions(
                 request.source, scratch, request.output, request.trust_remote_code
@@ -68,7 +78,7 @@ def run(request: Request) -> dict[str, Any]:
             with _evaluating(model), progress("Exporting", len(names)) as advance:
                 subjects = dict(zip(names, _subjects(model, request, len(names) > 1), strict=True))
                 for name, subject in subjects.items():
-                    results = _export_graph(subject, scratch / name, save, checkpoint, request)
+                    results = _export_graph(subject, scratch / name, store, checkpoint, request)
                     checks += [check | {"graph": name} for check in results]
                     advance(1)
             staged = [path.name for path in scratch.iterdir() if path.suffix != ".data"]
@@ -132,17 +142,17 @@ def _subjects(model: Any, request: Request, is_encoder_decoder: bool) -> list[Su
 def _export_graph(
     subject: Subject,
     path: Path,
-    save: folder.Save,
+    store: SharedStore,
     checkpoint: PackedModel | None,
     request: Request,
 ) -> list[dict[str, Any]]:
     """Trace, write and check one graph. Returns the check's results."""
     graph = trace(subject, hollow=checkpoint.weights if checkpoint else ())
     if checkpoint is None:
-        save(graph, path)
+        folder.save_graph(graph, path, store)
         return checking.check(path, subject, request.dtype)
     facts = _checkpoint_facts(checkpoint, request)
-    save_packed(graph, path, checkpoint.weights, facts["target"], facts["compute"])
+    save_packed(graph, path, store, checkpoint.weights, facts["target"], facts["compute"])
     with dequantizing(checkpoint), with_float_compute(path, facts["compute"]) as exact:
         return checking.check(exact, subject, request.dtype, library=checkpoint.needs_library)
 
