@@ -1,69 +1,82 @@
-"""Recognize an activation function by what it computes, however the graph spells it."""
+"""Recognize an activation function or a gate by its formula, however the graph spells it."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, field
+from itertools import permutations
+from typing import NamedTuple
 
+import ml_dtypes
 import numpy as np
 
+from onnxq.analysis import formulas
+from onnxq.analysis.formulas import Columns, Curve, Formula, FormulaReader, clamp, sigmoid
+from onnxq.analysis.unproved import MISFITS, Unproved
 from onnxq.graph import Model, Node, Tensor
-from onnxq.graph.constants import CannotFold
-from onnxq.graph.ir import only_reader, producer
-from onnxq.graph.products import MICROSOFT
+from onnxq.graph.ops import MICROSOFT
 
-_MOST_NODES = 12
-_PROBE = np.concatenate([np.linspace(-6, 6, 49), [-1e4, -100, -20, 20, 100, 1e4]])
-_erf = np.vectorize(math.erf)
-
-
-def _sigmoid(x: np.ndarray) -> np.ndarray:
-    return (1 + np.tanh(x / 2)) / 2
-
-
-FUNCTIONS: dict[str, Callable[[np.ndarray], np.ndarray]] = {
-    "silu": lambda x: x * _sigmoid(x),
-    "gelu": lambda x: x * (1 + _erf(x / math.sqrt(2))) / 2,
-    "gelu_tanh": lambda x: x * (1 + np.tanh(math.sqrt(2 / math.pi) * (x + 0.044715 * x**3))) / 2,
+_FUNCTIONS: dict[str, Callable[[Formula], Formula]] = {
+    "relu": lambda x: clamp(x, low=0),
+    "silu": lambda x: x * sigmoid(x),
+    "gelu": formulas.gelu,
+    "gelu_tanh": formulas.gelu_tanh,
 }
-# All smooth, so two chains of them that agree on the probe agree in between too.
-_ARITHMETIC: dict[str, Callable[..., np.ndarray]] = {
-    "Add": np.add,
-    "Cast": np.positive,
-    "Div": np.divide,
-    "Erf": _erf,
-    "Identity": np.positive,
-    "Mul": np.multiply,
-    "Neg": np.negative,
-    "Pow": np.power,
-    "Sigmoid": _sigmoid,
-    "Sub": np.subtract,
-    "Tanh": np.tanh,
-}
+GATES = ("silu", "gelu", "gelu_tanh")  # those that our ops have
+_MOST_SIZE_NODES = 24
 
 
-Found = tuple[str, list[Node]]  # a function's name, and its nodes in order
+class Clamped(NamedTuple):
+    """GPT-OSS's gate, which is also the general form of QMoE's."""
+
+    alpha: float = 1.0
+    beta: float = 0.0
+    limit: float = math.inf
+
+    def __call__(self, gate: Formula, up: Formula) -> Formula:
+        gate, up = clamp(gate, high=self.limit), clamp(up, -self.limit, self.limit)
+        return gate * sigmoid(gate * self.alpha) * (up + self.beta)
 
 
-def find_gate(model: Model, gate: Tensor, up: Tensor) -> Found | None:
-    """If the two tensors go only into f(gate) × up: f's name, and the nodes, the Mul last."""
-    mul = only_reader(up)
-    if mul is None or not mul.is_op("Mul"):
-        return None
-    activated = mul.inputs[mul.inputs[0] is up]
-    found = _function_between(model, gate, activated) if only_reader(activated) else None
-    return found and (found[0], [*found[1], mul])
+@dataclass(frozen=True, eq=False)
+class Activation:
+    """f(x), or a gate: f(half of the columns) × the other half."""
+
+    name: str  # "relu", "silu", "gelu" or "gelu_tanh"; for a gate also "clamped"
+    nodes: list[Node]  # in order; the last one makes the result
+    rows: np.ndarray | None = None  # of a gate: the order of columns that puts gate and up in turn
+    clamped: Clamped = field(default_factory=Clamped)
+
+    @property
+    def output(self) -> Tensor:
+        return self.nodes[-1].outputs[0]
 
 
-def find_activation(model: Model, x: Tensor) -> Found | None:
-    """The activation function that alone reads a tensor."""
-    if (node := only_reader(x)) and _is_relu(model, node, x):
-        return "relu", [node]
-    reached = [x]
+def find_activation(
+    model: Model,
+    sources: Sequence[Tensor],
+    width: int,
+    dtype: np.dtype,
+    rank: int | None,
+    end: Tensor | None = None,
+) -> Activation | None:
+    """The function that alone reads the sources, which have one shape and `width` columns each.
+
+    Nothing else may read a value inside it either. If `end` is given, it must make that.
+    """
+    reached = [sources[0]]
     for tensor in reached:  # grows as it goes
-        if tensor is not x and (found := _function_between(model, x, tensor)):
+        reader = FormulaReader(model, sources, width, dtype, rank)
+        try:
+            formula = reader.read(tensor)
+            found = _name(formula, reader.nodes, width * len(sources), dtype)
+        except (Unproved, *MISFITS):
+            continue
+        may_end = end in (None, tensor) and reader.types[tensor] == dtype
+        if found and may_end and _is_private(sources, found):
             return found
-        if len(reached) <= _MOST_NODES:
-            results = (node.outputs[0] for node in tensor.outputs if _function_of(node))
-            reached += [result for result in dict.fromkeys(results) if result not in reached]
+        if len(reached) <= formulas.MOST_NODES:
+            results = (result for node in tensor.outputs for result in node.outputs)
+            reached += dict.fromkeys(result for result in results if result not in reached)
     return None
 
 
@@ -73,79 +86,47 @@ def with_own_bias(node: Node) -> str | None:
     return {"BiasGelu": "gelu", "FastGelu": "gelu_tanh"}.get(node.op) if takes_bias else None
 
 
-def _is_relu(model: Model, node: Node, x: Tensor) -> bool:
-    others = [tensor for tensor in node.inputs if tensor.name and tensor is not x]
-    is_floor = node.is_op("Max") or (node.is_op("Clip") and [x, *others] == node.inputs[:2])
-    return node.is_op("Relu") or (is_floor and [_scalar(model, t) for t in others] == [0])
+def _name(formula: Formula, nodes: list[Node], width: int, dtype: np.dtype) -> Activation | None:
+    # A graph holds constants such as 1 / sqrt(2) to the digits of its type, or that were typed.
+    tolerance = max(float(ml_dtypes.finfo(dtype).eps), 5e-5)
+    for activation, expected in _candidates(formula, nodes, width):
+        if formula.is_close(expected, tolerance):
+            return activation
+    return None
 
 
-def _function_between(model: Model, x: Tensor, result: Tensor) -> Found | None:
-    """The smooth function that makes `result` from `x`, if nothing else reads the values in it."""
-    values: dict[Tensor, np.ndarray] = {x: _PROBE}
-    nodes: list[Node] = []
-    with np.errstate(all="ignore"):
-        computed = _evaluate(model, result, values, nodes, _MOST_NODES)
-    inside = values.keys() - {result}
-    if computed is None or any(t.is_output or not set(nodes).issuperset(t.outputs) for t in inside):
-        return None
-    if any(node.is_op("Cast") for node in nodes) and not _keeps_precision(x, result, nodes):
-        return None
-    errors = {
-        name: np.max(np.abs(computed - function(_PROBE)) / np.maximum(np.abs(_PROBE), 1))
-        for name, function in FUNCTIONS.items()
-    }
-    name = min(errors, key=errors.__getitem__)
-    # A half-precision graph holds constants such as 1 / sqrt(2) only roughly.
-    tolerance = 1e-5 if x.dtype == np.float32 else 2e-3
-    return (name, nodes) if errors[name] <= tolerance else None
+def _candidates(
+    formula: Formula, nodes: list[Node], width: int
+) -> Iterator[tuple[Activation, Formula]]:
+    for name, function in _FUNCTIONS.items():
+        yield Activation(name, nodes), function(Formula.of(Columns(range(width))))
+    halves = [factor for factor in formula.factors() if isinstance(factor, Columns)]
+    if len(halves) != 2 or any(2 * len(half.indices) != width for half in halves):
+        return
+    for gate, up in permutations(halves):
+        rows = np.stack([gate.indices, up.indices], axis=1).ravel()
+        if len(np.unique(rows)) != width:
+            return
+        g, u = (Formula.of(Columns(half.indices)) for half in (gate, up))
+        for name, function in _FUNCTIONS.items():
+            yield Activation(name, nodes, rows), function(g) * u
+        for curve in formula.factors():
+            if isinstance(curve, Curve) and gate.high > 0:
+                # A sigmoid is half of 1 + tanh(x / 2), so both numbers stand halved.
+                alpha, beta = 2 * curve.argument.coefficient(gate), 2 * formula.coefficient(gate)
+                clamped = Clamped(alpha, beta, gate.high)
+                yield Activation("clamped", nodes, rows, clamped), clamped(g, u)
 
 
-def _keeps_precision(x: Tensor, result: Tensor, nodes: list[Node]) -> bool:
-    """Whether the casts only go to float32 and back."""
-    types = [node.outputs[0].dtype for node in nodes if node.is_op("Cast")]
-    is_known = all(dtype is not None for dtype in (x.dtype, result.dtype, *types))
-    return is_known and result.dtype == x.dtype and all(t in (x.dtype, np.float32) for t in types)
-
-
-def _scalar(model: Model, tensor: Tensor) -> np.ndarray | None:
-    if not model.constants.is_fixed(tensor):
-        return None
-    try:
-        constant = model.constants.value(tensor)
-    except CannotFold:
-        return None
-    return constant.astype(np.float64) if constant.shape in ((), (1,)) else None
-
-
-def _evaluate(
-    model: Model, tensor: Tensor, values: dict[Tensor, np.ndarray], nodes: list[Node], depth: int
-) -> np.ndarray | None:
-    if tensor in values:
-        return values[tensor]
-    if model.constants.is_fixed(tensor):
-        return _scalar(model, tensor)
-    node = producer(tensor)
-    function = node and _function_of(node)
-    if node is None or function is None or depth == 0:
-        return None
-    operands = []
-    for source in node.inputs:
-        operand = _evaluate(model, source, values, nodes, depth - 1)
-        if operand is None:
-            return None
-        operands.append(operand)
-    nodes.append(node)
-    values[tensor] = function(*operands)
-    return values[tensor]
-
-
-def _function_of(node: Node) -> Callable[..., np.ndarray] | None:
-    if len(node.inputs) == 1 and node.domain in ("", MICROSOFT):
-        if node.op == "FastGelu" or (node.op == "Gelu" and node.attrs.get("approximate") == "tanh"):
-            return FUNCTIONS["gelu_tanh"]
-        if node.op == "Gelu":
-            return FUNCTIONS["gelu"]
-        if node.op in ("QuickGelu", "Swish"):
-            alpha = node.attrs.get("alpha", 1.702 if node.op == "QuickGelu" else 1.0)
-            return lambda x: x * _sigmoid(alpha * x)
-    return None if node.domain else _ARITHMETIC.get(node.op)
+def _is_private(sources: Sequence[Tensor], found: Activation) -> bool:
+    """Whether only its own nodes need the values inside it, or their shapes."""
+    inside = {*sources, *(t for node in found.nodes for t in node.outputs)} - {found.output}
+    others = [node for tensor in inside for node in tensor.outputs if node not in found.nodes]
+    if any(tensor.is_output for tensor in inside) or not all(n.is_op("Shape") for n in others):
+        return False
+    for node in others:  # grows as it goes, to the arithmetic on a Slice's bounds
+        readers = [reader for tensor in node.outputs for reader in tensor.outputs]
+        if not readers or any(t.is_output for t in node.outputs) or len(others) > _MOST_SIZE_NODES:
+            return False
+        others += [n for n in readers if n not in found.nodes and n not in others]
+    return True

@@ -1,4 +1,7 @@
-"""Recognize an RMSNorm or LayerNorm over the last axis, as one node or spelled out."""
+"""Recognize an RMSNorm or LayerNorm over the last axis, as one node or spelled out.
+
+The match is by algebra, from the output backwards, and runs nothing. So it holds for every value.
+"""
 
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -8,19 +11,12 @@ import numpy as np
 from onnx import helper
 
 from onnxq.graph import Model, Node, Tensor
-from onnxq.graph.constants import CannotFold, ancestors
+from onnxq.graph.constants import ancestors
+from onnxq.graph.evaluator import FLOAT_TYPES
 from onnxq.graph.ir import producer
-from onnxq.graph.matrices import FLOAT_TYPES
-from onnxq.graph.products import MICROSOFT
+from onnxq.graph.ops import NORMS
 
-# Each op's kind of norm, and which of its inputs are the gain and the shift.
-_NORM_OPS = {
-    ("", "RMSNormalization"): ("rms", 1, 2),
-    ("", "SimplifiedLayerNormalization"): ("rms", 1, 2),
-    ("", "LayerNormalization"): ("layer", 1, 2),
-    (MICROSOFT, "SkipSimplifiedLayerNormalization"): ("rms", 2, 3),
-    (MICROSOFT, "SkipLayerNormalization"): ("layer", 2, 3),
-}
+_LARGEST_CANCELLED = 256  # times the gain or the shift that is left
 
 
 @dataclass(frozen=True, eq=False)
@@ -44,18 +40,22 @@ def find_norm(model: Model, output: Tensor, dtype: np.dtype) -> Norm | None:
     tensor = reader.peel_gain_and_shift(output)
     node = producer(tensor)
     found = node and (reader.fused(node, tensor) or reader.spelled_out(node))
-    if not node or not found:
+    if not node or not found or reader.shifts_cancel():
         return None
     kind, epsilon, source = found
     skip = node if node.domain else None
     copies = [source] if skip else list(_copies(source))
     source = next((t for t in reversed(copies) if t.dtype == dtype), source)
+    if reader.constant_rank > len(source.shape or (None,)):  # broadcasting would add axes
+        return None
     inside = ancestors(output, _Stops(model, {source, *(skip.inputs if skip else ())}))
     made = [t for t in inside if t is not source and not model.constants.is_constant(t)]
     nodes = [n for t in made if (n := producer(t)) and not (skip and t in skip.inputs)]
+    casts = {_cast_type(node) for node in nodes if node.is_op("Cast")}
+    if not casts <= {dtype, np.dtype(np.float32)}:  # any other rounds the values
+        return None
     # Type inference stops at ONNX Runtime's own ops. With no Cast, the type cannot have changed.
-    is_cast = any(node.is_op("Cast") for node in nodes)
-    if source.dtype != dtype and (source.dtype is not None or is_cast):
+    if source.dtype != dtype and (source.dtype is not None or casts):
         return None
     first = next(node for node in nodes if source in node.inputs)
     entry = (first, first.inputs.index(source))
@@ -80,11 +80,15 @@ def _copies(tensor: Tensor) -> Iterator[Tensor]:
         yield tensor
 
 
+def _cast_type(cast: Node) -> np.dtype:
+    return helper.tensor_dtype_to_np_dtype(cast.attrs["to"])
+
+
 def _is_float_cast(node: Node) -> bool:
     if not node.is_op("Cast"):
         return False
-    old, new = node.inputs[0].dtype, helper.tensor_dtype_to_np_dtype(node.attrs["to"])
-    return new in FLOAT_TYPES and (old is None or old in FLOAT_TYPES)
+    old = node.inputs[0].dtype
+    return _cast_type(node) in FLOAT_TYPES and (old is None or old in FLOAT_TYPES)
 
 
 def _original(tensor: Tensor) -> Tensor:
@@ -107,17 +111,16 @@ class _Reader:
     def __init__(self, model: Model, rank: int | None) -> None:
         self.constants, self.rank = model.constants, rank
         self.gain, self.shift = np.ones(()), np.zeros(())
+        self.constant_rank = 0  # the highest of all that were read
+        self._largest_shift = np.zeros(())
 
     def vector(self, tensor: Tensor) -> np.ndarray | None:
-        """A constant that runs along the last axis, and adds no axis to the result."""
-        if not self.constants.is_fixed(tensor):
+        """A constant that is a scalar or runs along the last axis."""
+        values = self.constants.fixed_value(tensor)
+        if values is None or values.shape[-1:] not in ((), (values.size,)):
             return None
-        try:
-            values = self.constants.value(tensor)
-        except CannotFold:
-            return None
-        fits = values.ndim <= (self.rank or 1) and values.shape[-1:] in ((), (values.size,))
-        return values.astype(np.float64).squeeze() if fits else None
+        self.constant_rank = max(self.constant_rank, values.ndim)
+        return values.astype(np.float64).squeeze()
 
     def number(self, tensor: Tensor) -> float | None:
         values = self.vector(tensor)
@@ -128,6 +131,12 @@ class _Reader:
             self.gain = self.gain * values
         else:
             self.shift = self.shift + self.gain * values
+            self._largest_shift = np.maximum(self._largest_shift, np.abs(self.gain * values))
+
+    def shifts_cancel(self) -> bool:
+        """Adding a large number and taking it off again is a way to round."""
+        left = np.maximum(np.abs(self.gain), np.abs(self.shift))
+        return bool(np.any(self._largest_shift > _LARGEST_CANCELLED * left))
 
     def peel_gain_and_shift(self, tensor: Tensor) -> Tensor:
         while node := _made_by(tensor, "Mul", "Add"):
@@ -144,26 +153,27 @@ class _Reader:
         return axes == [-1] or (self.rank is not None and axes == [self.rank - 1])
 
     def fused(self, node: Node, result: Tensor) -> tuple[str, float, Tensor] | None:
-        if (node.domain, node.op) not in _NORM_OPS or result is not node.outputs[0]:
+        form = NORMS.get(node.key)
+        if form is None or result is not node.outputs[0]:
             return None
-        kind, gain_slot, shift_slot = _NORM_OPS[node.domain, node.op]
-        # After a skip norm's gain and shift comes a bias, which it adds before it normalizes.
-        has_bias = node.input(shift_slot + (kind == "layer")) is not None
+        has_bias = form.bias and node.input(form.bias)
         if has_bias or not self.is_last_axis([node.attrs.get("axis", -1)]):
             return None
-        for op, slot in (("Add", shift_slot), ("Mul", gain_slot)):
-            if tensor := node.input(slot):
+        for op, slot in (("Add", form.shift), ("Mul", form.gain)):
+            if slot and (tensor := node.input(slot)):
                 if (values := self.vector(tensor)) is None:
                     return None
                 self.take(op, values)
-        return kind, node.attrs.get("epsilon", 1e-12 if node.domain else 1e-5), node.inputs[0]
+        return form.kind, node.attrs.get("epsilon", form.epsilon), node.inputs[0]
 
     def spelled_out(self, node: Node) -> tuple[str, float, Tensor] | None:
         """x / sqrt(mean(x²) + epsilon), where x may have had its mean taken off."""
         if not node.is_op("Mul", "Div"):
             return None
-        power = 0.5 if node.op == "Div" else -0.5
-        for x, root in _either_way(node)[: 1 if node.op == "Div" else 2]:
+        power, readings = -0.5, _either_way(node)
+        if node.op == "Div":
+            power, readings = 0.5, readings[:1]
+        for x, root in readings:
             radicand = self.base(root, power)
             add = radicand and _made_by(radicand, "Add")
             for mean, constant in _either_way(add) if add else ():
@@ -187,8 +197,9 @@ class _Reader:
         if node.op == "Reciprocal" or (node.op == "Div" and self.number(first) == 1):
             return self.base(last, -power) if power < 0 else None
         is_square = node.op == "Mul" and _original(first) is _original(last)
-        exponent = self.number(last) if node.op == "Pow" else 0.5 if node.op == "Sqrt" else None
-        return first if power == (2 if is_square else exponent) else None
+        if node.op == "Pow":
+            return first if power == self.number(last) else None
+        return first if (is_square and power == 2) or (node.op == "Sqrt" and power == 0.5) else None
 
     def averaged(self, tensor: Tensor) -> Tensor | None:
         """The tensor that this one is the mean of, over the last axis."""

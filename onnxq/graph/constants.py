@@ -53,12 +53,17 @@ class Constants:
         """The initializers and Constant nodes' outputs that a constant is computed from."""
         return [t for t in ancestors(tensor) if stored_proto(t) is not None]
 
-    def fixed_value(self, tensor: Tensor | None) -> np.ndarray | None:
-        """The value, or None unless it is a constant that nothing overrides and we can compute."""
-        if tensor is None or not self.is_fixed(tensor):
+    def fixed_value(
+        self, tensor: Tensor | None, given: Mapping[Tensor, np.ndarray] | None = None
+    ) -> np.ndarray | None:
+        """The value, or None unless we can compute it from `given` and from fixed constants."""
+        if tensor is None:
             return None
+        sources = [tensor]
+        if given:
+            sources = [t for t in ancestors(tensor, given) if t not in given and not producer(t)]
         try:
-            return self.value(tensor)
+            return self.value(tensor, given) if all(map(self.is_fixed, sources)) else None
         except CannotEvaluate:
             return None
 

@@ -288,8 +288,8 @@ def only_reader(tensor: Tensor) -> Node | None:
 
 
 def other_input(node: Node, tensor: Tensor) -> Tensor:
-    """The operand of a node of two that is not this one, or this one if it is both."""
-    first, second = node.inputs
+    """Of a node's first two inputs, the one that is not this tensor, unless both are."""
+    first, second = node.inputs[:2]
     return second if first is tensor else first
 
 

@@ -1,7 +1,6 @@
 """Store the experts of a stack as one weight, and put one node in the place of their products."""
 
 from collections.abc import Iterable, Iterator
-from dataclasses import replace
 
 import numpy as np
 
@@ -12,8 +11,8 @@ from onnxq.graph.save import Store
 from onnxq.quant import QuantizedWeight
 from onnxq.quant.weight import stack_rows
 from onnxq.rewriter.passes.storing import Quantized
-from onnxq.rewriter.plan import Plan, WeightJob
-from onnxq.rewriter.plan.experts import FusedExperts, StackJobs
+from onnxq.rewriter.plan import Plan, WeightGroup, WeightJob
+from onnxq.rewriter.plan.records import FusedExperts, StackJobs
 from onnxq.rewriter.targets import StoredWeight
 from onnxq.rewriter.targets.experts import Experts, expert_matmul, qmoe
 
@@ -25,10 +24,9 @@ class ExpertStacks:
         self._stack_of = {job: stack for stack in stacks for job in stack.jobs}
         self._stored: dict[StackJobs, StoredWeight] = {}
 
-    def other_groups(self) -> Plan:
-        """The plan for the passes that handle every other weight."""
-        groups = [group for group in self._plan.groups if group.jobs[0] not in self._stack_of]
-        return replace(self._plan, groups=groups)
+    def other_groups(self) -> list[WeightGroup]:
+        """Those that are in no stack, and so are left to the other passes."""
+        return [group for group in self._plan.groups if group.jobs[0] not in self._stack_of]
 
     def store(self, results: Iterable[Quantized], data: Store) -> Iterator[Quantized]:
         """Write each stack out when it is complete, and pass the other results on."""

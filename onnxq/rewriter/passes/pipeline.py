@@ -25,16 +25,15 @@ def apply_plan(
     """Edit the model, and return it as a proto whose large tensors are all in `data`."""
     unread_in_source = model.graph.unread()
     experts = ExpertStacks(model, plan)
-    others = experts.other_groups()
     # Calibration produces its results as they are consumed, and reads the float graph meanwhile.
-    stored = store_weights(model, others, experts.store(results, data), data)
+    stored = store_weights(plan, experts.other_groups(), experts.store(results, data), data)
     unread_in_source -= settle_replaced(
         model, [job.weight.root for job in plan.jobs], bool(plan.edges)
     )
     round_activations(model, plan, ranges)
     caches = fuse_attention(model, plan)
     bypass_norms(model, plan)
-    replace_weights(model, others, stored)
+    replace_weights(model, plan, stored)
     experts.fuse()
     model.graph.cleanup(keep=unread_in_source)
     if plan.changes_model:

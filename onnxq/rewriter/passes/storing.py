@@ -5,7 +5,7 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-from onnxq.graph import Model, Product
+from onnxq.graph import Product
 from onnxq.graph.edit import Builder
 from onnxq.graph.save import Store
 from onnxq.quant import QuantizedWeight
@@ -27,11 +27,11 @@ class StoredGroup:
 
 
 def store_weights(
-    model: Model, plan: Plan, results: Iterable[Quantized], data: Store
+    plan: Plan, groups: Iterable[WeightGroup], results: Iterable[Quantized], data: Store
 ) -> dict[WeightGroup, StoredGroup]:
     """Adds constants to the graph, and leaves the rest of it as it is."""
-    target = plan.settings.target
-    group_of = {job: group for group in plan.groups for job in group.jobs}
+    model, target = plan.model, plan.settings.target
+    group_of = {job: group for group in groups for job in group.jobs}
     waiting: dict[WeightJob, QuantizedWeight] = {}
     stored = {}
     for job, weight, input_scale in results:

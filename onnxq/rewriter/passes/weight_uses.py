@@ -16,7 +16,7 @@ import numpy as np
 
 from onnxq.graph import Graph, Lookup, Model, Node, Product, Tensor, Use, Variable
 from onnxq.graph.edit import Builder, fold_shape_readers, take_over
-from onnxq.graph.ir import producer
+from onnxq.graph.ir import other_input, producer
 from onnxq.rewriter.passes.filters import expand_filter
 from onnxq.rewriter.passes.product_inputs import ProductInputs
 from onnxq.rewriter.passes.storing import StoredGroup
@@ -35,13 +35,13 @@ MatMul = Callable[[Builder, Tensor, StoredWeight, np.dtype, str, Epilogue], list
 
 
 def replace_weights(model: Model, plan: Plan, stored: Mapping[WeightGroup, StoredGroup]) -> None:
-    """Leaves the float weights unread, for `Graph.cleanup` to remove."""
+    """For the groups in `stored`. Leaves the float weights unread, for `Graph.cleanup`."""
     target = cast(MatMulTarget, plan.settings.target) if plan.settings.target.HAS_MATMUL else None
     plain_matmul: MatMul | None = target.matmul if target else None
     operands = [use.node.inputs[use.slot] for job in plan.jobs for use in job.uses]
     fold_shape_readers(model, operands)
     inputs = ProductInputs(model, plan)
-    for group in plan.groups:
+    for group in (group for group in plan.groups if group in stored):
         weight, job = stored[group].weight, group.jobs[0]
         if job.expanded:
             expand_filter(model, job, weight)
@@ -166,7 +166,7 @@ def _fused_product(
         epilogue = Epilogue(bias, gate=group.gate, activation=group.activation)
     elif group.tail:
         *_, last, add = members[0].last, *group.tail
-        epilogue = Epilogue(bias, residual=add.inputs[add.inputs[0] is last.outputs[0]])
+        epilogue = Epilogue(bias, residual=other_input(add, last.outputs[0]))
     else:
         epilogue = Epilogue(bias, split=tuple(widths) if len(widths) > 1 else ())
     results = matmul(b, use.input, weight, _type(use), job.compute, epilogue)
@@ -196,7 +196,8 @@ def _group_bias(b: Builder, group: WeightGroup) -> Tensor | None:
     members, dtype = group.members, _type(group.jobs[0].uses[0])
     if not any(member.bias for member in members):
         return None
-    if len(members) == 1 and members[0].bias and group.row_order is group.factors is None:
+    is_unchanged = group.row_order is None and group.factors is None
+    if len(members) == 1 and members[0].bias and is_unchanged:
         return _bias_vector(b, members[0].bias)
     parts = [
         b.model.constants.value(m.bias).reshape(-1) if m.bias else np.zeros(m.job.weight.n, dtype)

@@ -1,74 +1,46 @@
 """Decide which experts become one node.
 
 For the `onnxq` target that is each stack, with its gate. For `ort` it is a whole layer, as QMoE.
-Otherwise each expert stays a product of its own, which gives the same result more slowly.
+Otherwise each expert stays a MatMul of its own, which gives the same result more slowly.
 """
 
 from collections import defaultdict
 from collections.abc import Container, Sequence
-from dataclasses import dataclass
+from dataclasses import replace
 
-import numpy as np
-
-from onnxq.analysis.expert_activations import Activation, find_activation
-from onnxq.graph import Model, Tensor
+from onnxq.analysis.activation_functions import GATES, Activation, find_activation
+from onnxq.analysis.probes import Prober
+from onnxq.analysis.shapes import have_one_shape
+from onnxq.graph import Model, Tensor, ops
 from onnxq.graph.constants import stored_proto
 from onnxq.graph.ir import only_reader, producer
 from onnxq.graph.matrices import RoutedProduct
-from onnxq.rewriter.plan.records import Note, WeightJob
+from onnxq.rewriter.plan.records import FusedExperts, Note, StackJobs, WeightJob
 from onnxq.rewriter.settings import Settings
 from onnxq.rewriter.targets.blocks import kernel_block
 
-_GATES = ("silu", "gelu", "gelu_tanh")  # of ExpertMatMul
 _NEVER_NEGATIVE = ("Softmax", "Sigmoid", "Softplus", "Exp", "Relu", "Sqrt", "Abs", "ReduceL1")
 _KEEP_SIGNS = ("Add", "Mul", "Div", "Concat", "Clip", "Max", "Min")
 # Only the first input's sign matters to these.
 _MOVES = (
-    *("TopK", "Gather", "GatherElements", "GatherND", "Slice", "Split", "ReduceSum", "Cast"),
-    *("CastLike", "Reshape", "Squeeze", "Unsqueeze", "Expand", "Identity"),
+    *(ops.VIEWS | ops.CASTS | ops.REARRANGEMENTS | ops.CUTS),
+    *("TopK", "GatherElements", "GatherND", "ReduceSum"),
 )
 
 
-@dataclass(eq=False)
-class StackJobs:
-    routed: RoutedProduct
-    jobs: list[WeightJob]  # one for each expert
-    rows: np.ndarray | None = None  # the order that each expert's rows are stored in
-
-    @property
-    def orders(self) -> np.ndarray | None:
-        """[E, K]: the order that each expert reads its input in, if a checkpoint changed any."""
-        given = [job.ready.order if job.ready else None for job in self.jobs]
-        if all(order is None for order in given):
-            return None
-        return np.stack([np.arange(self.routed.stack.k) if o is None else o for o in given])
-
-
-@dataclass(eq=False)
-class FusedExperts:
-    """One stack, with the gate after it if there is one; or two, and what is between them."""
-
-    stacks: list[StackJobs]
-    activation: Activation | None = None
-
-    @property
-    def output(self) -> Tensor:
-        if self.activation and len(self.stacks) == 1:
-            return self.activation.nodes[-1].outputs[0]
-        return self.stacks[-1].routed.output
-
-
 def plan_experts(
-    model: Model, jobs: Sequence[WeightJob], rounded: Container[Tensor], settings: Settings
+    prober: Prober, jobs: Sequence[WeightJob], rounded: Container[Tensor], settings: Settings
 ) -> tuple[list[FusedExperts], list[Note]]:
     """The nodes, and notes."""
+    model = prober.model
     job_of = {use: job for job in jobs for use in job.uses if use.routed}
     products = dict.fromkeys(use.routed for use in job_of if use.routed)
     if settings.target.EXPERT_OP is None:
         return [], []
     stacks, reasons = {}, {}
     for routed in products:
-        stack = StackJobs(routed, [job_of[use] for use in routed.uses if use in job_of])
+        own_jobs = [job_of[use] for use in routed.uses if use in job_of]
+        stack = StackJobs(_without_broadcast_sum(prober, routed), own_jobs)
         if reason := _why_not_stacked(stack, rounded):
             reasons[stack] = reason
         else:
@@ -82,7 +54,7 @@ def plan_experts(
             else:
                 fused.append(layer)
         for stack in set(stacks.values()).difference(s for layer in layers for s in layer.stacks):
-            reasons[stack] = "QMoE takes only two products with a known function between them"
+            reasons[stack] = "QMoE takes only two projections with a known function between them"
     else:
         gates = {layer.stacks[0]: layer.activation for layer in layers if _is_gate(layer)}
         gates = gates if settings.fuses_products else {}
@@ -91,6 +63,23 @@ def plan_experts(
         each.stacks[0].rows = each.activation.rows if each.activation else None
     labels = sorted((stack.jobs[0].sites[0].label, reason) for stack, reason in reasons.items())
     return fused, [Note("separate_experts", (label,), (reason,)) for label, reason in labels]
+
+
+def _without_broadcast_sum(prober: Prober, routed: RoutedProduct) -> RoutedProduct:
+    """The ops take one share for each choice. A sum with any other shape stays outside them."""
+    if routed.weights is None or have_one_shape(prober, routed.chosen, routed.weights):
+        return routed
+    return replace(routed, nodes=routed.nodes[:-2], weighing=None)
+
+
+def _has_rows_of_choices(routed: RoutedProduct) -> bool:
+    """The routing flattens its input, and so takes shapes that the ops do not."""
+    rows, choices = routed.input.shape, routed.chosen.shape
+    if rows is None or choices is None:
+        return True
+    wanted = (*(choices if routed.per_choice else choices[:-1]), routed.stack.k)
+    sizes = [pair for pair in zip(rows, wanted, strict=False) if set(map(type, pair)) == {int}]
+    return len(rows) == len(wanted) and all(size == other for size, other in sizes)
 
 
 def _why_not_stacked(stack: StackJobs, rounded: Container[Tensor]) -> str | None:
@@ -103,6 +92,10 @@ def _why_not_stacked(stack: StackJobs, rounded: Container[Tensor]) -> str | None
         return "their formats differ"
     if any(tensor in rounded for node in routed.nodes[:-1] for tensor in node.outputs):
         return "a tensor among them is rounded"
+    if not _has_rows_of_choices(routed):
+        return "their input is not shaped as their choices are"
+    if len({node.graph for node in routed.nodes}) > 1:
+        return "their nodes lie in several graphs"
     return None
 
 
@@ -123,13 +116,26 @@ def _layers(
         for up in members
         for down in members
         if up is not down and down.routed.per_choice and not up.routed.weights
-        if (activation := find_activation(model, up.routed, down.routed, rounded))
+        if (activation := _activation_between(model, up.routed, down.routed, rounded))
     ]
+
+
+def _activation_between(
+    model: Model, up: RoutedProduct, down: RoutedProduct, rounded: Container[Tensor]
+) -> Activation | None:
+    dtype, rank = up.uses[0].dtype, None if up.chosen.shape is None else len(up.chosen.shape) + 1
+    assert dtype is not None
+    found = find_activation(model, [up.output], up.stack.n, dtype, rank, end=down.input)
+    if not found or any(tensor in rounded for node in found.nodes for tensor in node.inputs):
+        return None
+    width = up.stack.n if found.rows is None else up.stack.n // 2
+    graphs = {node.graph for node in (up.nodes[0], *found.nodes, down.nodes[0])}
+    return found if width == down.stack.k and len(graphs) == 1 else None
 
 
 def _is_gate(layer: FusedExperts) -> bool:
     assert layer.activation
-    return layer.activation.rows is not None and layer.activation.name in _GATES
+    return layer.activation.rows is not None and layer.activation.name in GATES
 
 
 def _why_not_qmoe(model: Model, layer: FusedExperts, rounded: Container[Tensor]) -> str | None:
@@ -150,7 +156,7 @@ def _why_not_qmoe(model: Model, layer: FusedExperts, rounded: Container[Tensor])
         return "QMoE cannot read its inputs in activation order"
     formats = {(s.jobs[0].format.bits, _stored_block(s.jobs[0])) for s in layer.stacks}
     if len(formats) > 1:
-        return "QMoE needs one format for both products"
+        return "QMoE needs one format for both projections"
     block = formats.pop()[1]
     if first.k % block or second.k % block:
         return f"QMoE needs a block size that divides {first.k} and {second.k}"
@@ -162,7 +168,8 @@ def _may_be_negative(model: Model, shares: Tensor) -> bool:
     for tensor in pending:
         node = producer(tensor)
         if stored_proto(tensor) is not None:
-            if not model.constants.is_fixed(tensor) or (model.constants.value(tensor) < 0).any():
+            values = model.constants.fixed_value(tensor)
+            if values is None or (values < 0).any():
                 return True
         elif node and node.is_op(*_MOVES, *_KEEP_SIGNS):
             sources = node.inputs[:1] if node.op in _MOVES else node.inputs

@@ -1,28 +1,24 @@
-"""Decide which nodes become one.
+"""Decide which nodes become one. A linear is a MatMul or Gemm by a weight.
 
-- A product takes in the Add of its bias.
+- A linear takes in the Add of its bias.
 - Gate and up become one node, with the activation function and the Mul between them. So does a
-  product that holds both.
+  linear that holds both.
 - Otherwise q, k and v, or gate and up, become one node with several outputs.
 - `attn_proj` and `mlp_down` take in their residual Add, if its shapes are known to be equal,
   and a layer scale on the way to it.
-- Any other product takes in the activation function that follows it.
+- Any other linear takes in the activation function that follows it.
 
 Nothing is fused across a rounded edge, nor if another node or a graph output reads the value.
 """
 
 from collections import defaultdict
 from collections.abc import Container, Hashable, Sequence
-from itertools import permutations
 
-import numpy as np
-
-from onnxq.analysis.activation_functions import find_activation, find_gate, with_own_bias
-from onnxq.analysis.column_split import find_halves
+from onnxq.analysis.activation_functions import GATES, Activation, find_activation, with_own_bias
 from onnxq.analysis.probes import Prober
+from onnxq.analysis.shapes import have_one_shape, rank_of
 from onnxq.graph import Model, Node, Product, Tensor
-from onnxq.graph.constants import CannotFold
-from onnxq.graph.ir import only_reader
+from onnxq.graph.ir import only_reader, other_input
 from onnxq.rewriter.plan.edges import RoundedEdge
 from onnxq.rewriter.plan.layer_scale import find_layer_scale
 from onnxq.rewriter.plan.prologues import FusedNorm, plan_prologues
@@ -45,7 +41,7 @@ Edges = dict[Tensor, RoundedEdge]
 def plan_products(
     prober: Prober, jobs: Sequence[WeightJob], edges: Edges
 ) -> tuple[list[FusedNorm], list[WeightGroup]]:
-    """The norms that go into products, and the products' nodes."""
+    """The norms that go into linears, and the linears' nodes."""
     as_members = {job: _as_member(prober.model, job, edges) for job in jobs}
     uses = [use for job in jobs for use in job.uses if is_direct(use)]
     hosts = {job.uses[0].node for job in jobs if as_members[job] and _can_return_norm(job)}
@@ -63,7 +59,7 @@ def plan_products(
     for members in siblings.values():
         for start in range(0, len(members), _MOST_OUTPUTS):
             group = _fuse(prober, members[start : start + _MOST_OUTPUTS], edges, skip_norms)
-            # A parallel block adds two products together, and only one can take the Add.
+            # A parallel block adds two linears together, and only one can take the Add.
             if taken.intersection(group.tail):
                 group = WeightGroup(group.jobs, group.members)
             taken.update(group.tail)
@@ -72,20 +68,18 @@ def plan_products(
 
 
 def _can_return_norm(job: WeightJob) -> bool:
-    """A node with a residual cannot. A head must stay free to take the last token alone."""
+    """Whether its node may give its norm's result as an output, for other readers.
+
+    The op cannot do that beside a residual. A head must not, as decoding gives it the last token.
+    """
     is_reordered = job.ready is not None and job.ready.order is not None
     return not is_reordered and job.sites[0].name not in (*_BEFORE_RESIDUAL, "lm_head")
 
 
 def constant_bias(model: Model, tensor: Tensor, n: int, rank: int) -> bool:
     """Whether adding this to a result of the given rank adds one fixed number to each column."""
-    if not model.constants.is_fixed(tensor) or model.constants.is_dequantized(tensor):
-        return False
-    try:
-        shape = model.constants.value(tensor).shape
-    except CannotFold:
-        return False
-    return shape == (1,) * (len(shape) - 1) + (n,) and len(shape) <= rank
+    values = None if model.constants.is_dequantized(tensor) else model.constants.fixed_value(tensor)
+    return values is not None and 1 <= values.ndim <= rank and values.shape[-1] == values.size == n
 
 
 def _next_add(
@@ -97,7 +91,7 @@ def _next_add(
         return None
     if not add.is_op("Add") and add not in skip_norms:
         return None
-    return add, add.inputs[add.inputs[0] is tensor]
+    return add, other_input(add, tensor)
 
 
 def _as_member(model: Model, job: WeightJob, edges: Edges) -> Member | None:
@@ -120,7 +114,7 @@ def _as_member(model: Model, job: WeightJob, edges: Edges) -> Member | None:
 
 
 def _sibling_key(member: Member, edges: Edges) -> Hashable:
-    """Equal for the products that can share a node."""
+    """Equal for the linears that can share a node."""
     job = member.job
     use, site, format = job.uses[0], job.sites[0], job.format
     if site.name not in _SIBLINGS or format.block_size == "tensor":
@@ -143,11 +137,11 @@ def _fuse(
     by_role, first = {member.job.sites[0].name: member for member in members}, members[0]
     fused = None
     if len(members) == 2 and set(by_role) == {"mlp_gate", "mlp_up"}:
-        fused = _gated(prober.model, by_role["mlp_gate"], by_role["mlp_up"])
+        fused = _gated(prober, [by_role["mlp_gate"], by_role["mlp_up"]])
     elif len(members) == 1 and by_role.keys() & _BEFORE_RESIDUAL:
         fused = _with_residual(prober, first, edges, skip_norms)
     elif len(members) == 1:
-        fused = _gated_halves(prober, first) or _activated(prober.model, first)
+        fused = _gated(prober, members) or _activated(prober, first)
     if fused and _can_absorb(prober.model, fused, edges):
         return fused
     return WeightGroup([member.job for member in members], members)
@@ -166,52 +160,47 @@ def _can_absorb(model: Model, group: WeightGroup, edges: Edges) -> bool:
 def _with_residual(
     prober: Prober, member: Member, edges: Edges, skip_norms: Container[Node | None]
 ) -> WeightGroup | None:
-    mul, factors = find_layer_scale(prober.model, member.job, member.last.outputs[0]) or (
-        None,
-        None,
-    )
+    layer_scale = find_layer_scale(prober.model, member.job, member.last.outputs[0])
+    mul, factors = layer_scale or (None, None)
     last = mul or member.last
     following = _next_add(last.outputs[0], last, edges, skip_norms)
-    if not following or not _same_shape(prober, last.outputs[0], following[1]):
+    if not following or not have_one_shape(prober, last.outputs[0], following[1]):
         return None
     tail = [mul, following[0]] if mul else [following[0]]
     return WeightGroup([member.job], [member], tail=tail, factors=factors)
 
 
-def _same_shape(prober: Prober, a: Tensor, b: Tensor) -> bool:
-    is_known = a.shape is not None and not {None, "", "?", -1} & set(a.shape)
-    return (is_known and a.shape == b.shape) or prober.have_one_shape(a, b)
+def _function_of(prober: Prober, sources: list[Tensor], job: WeightJob) -> Activation | None:
+    dtype, readers = job.uses[0].dtype, sources[0].outputs
+    assert dtype is not None
+    # Only a cut needs the rank, which may take work to find.
+    is_known = sources[0].shape is not None or any(n.is_op("Split", "Slice") for n in readers)
+    rank = rank_of(prober, sources[0]) if is_known else None
+    return find_activation(prober.model, sources, job.weight.n, dtype, rank)
 
 
-def _gated(model: Model, gate: Member, up: Member) -> WeightGroup | None:
-    found = find_gate(model, gate.last.outputs[0], up.last.outputs[0])
-    if not found or gate.job.weight.n != up.job.weight.n:
+def _gated(prober: Prober, members: list[Member]) -> WeightGroup | None:
+    """Gate and up, or one linear that holds both."""
+    jobs = [member.job for member in members]
+    if jobs[0].weight.n != jobs[-1].weight.n:
         return None
-    order = np.arange(2 * up.job.weight.n).reshape(2, -1).T.ravel()
-    return WeightGroup([gate.job, up.job], [gate, up], *found, row_order=order)
-
-
-def _gated_halves(prober: Prober, member: Member) -> WeightGroup | None:
-    cut = find_halves(prober, member.last.outputs[0], member.job.weight.n)
-    if cut is None:
+    found = _function_of(prober, [member.last.outputs[0] for member in members], jobs[0])
+    if not found or found.rows is None or found.name not in GATES:
         return None
-    columns, cuts = cut
-    for gate, up in permutations(columns):
-        if found := find_gate(prober.model, gate, up):
-            name, nodes = found
-            order = np.stack([columns[gate], columns[up]], axis=1).ravel()
-            return WeightGroup([member.job], [member], name, [*cuts, *nodes], row_order=order)
-    return None
+    return WeightGroup(jobs, members, found.name, found.nodes, row_order=found.rows)
 
 
-def _activated(model: Model, member: Member) -> WeightGroup | None:
+def _activated(prober: Prober, member: Member) -> WeightGroup | None:
     job, output = member.job, member.last.outputs[0]
     reader = only_reader(output)
     if reader and not member.bias and (name := with_own_bias(reader)):
-        if not constant_bias(model, reader.inputs[1], job.weight.n, 1):
+        if not constant_bias(prober.model, reader.inputs[1], job.weight.n, 1):
             return None
         biased = Member(job, reader.inputs[1], member.last)
         return WeightGroup([job], [biased], tail=[reader], activation=name)
     view = reader if reader and reader.is_op("Reshape") and reader.input(1) else None
-    found = find_activation(model, view.outputs[0] if view else output)
-    return found and WeightGroup([job], [member], tail=found[1], activation=found[0], view=view)
+    found = _function_of(prober, [view.outputs[0] if view else output], job)
+    # After a Reshape, the last axis may be another than the linear's columns.
+    if not found or found.rows is not None or any(n.is_op("Split", "Slice") for n in found.nodes):
+        return None
+    return WeightGroup([job], [member], tail=found.nodes, activation=found.name, view=view)

@@ -1,13 +1,12 @@
-"""Find a fixed factor on each of a product's outputs, such as a vision transformer's layer scale.
+"""Find a fixed factor on each of a linear's outputs, such as a vision transformer's layer scale.
 
-It can go into the weight's scales and the bias, and then no longer parts product and residual.
+It can go into the weight's scales and the bias, which lets the linear take in its residual.
 """
 
 import numpy as np
 
 from onnxq.graph import Model, Node, Tensor
-from onnxq.graph.constants import CannotFold
-from onnxq.graph.ir import only_reader
+from onnxq.graph.ir import only_reader, other_input
 from onnxq.quant.weight import row_chunks
 from onnxq.rewriter.plan.records import WeightJob
 
@@ -17,16 +16,12 @@ _LEAST_SCALE = 2.0**-15  # float16 holds ten significant bits of it
 def find_layer_scale(
     model: Model, job: WeightJob, output: Tensor
 ) -> tuple[Node, np.ndarray] | None:
-    """The Mul that alone reads a product's output, and its factor for each of the N columns."""
+    """The Mul that alone reads a linear's output, and its factor for each of the N columns."""
     mul, n = only_reader(output), job.weight.n
     if mul is None or not mul.is_op("Mul") or job.ready or job.format.block_size == "tensor":
         return None
-    operand = mul.inputs[mul.inputs[0] is output]
-    if not model.constants.is_fixed(operand):
-        return None
-    try:
-        values = model.constants.value(operand)
-    except CannotFold:
+    values = model.constants.fixed_value(other_input(mul, output))
+    if values is None:
         return None
     if values.ndim > len(output.shape or (1,)) or values.shape[-1:] not in ((), (1,), (n,)):
         return None

@@ -6,10 +6,8 @@ from typing import NamedTuple
 from onnxq.analysis.probes import Prober
 from onnxq.errors import InputError
 from onnxq.graph import Model, Weight, find_weights, infer_types
-from onnxq.graph.opset import raise_opset
 from onnxq.graph.products import DOMAIN
-from onnxq.graph.stacked import spell_out_experts
-from onnxq.rewriter.normalize.runtime_ops import open_runtime_ops
+from onnxq.rewriter.normalize import normalize, with_opset
 from onnxq.rewriter.plan.activations import plan_activations
 from onnxq.rewriter.plan.attention import plan_attention
 from onnxq.rewriter.plan.experts import plan_experts
@@ -35,18 +33,13 @@ def make_plans(
 ) -> list[Plan]:
     """Each plan holds the model that it is for, which may have other nodes or a higher opset."""
     settings.target.rounding_opset(settings.activation_format({}))
-    graphs = [
-        (role, open_runtime_ops(spell_out_experts(model), settings)) for role, model in graphs
-    ]
+    graphs = [(role, normalize(model, settings)) for role, model in graphs]
     plans = _plan_all(graphs, settings, ready or {})
+    # Which opset is needed follows from what is quantized, so only a plan can tell.
     if any(plan.opset > plan.model.opset for plan in plans):
-        graphs = [(plan.role, _at_needed_opset(plan)) for plan in plans]
+        graphs = [(plan.role, with_opset(plan.model, plan.opset)) for plan in plans]
         plans = _plan_all(graphs, settings, ready or {})
     return plans
-
-
-def _at_needed_opset(plan: Plan) -> Model:
-    return raise_opset(plan.model, plan.opset) if plan.opset > plan.model.opset else plan.model
 
 
 def _plan_all(graphs: Graphs, settings: Settings, ready: Mapping[str, ReadyWeight]) -> list[Plan]:
@@ -106,7 +99,7 @@ def _plan(
         norms, groups = plan_products(prober, jobs, rounded)
     else:
         norms, groups = [], [WeightGroup([job]) for job in jobs]
-    experts, expert_notes = plan_experts(model, jobs, rounded, settings)
+    experts, expert_notes = plan_experts(prober, jobs, rounded, settings)
     return Plan(
         model=model,
         role=role,

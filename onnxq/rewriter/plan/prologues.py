@@ -11,6 +11,7 @@ from dataclasses import dataclass
 from onnxq.analysis.norms import Norm, find_norm
 from onnxq.graph import Model, Node, Tensor, Use
 from onnxq.graph.ir import producer
+from onnxq.graph.ops import SHAPE_READERS
 from onnxq.rewriter.plan.edges import RoundedEdge, is_read_alike
 
 _VIEWS = ("Reshape", "Flatten")
@@ -73,25 +74,21 @@ def _only_products(
             if further is None:
                 return None
             products += further
-        elif not node.is_op("Shape", "Size"):
+        elif not node.is_op(*SHAPE_READERS):
             return None
     return products
 
 
 def _is_private(norm: Norm, edges: Mapping[Tensor, RoundedEdge]) -> bool:
+    """Whether no value inside the norm is returned, rounded, or lost to a node that needs it."""
+    inside = [tensor for node in norm.nodes for tensor in node.outputs]
     if norm.skip:
-        statistics = norm.skip.outputs[1:3]
-        inside = [t for node in norm.nodes for t in node.outputs[:1]]
-        if any(tensor.outputs or tensor.is_output for tensor in statistics):
+        # The node becomes a plain Add, so only its sum is left, which the norm read unrounded.
+        sums = norm.skip.outputs[3:]
+        inside = [tensor for tensor in inside if tensor not in sums]
+        readers = {node for t in inside if t is not norm.output for node in t.outputs}
+        if not readers.issubset(norm.nodes) or edges.keys() & sums:
             return False
-        normed = norm.skip.outputs[0]  # which the node will no longer make
-        if normed is not norm.output and not set(norm.nodes).issuperset(normed.outputs):
-            return False
-        # The norm reads the sum inside the node, where it is never rounded.
-        if edges.keys() & norm.skip.outputs[3:]:
-            return False
-    else:
-        inside = [tensor for node in norm.nodes for tensor in node.outputs]
     if any(tensor.is_output or tensor in edges for tensor in inside):
         return False
     return bool(norm.skip) or is_read_alike(edges.get(norm.input), norm.nodes)

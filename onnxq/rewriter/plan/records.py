@@ -2,11 +2,13 @@
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, Literal, NamedTuple
+from typing import Literal, NamedTuple
 
 import numpy as np
 
+from onnxq.analysis.activation_functions import Activation
 from onnxq.graph import Filter, Lookup, Model, Node, Product, Tensor, Use, Weight
+from onnxq.graph.matrices import RoutedProduct
 from onnxq.quant import QuantizedWeight, WeightFormat
 from onnxq.rewriter.plan.attention import AttentionPlan
 from onnxq.rewriter.plan.edges import RoundedEdge
@@ -14,9 +16,6 @@ from onnxq.rewriter.plan.prologues import FusedNorm
 from onnxq.rewriter.settings import Options, Settings
 from onnxq.rewriter.targets.protocol import Rounding
 from onnxq.tagging import Site
-
-if TYPE_CHECKING:
-    from onnxq.rewriter.plan.experts import FusedExperts
 
 
 @dataclass(frozen=True, eq=False)
@@ -105,6 +104,37 @@ class WeightGroup:
         return bool(self.tail) and not (self.gate or self.activation)
 
 
+@dataclass(eq=False)
+class StackJobs:
+    """The experts of one projection, to be stored as one weight."""
+
+    routed: RoutedProduct
+    jobs: list[WeightJob]  # one for each expert
+    rows: np.ndarray | None = None  # the order that each expert's rows are stored in
+
+    @property
+    def orders(self) -> np.ndarray | None:
+        """[E, K]: the order that each expert reads its input in, if a checkpoint changed any."""
+        given = [job.ready.order if job.ready else None for job in self.jobs]
+        if all(order is None for order in given):
+            return None
+        return np.stack([np.arange(self.routed.stack.k) if o is None else o for o in given])
+
+
+@dataclass(eq=False)
+class FusedExperts:
+    """One stack, with the gate after it if there is one; or two, and what is between them."""
+
+    stacks: list[StackJobs]
+    activation: Activation | None = None
+
+    @property
+    def output(self) -> Tensor:
+        if self.activation and len(self.stacks) == 1:
+            return self.activation.output
+        return self.stacks[-1].routed.output
+
+
 class Note(NamedTuple):
     """Something that the user should know. rewriter/notes.py has the sentence for each kind."""
 
@@ -131,7 +161,7 @@ class Plan:
     attention: AttentionPlan
     norms: Sequence[FusedNorm]
     opset: int  # what the emitted nodes need
-    experts: Sequence["FusedExperts"] = ()
+    experts: Sequence[FusedExperts] = ()
     notes: tuple[Note, ...] = ()
 
     @property

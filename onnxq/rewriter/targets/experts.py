@@ -1,14 +1,13 @@
 """The nodes for stacked experts: our ExpertMatMul, and ONNX Runtime's QMoE."""
 
-from __future__ import annotations
-
 import math
 from dataclasses import replace
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 import onnx
 
+from onnxq.analysis.activation_functions import Activation
 from onnxq.graph import Constant, Tensor, routing
 from onnxq.graph.activations import activation
 from onnxq.graph.edit import Builder
@@ -16,9 +15,6 @@ from onnxq.graph.products import MICROSOFT
 from onnxq.rewriter.targets import custom, ort
 from onnxq.rewriter.targets.functions import call
 from onnxq.rewriter.targets.protocol import Epilogue, StoredWeight
-
-if TYPE_CHECKING:
-    from onnxq.analysis.expert_activations import Activation
 
 _FLOAT32 = np.dtype(np.float32)
 _QMOE_FUNCTIONS = {"relu": "relu", "silu": "silu", "gelu_tanh": "gelu"}
