@@ -198,7 +198,7 @@ void matmul(const OnnxqQuantMatMul& op, const Launch& on) {
   const Plan plan = choose_plan(op);
   const Workspace layout = lay_out(op, plan);
   Product product = prepare_product(op, plan.tiling, layout, on.workspace);
-  stage_tokens(product, layout, {whole.normed, nullptr}, on);
+  stage_tokens(product, layout, {op.normed, nullptr}, on);
   plan.method.launch(product, plan.tiling, on.stream);
   if (product.partials) launch_add_splits(product, on.stream);
 }
