@@ -14,6 +14,7 @@ from weakref import WeakKeyDictionary
 
 import onnxq
 from onnxq.errors import CheckFailed, InputError, require, suggestion
+from onnxq.terminal import plain
 
 if TYPE_CHECKING:
     import numpy as np
@@ -24,6 +25,7 @@ CPU, CUDA = "CPUExecutionProvider", "CUDAExecutionProvider"
 _SHORT_NAMES = {"cpu": CPU, "cuda": CUDA}
 _LIBRARY = {"darwin": "libonnxq.dylib", "win32": "onnxq.dll"}.get(sys.platform, "libonnxq.so")
 _NO_MEMORY = re.compile(r"bad_alloc|Failed to allocate memory|out of memory")
+_FATAL, _UNSET = 4, -1  # levels of ONNX Runtime's log
 _OUR_ERRORS = (InputError, CheckFailed, MemoryError)
 _files: WeakKeyDictionary[Any, str] = WeakKeyDictionary()
 
@@ -69,6 +71,9 @@ def session(
             hint = suggestion(name, [*_SHORT_NAMES, *available])
             raise InputError(f"this ONNX Runtime has no provider '{name}'.{hint}")
     options = options or ort.SessionOptions()
+    if options.log_severity_level == _UNSET:
+        # The log prints a model's names raw, control characters and all. Errors are raised anyway.
+        options.log_severity_level = _FATAL
     if threads is not None:
         if not 0 <= threads <= 4096:
             raise InputError(f"threads must be from 1 to 4096, or 0 for every core; got {threads}")
@@ -84,6 +89,14 @@ def session(
     if isinstance(source, str):
         _files[opened] = os.path.abspath(source)
     return opened
+
+
+def session_options() -> onnxruntime.SessionOptions:
+    """New options with the op library registered, for a library that opens its own session."""
+    options, library = require("onnxruntime", "cpu").SessionOptions(), library_path()
+    with ort_errors(f"ONNX Runtime cannot load {library}"):
+        options.register_custom_ops_library(library)
+    return options
 
 
 def is_session(model: object) -> bool:
@@ -149,8 +162,9 @@ class ort_errors:
     def __exit__(self, kind: object, error: BaseException | None, trace: object) -> None:
         # ONNX Runtime's errors share no narrower base than Exception.
         if isinstance(error, Exception) and not isinstance(error, _OUR_ERRORS):
-            message = f"{self._what}: {error_text(error)}"
-            raise (MemoryError if _NO_MEMORY.search(message) else InputError)(message) from error
+            # Not chained, as a traceback would print the raw text.
+            message = f"{plain(self._what)}: {error_text(error)}"
+            raise (MemoryError if _NO_MEMORY.search(message) else InputError)(message) from None
 
 
 def quiet_run_options(graph_id: int = -1) -> onnxruntime.RunOptions:
@@ -159,19 +173,18 @@ def quiet_run_options(graph_id: int = -1) -> onnxruntime.RunOptions:
     In a session that captures CUDA graphs, runs with one `graph_id` share a capture; -1 has none.
     """
     options = require("onnxruntime", "cpu").RunOptions()
-    options.log_severity_level = 4
+    options.log_severity_level = _FATAL
     options.add_run_config_entry("gpu_graph_id", str(graph_id))
     return options
 
 
 def error_text(error: Exception) -> str:
-    """An error of ONNX Runtime on one line, without its codes and C++ source locations."""
+    """An error of ONNX Runtime as one printable line, without codes and C++ source locations."""
     text = re.sub(
         r"\[ONNXRuntimeError\] : \d+ : \w+ : |Load model from .*? failed:", "", str(error)
     )
-    return " ".join(
-        re.sub(r"/\S+\.(?:cc|h):\d+ .*?\)(?: const)?(?: \[with .*?\])? ", "", text).split()
-    )
+    text = re.sub(r"/\S+\.(?:cc|h):\d+ .*?\)(?: const)?(?: \[with .*?\])? ", "", text)
+    return plain(" ".join(text.split()))
 
 
 def installed_versions(*packages: str) -> dict[str, str]:

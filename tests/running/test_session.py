@@ -3,10 +3,14 @@
 import os
 import subprocess
 import sys
+import traceback
 import warnings
 
+import numpy as np
+import onnx
 import onnxruntime
 import pytest
+from onnx import helper, numpy_helper
 
 import onnxq
 from onnxq import InputError
@@ -15,6 +19,7 @@ from onnxq.diagnosis.checking import verify
 from onnxq.diagnosis.nodes import case_model
 from onnxq.running import driver, runtime
 from onnxq.running.binding import Library
+from tests.graphs import square_product
 
 CASE = Case("Int4MatMul", "float32", (2,), {"K": 40, "N": 6, "block_size": 32, "compute": "int8"})
 MODEL, FEEDS = case_model(CASE)
@@ -43,6 +48,55 @@ def test_plain_registration_works_and_may_be_repeated():
     verify(CASE, onnxruntime.InferenceSession(MODEL.SerializeToString(), options).run(None, FEEDS))
     for _ in range(2):
         verify(CASE, onnxq.session(MODEL, options=options).run(None, FEEDS))
+
+
+def test_session_options_carry_the_library():
+    session = onnxruntime.InferenceSession(MODEL.SerializeToString(), runtime.session_options())
+    verify(CASE, session.run(None, FEEDS))
+
+
+def test_a_folder_means_its_rewritten_model(tmp_path):
+    onnx.save(square_product(), tmp_path / "model.onnx")
+    onnx.save(MODEL, tmp_path / "model.int4.onnx")
+    verify(CASE, onnxq.session(tmp_path).run(None, FEEDS))
+
+
+def hostile_model(fault):
+    """One that ONNX Runtime has something to say about, with an escape sequence in every name."""
+    x, y, unused, shape = (f"{name}\x1b]0;title\x07\x9b" for name in "xyus")
+    op = x if fault == "load" else "Reshape"
+    sizes = np.array([7 if fault == "run" else -1])
+    graph = helper.make_graph(
+        [helper.make_node(op, [x, shape], [y], x)],
+        x,
+        [helper.make_tensor_value_info(x, onnx.TensorProto.FLOAT, [x])],
+        [
+            helper.make_tensor_value_info(
+                y, onnx.TensorProto.FLOAT, [3, 3] if fault == "shape" else None
+            )
+        ],
+        [numpy_helper.from_array(sizes, name) for name in (unused, shape)],
+    )
+    return helper.make_model(graph, ir_version=9, opset_imports=[helper.make_opsetid("", 18)])
+
+
+@pytest.mark.parametrize("fault", ["unused", "shape", "load", "run"])
+def test_no_control_character_of_a_model_is_printed(capfd, fault):
+    model, shown = hostile_model(fault), ""
+    try:
+        with runtime.ort_errors("failed"):
+            onnxq.session(model).run(None, {model.graph.input[0].name: np.ones(4, np.float32)})
+    except InputError as error:
+        shown = "".join(traceback.format_exception(error))
+    assert ("]0;title" in shown) == (fault in ("load", "run"))
+    assert not set("".join([shown, *capfd.readouterr()])) & set("\x1b\x07\x9b")
+
+
+def test_the_log_is_there_for_those_who_ask(capfd):
+    options = onnxruntime.SessionOptions()
+    options.log_severity_level = 2
+    onnxq.session(hostile_model("unused"), options=options)
+    assert "Removing initializer" in capfd.readouterr().err
 
 
 def test_the_library_exports_only_its_own_names():
