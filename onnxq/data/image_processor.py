@@ -1,152 +1,137 @@
-"""From a picture to a model's pixels, as its preprocessor config describes."""
+"""A model's own image processor, which transformers runs with Pillow and NumPy."""
 
-from collections.abc import Iterable
-from dataclasses import dataclass
+import math
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
 from typing import Any
 
 import numpy as np
 from PIL import Image
 
-from onnxq.errors import InputError, warn
-from onnxq.model.config_files import Source, preprocessor_config, read_config
+from onnxq.errors import InputError, require
+from onnxq.model.config_files import Source, find_file, preprocessor_config, read_config
 
-Size = tuple[int, int]  # width and height, as Pillow has them
+PIXELS, PIXEL_MASK = "pixel_values", "pixel_mask"
 
-_KNOWN_STEPS = {
-    "do_center_crop",
-    "do_convert_annotations",
-    "do_convert_rgb",
-    "do_flip_channel_order",
-    "do_normalize",
-    "do_pad",  # to the largest image of a batch, which here has one size
-    "do_reduce_labels",
-    "do_rescale",
-    "do_resize",
-}
-_LARGEST_CROPPED = 383  # ConvNeXt's processor squeezes a larger image whole
-_SQUARE_BEFORE_CROP = ("Beit", "DeiT")
-_EXAMPLE = (
-    '{"size": {"shortest_edge": 256}, "crop_size": 224, "do_center_crop": true, '
-    '"image_mean": [0.485, 0.456, 0.406], "image_std": [0.229, 0.224, 0.225]}'
-)
+_CLASS_KEYS = ("image_processor_type", "feature_extractor_type", "auto_map")
+_MOST_RESIZED_PIXELS = 1 << 22
+_USUAL_RATIO = 4  # an image up to so many times as long as it is wide is never cut
+_LONGEST_PADDED_SIDE = 4096
 
 
-@dataclass(frozen=True)
-class Preprocessor:
-    exact: Size | None  # what to resize to; or else the two limits that keep the proportions
-    shortest: int | None
-    longest: int | None
-    crop: Size | None
-    resample: Image.Resampling
-    scale: float
-    mean: np.ndarray
-    deviation: np.ndarray
-    is_bgr: bool
+class ImageProcessor:
+    def __init__(self, processor: Any) -> None:
+        self._processor = processor
+        self.resizes = bool(getattr(processor, "do_resize", False))
+        mean = getattr(processor, "image_mean", None)
+        self._mode = "L" if isinstance(mean, list | tuple) and len(mean) == 1 else "RGB"
 
-    def shaped(self, image: Image.Image) -> Image.Image:
-        image = image.resize(self.exact or self._proportional(image.size), self.resample)
-        if self.crop is None:
+    def __call__(self, image: Image.Image, *, as_bytes: bool = False) -> dict[str, np.ndarray]:
+        """The model's inputs for a batch of one image. Bytes are not rescaled or normalized."""
+        options = {"do_rescale": False, "do_normalize": False} if as_bytes else {}
+        image = self._bounded(image)
+        image = image if image.mode == self._mode else image.convert(self._mode)
+        with _failing_as(f"{type(self._processor).__name__} fails"):
+            return dict(self._processor(image, return_tensors="np", **options))
+
+    def _bounded(self, image: Image.Image) -> Image.Image:
+        """A thin image, made such that no step of the processor blows it up."""
+        short, long = sorted(image.size)
+        if long <= _USUAL_RATIO * short or not self.resizes:
             return image
-        left, top = ((have - want) // 2 for have, want in zip(image.size, self.crop, strict=True))
-        return image.crop((left, top, left + self.crop[0], top + self.crop[1]))
-
-    def _proportional(self, size: Size) -> Size:
-        short, long = sorted(size)
-        wanted = self.shortest or (long if self.longest else short)
-        if self.longest and wanted * long > self.longest * short:
-            short, long = max(round(self.longest * short / long), 1), self.longest
-        else:
-            short, long = wanted, wanted * long // short
-        return (short, long) if size[0] <= size[1] else (long, short)
-
-    def normalized(self, pixels: np.ndarray) -> np.ndarray:
-        """`pixels` is [height, width, channels]."""
-        channels = pixels.shape[-1]
-        values = (pixels * self.scale - self.mean[:channels]) / self.deviation[:channels]
-        return (values[..., ::-1] if self.is_bgr else values).astype(np.float32)
+        size = dict(getattr(self._processor, "size", None) or {})
+        if size.get("shortest_edge") and not size.get("longest_edge"):
+            # Only its middle is kept, which is all that the usual centre crop reads.
+            ratio = max(_MOST_RESIZED_PIXELS // size["shortest_edge"] ** 2, _USUAL_RATIO)
+            margin = max(long - ratio * short, 0) // 2
+            left, top = (margin, 0) if image.width == long else (0, margin)
+            return image.crop((left, top, image.width - left, image.height - top))
+        if getattr(self._processor, "do_pad", False) and long > _LONGEST_PADDED_SIDE:
+            return image.reduce(math.ceil(long / _LONGEST_PADDED_SIDE))  # it may pad to a square
+        return image
 
 
-def find_preprocessor(places: Iterable[Source]) -> Preprocessor:
-    """That of the first of these files, folders or hub ids to have one."""
+def find_image_processor(places: Iterable[Source]) -> ImageProcessor | None:
+    """That of the first of these files, folders or hub ids to have a config for one."""
     for place in places:
-        try:
-            if config := _config(place):
-                return _from_config(config)
-        except InputError:
-            raise
-        except (AttributeError, KeyError, TypeError, ValueError, ZeroDivisionError) as error:
-            raise InputError(
-                f"cannot follow the preprocessor config of {place}: {error}"
-            ) from error
-    raise InputError(
-        "there is no preprocessor_config.json beside the model, to say how it takes an image. "
-        f"Copy the original's, or write one such as {_EXAMPLE}"
+        config = preprocessor_config(place, "image_processor")
+        model = read_config(place, "config.json")
+        if config or "pretrained_cfg" in model:
+            with _failing_as(f"cannot follow the preprocessor config of {place}"):
+                processor = ImageProcessor(_load(place, config, model))
+                processor(Image.new("RGB", (64, 48)))  # a fault of the config is no image's
+            return processor
+    return None
+
+
+def _load(place: Source, config: dict[str, Any], model: dict[str, Any]) -> Any:
+    transformers = require("transformers", "images")
+    if not config:
+        return _plain_processor(_timm_steps(model["pretrained_cfg"]))
+    by_model_type = require("transformers.models.auto.image_processing_auto", "images")
+    is_known = model.get("model_type") in by_model_type.IMAGE_PROCESSOR_MAPPING_NAMES
+    if not is_known and not any(config.get(key) for key in _CLASS_KEYS):
+        return _plain_processor(config)
+    file = find_file(place, "preprocessor_config.json") or find_file(place, "processor_config.json")
+    assert file is not None
+    return transformers.AutoImageProcessor.from_pretrained(
+        file.parent, backend="pil", trust_remote_code=False
     )
 
 
-def _config(place: Source) -> dict[str, Any] | None:
-    config = preprocessor_config(place, "image_processor")
-    if config or not (timm := read_config(place, "config.json").get("pretrained_cfg")):
-        return config
-    _, height, width = timm["input_size"]
+def _plain_processor(config: dict[str, Any]) -> Any:
+    """For a config that names no class: resize, crop, rescale and normalize, as far as it says."""
+    steps = {
+        "do_resize",
+        "do_center_crop",
+        "do_rescale",
+        "do_normalize",
+        "do_convert_rgb",
+        "do_pad",
+    }
+    if unknown := sorted(
+        key for key in config.keys() - steps if key.startswith("do_") and config[key]
+    ):
+        raise InputError(
+            f"it sets {unknown[0]}, but has no image_processor_type to say what that is"
+        )
+    defaults = {
+        "do_resize": "size" in config,
+        "default_to_square": not config.get("do_center_crop"),  # the meaning of a lone size
+        "resample": Image.Resampling.BILINEAR,
+        "do_rescale": True,
+        "rescale_factor": 1 / 255,
+        "do_normalize": "image_mean" in config,
+    }
+    backends = require("transformers.image_processing_backends", "images")
+    return backends.PilBackend(**defaults | config)
+
+
+def _timm_steps(config: dict[str, Any]) -> dict[str, Any]:
+    """timm's own processor needs torch, so its settings go to the plain one."""
+    _, height, width = config["input_size"]
+    mode, share = config.get("crop_mode") or "center", config.get("crop_pct") or 0.875
+    sizes = {"squash": {"height": int(height / share), "width": int(width / share)}}
+    if height == width:
+        sizes["center"] = {"shortest_edge": int(height / share)}
+    if mode not in sizes:
+        raise InputError(f"timm's crop_mode '{mode}' is not supported at {height}×{width}")
     return {
-        "size": {"shortest_edge": int(min(height, width) / timm.get("crop_pct", 1))},
+        "size": sizes[mode],
         "do_center_crop": True,
         "crop_size": {"height": height, "width": width},
-        "resample": Image.Resampling[timm.get("interpolation", "bicubic").upper()],
-        "image_mean": timm["mean"],
-        "image_std": timm["std"],
+        "resample": Image.Resampling[config.get("interpolation", "bicubic").upper()],
+        "image_mean": config["mean"],
+        "image_std": config["std"],
     }
 
 
-def _from_config(config: dict[str, Any]) -> Preprocessor:
-    config = {key: value for key, value in config.items() if value is not None}
-    steps = {key for key in config if key.startswith("do_")} - _KNOWN_STEPS
-    steps |= {"keep_aspect_ratio", "include_top", "rescale_offset", "size_divisor"}
-    if ignored := sorted(key for key in steps if config.get(key)):
-        warn(f"images are prepared without the preprocessor's {', '.join(ignored)}")
-
-    size = _size(config) if config.get("do_resize", True) else {}
-    exact = _width_and_height(size) if "height" in size else None
-    shortest = size.get("shortest_edge")
-    crop = _width_and_height(config["crop_size"]) if config.get("do_center_crop") else None
-    if shortest and "crop_pct" in config:
-        if crop is None and shortest > _LARGEST_CROPPED:
-            exact = (shortest, shortest)
-        else:
-            crop, shortest = crop or (shortest, shortest), int(shortest / config["crop_pct"])
-
-    is_bgr = config.get("do_flip_channel_order", config.get("do_flip_channels", False))
-    mean, deviation = 0, 1
-    if config.get("do_normalize", "image_mean" in config):
-        mean, deviation = config.get("image_mean", 0.5), config.get("image_std", 0.5)
-    return Preprocessor(
-        exact=exact,
-        shortest=shortest and int(shortest),
-        longest=size.get("longest_edge", config.get("max_size")),
-        crop=crop,
-        resample=Image.Resampling(config.get("resample", Image.Resampling.BILINEAR)),
-        scale=float(config.get("rescale_factor", 1 / 255) if config.get("do_rescale", 1) else 1),
-        mean=np.broadcast_to(np.asarray(mean, float), 3),
-        deviation=np.broadcast_to(np.asarray(deviation, float), 3),
-        is_bgr=bool(is_bgr),
-    )
-
-
-def _size(config: dict[str, Any]) -> dict[str, int]:
-    """Older configs give one number, whose meaning depends on the steps that follow."""
-    size = config.get("size", {})
-    if isinstance(size, dict):
-        return {key: int(value) for key, value in size.items() if value}
-    kind = config.get("image_processor_type") or config.get("feature_extractor_type", "")
-    is_cropped = config.get("do_center_crop") and not kind.startswith(_SQUARE_BEFORE_CROP)
-    if isinstance(size, int) and (is_cropped or config.keys() & {"crop_pct", "max_size"}):
-        return {"shortest_edge": size}
-    return dict(zip(("width", "height"), _width_and_height(size), strict=True))
-
-
-def _width_and_height(size: Any) -> Size:
-    if isinstance(size, dict):
-        return int(size["width"]), int(size["height"])
-    height, width = size if isinstance(size, list) else (size, size)
-    return int(width), int(height)
+@contextmanager
+def _failing_as(what: str) -> Iterator[None]:
+    try:
+        yield
+    except MemoryError:
+        raise
+    except Exception as error:  # each processor raises what it likes
+        reason = " ".join(str(error).split())[:400]
+        raise InputError(f"{what}: {reason}") from error

@@ -1,5 +1,7 @@
 """Samples from a folder of images."""
 
+import math
+import warnings
 from collections.abc import Iterable, Iterator, Sequence
 from itertools import islice
 from pathlib import Path
@@ -7,9 +9,9 @@ from pathlib import Path
 import numpy as np
 from PIL import Image, ImageOps
 
+from onnxq.data.image_processor import PIXEL_MASK, PIXELS, find_image_processor
 from onnxq.data.listing import files_of_kind, shuffled
 from onnxq.data.parts import Part, items_in
-from onnxq.data.preprocessing import Preprocessor, find_preprocessor
 from onnxq.errors import InputError, warn
 from onnxq.model.config_files import Source
 from onnxq.model.interface import Interface, Sample
@@ -17,7 +19,11 @@ from onnxq.model.ports import Port
 
 SUFFIXES = (".jpg", ".jpeg", ".jfif", ".png", ".webp", ".avif", ".bmp", ".gif", ".tif", ".tiff")
 
-_PIXEL_MASK = "pixel_mask"
+_MOST_PIXELS = 25_000_000  # a processor makes several copies of what it is given
+_EXAMPLE_CONFIG = (
+    '{"size": {"shortest_edge": 256}, "crop_size": 224, "do_center_crop": true, '
+    '"image_mean": [0.485, 0.456, 0.406], "image_std": [0.229, 0.224, 0.225]}'
+)
 
 
 class ImageSamples:
@@ -40,8 +46,7 @@ class ImageSamples:
         return len(self._files) // self._reader.batch
 
     def __iter__(self) -> Iterator[Sample]:
-        readable = (image for image in map(_read, self._files) if image is not None)
-        images, size = map(self._reader.pixels, readable), self._reader.batch
+        images, size = filter(None, map(self._prepared, self._files)), self._reader.batch
         is_empty = True
         while len(batch := list(islice(images, size))) == size:
             is_empty = False
@@ -53,68 +58,98 @@ class ImageSamples:
         if batch:
             warn(f"the model takes batches of {size}, which leaves {len(batch)} images out")
 
+    def _prepared(self, path: Path) -> Sample | None:
+        try:
+            return self._reader.pixels(_read(path, self._reader.resizes))
+        except (OSError, ValueError, SyntaxError, Image.DecompressionBombError) as error:
+            warn(f"{path} is left out, as it cannot be read: {error}")
+            return None
+
 
 class ImageReader:
-    """Makes a model's samples from pictures, as its preprocessor config says."""
+    """Makes a model's samples from pictures, with its own image processor."""
 
     def __init__(self, interface: Interface, places: Iterable[Source]) -> None:
-        self._port, self._mask = _image_port(interface), interface.ports.get(_PIXEL_MASK)
-        self._preprocessor = find_preprocessor(places)
+        self._port, self._mask = _image_port(interface), interface.ports.get(PIXEL_MASK)
+        processor = find_image_processor(places)
+        if processor is None:
+            raise InputError(
+                "there is no preprocessor_config.json beside the model, to say how it takes an "
+                f"image. Copy the original's, or write one such as {_EXAMPLE_CONFIG}"
+            )
+        self._processor, self.resizes = processor, processor.resizes
         self._has_channels_last = self._port.size(3) in (1, 3) and self._port.size(1) not in (1, 3)
         self.batch = self._port.size(0) or 1  # the images in a sample
 
-    def pixels(self, image: Image.Image) -> np.ndarray:
-        """[height, width, channels]"""
+    def pixels(self, image: Image.Image) -> Sample:
+        """The model's inputs for one image, without a batch axis."""
         axes = (3, 1, 2) if self._has_channels_last else (1, 2, 3)
         channels, height, width = map(self._port.size, axes)
-        image = self._preprocessor.shaped(image.convert("L" if channels == 1 else "RGB"))
-        image = _fitted(image, width, height, self._preprocessor)
-        pixels = np.atleast_3d(np.asarray(image))
-        # A model that takes bytes normalizes them itself.
-        return pixels if self._port.dtype.kind in "iu" else self._preprocessor.normalized(pixels)
-
-    def sample(self, batch: Sequence[np.ndarray]) -> Sample:
-        """From the `pixels` of `self.batch` images."""
-        pixels = np.stack(batch)
-        sample = {self._port.name: pixels}
-        if not self._has_channels_last:
-            sample[self._port.name] = np.ascontiguousarray(pixels.transpose(0, 3, 1, 2))
+        as_bytes = self._port.dtype.kind in "iu"  # such a model normalizes them itself
+        made = self._processor(image.convert("L") if channels == 1 else image, as_bytes=as_bytes)
+        shape = list(np.shape(made.get(PIXELS, ())))
+        if len(shape) != 4 or shape[0] != 1:
+            raise InputError(
+                f"its {PIXELS} have shape {shape}, and the model takes one plain image"
+            )
+        pixels = _fitted(made[PIXELS][0, :channels], height, width)
+        inputs = {self._port.name: pixels.transpose(1, 2, 0) if self._has_channels_last else pixels}
         if self._mask:
-            shape = [self._mask.size(axis) or size for axis, size in enumerate(pixels.shape[:3])]
-            sample[_PIXEL_MASK] = np.ones(shape, self._mask.dtype)
-        return sample
+            size = [self._mask.size(axis) or pixels.shape[axis] for axis in (1, 2)]
+            is_given = PIXEL_MASK in made and list(made[PIXEL_MASK].shape[1:]) == size
+            inputs[PIXEL_MASK] = made[PIXEL_MASK][0] if is_given else np.ones(size, np.int64)
+        return inputs
+
+    def sample(self, batch: Sequence[Sample]) -> Sample:
+        """From the `pixels` of `self.batch` images."""
+        if len({inputs[self._port.name].shape for inputs in batch}) > 1:
+            raise InputError(f"the model takes batches of {self.batch}, so images need one size")
+        return {name: np.stack([inputs[name] for inputs in batch]) for name in batch[0]}
 
 
 def _image_port(interface: Interface) -> Port:
-    ports = [port for name, port in interface.ports.items() if name != _PIXEL_MASK]
+    ports = [port for name, port in interface.ports.items() if name != PIXEL_MASK]
     if len(ports) == 1 and len(ports[0].shape) == 4:
         return ports[0]
     names = ", ".join(interface.ports)
     raise InputError(f"images cannot supply the model's inputs ({names}); give them in a .npz file")
 
 
-def _fitted(
-    image: Image.Image, width: int | None, height: int | None, preprocessor: Preprocessor
-) -> Image.Image:
-    size = (width or image.width, height or image.height)
-    if size == image.size:
-        return image
-    warn(f"images are resized to the model's {size[0]}×{size[1]}, which is not the preprocessor's")
-    return image.resize(size, preprocessor.resample)
+def _fitted(pixels: np.ndarray, height: int | None, width: int | None) -> np.ndarray:
+    """[channels, height, width] at the size that the model fixes, if it does."""
+    height, width = height or pixels.shape[1], width or pixels.shape[2]
+    if (height, width) == pixels.shape[1:]:
+        return pixels
+    warn(f"images are resized to the model's {width}×{height}, which is not the preprocessor's")
+    planes = (Image.fromarray(plane.astype(np.float32)) for plane in pixels)
+    resized = [np.asarray(p.resize((width, height), Image.Resampling.BILINEAR)) for p in planes]
+    return np.stack(resized).astype(pixels.dtype)
 
 
-def _read(path: Path) -> Image.Image | None:
+def _read(path: Path, may_shrink: bool) -> Image.Image:
     """The picture as a viewer shows it: upright, in 8 bits, and on white where it is clear."""
-    try:
-        with Image.open(path) as stored:
-            image = ImageOps.exif_transpose(stored)
-    except (OSError, ValueError, SyntaxError, Image.DecompressionBombError) as error:
-        warn(f"{path} is left out, as it cannot be read: {error}")
-        return None
+    large_is_fine = warnings.catch_warnings(
+        action="ignore", category=Image.DecompressionBombWarning
+    )
+    with large_is_fine, Image.open(path) as stored:
+        image = _shrunk(stored) if may_shrink else stored
+        image = ImageOps.exif_transpose(image)
     if image.mode.startswith(("I", "F")):  # converting would cut these off at 255
-        values = np.asarray(image)
+        values = np.asarray(image, np.float32)
         white = 1 if image.mode == "F" else 65535
         image = Image.fromarray(np.rint(np.clip(values / white, 0, 1) * 255).astype(np.uint8))
     if image.has_transparency_data:
         return Image.alpha_composite(Image.new("RGBA", image.size, "white"), image.convert("RGBA"))
-    return image
+    return image.convert("RGB") if image.mode in ("1", "P") else image
+
+
+def _shrunk(image: Image.Image) -> Image.Image:
+    """At most _MOST_PIXELS of it. A JPEG is decoded at the smaller size in the first place."""
+    factor = math.ceil(math.sqrt(image.width * image.height / _MOST_PIXELS))
+    if factor <= 1:
+        return image
+    size = math.ceil(image.width / factor), math.ceil(image.height / factor)
+    image.draft(None, size)
+    # Pillow averages the pixels of any other mode only in a converted copy of the whole.
+    averages = image.mode in ("L", "RGB", "CMYK")
+    return image.resize(size, Image.Resampling.BOX if averages else Image.Resampling.NEAREST)

@@ -1,4 +1,5 @@
 import json
+import tracemalloc
 
 import numpy as np
 import onnx
@@ -41,6 +42,9 @@ def images(tmp_path):
         ("ConvNext", {"size": 32, "crop_pct": 0.875, "resample": 3}),
         ("ConvNext", {"size": {"shortest_edge": 384}, "crop_pct": 0.875, "resample": 3}),
         ("Detr", {"size": {"shortest_edge": 40, "longest_edge": 50}}),
+        ("MobileViT", {"size": 31, **CROP}),
+        ("Levit", {"size": 24, **CROP}),
+        ("Yolos", {"size": {"shortest_edge": 40, "longest_edge": 70}}),
     ],
 )
 @pytest.mark.parametrize("pixels", [PIXELS, PIXELS.swapaxes(0, 1)], ids=["wide", "tall"])
@@ -53,6 +57,64 @@ def test_pixels_are_those_of_transformers(tmp_path, images, kind, config, pixels
     by_hand = config | MOMENTS | {"feature_extractor_type": f"{kind}FeatureExtractor"}
     for written in (by_hand, json.loads(processor.to_json_string())):
         np.testing.assert_allclose(read(tmp_path, written)[0], expected, atol=1e-5)
+
+
+def test_a_config_without_a_class_goes_by_the_model_type(tmp_path, images):
+    from transformers import MobileViTImageProcessorPil
+
+    Image.fromarray(PIXELS).save(images / "a.png")
+    (tmp_path / "config.json").write_text('{"model_type": "mobilevit"}')
+    config = {"size": 31, **CROP}
+    expected = MobileViTImageProcessorPil(**config)(Image.fromarray(PIXELS))["pixel_values"]
+    np.testing.assert_array_equal(read(tmp_path, config)[0], expected)
+
+
+@pytest.mark.parametrize("is_timm", [False, True])
+def test_a_config_without_any_class_is_followed_step_by_step(tmp_path, images, is_timm):
+    Image.fromarray(PIXELS).save(images / "a.png")
+    config = {"size": {"shortest_edge": 32}, **CROP, **MOMENTS}
+    if is_timm:
+        timm = {"input_size": [3, 24, 24], "crop_pct": 0.75, "interpolation": "bicubic"}
+        timm |= {"mean": MOMENTS["image_mean"], "std": MOMENTS["image_std"]}
+        (tmp_path / "config.json").write_text(json.dumps({"pretrained_cfg": timm}))
+    resized = np.asarray(Image.fromarray(PIXELS).resize((49, 32), Image.Resampling.BICUBIC))
+    expected = (resized[4:28, 12:36] / 255 - MOMENTS["image_mean"]) / MOMENTS["image_std"]
+    (actual,) = read(tmp_path, {} if is_timm else config)
+    np.testing.assert_allclose(actual[0].transpose(1, 2, 0), expected, atol=1e-5)
+
+
+@pytest.mark.parametrize(
+    ("config", "message"),
+    [
+        ({"size": 8, "do_thumbnail": True}, "it sets do_thumbnail"),
+        ({"image_processor_type": "NoSuchImageProcessor"}, "Unrecognized image processor"),
+        ({"auto_map": {"AutoImageProcessor": "own.Processor"}}, "custom code"),
+    ],
+)
+def test_a_processor_that_cannot_be_had_is_refused(tmp_path, images, config, message):
+    Image.fromarray(PIXELS).save(images / "a.png")
+    with pytest.raises(onnxq.InputError, match=message):
+        read(tmp_path, config)
+
+
+@pytest.mark.parametrize("shape", [(2, 60_000), (60_000, 2), (1500, 2000)])
+@pytest.mark.parametrize("kind", ["CLIP", "ViT"])
+def test_an_image_takes_memory_for_what_is_used(tmp_path, images, monkeypatch, shape, kind):
+    monkeypatch.setattr("onnxq.data.images._MOST_PIXELS", 200_000)
+    monkeypatch.setattr("onnxq.data.image_processor._MOST_RESIZED_PIXELS", 200_000)
+    height, width = shape
+    pixels = np.zeros((*shape, 3), np.uint8)
+    pixels[height // 4 : height - height // 4, width // 4 : width - width // 4] = 200
+    Image.fromarray(pixels).save(images / "a.png")
+    config = {"image_processor_type": f"{kind}ImageProcessor", "do_normalize": False}
+    read(tmp_path, config)  # so that the imports are not counted
+    tracemalloc.start()
+    (actual,) = read(tmp_path, config)
+    _, peak = tracemalloc.get_traced_memory()
+    tracemalloc.stop()
+    assert actual.shape == (1, 3, 224, 224) and peak < 6e6
+    assert actual[0, 0, 112, 112] == pytest.approx(200 / 255)
+    assert (actual.min() == 0) == (kind == "ViT" or height == 1500)  # a squeezed one is not cut
 
 
 def rotated(path):
