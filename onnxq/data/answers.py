@@ -8,10 +8,10 @@ import numpy as np
 from onnxq.data.windows import WINDOW
 from onnxq.decoding.encoder_decoder import Decoding
 from onnxq.files import PathLike
-from onnxq.generation.config import Companions
 from onnxq.generation.encoder_decoder import EncoderDecoderWriter
 from onnxq.generation.request import make_request
 from onnxq.model.bundle import DECODER, ENCODER, WITH_PAST, Bundle
+from onnxq.model.generation_config import GenerationConfig
 from onnxq.model.interface import ENCODED, IDS, MASK, Interface, Sample
 
 _MOST_TOKENS = 128
@@ -38,7 +38,7 @@ def is_decoder(inputs: Iterable[str]) -> bool:
 def longest_source(bundle: Bundle) -> int:
     """The most tokens of a text that the encoder is given."""
     places: list[PathLike] = [bundle.entry.path] if bundle.entry.path else []
-    return min(Companions(places).positions("encoder") or WINDOW, WINDOW)
+    return min(GenerationConfig(places).positions("encoder") or WINDOW, WINDOW)
 
 
 class Answerer:

@@ -9,7 +9,7 @@ from tokenizers import Encoding, Tokenizer
 from onnxq.data.parts import Part
 from onnxq.data.records import Record
 from onnxq.data.text import read_records
-from onnxq.data.windows import token_samples, token_windows
+from onnxq.data.windows import leading_text, token_samples, token_windows
 from onnxq.errors import warn
 from onnxq.files import PathLike
 from onnxq.model.interface import IDS, Interface, Sample
@@ -58,7 +58,10 @@ def _as_pairs(records: Iterator[Record], path: PathLike) -> Iterator[Record]:
             )
         following = list(islice(records, _LINES_A_QUERY - 1))
         passages = [other[0] for other in following if len(other) == 1]
-        yield [" ".join(record[0].split()[:_QUERY_WORDS]), *(passages or record)]
+        yield [
+            " ".join(record[0].split(maxsplit=_QUERY_WORDS)[:_QUERY_WORDS]),
+            *(passages or record),
+        ]
         yield from (other for other in following if len(other) > 1)
 
 
@@ -86,7 +89,8 @@ def _encoded(
 ) -> Iterator[tuple[int, Encoding]]:
     cutting = Tokenizer.from_str(tokenizer.to_str())
     cutting.enable_truncation(length)
-    for query, *passages in records:
+    for record in records:
+        query, *passages = (leading_text(tokenizer, text, length) for text in record)
         seconds: Sequence[str | None] = passages or (None,)
         for passage in seconds:
             with tokenizer_errors():

@@ -4,12 +4,13 @@ import os
 import sys
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
-from functools import partial
+from functools import cache, partial
 from itertools import chain
 from pathlib import Path
 from typing import Any, Literal
 
 import numpy as np
+from tokenizers import Tokenizer
 
 from onnxq.data.answers import Answerer, decoder_samples, is_decoder, longest_source
 from onnxq.data.arrays import array_names, array_samples, random_samples
@@ -17,11 +18,13 @@ from onnxq.data.examples import example_samples
 from onnxq.data.images import ImageSamples
 from onnxq.data.parts import Part
 from onnxq.data.recordings import audio_samples
+from onnxq.data.records import ChatLog
 from onnxq.data.text import read_documents, read_records
 from onnxq.data.windows import longest_window, token_samples, token_windows
 from onnxq.errors import InputError, check_choice
 from onnxq.files import PathLike
 from onnxq.model.bundle import Bundle
+from onnxq.model.chat_template import find_chat_template
 from onnxq.model.config_files import find_file
 from onnxq.model.interface import Interface, Sample
 from onnxq.model.task import KINDS, POOLINGS, Task, find_task, reads_audio, reads_images, text_probe
@@ -163,7 +166,8 @@ def _read(
     fixed, length = interface.text_inputs().fixed_length, data.window_length
     if length and fixed and length > fixed:
         raise InputError(f"the model takes {fixed} tokens, so a window cannot have {length}")
-    tokenizer = load_tokenizer(data.tokenizer_place(places))
+    tokenizer_place = data.tokenizer_place(places)
+    tokenizer = load_tokenizer(tokenizer_place)
     if length is None:
         length = longest_window(interface, run) if bundle.is_single else longest_source(bundle)
 
@@ -180,7 +184,13 @@ def _read(
     causal = is_causal()
     documents = read_documents(data.source, blank_lines=not calibrating, part=data.part)
     # Published perplexities use no special tokens, whereas an encoder is lost without its own.
-    windows = token_windows(documents, tokenizer, length, special_tokens=calibrating or not causal)
+    windows = token_windows(
+        documents,
+        tokenizer,
+        length,
+        special_tokens=calibrating or not causal,
+        chat_tokens=_chat_encoder(tokenizer, [tokenizer_place, *places]) if causal else None,
+    )
     if not calibrating:  # a lone token has none to predict
         windows = (window for window in windows if len(window) > 1)
     feed = partial(token_samples, interface=interface)
@@ -201,6 +211,22 @@ def _untokenized(
     return "random", random_samples(interface, sys.maxsize, length, data.seed)
 
 
+def _chat_encoder(tokenizer: Tokenizer, places: list[PathLike]) -> Callable[[ChatLog], list[int]]:
+    find_template = cache(partial(find_chat_template, places, tokenizer))  # once a log needs it
+
+    def encode(log: ChatLog) -> list[int]:
+        try:
+            if (template := find_template()) is None:
+                raise InputError("a chat log needs a chat template, and the model has none")
+            return template.encode(
+                log.messages, log.tools, log.arguments, add_generation_prompt=False
+            )
+        except InputError as error:
+            raise InputError(f"{log.place}: {error}") from error
+
+    return encode
+
+
 def _starts_with_pair(path: PathLike, interface: Interface) -> bool:
     return not interface.state and len(next(read_records(path, tabs=True), [])) > 1
 
@@ -209,7 +235,8 @@ def _peek(items: Iterable[Any], data: Data) -> tuple[Any, Iterable[Any]]:
     """The first item, and all of them."""
     rest = iter(items)
     first = next(rest, None)
+    if first is None and data.part == "held":
+        raise InputError("the data is too little to hold some out")
     if first is None:
-        lack = "too little to hold some out" if data.part == "held" else "no text"
-        raise InputError(f"{data.source} holds {lack}")
+        raise InputError(f"{data.source} holds no text")
     return first, chain([first], rest) if rest is items else items

@@ -7,6 +7,8 @@ from itertools import islice
 import numpy as np
 from tokenizers import Encoding, Tokenizer
 
+from onnxq.data.records import ChatLog
+from onnxq.data.text import Document
 from onnxq.errors import InputError
 from onnxq.model.interface import IDS, MASK, Interface, Sample
 from onnxq.model.tokenizer import tokenizer_errors
@@ -14,26 +16,53 @@ from onnxq.model.tokenizer import tokenizer_errors
 WINDOW = 512
 _SHORTEST_WINDOW = 8
 _CHARACTERS_AT_ONCE = 1 << 17
+_TOKENS_OF_CONTEXT = 128  # a word that is cut short may tokenize otherwise
 # Tokens do not span the start of a space between two words, so text is cut there.
 _LAST_WORD_GAP = re.compile(r".*\w(?= \w)", re.DOTALL)
 
 
 def token_windows(
-    documents: Iterable[Iterable[str]], tokenizer: Tokenizer, length: int, *, special_tokens: bool
+    documents: Iterable[Document],
+    tokenizer: Tokenizer,
+    length: int,
+    *,
+    special_tokens: bool,
+    chat_tokens: Callable[[ChatLog], list[int]] | None = None,
 ) -> Iterator[np.ndarray]:
-    """Consecutive windows of `length` tokens. The last of each document may be shorter."""
+    """Consecutive windows of `length` tokens. The last of each document may be shorter.
+
+    Without `chat_tokens`, which brings its own special tokens, each message of a log is a document.
+    """
     before, after = added_tokens(tokenizer) if special_tokens else ([], [])
     room = length - len(before) - len(after)
     if room < 1:
         raise InputError(f"a window of {length} has no room beside the special tokens")
-    for document in documents:
-        tokens = (
-            token
-            for passage in _passages(document)
-            for token in _encode(tokenizer, passage, special_tokens=False).ids
-        )
+
+    def text_windows(pieces: Iterable[str]) -> Iterator[np.ndarray]:
+        encodings = (_encode(tokenizer, text, special_tokens=False) for text in _passages(pieces))
+        tokens = (token for encoding in encodings for token in encoding.ids)
         while window := list(islice(tokens, room)):
             yield np.array(before + window + after, np.int64)
+
+    for document in documents:
+        if not isinstance(document, ChatLog):
+            yield from text_windows(document)
+        elif chat_tokens is None:
+            yield from (window for text in document.texts() for window in text_windows([text]))
+        else:
+            ids = np.array(chat_tokens(document), np.int64)
+            yield from (ids[start : start + length] for start in range(0, len(ids), length))
+
+
+def leading_text(tokenizer: Tokenizer, text: str, tokens: int) -> str:
+    """Enough of `text` for more than `tokens` tokens, as tokenizing takes 100 bytes a character."""
+    taken = ""
+    for passage in _passages([text]) if len(text) > 4 * tokens else ():
+        ends = [end for _, end in _encode(tokenizer, passage, special_tokens=False).offsets]
+        if len(ends) > tokens + _TOKENS_OF_CONTEXT:
+            return taken + passage[: ends[tokens + _TOKENS_OF_CONTEXT]]
+        taken, tokens = taken + passage, max(tokens - len(ends), 0)
+    return text
 
 
 def added_tokens(tokenizer: Tokenizer) -> tuple[list[int], list[int]]:
@@ -48,15 +77,17 @@ def _encode(tokenizer: Tokenizer, text: str, *, special_tokens: bool) -> Encodin
         return tokenizer.encode(text, add_special_tokens=special_tokens)
 
 
-def _passages(parts: Iterable[str]) -> Iterator[str]:
+def _passages(pieces: Iterable[str]) -> Iterator[str]:
+    """The same text, in stretches that are short enough to tokenize at once."""
     pending = ""
-    for part in parts:
-        pending += part
-        if len(pending) >= _CHARACTERS_AT_ONCE:
-            gap = _LAST_WORD_GAP.match(pending)
-            cut = gap.end() if gap else len(pending)
-            yield pending[:cut]
-            pending = pending[cut:]
+    for piece in pieces:
+        for start in range(0, len(piece), _CHARACTERS_AT_ONCE):
+            pending += piece[start : start + _CHARACTERS_AT_ONCE]
+            if len(pending) >= _CHARACTERS_AT_ONCE:
+                gap = _LAST_WORD_GAP.match(pending)
+                cut = gap.end() if gap else len(pending)
+                yield pending[:cut]
+                pending = pending[cut:]
     yield pending
 
 

@@ -1,6 +1,7 @@
 import csv
 import io
 import json
+import tracemalloc
 
 import pytest
 
@@ -71,9 +72,53 @@ def test_a_table_without_a_header_is_plain_text(tmp_path):
         ("a.csv", 'text,label\n"a,1\nb,0\n', "unexpected end of data"),
         ("a.jsonl", '{"query": "a", "passages": [1]}', '"passages" must be a string'),
         ("a.json", '["a", {"title": "b"}]', "item 2: expected an object"),
+        ("a.json", '["a", "b" "c"]', "item 3: not JSON"),
+        ("a.json", '["a",\n{"text": "b', "item 2: not JSON"),
+        ("a.json", '["a",\n"b"] "c"', "more after the end"),
+        ("a.jsonl", '{"messages": [{"role": "user"}]}', "line 1: message 1 must be"),
     ],
 )
 def test_a_bad_record_is_named(tmp_path, name, content, message):
     (tmp_path / name).write_text(content)
     with pytest.raises(InputError, match=message):
         list(read_records(tmp_path / name))
+
+
+LONG = "A small model reads, and guesses. " * 6000
+
+
+@pytest.mark.parametrize(
+    ("name", "content"),
+    [
+        ("a.csv", f'id,text\n1,short\n2,"{LONG}"\n'),
+        ("a.tsv", f"text\nshort\n{LONG}\n"),
+        ("a.jsonl", f'["short"]\n["{LONG}"]\n'),
+        ("a.json", json.dumps(["short", {"text": LONG}])),
+        ("a.json", json.dumps([{"text": "short"}, LONG], indent=1)),
+    ],
+    ids=range(5),
+)
+def test_a_long_text_is_read_in_every_form(tmp_path, name, content):
+    (tmp_path / name).write_text(content)
+    usual_limit = csv.field_size_limit()
+    assert list(read_records(tmp_path / name)) == [["short"], [LONG.strip()]]
+    assert csv.field_size_limit() == usual_limit
+
+
+@pytest.mark.parametrize("indent", [None, 1])
+def test_a_json_list_is_read_as_far_as_it_is_used(tmp_path, indent):
+    texts = [f'text {number}, "with" ] marks [' * 9 for number in range(8000)]
+    (tmp_path / "a.json").write_text(json.dumps([{"text": t} for t in texts], indent=indent))
+    tracemalloc.start()
+    next(read_records(tmp_path / "a.json"))
+    _, peak = tracemalloc.get_traced_memory()
+    tracemalloc.stop()
+    assert peak < 1e6
+    assert [text for (text,) in read_records(tmp_path / "a.json")] == texts
+
+
+def test_a_record_past_the_limit_is_refused(tmp_path, monkeypatch):
+    monkeypatch.setattr("onnxq.data.text.LONGEST_RECORD", 1000)
+    (tmp_path / "a.jsonl").write_text(f'"short"\n"{LONG}"\n')
+    with pytest.raises(InputError, match="line 2: it has over 1,000 characters"):
+        list(read_records(tmp_path / "a.jsonl"))

@@ -9,7 +9,7 @@ from models.export import byte_tokenizer
 from onnxq import InputError, OnnxqWarning
 from onnxq.data.arrays import array_samples, random_samples
 from onnxq.data.text import read_documents
-from onnxq.data.windows import token_windows
+from onnxq.data.windows import leading_text, token_windows
 from onnxq.graph import load
 from onnxq.model.interface import Interface
 from onnxq.rewriter.calibration import load_samples
@@ -64,6 +64,27 @@ def test_a_long_text_tokenizes_as_it_would_whole(tmp_path):
     (tmp_path / "a.txt").write_text(text)
     windows = token_windows(read_documents(tmp_path / "a.txt"), tokenizer, 99, special_tokens=False)
     assert np.concatenate(list(windows)).tolist() == tokenizer.encode(text).ids
+
+
+class Watched:
+    """A tokenizer that notes the longest text that it is given."""
+
+    def __init__(self):
+        self.tokenizer, self.longest = byte_tokenizer(), 0
+
+    def encode(self, text, **options):
+        self.longest = max(self.longest, len(text))
+        return self.tokenizer.encode(text, **options)
+
+
+@pytest.mark.parametrize("word", ["word ", "字"])
+def test_a_long_record_is_tokenized_as_far_as_it_is_used(word):
+    text, watched = word * 1_000_000, Watched()
+    expected = byte_tokenizer().encode(text[:99]).ids[:99]
+    assert next(token_windows([[text]], watched, 99, special_tokens=False)).tolist() == expected
+    start = leading_text(watched, text, 99)
+    assert byte_tokenizer().encode(start).ids[:99] == expected and len(start) < 400
+    assert watched.longest < 300_000
 
 
 def test_each_window_gets_the_special_tokens():
