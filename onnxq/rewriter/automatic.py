@@ -18,7 +18,7 @@ _FEWEST_WEIGHTS = 4_000_000  # with fewer, running the model would take most of 
 
 
 def weighed_jobs(plan: Plan) -> list[WeightJob]:
-    """Those whose input channels are to be weighed, if the model can be run."""
+    """The weights whose input channels are to be weighed, if the model can be run."""
     # A checkpoint's weights are not in the graph, and random tokens reach too few experts.
     if any(job.ready or job.uses[0].routed for job in plan.matrix_jobs):
         return []
@@ -36,7 +36,7 @@ def weighed_jobs(plan: Plan) -> list[WeightJob]:
 
 
 def freely_scaled(plan: Plan, jobs: list[WeightJob]) -> set[WeightJob]:
-    """Those whose product applies a norm's gain, so that channel scales cost it nothing."""
+    """The weights whose MatMul applies a norm's gain, which takes channel scales at no cost."""
     normed = {node for fused in plan.norms if not fused.is_shared for node in fused.products}
     return {job for job in jobs if plan.channel_scales and job.uses[0].node in normed}
 

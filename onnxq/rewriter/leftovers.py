@@ -6,11 +6,10 @@ from typing import Any
 
 import onnx
 
-from onnxq.graph import Model, Tensor, storage
+from onnxq.graph import Model, Tensor, ops, storage
 from onnxq.graph.constants import stored_proto
-from onnxq.graph.filters import RECURRENT_OPS
 from onnxq.graph.matrices import ALREADY_QUANTIZED, MIN_ELEMENTS
-from onnxq.graph.products import MICROSOFT, is_quantized_op
+from onnxq.graph.products import is_quantized_op
 from onnxq.rewriter.plan import Plan
 from onnxq.rewriter.plan.formats import TOO_SMALL
 
@@ -20,7 +19,6 @@ _FLOAT_TYPES = (
     onnx.TensorProto.BFLOAT16,
     onnx.TensorProto.DOUBLE,
 )
-_REARRANGING_OPS = ("Cast", "Expand", "Identity", "Reshape", "Squeeze", "Transpose", "Unsqueeze")
 
 
 def float_constants(model: Model) -> list[Tensor]:
@@ -64,15 +62,15 @@ def _float_entry(name: str, shape: list[int], size: int, reason: str) -> dict[st
 def _why_no_weight(tensor: Tensor, shape: list[int]) -> str:
     if math.prod(shape) < MIN_ELEMENTS:
         return TOO_SMALL
-    while tensor.outputs and tensor.outputs[0].is_op(*_REARRANGING_OPS):
+    while tensor.outputs and tensor.outputs[0].is_op(*ops.VIEWS, *ops.CASTS, *ops.REARRANGEMENTS):
         tensor = tensor.outputs[0].outputs[0]
     if not tensor.outputs:
         return "a graph output" if tensor.is_output else "not used by any node"
     reader = tensor.outputs[0]
     if reader.source and is_quantized_op(reader):
         return ALREADY_QUANTIZED
-    if reader.is_op("MoE", domain=MICROSOFT) or (reader.is_op("Gather") and len(shape) > 2):
+    if reader.is_op("MoE", domain=ops.MICROSOFT) or (reader.is_op("Gather") and len(shape) > 2):
         return "stacked matrices, such as experts or heads"
-    if max(shape) == math.prod(shape) or (reader.is_op(*RECURRENT_OPS) and len(shape) == 2):
+    if max(shape) == math.prod(shape) or (reader.is_op(*ops.RECURRENT) and len(shape) == 2):
         return "a vector, such as a bias or a norm's gain"
     return f"read by {reader.op}, not as the weight of a product"

@@ -2,14 +2,12 @@
 
 In a causal model, random tokens show that as well as text does. They say little of how channels go
 together, so there is no GPTQ here: each block's grid favours its large channels, and a norm's gain,
-where the product applies it anyway, takes channel scales. Encoders gain next to nothing, and some
+where the MatMul applies it anyway, takes channel scales. Encoders gain next to nothing, and some
 lose, so they are left out.
 """
 
-from __future__ import annotations
-
 from collections.abc import Container, Sequence
-from typing import TYPE_CHECKING, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 
@@ -19,14 +17,12 @@ from onnxq.graph import Lookup, Model, Use, find_weights
 from onnxq.model.interface import Interface, Sample
 from onnxq.quant.gptq import Factors, channel_scales, row_sample
 from onnxq.rewriter.calibration.stages import Stage, find_stages, operand
+from onnxq.rewriter.plan import WeightJob
 from onnxq.rewriter.plan.records import needs_matrix
 from onnxq.running.probing.pieces import Values, cut_graph
 from onnxq.running.probing.sessions import widened
 from onnxq.terminal import progress
 from onnxq.threads import in_parallel
-
-if TYPE_CHECKING:
-    from onnxq.rewriter.plan import WeightJob
 
 _TEXTS, _LENGTH = 2, 128
 _COMMON_TOKENS = 200  # about equally likely; from there on, likelihood falls as 1 / id
@@ -43,7 +39,7 @@ class Channels(NamedTuple):
 def weigh_channels(
     model: Model, jobs: Sequence[WeightJob], scalable: Container[WeightJob], provider: str
 ) -> dict[WeightJob, Channels]:
-    """For jobs of one product each; nothing for an encoder. A failed run raises InputError."""
+    """For weights of one MatMul each; nothing for an encoder. A failed run raises InputError."""
     owners: dict[Use, WeightJob] = {job.uses[0]: job for job in jobs}
     stages = find_stages(model, owners)
     energies, looks_ahead = _trial(model, stages, provider)

@@ -1,4 +1,4 @@
-"""An expert sees few tokens, and not a fair sample of those that it will be sent."""
+"""Steady an expert's Hessian, which comes from only the few tokens that were routed to it."""
 
 import math
 from dataclasses import replace

@@ -4,12 +4,9 @@ Two copies of every sample go through the graph: one meets the float weights, an
 the weights quantized so far.
 """
 
-from __future__ import annotations
-
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from functools import partial
-from typing import TYPE_CHECKING
 
 import numpy as np
 
@@ -21,7 +18,6 @@ from onnxq.rewriter.calibration.judging import Judge
 from onnxq.rewriter.calibration.moments import Moments, measure, pooled
 from onnxq.rewriter.calibration.resuming import journaled
 from onnxq.rewriter.calibration.solving import Calibrated, uncalibrated
-from onnxq.rewriter.calibration.spilling import States
 from onnxq.rewriter.calibration.stages import (
     Stage,
     as_operand,
@@ -31,11 +27,10 @@ from onnxq.rewriter.calibration.stages import (
 )
 from onnxq.rewriter.calibration.variety import novel_share
 from onnxq.rewriter.journal import Journal
+from onnxq.rewriter.plan import WeightJob
 from onnxq.running.probing.pieces import Piece, Values, cut_graph
+from onnxq.running.probing.spilling import States
 from onnxq.terminal import progress
-
-if TYPE_CHECKING:
-    from onnxq.rewriter.plan import WeightJob
 
 
 def calibrated_weights(
@@ -147,7 +142,9 @@ def stage_moments(
     exact: States | None = None,
     rows: np.ndarray | None = None,
 ) -> Moments:
-    """A stage's input's moments; with `exact`, also the drift that the weight `rows` meets."""
+    """The moments of a stage's input. Given the float model's `exact` tensors, they also hold the
+    change to the weight `rows` that makes up for the error of earlier layers.
+    """
     weight = np.empty((0, stage.uses[0].k), np.float32) if rows is None else rows
     if not np.isfinite(weight).all():
         names = ", ".join(f"'{use.weight.name}'" for use in stage.uses)
@@ -187,7 +184,7 @@ def stage_moments(
 def _finished_shared(
     readers: list[WeightJob], moments: Moments, shared: dict[WeightJob, list[Moments]]
 ) -> Iterator[tuple[list[WeightJob], np.ndarray, Moments]]:
-    """A weight with several uses serves them all: it waits for the last, and corrects no drift."""
+    """The weights with several uses whose last use this is, with the moments of all of them."""
     for job in (job for job in readers if len(job.uses) > 1):
         shared[job].append(moments)
         if len(shared[job]) == len(_products(job)):

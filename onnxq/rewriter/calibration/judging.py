@@ -1,18 +1,14 @@
 """Decide, group by group, whether the data can be trusted and whether calibration helped."""
 
-from __future__ import annotations
-
 from dataclasses import replace
-from typing import TYPE_CHECKING, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 
 from onnxq.errors import some, warn
 from onnxq.rewriter.calibration.moments import Moments
 from onnxq.rewriter.calibration.solving import Calibrated, solve, uncalibrated
-
-if TYPE_CHECKING:
-    from onnxq.rewriter.plan import WeightJob
+from onnxq.rewriter.plan import WeightJob
 
 ROWS_PER_CHANNEL = 4  # of data, below which calibration starts to learn the sample's accidents
 _REPETITIVE = 0.5  # with a smaller share of novel rows, held-out ones are likely to be repeats
@@ -20,7 +16,7 @@ _NO_BETTER = ", which did better on held-out data"
 
 
 class Verdict(NamedTuple):
-    """On the weights that read one input."""
+    """Whether calibration helped the weights that read one input."""
 
     names: list[str]
     rows: int

@@ -24,7 +24,7 @@ _MIRRORED_ROWS = 256
 
 @dataclass
 class Moments:
-    """E is what the layer's output lacks."""
+    """Sums over a layer's inputs. E is the float model's output less that of X̂ times the weight."""
 
     rows: int
     hessian: np.ndarray  # X̂ᵀX̂

@@ -8,8 +8,8 @@ from onnxq.errors import InputError
 from onnxq.graph import Model, Tensor
 from onnxq.graph.ir import producer
 from onnxq.model.interface import Interface, Sample, real_rows
-from onnxq.rewriter.calibration.spilling import States
 from onnxq.running.probing.pieces import cut_graph
+from onnxq.running.probing.spilling import States
 from onnxq.terminal import progress
 
 

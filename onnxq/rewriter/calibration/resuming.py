@@ -1,10 +1,7 @@
 """A stage's results as arrays in the journal, so that an interrupted run need not fit it again."""
 
-from __future__ import annotations
-
 import json
 from collections.abc import Callable
-from typing import TYPE_CHECKING
 
 import numpy as np
 
@@ -12,9 +9,7 @@ from onnxq.quant import QuantizedWeight
 from onnxq.rewriter.calibration.judging import Judge, Verdict
 from onnxq.rewriter.calibration.solving import Calibrated
 from onnxq.rewriter.journal import Arrays, Journal
-
-if TYPE_CHECKING:
-    from onnxq.rewriter.plan import WeightJob
+from onnxq.rewriter.plan import WeightJob
 
 
 def journaled(

@@ -24,10 +24,10 @@ from onnxq.quant.gptq import Factors, expected_cost, factorize, gptq, row_sample
 from onnxq.rewriter.calibration.fitting import stage_moments, swappable_operands
 from onnxq.rewriter.calibration.moments import Moments
 from onnxq.rewriter.calibration.solving import Calibrated, paying_input_scale
-from onnxq.rewriter.calibration.spilling import States
 from onnxq.rewriter.calibration.stages import as_operand, find_stages, operand
 from onnxq.running.probing.effects import Step, probe_samples, site_effects
 from onnxq.running.probing.pieces import Piece, Values, cut_graph
+from onnxq.running.probing.spilling import States
 from onnxq.terminal import progress
 
 if TYPE_CHECKING:

@@ -1,9 +1,7 @@
 """Quantize the weights that read one input, given its moments, and keep what does better."""
 
-from __future__ import annotations
-
 from functools import cache, partial
-from typing import TYPE_CHECKING, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 
@@ -11,9 +9,7 @@ from onnxq.quant import QuantizedWeight, WeightFormat, quantize_rows
 from onnxq.quant.gptq import Factors, channel_scales, expected_cost, factorize, gptq, searched_block
 from onnxq.quant.weight import row_chunks
 from onnxq.rewriter.calibration.moments import Moments
-
-if TYPE_CHECKING:
-    from onnxq.rewriter.plan import WeightJob
+from onnxq.rewriter.plan import WeightJob
 
 # Channel scales cost a multiplication at run time, so they must take this share off the error.
 _LEAST_SCALING_GAIN = 0.03

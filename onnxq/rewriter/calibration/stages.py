@@ -1,28 +1,25 @@
-"""Group a model's products by the tensor that they read, in the order that they run."""
+"""Group a model's MatMuls by the tensor that they read, in the order that they run."""
 
 from collections.abc import Iterable
 from dataclasses import dataclass, field
 
 import numpy as np
 
-from onnxq.graph import Model, Node, Product, Tensor, Use
+from onnxq.graph import Model, Node, Product, Tensor, Use, ops
 from onnxq.graph.ir import only_reader, producer
-from onnxq.graph.products import MICROSOFT
 from onnxq.model.interface import Sample, real_rows
 from onnxq.running.probing.pieces import Values
 from onnxq.running.probing.sessions import widened
 
-_SKIP_NORMS = ("SkipLayerNormalization", "SkipSimplifiedLayerNormalization")
-
 
 @dataclass
 class Stage:
-    """Products of one input, such as q, k and v, which therefore share a Hessian."""
+    """MatMuls of one input, such as the q, k and v projections, which share a Hessian."""
 
     input: Tensor
     transposed: bool
     uses: list[Product] = field(default_factory=list)
-    residual: Tensor | None = None  # what a lone product's output is added to
+    residual: Tensor | None = None  # what a lone MatMul's output is added to
 
     @property
     def tensors(self) -> list[Tensor]:
@@ -45,7 +42,7 @@ def why_not_calibrated(use: Use) -> str | None:
 
 
 def find_stages(model: Model, uses: Iterable[Use]) -> list[Stage]:
-    """The stages of those `uses` that are products, and can be calibrated."""
+    """The stages of those `uses` that are MatMuls and can be calibrated."""
     position = {node: index for index, node in enumerate(model.graph.nodes)}
     products = [use for use in uses if isinstance(use, Product) and not why_not_calibrated(use)]
     stages: dict[tuple[Tensor, bool], Stage] = {}
@@ -59,16 +56,16 @@ def find_stages(model: Model, uses: Iterable[Use]) -> list[Stage]:
 
 
 def _residual(model: Model, use: Product, position: dict[Node, int]) -> Tensor | None:
-    """The tensor that a product's output is added to, if that is computed first."""
+    """The tensor that a MatMul's output is added to, if that tensor is computed before it."""
     spelling = use.spelling
     if spelling.opaque or spelling.transpose_output or spelling.alpha != 1:
         return None
     tensor = use.output
     while node := only_reader(tensor):
-        if node.is_op("Add") or node.is_op(*_SKIP_NORMS, domain=MICROSOFT):
+        if node.is_op("Add") or (node.key in ops.NORMS and ops.NORMS[node.key].skip):
             if tensor not in node.inputs[:2] or node.graph is not model.graph:
                 return None
-            other = node.inputs[node.inputs[0] is tensor]
+            other = node.inputs[1] if node.inputs[0] is tensor else node.inputs[0]
             if not model.constants.is_constant(other):
                 source = producer(other)
                 return other if source is None or position[source] < position[use.node] else None

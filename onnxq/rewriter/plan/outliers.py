@@ -7,7 +7,6 @@ rest coarsens all its neighbours. In the head that error goes straight into the 
 import numpy as np
 
 from onnxq.graph import Model, Use
-from onnxq.graph.constants import CannotFold
 from onnxq.graph.ir import producer
 
 _OUTLIER_GAIN = 8  # times the median: three of the seven bits are then lost
@@ -27,11 +26,8 @@ def _norm_gains(model: Model, use: Use) -> np.ndarray | None:
         inputs = [tensor for tensor in node.inputs if tensor.name]
         gain = next(filter(constants.is_fixed, inputs), None)
         if gain and (node.op == "Mul" or node.op.endswith("Normalization")):
-            try:
-                values = constants.value(gain)
-            except CannotFold:
-                break
-            if values.size == use.k:
+            values = constants.fixed_value(gain)
+            if values is not None and values.size == use.k:
                 return np.abs(values.astype(np.float32))
         source = next((tensor for tensor in inputs if not constants.is_constant(tensor)), None)
         node = source and producer(source)

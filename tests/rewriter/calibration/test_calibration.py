@@ -8,10 +8,10 @@ from onnxq.graph import find_weights, load
 from onnxq.rewriter.calibration import (
     activation_ranges,
     choose_formats,
-    data,
     load_samples,
     own_text,
 )
+from onnxq.rewriter.calibration import samples as sampling
 from onnxq.rewriter.calibration.incremental import IncrementalModel
 from onnxq.rewriter.calibration.stages import find_stages
 from onnxq.rewriter.journal import Journal
@@ -53,8 +53,8 @@ def test_blending_keeps_the_gain_on_other_text(llama, texts, tmp_path):
 
 
 def test_a_large_model_blends_only_when_asked(llama, texts, monkeypatch):
-    monkeypatch.setattr(data, "_MOST_WEIGHTS_TO_BLEND", 1000)
-    monkeypatch.setattr(data, "sample_tokens", lambda *_: np.full(600, 7))
+    monkeypatch.setattr(sampling, "_MOST_WEIGHTS_TO_BLEND", 1000)
+    monkeypatch.setattr(sampling, "sample_tokens", lambda *_: np.full(600, 7))
     alone, journal = load_samples(load(llama), texts[0], blend=False), Journal()
     assert len(load_samples(load(llama), texts[0], journal=journal)) == len(alone)
     assert journal.steps[0].startswith("--blend would")
@@ -195,7 +195,7 @@ SAMPLERS = {
 
 @pytest.mark.parametrize("start", SAMPLERS.values(), ids=SAMPLERS)
 def test_sampled_text_follows_the_model_and_the_seed(start, monkeypatch):
-    monkeypatch.setattr(data, "_SAMPLED_TOKENS", 100)
+    monkeypatch.setattr(sampling, "_SAMPLED_TOKENS", 100)
     monkeypatch.setattr(own_text, "_CACHED_LENGTH", 16)
     monkeypatch.setattr(own_text, "_INCREMENTAL_LENGTH", 16)
     eye = np.eye(32, dtype=np.float32)
@@ -215,7 +215,7 @@ def test_sampled_text_follows_the_model_and_the_seed(start, monkeypatch):
 @pytest.mark.parametrize("seed", range(3))
 def test_self_calibration_cuts_the_divergence(seed, monkeypatch):
     """The table's channels go together. A random Llama's hardly do, so it has little to gain."""
-    monkeypatch.setattr(data, "_SAMPLED_TOKENS", 1500)
+    monkeypatch.setattr(sampling, "_SAMPLED_TOKENS", 1500)
     table = correlated(256)
     model = parsed(
         """(int64[b, t] input_ids) => (float[b, t, 256] logits) {

@@ -12,9 +12,9 @@ from onnxq.graph import load
 from onnxq.model.interface import Interface
 from onnxq.rewriter import size_budget as budget
 from onnxq.rewriter.calibration import solving
-from onnxq.rewriter.calibration import spilling as states
 from onnxq.running import runtime
 from onnxq.running.probing import effects
+from onnxq.running.probing import spilling as states
 from tests.graphs import parsed, square_product
 from tests.samples import correlated
 
