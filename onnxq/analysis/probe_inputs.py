@@ -8,8 +8,9 @@ from typing import NamedTuple, TypeGuard
 
 import numpy as np
 
-from onnxq.analysis.evaluator import Type, widened
+from onnxq.analysis.node_types import Type
 from onnxq.graph import Model, Tensor
+from onnxq.graph.evaluator import widened
 
 _INDICES = 12  # token ids and positions are under this, since a table may be short
 _CACHE_READERS = ("Concat", "Identity", "Attention", "GroupQueryAttention", "MultiHeadAttention")

@@ -1,7 +1,7 @@
 """Run a graph on made-up inputs, without its weights, to learn what a part of it means.
 
-A probe knows the type of nearly every tensor. It knows the value of those that no product by a
-weight lies behind, such as masks and angles, and can follow values of its own through the rest.
+A probe knows the type of nearly every tensor. It knows the values of those that do not come from a
+linear layer, such as RoPE's angles, and can follow made-up values through the rest.
 """
 
 import math
@@ -13,19 +13,22 @@ from typing import Any, Protocol
 import numpy as np
 from onnx import helper
 
-from onnxq.analysis.attention.records import MISFITS, Feed, Step, Unproved
-from onnxq.analysis.evaluator import SHAPING_INPUTS, Evaluator, Type, widened
+from onnxq.analysis.attention.records import Conversion, Feed
+from onnxq.analysis.node_types import NodeTypes, Type
 from onnxq.analysis.probe_inputs import Inputs, Sizes, is_size
+from onnxq.analysis.unproved import MISFITS, Unproved
 from onnxq.graph import Model, Node, Product, Tensor, Use, Weight
-from onnxq.graph.constants import CannotFold, ancestors, stored_proto
+from onnxq.graph.constants import ancestors, stored_proto
+from onnxq.graph.evaluator import CannotEvaluate, widened
 from onnxq.graph.ir import producer
+from onnxq.graph.ops import SHAPE_READERS, SHAPING_INPUTS
 
 _MOST_ELEMENTS = 1 << 25
 _KEPT_ELEMENTS = 1 << 16  # larger values are computed again, and larger constants are not widened
 
 
 def reads_only_shape(node: Node) -> bool:
-    return node.is_op("Shape", "Size")
+    return node.is_op(*SHAPE_READERS)
 
 
 class RoundedTensor(Protocol):
@@ -46,20 +49,22 @@ class Prober:
     ) -> None:
         self.model, self._edges = model, edges
         uses = (use for weight in weights for use in weight.uses)
-        # One that sums nothing is an outer product, such as of positions by RoPE's frequencies.
-        self.products = {use.node for use in uses if isinstance(use, Product) and use.k > 1}
+        # With k = 1 a MatMul is an outer product, such as of positions by RoPE's frequencies.
+        self.linears = {use.node for use in uses if isinstance(use, Product) and use.k > 1}
         # The rewrite alters these values, so no probe may rely on them.
         self.changed = {*(use.output for use in quantized), *edges}
-        self.evaluator, self.inputs = Evaluator(model.opset), Inputs(model)
+        self.inputs = Inputs(model)
+        self.evaluator = model.constants.evaluator
+        self.node_types = NodeTypes(self.evaluator)
         self._probes: dict[Sizes, Probe] = {}
 
     @cached_property
-    def data(self) -> dict[Tensor, int]:
-        """The tensors that projections and caches flow into, each with its place in the graph."""
+    def activations(self) -> dict[Tensor, int]:
+        """The tensors computed from a linear layer or a KV cache, with their place in the graph."""
         data = dict.fromkeys(self.inputs.pasts, -1)
         for place, node in enumerate(self.model.nodes()):
             reads_data = not reads_only_shape(node) and any(t in data for t in read_by(node))
-            if reads_data or node in self.products:
+            if reads_data or node in self.linears:
                 data.update(dict.fromkeys(node.outputs, place))
         return data
 
@@ -95,7 +100,7 @@ class Prober:
     def as_type(self, feed: Feed, dtype: np.dtype) -> Feed:
         if self.pair[0].type(feed.source.tensor).dtype == dtype:
             return feed
-        return feed._replace(steps=(*feed.steps, Step("cast", dtype)))
+        return feed._replace(conversions=(*feed.conversions, Conversion("cast", dtype)))
 
     def behind(self, tensor: Tensor) -> list[Tensor]:
         """The tensors whose values this one is computed from, back to inputs and constants."""
@@ -151,7 +156,7 @@ class Probe:
         return self._noise[: math.prod(shape)].reshape(shape)
 
     def value(self, tensor: Tensor, given: Mapping[Tensor, np.ndarray] | None = None) -> np.ndarray:
-        """A tensor's value, when those in `given`, which must carry data, have these."""
+        """A tensor's value, when those in `given`, which must be activations, have these."""
         values = dict(given or {})
         pending = [tensor]
         while pending:
@@ -162,21 +167,21 @@ class Probe:
                     continue
                 values.update(self._compute(current, values))
             result = values.setdefault(current, self._values.get(current, np.empty(0)))
-            if current not in self._prober.data and result.size <= _KEPT_ELEMENTS:
+            if current not in self._prober.activations and result.size <= _KEPT_ELEMENTS:
                 self._values[current] = result
             pending.pop()
         return values[tensor]
 
     def fed(self, feed: Feed) -> np.ndarray:
-        return self.stepped(self.value(feed.source.tensor), feed.steps)
+        return self.converted(self.value(feed.source.tensor), feed.conversions)
 
-    def stepped(self, array: np.ndarray, steps: tuple[Step, ...]) -> np.ndarray:
+    def converted(self, array: np.ndarray, conversions: tuple[Conversion, ...]) -> np.ndarray:
         try:
-            return reduce(self._step, steps, array)
+            return reduce(self._convert, conversions, array)
         except MISFITS as error:
             raise Unproved("a tensor does not have the shape that it seemed to") from error
 
-    def _step(self, array: np.ndarray, step: Step) -> np.ndarray:
+    def _convert(self, array: np.ndarray, step: Conversion) -> np.ndarray:
         kind, argument = step
         if kind == "transpose":
             return array.transpose(argument)
@@ -192,7 +197,7 @@ class Probe:
             return widened(array[self.value(argument)])
         if kind == "repeat":
             others = map(self.value, argument.inputs[1:])
-            return self._prober.evaluator.values(argument, [array, *others])[0]
+            return self._prober.evaluator.run_wide(argument, [array, *others])[0]
         return array  # a cast, since every float is a float64 here
 
     def _infer(self, tensor: Tensor) -> None:
@@ -223,14 +228,16 @@ class Probe:
         inputs = [self.type(tensor) if tensor.name else None for tensor in node.inputs]
         first = len(inputs) if node.domain else SHAPING_INPUTS.get(node.op, len(inputs))
         shaping = {i: self.value(node.inputs[i]) for i in range(first, len(inputs)) if inputs[i]}
-        return self._prober.evaluator.types(node, inputs, shaping)
+        return self._prober.node_types.of(node, inputs, shaping)
 
     def _branch(self, node: Node) -> list[Tensor]:
         return node.attrs["then_branch" if self.value(node.inputs[0]) else "else_branch"].outputs
 
     def _needs(self, tensor: Tensor) -> list[Tensor]:
         node = producer(tensor)
-        is_made_up = node in self._prober.products or (node is None and tensor in self._prober.data)
+        is_made_up = node in self._prober.linears or (
+            node is None and tensor in self._prober.activations
+        )
         if is_made_up or tensor in self._prober.changed:
             raise Unproved(f"it depends on the values of '{tensor.name}'")
         if node is None or reads_only_shape(node) or self._constants.is_fixed(tensor):
@@ -257,12 +264,17 @@ class Probe:
             inputs = [np.broadcast_to(0, self.shape(node.inputs[0]))]
         elif node.is_op("CastLike"):
             inputs[1] = widened(np.zeros((), self.type(node.inputs[1]).dtype))
-        return dict(zip(node.outputs, self._prober.evaluator.values(node, inputs), strict=False))
+        try:
+            return dict(
+                zip(node.outputs, self._prober.evaluator.run_wide(node, inputs), strict=False)
+            )
+        except CannotEvaluate as error:
+            raise Unproved(f"{node.op} node '{node.name}' cannot be evaluated") from error
 
     def _constant(self, tensor: Tensor) -> np.ndarray:
         try:
             array = self._constants.value(tensor)
-        except CannotFold as error:
+        except CannotEvaluate as error:
             raise Unproved(str(error)) from None
         return widened(array) if array.size <= _KEPT_ELEMENTS else array
 

@@ -13,10 +13,11 @@ from functools import reduce
 import numpy as np
 
 from onnxq.analysis.attention.qkv_paths import Context
-from onnxq.analysis.attention.records import Feed, Slot, Step, Term, Unproved
-from onnxq.analysis.attention.scores import HIDDEN, Core
+from onnxq.analysis.attention.records import Conversion, Feed, NodeInput, ScoreTerm
+from onnxq.analysis.attention.scores import HIDDEN, Sdpa
 from onnxq.analysis.probe_inputs import Sizes, is_mask, is_size
 from onnxq.analysis.probes import Probe, Prober
+from onnxq.analysis.unproved import Unproved
 from onnxq.graph import Tensor
 
 # Steps and prompts. Each kind of padding is a first row once, for a graph that has only one row.
@@ -34,92 +35,98 @@ class Visibility:
     causal: bool = False
     window: int = 0
     mask: Feed | None = None
-    bias: list[Term] = field(default_factory=list)
+    bias: list[ScoreTerm] = field(default_factory=list)
 
 
 class Masks:
     """Remembers its verdicts, since the layers of a model share their masks."""
 
-    def __init__(self, bench: Prober) -> None:
-        self._bench = bench
+    def __init__(self, prober: Prober) -> None:
+        self._prober = prober
         self._verdicts: dict[tuple[object, ...], Visibility | None] = {}
 
-    def read(self, core: Core, context: Context, past: Tensor | None) -> Visibility:
-        terms = [self._with_four_axes(term, scores, context, past) for term, scores in core.terms]
+    def read(self, sdpa: Sdpa, context: Context, past: Tensor | None) -> Visibility:
+        terms = [self._with_four_axes(term, scores, context, past) for term, scores in sdpa.terms]
         hiding = [term for term in terms if self._only_hides(term)]
         if not hiding:
-            return Visibility(core.causal, core.window, bias=terms)
-        forms = [(t.feed.source.tensor, t.feed.steps, t.use, t.factor) for t in hiding]
-        key = (*forms, core.causal, past is None)
+            return Visibility(sdpa.causal, sdpa.window, bias=terms)
+        forms = [(t.feed.source.tensor, t.feed.conversions, t.use, t.factor) for t in hiding]
+        key = (*forms, sdpa.causal, past is None)
         if key not in self._verdicts:
             try:
-                self._verdicts[key] = self._meaning(hiding, core.causal, context, past)
+                self._verdicts[key] = self._meaning(hiding, sdpa.causal, context, past)
             except Unproved:
                 self._verdicts[key] = None
         proved = self._verdicts[key]
         rest = [term for term in terms if term not in hiding]
         if proved is None:
-            mask = None if core.causal or past else self._computed_mask(hiding, context)
-            return Visibility(core.causal, mask=mask, bias=rest if mask else terms)
+            mask = None if sdpa.causal or past else self._computed_mask(hiding, context)
+            return Visibility(sdpa.causal, mask=mask, bias=rest if mask else terms)
         return Visibility(proved.causal, proved.window, proved.mask, rest)
 
-    def _computed_mask(self, terms: Sequence[Term], context: Context) -> Feed | None:
+    def _computed_mask(self, terms: Sequence[ScoreTerm], context: Context) -> Feed | None:
         """A lone condition on each row's slots is a padding mask, however it was computed."""
         feed = terms[0].feed
         if len(terms) > 1 or terms[0].use != "keep":
             return None
-        for probe in self._bench.pair:
+        for probe in self._prober.pair:
             batch, tokens = context.rows(probe)
             if probe.fed(feed).shape != (batch, 1, 1, tokens) or tokens == 1:
                 return None
-        rows = feed._replace(steps=(*feed.steps, Step("squeeze", 1), Step("squeeze", 1)))
-        return self._bench.as_type(rows, np.dtype(bool))
+        rows = feed._replace(
+            conversions=(*feed.conversions, Conversion("squeeze", 1), Conversion("squeeze", 1))
+        )
+        return self._prober.as_type(rows, np.dtype(bool))
 
     def _with_four_axes(
-        self, term: Term, scores: Tensor | None, context: Context, past: Tensor | None
-    ) -> Term:
+        self, term: ScoreTerm, scores: Tensor | None, context: Context, past: Tensor | None
+    ) -> ScoreTerm:
         """As [batch or 1, heads or 1, tokens or 1, slots]."""
-        options: set[tuple[Step, ...]] = set()
-        for probe in self._bench.pair:
+        options: set[tuple[Conversion, ...]] = set()
+        for probe in self._prober.pair:
             batch, tokens = context.rows(probe)
             whole = (batch, context.heads, tokens, tokens + (probe.shape(past)[2] if past else 0))
             blank = np.broadcast_to(0, probe.shape(term.feed.source.tensor))
-            shape = probe.stepped(blank, term.feed.steps).shape
+            shape = probe.converted(blank, term.feed.conversions).shape
             is_plain = scores is None or probe.shape(scores) == whole or set(shape[:-2]) <= {1}
             if shape[-1:] != whole[-1:]:
                 raise Unproved("its mask does not have a column for each slot")
             if is_plain:
                 extra = len(shape) - 4
-                options.add((Step("squeeze", 0),) * extra + (Step("unsqueeze", 0),) * -extra)
+                options.add(
+                    (Conversion("squeeze", 0),) * extra + (Conversion("unsqueeze", 0),) * -extra
+                )
             elif shape[:-2] == (batch * context.heads,):
-                options.add((Step("unsqueeze", 0), Step("reshape", (-1, context.heads, 0, 0))))
+                options.add(
+                    (Conversion("unsqueeze", 0), Conversion("reshape", (-1, context.heads, 0, 0)))
+                )
             else:
                 raise Unproved(_BAD_LAYOUT)
         if len(options) > 1:
             raise Unproved(_BAD_LAYOUT)
-        return term._replace(feed=Feed(term.feed.source, (*term.feed.steps, *options.pop())))
+        return term._replace(feed=Feed(term.feed.source, (*term.feed.conversions, *options.pop())))
 
-    def _only_hides(self, term: Term) -> bool:
-        if term.feed.source.tensor in self._bench.data:
+    def _only_hides(self, term: ScoreTerm) -> bool:
+        if term.feed.source.tensor in self._prober.activations:
             return False
         try:
-            _kept(term, self._bench.pair[0])
+            _kept(term, self._prober.pair[0])
         except Unproved:
             return False
         return True
 
     def _meaning(
-        self, terms: Sequence[Term], causal: bool, context: Context, past: Tensor | None
+        self, terms: Sequence[ScoreTerm], causal: bool, context: Context, past: Tensor | None
     ) -> Visibility | None:
-        bench = self._bench
-        behind = {t: None for term in terms for t in bench.behind(term.feed.source.tensor)}
-        inputs = [tensor for tensor in bench.inputs.tensors if tensor in behind]
+        prober = self._prober
+        behind = {t: None for term in terms for t in prober.behind(term.feed.source.tensor)}
+        inputs = [tensor for tensor in prober.inputs.tensors if tensor in behind]
         if len(inputs) > 1 or not all(map(_is_padding_mask, inputs)):
             return None
         mask = inputs[0] if inputs else None
 
         def trial(sizes: Sizes) -> _Trial:
-            return _Trial(bench.probe(sizes), terms, causal, mask, context, past)
+            return _Trial(prober.probe(sizes), terms, causal, mask, context, past)
 
         tables, beyond = self._long_sizes(list(behind), past)
         trials = [*map(trial, (*_SIZES, *tables))]
@@ -138,10 +145,10 @@ class Masks:
 
     def _long_sizes(self, behind: list[Tensor], past: Tensor | None) -> tuple[list[Sizes], Sizes]:
         """The length of each table among a mask's constants, and one beyond all their numbers."""
-        bench, first = self._bench, self._bench.pair[0]
+        prober, first = self._prober, self._prober.pair[0]
         numbers: set[float] = set()
         tables = set()
-        for tensor in filter(bench.model.constants.is_fixed, behind):
+        for tensor in filter(prober.model.constants.is_fixed, behind):
             dtype, shape = first.type(tensor)
             if math.prod(shape) > _SMALL_CONSTANT:
                 tables.add((max(shape), math.prod(shape) > max(shape)))
@@ -167,11 +174,11 @@ def _is_padding_mask(tensor: Tensor) -> bool:
 def _mask_feed(mask: Tensor) -> Feed:
     reader = mask.outputs[0]
     is_taken = mask.dtype in (np.int64, np.int32, bool)
-    steps = () if is_taken else (Step("cast", np.dtype(bool)),)
-    return Feed(Slot(reader, reader.inputs.index(mask)), steps)
+    conversions = () if is_taken else (Conversion("cast", np.dtype(bool)),)
+    return Feed(NodeInput(reader, reader.inputs.index(mask)), conversions)
 
 
-def _kept(term: Term, probe: Probe) -> np.ndarray:
+def _kept(term: ScoreTerm, probe: Probe) -> np.ndarray:
     """Where a term leaves the scores as they are. Everywhere else it must hide them."""
     values = probe.fed(term.feed)
     if term.use != "add":
@@ -188,7 +195,7 @@ class _Trial:
     def __init__(
         self,
         probe: Probe,
-        terms: Sequence[Term],
+        terms: Sequence[ScoreTerm],
         causal: bool,
         mask: Tensor | None,
         context: Context,

@@ -1,4 +1,4 @@
-"""The op's query, key, value and cache: the three arms, as far as they agree with each other."""
+"""The query, key and value paths, their KV cache, and the RoPE and head norms that they share."""
 
 from collections.abc import Callable
 from dataclasses import dataclass, field
@@ -6,25 +6,26 @@ from dataclasses import dataclass, field
 import numpy as np
 
 from onnxq.analysis.attention.form import PASTS
-from onnxq.analysis.attention.qkv_paths import KEY, QUERY, VALUE, Arm, Arms
-from onnxq.analysis.attention.records import Feed, Slot, Unproved
+from onnxq.analysis.attention.qkv_paths import KEY, QUERY, VALUE, QkvPath, QkvPaths
+from onnxq.analysis.attention.records import Feed, NodeInput
 from onnxq.analysis.attention.rope import Rope
-from onnxq.analysis.attention.scores import Core
+from onnxq.analysis.attention.scores import Sdpa
 from onnxq.analysis.norms import Norm
 from onnxq.analysis.probes import Probe
+from onnxq.analysis.unproved import Unproved
 from onnxq.graph import Node
 
 _ROLES = ("query", "key", "value")
-# How far back the arms may start, from the most that the op can take in to the least.
-_REACHES: tuple[Callable[[Arm], bool], ...] = (
-    lambda arm: True,
-    lambda arm: not arm.norm,
-    lambda arm: not (arm.norm or arm.rope),
+# What the op may take in, from most to least: norms and RoPE, RoPE alone, or neither.
+_EXTENTS: tuple[Callable[[QkvPath], bool], ...] = (
+    lambda path: True,
+    lambda path: not path.norm,
+    lambda path: not (path.norm or path.rope),
 )
 
 
 @dataclass
-class Tokens:
+class Qkv:
     feeds: dict[str, Feed]
     presents: list[tuple[Node, int]]
     kv_heads: int = 0
@@ -33,41 +34,41 @@ class Tokens:
     norms: dict[str, Norm] = field(default_factory=dict)  # by role
 
 
-def read_tokens(arms: Arms, with_rope_and_norms: bool) -> Tokens:
-    core = arms.core
-    tokens = Tokens(dict(core.feeds), _own_presents(core))
-    if len(core.operands) == 1:  # packed, as the op takes them too
-        tokens.feeds["query"] = Feed(core.operands[0])
-        tokens.kv_heads = core.nodes[0].attrs["kv_num_heads"]
-        return tokens
-    starts = [arms.start(role) for role in (QUERY, KEY, VALUE)]
-    if not tokens.presents:
-        _pass_the_cache(arms, starts, tokens)
-    is_cached = bool(tokens.presents)
+def read_qkv(paths: QkvPaths, with_rope_and_norms: bool) -> Qkv:
+    sdpa = paths.sdpa
+    qkv = Qkv(dict(sdpa.feeds), _own_presents(sdpa))
+    if len(sdpa.operands) == 1:  # packed, as the op takes them too
+        qkv.feeds["query"] = Feed(sdpa.operands[0])
+        qkv.kv_heads = sdpa.nodes[0].attrs["kv_num_heads"]
+        return qkv
+    starts = [paths.start(role) for role in (QUERY, KEY, VALUE)]
+    if not qkv.presents:
+        _take_cache(paths, starts, qkv)
+    is_cached = bool(qkv.presents)
     ways = [
-        arms.way_back(
+        paths.trace_back(
             start,
             role,
             may_scale=role == QUERY or (role == KEY and not is_cached),
-            rope=with_rope_and_norms and "cos" not in core.feeds,
+            rope=with_rope_and_norms and "cos" not in sdpa.feeds,
             norm=with_rope_and_norms,
         )
         for role, start in enumerate(starts)
     ]
-    query, key, value = _agreeing(arms, ways, is_cached)
+    query, key, value = _longest_paths(paths, ways, is_cached)
     named = dict(zip(_ROLES, (query, key, value), strict=True))
-    tokens.feeds |= {role: named[role].feed for role in (_ROLES[:1] if query.packed else _ROLES)}
-    tokens.feeds |= query.rope.feeds if query.rope else {}
-    tokens.kv_heads, tokens.rope = key.heads, query.rope
-    tokens.scale *= query.scale * key.scale
-    tokens.norms = {role: arm.norm for role, arm in named.items() if arm.norm}
-    return tokens
+    qkv.feeds |= {role: named[role].feed for role in (_ROLES[:1] if query.packed else _ROLES)}
+    qkv.feeds |= query.rope.feeds if query.rope else {}
+    qkv.kv_heads, qkv.rope = key.heads, query.rope
+    qkv.scale *= query.scale * key.scale
+    qkv.norms = {role: path.norm for role, path in named.items() if path.norm}
+    return qkv
 
 
-def _own_presents(core: Core) -> list[tuple[Node, int]]:
-    node = core.nodes[0]
+def _own_presents(sdpa: Sdpa) -> list[tuple[Node, int]]:
+    node = sdpa.nodes[0]
     presents = [(node, index) for index, t in enumerate(node.outputs[:3]) if index and t.name]
-    pasts = core.feeds.keys() & PASTS
+    pasts = sdpa.feeds.keys() & PASTS
     if len(pasts) == len(presents) == 2:
         return presents
     if pasts or any(tensor.outputs or tensor.is_output for tensor in node.outputs[1:3]):
@@ -75,54 +76,54 @@ def _own_presents(core: Core) -> list[tuple[Node, int]]:
     return []
 
 
-def _pass_the_cache(arms: Arms, starts: list[Arm], tokens: Tokens) -> None:
-    """If a Concat appends the keys and the values to a past, start their arms before it."""
-    key, value = arms.through_cache(KEY), arms.through_cache(VALUE)
+def _take_cache(paths: QkvPaths, starts: list[QkvPath], qkv: Qkv) -> None:
+    """If a Concat appends the keys and the values to a past, start their paths before it."""
+    key, value = paths.through_cache(KEY), paths.through_cache(VALUE)
     if not key or not value:
         return
-    if arms.core.causal:
+    if paths.sdpa.causal:
         raise Unproved("it is causal from the first slot, not from the first new token")
-    for role, (arm, join) in ((KEY, key), (VALUE, value)):
-        if join.outputs[0] in arms.bench.changed:
+    for role, (path, join) in ((KEY, key), (VALUE, value)):
+        if join.outputs[0] in paths.prober.changed:
             raise Unproved("its cache is rounded")
-        tokens.feeds[f"past_{_ROLES[role]}"] = Feed(arms.past_of(join))
-        tokens.presents.append((join, 0))
-        tokens.scale *= arm.scale
-        starts[role] = Arm(Slot(join, 1), join.inputs[1], _merge_batch)
+        qkv.feeds[f"past_{_ROLES[role]}"] = Feed(paths.past_of(join))
+        qkv.presents.append((join, 0))
+        qkv.scale *= path.scale
+        starts[role] = QkvPath(NodeInput(join, 1), join.inputs[1], _merge_batch)
 
 
 def _merge_batch(heads: np.ndarray, _: Probe) -> np.ndarray:
     return heads.reshape(-1, *heads.shape[2:])
 
 
-def _agreeing(arms: Arms, ways: list[list[Arm]], is_cached: bool) -> list[Arm]:
-    """What the query and the key do not have alike stays in the graph."""
-    for is_in_reach in _REACHES:
-        shortened = [list(filter(is_in_reach, way)) for way in ways]
+def _longest_paths(paths: QkvPaths, ways: list[list[QkvPath]], is_cached: bool) -> list[QkvPath]:
+    """The longest three paths that one op can replace. RoPE must be the same on query and key."""
+    for is_within in _EXTENTS:
+        shortened = [list(filter(is_within, way)) for way in ways]
         for packed in (True, False):
-            found = (arms.earliest(way, role, packed) for role, way in enumerate(shortened))
+            found = (paths.earliest(way, role, packed) for role, way in enumerate(shortened))
             proved = list(filter(None, found))
-            if len(proved) == len(ways) and _fit_together(arms, proved, is_cached):
+            if len(proved) == len(ways) and _fit_together(paths, proved, is_cached):
                 return proved
     raise Unproved("its keys are other tokens than its queries, or its heads differ in size")
 
 
-def _fit_together(arms: Arms, proved: list[Arm], is_cached: bool) -> bool:
+def _fit_together(paths: QkvPaths, proved: list[QkvPath], is_cached: bool) -> bool:
     query, key, value = proved
     if query.packed:
-        nodes = {node for arm in proved for node in (*arm.nodes, arm.source.node)}
+        nodes = {node for path in proved for node in (*path.nodes, path.source.node)}
         is_one = query.source.tensor is key.source.tensor is value.source.tensor
-        if not is_one or not arms.bench.is_read_alike(query.source.tensor, nodes):
+        if not is_one or not paths.prober.is_read_alike(query.source.tensor, nodes):
             return False
-    if is_cached and any(arm.heads != _cached_heads(arms, arm) for arm in (key, value)):
+    if is_cached and any(path.heads != _cached_heads(paths, path) for path in (key, value)):
         return False
     if (query.rope or key.rope) and not (query.rope and key.rope and query.rope.is_like(key.rope)):
         return False
-    epsilons = {arm.norm.epsilon for arm in (query, key) if arm.norm}
+    epsilons = {path.norm.epsilon for path in (query, key) if path.norm}
     return key.heads == value.heads and len(epsilons) <= 1
 
 
-def _cached_heads(arms: Arms, arm: Arm) -> int:
+def _cached_heads(paths: QkvPaths, path: QkvPath) -> int:
     """The cache holds the heads as they reach it, even if they were repeated before."""
-    probe = arms.bench.pair[0]
-    return len(arm.stack(probe.noise(arm.end), probe)) // arms.context.rows(probe)[0]
+    probe = paths.prober.pair[0]
+    return len(path.view(probe.noise(path.end), probe)) // paths.context.rows(probe)[0]

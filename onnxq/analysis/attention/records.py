@@ -6,18 +6,13 @@ from typing import Any, Literal, NamedTuple
 import numpy as np
 
 from onnxq.analysis.attention.form import AttentionForm
+from onnxq.analysis.unproved import Unproved  # noqa: F401
 from onnxq.graph import Node, Tensor
 
 OURS, GROUPED = "Attention", "GroupQueryAttention"
-# What numpy and lookups raise when a graph's shapes or attributes do not fit together on a probe.
-MISFITS = (ArithmeticError, LookupError, ValueError)
 
 
-class Unproved(Exception):
-    """Why a part of a graph cannot be taken for what it seems to be."""
-
-
-class Step(NamedTuple):
+class Conversion(NamedTuple):
     """One node that brings a tensor into the form that the op takes, or back from it."""
 
     kind: Literal["transpose", "reshape", "squeeze", "unsqueeze", "take", "rows", "cast", "repeat"]
@@ -26,8 +21,8 @@ class Step(NamedTuple):
     argument: Any
 
 
-class Slot(NamedTuple):
-    """One of a node's inputs. It names a value even after a rounding has been put there."""
+class NodeInput(NamedTuple):
+    """An input of a node. Unlike its tensor, it stays valid when a rounding is put before it."""
 
     node: Node
     position: int
@@ -38,11 +33,11 @@ class Slot(NamedTuple):
 
 
 class Feed(NamedTuple):
-    source: Slot
-    steps: tuple[Step, ...] = ()
+    source: NodeInput
+    conversions: tuple[Conversion, ...] = ()
 
 
-class Term(NamedTuple):
+class ScoreTerm(NamedTuple):
     """Something added to the scores, or a condition under which they are kept or hidden."""
 
     feed: Feed
@@ -53,13 +48,13 @@ class Term(NamedTuple):
 @dataclass(frozen=True, eq=False)
 class FusedAttention:
     layer: int | None
-    node: Node  # the attention node, or the product of the weights with the values
+    node: Node  # the attention node, or the MatMul of the weights with the values
     op: str  # OURS or GROUPED
     form: AttentionForm
     dtype: np.dtype
     feeds: dict[str, Feed]  # by the names of the op's inputs
     gains: dict[str, np.ndarray]
-    bias: list[Term]
+    bias: list[ScoreTerm]
     # The (node, output index) that the op's outputs replace: the context, then any presents.
     results: list[tuple[Node, int]]
-    result_steps: tuple[Step, ...] = ()
+    result_conversions: tuple[Conversion, ...] = ()

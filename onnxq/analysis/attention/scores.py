@@ -1,4 +1,4 @@
-"""Read the middle of an attention: how queries and keys become weights, which mix the values."""
+"""Read the scaled dot-product attention (SDPA) itself, from the scores to the context."""
 
 import math
 from collections.abc import Callable
@@ -8,15 +8,16 @@ from typing import Any
 import numpy as np
 
 from onnxq.analysis.attention.layout_ops import is_view, number, scaling, value_readers
-from onnxq.analysis.attention.records import Feed, Slot, Step, Term, Unproved
+from onnxq.analysis.attention.records import Conversion, Feed, NodeInput, ScoreTerm
 from onnxq.analysis.probes import Probe, Prober
+from onnxq.analysis.unproved import Unproved
 from onnxq.graph import Node, Tensor
-from onnxq.graph.products import MICROSOFT
+from onnxq.graph.ops import MICROSOFT
 
 HIDDEN = -1e3  # a score this far down has a weight of exactly 0
 
 # Lays out an operand or a result as [batch × heads, tokens, size].
-Stack = Callable[[np.ndarray, Probe], np.ndarray]
+HeadView = Callable[[np.ndarray, Probe], np.ndarray]
 
 # For each op: the inputs, outputs and attributes that we know the meaning of. An attribute that is
 # listed with a value must have that one.
@@ -42,14 +43,14 @@ _KNOWN: dict[tuple[str, str], tuple[set[int], dict[str, object]]] = {
 
 
 @dataclass
-class Core:
+class Sdpa:
     nodes: list[Node]  # from the scores to the context
-    operands: list[Slot]  # the query, key and value, or the one tensor that holds all three
-    stacks: list[Stack]  # for the query, key, value and context
+    operands: list[NodeInput]  # the query, key and value, or the one tensor that holds all three
+    views: list[HeadView]  # for the query, key, value and context
     scale: float
     softcap: float = 0.0
     # Each with the scores that it is broadcast against; None if those are [batch, heads, …].
-    terms: list[tuple[Term, Tensor | None]] = field(default_factory=list)
+    terms: list[tuple[ScoreTerm, Tensor | None]] = field(default_factory=list)
     causal: bool = False
     window: int = 0
     interleaved: bool = False
@@ -60,15 +61,15 @@ class Core:
         return self.nodes[-1].outputs[0]
 
 
-def read_core(bench: Prober, node: Node, scores: Node | None) -> Core:
+def read_sdpa(prober: Prober, node: Node, scores: Node | None) -> Sdpa:
     if scores is not None:
-        return _spelled_out(bench, scores, node)
+        return _spelled_out(prober, scores, node)
     if (node.domain, node.op) not in _KNOWN:
         raise Unproved(f"{node.op} of {node.domain} has no fused form")
     _check_known(node)
     if node.op == "GroupQueryAttention":
-        return _grouped(bench, node)
-    return _multi_head(bench, node) if node.domain else _standard(bench, node)
+        return _grouped(prober, node)
+    return _multi_head(prober, node) if node.domain else _standard(prober, node)
 
 
 def _check_known(node: Node) -> None:
@@ -83,110 +84,112 @@ def _check_known(node: Node) -> None:
         raise Unproved("its scores are read elsewhere")
 
 
-def _stack_of_node(heads: int) -> Stack:
-    def stack(array: np.ndarray, _: Probe) -> np.ndarray:
+def _view_of_node(heads: int) -> HeadView:
+    def view(array: np.ndarray, _: Probe) -> np.ndarray:
         if array.ndim == 3:
             array = array.reshape(*array.shape[:2], heads, -1).swapaxes(1, 2)
         return array.reshape(-1, *array.shape[2:])
 
-    return stack
+    return view
 
 
-def _node_core(bench: Prober, node: Node, heads: int, kv_heads: int, **inputs: int) -> Core:
-    context = bench.pair[0].shape(node.outputs[0])
+def _read_node(prober: Prober, node: Node, heads: int, kv_heads: int, **inputs: int) -> Sdpa:
+    context = prober.pair[0].shape(node.outputs[0])
     size = context[-1] // (heads if len(context) == 3 else 1)
-    return Core(
+    return Sdpa(
         nodes=[node],
-        operands=[Slot(node, index) for index in range(3) if node.input(index)],
-        stacks=[*map(_stack_of_node, (heads, kv_heads, kv_heads, heads))],
+        operands=[NodeInput(node, index) for index in range(3) if node.input(index)],
+        views=[*map(_view_of_node, (heads, kv_heads, kv_heads, heads))],
         scale=node.attrs.get("scale") or 1 / math.sqrt(size),
         softcap=node.attrs.get("softcap", 0.0),
-        feeds={name: Feed(Slot(node, i)) for name, i in inputs.items() if node.input(i)},
+        feeds={name: Feed(NodeInput(node, i)) for name, i in inputs.items() if node.input(i)},
     )
 
 
-def _standard(bench: Prober, node: Node) -> Core:
+def _standard(prober: Prober, node: Node) -> Sdpa:
     heads = (node.attrs.get(name, 1) for name in ("q_num_heads", "kv_num_heads"))
-    core = _node_core(bench, node, *heads, past_key=4, past_value=5)
-    core.causal = bool(node.attrs.get("is_causal"))
+    sdpa = _read_node(prober, node, *heads, past_key=4, past_value=5)
+    sdpa.causal = bool(node.attrs.get("is_causal"))
     if mask := node.input(3):
-        is_condition = bench.pair[0].type(mask).dtype == bool
-        core.terms.append((Term(Feed(Slot(node, 3)), "keep" if is_condition else "add"), None))
-    return core
+        is_condition = prober.pair[0].type(mask).dtype == bool
+        sdpa.terms.append(
+            (ScoreTerm(Feed(NodeInput(node, 3)), "keep" if is_condition else "add"), None)
+        )
+    return sdpa
 
 
-def _multi_head(bench: Prober, node: Node) -> Core:
-    probe, heads = bench.pair[0], node.attrs["num_heads"]
+def _multi_head(prober: Prober, node: Node) -> Sdpa:
+    probe, heads = prober.pair[0], node.attrs["num_heads"]
     if not node.input(2) or any(len(probe.shape(tensor)) != 3 for tensor in node.inputs[:3]):
         raise Unproved("its query, key and value are not each [batch, tokens, width]")
-    core = _node_core(bench, node, heads, heads, past_key=6, past_value=7)
-    core.causal = bool(node.attrs.get("unidirectional"))
+    sdpa = _read_node(prober, node, heads, heads, past_key=6, past_value=7)
+    sdpa.causal = bool(node.attrs.get("unidirectional"))
     if padding := node.input(4):
         if len(probe.shape(padding)) != 2 or node.attrs.get("mask_filter_value", HIDDEN) > HIDDEN:
             raise Unproved("its padding mask does not hide slots by a 0 for each")
-        steps = (Step("unsqueeze", 1), Step("unsqueeze", 1))
-        core.terms.append((Term(Feed(Slot(node, 4), steps), "keep"), None))
+        conversions = (Conversion("unsqueeze", 1), Conversion("unsqueeze", 1))
+        sdpa.terms.append((ScoreTerm(Feed(NodeInput(node, 4), conversions), "keep"), None))
     if node.input(5):
-        core.terms.append((Term(Feed(Slot(node, 5)), "add"), None))
-    return core
+        sdpa.terms.append((ScoreTerm(Feed(NodeInput(node, 5)), "add"), None))
+    return sdpa
 
 
-def _grouped(bench: Prober, node: Node) -> Core:
+def _grouped(prober: Prober, node: Node) -> Sdpa:
     attrs = node.attrs
     if not node.input(3):
         raise Unproved("it has lengths, but no cache")
     inputs = {"past_key": 3, "past_value": 4, "last": 5, "total": 6, "bias": 10}
     inputs |= {"cos": 7, "sin": 8} if attrs.get("do_rotary") else {}
-    core = _node_core(bench, node, attrs["num_heads"], attrs["kv_num_heads"], **inputs)
-    core.causal, core.window = True, max(attrs.get("local_window_size", -1), 0)
-    core.interleaved = bool(attrs.get("do_rotary") and attrs.get("rotary_interleaved"))
-    return core
+    sdpa = _read_node(prober, node, attrs["num_heads"], attrs["kv_num_heads"], **inputs)
+    sdpa.causal, sdpa.window = True, max(attrs.get("local_window_size", -1), 0)
+    sdpa.interleaved = bool(attrs.get("do_rotary") and attrs.get("rotary_interleaved"))
+    return sdpa
 
 
-def _spelled_out(bench: Prober, product: Node, mix: Node) -> Core:
+def _spelled_out(prober: Prober, product: Node, mix: Node) -> Sdpa:
     if not (product.is_op("MatMul") and mix.is_op("MatMul")):
         other = mix if product.is_op("MatMul") else product
         raise Unproved(f"it multiplies with {other.op}")
 
-    def stack_like(result: Tensor, transposed: bool = False) -> Stack:
-        def stack(array: np.ndarray, probe: Probe) -> np.ndarray:
+    def view_like(result: Tensor, transposed: bool = False) -> HeadView:
+        def view(array: np.ndarray, probe: Probe) -> np.ndarray:
             array = array.swapaxes(-1, -2) if transposed else array
             whole = np.broadcast_to(array, (*probe.shape(result)[:-2], *array.shape[-2:]))
             return whole.reshape(-1, *array.shape[-2:])
 
-        return stack
+        return view
 
     scores, context = product.outputs[0], mix.outputs[0]
-    operands = [Slot(product, 0), Slot(product, 1), Slot(mix, 1)]
-    stacks = [stack_like(scores), stack_like(scores, True), *[stack_like(context)] * 2]
-    core = Core([product], operands, stacks, scale=1.0)
-    weights = _Scores(bench, core).follow(scores, mix)
-    if weights is not mix.inputs[0] or not _is_same_stack(bench, scores, context, 1):
+    operands = [NodeInput(product, 0), NodeInput(product, 1), NodeInput(mix, 1)]
+    views = [view_like(scores), view_like(scores, True), *[view_like(context)] * 2]
+    sdpa = Sdpa([product], operands, views, scale=1.0)
+    weights = _Scores(prober, sdpa).follow(scores, mix)
+    if weights is not mix.inputs[0] or not _same_matrices(prober, scores, context, 1):
         raise Unproved("its weights do not multiply the values from the left, head by head")
-    core.nodes.append(mix)
-    return core
+    sdpa.nodes.append(mix)
+    return sdpa
 
 
-def _is_same_stack(bench: Prober, first: Tensor, second: Tensor, axes: int = 2) -> bool:
+def _same_matrices(prober: Prober, first: Tensor, second: Tensor, axes: int = 2) -> bool:
     """Whether two tensors are as many matrices, which agree in their rows, or in both axes."""
     forms = (
         [(math.prod(shape[:-2]), shape[-2:][:axes]) for shape in map(probe.shape, (first, second))]
-        for probe in bench.pair
+        for probe in prober.pair
     )
     return all(one == other for one, other in forms)
 
 
 class _Scores:
-    """Follows the scores forwards, and notes in a Core what is done to them."""
+    """Follows the scores forwards, and notes in a Sdpa what is done to them."""
 
-    def __init__(self, bench: Prober, core: Core) -> None:
-        self.bench, self.core = bench, core
+    def __init__(self, prober: Prober, sdpa: Sdpa) -> None:
+        self.prober, self.sdpa = prober, sdpa
         self.is_normalized = False
 
     def follow(self, tensor: Tensor, mix: Node) -> Tensor:
         """Returns the weights."""
         while True:
-            if tensor.is_output or tensor in self.bench.changed:
+            if tensor.is_output or tensor in self.prober.changed:
                 raise Unproved(f"'{tensor.name}' inside it is rounded, or is an output")
             readers = value_readers(tensor)
             if readers == [mix] and self.is_normalized:
@@ -197,9 +200,11 @@ class _Scores:
                 raise Unproved("its scores are read elsewhere")
             elif not self._take(readers[0], tensor):
                 raise Unproved(f"the fused op has nothing like its {readers[0].op} node")
-            self.core.nodes += readers
-            if not _is_same_stack(self.bench, tensor, tensor := readers[-1].outputs[0]):
+            self.sdpa.nodes += readers
+            result = readers[-1].outputs[0]
+            if not _same_matrices(self.prober, tensor, result):
                 raise Unproved("its scores are rearranged")
+            tensor = result
 
     def _nan_to_zero(self, tensor: Tensor, readers: list[Node]) -> list[Node] | None:
         """Where(IsNaN(x), 0, x), for a query that sees nothing. The op gives zeros there too."""
@@ -208,30 +213,30 @@ class _Scores:
             return None
         condition, replacement, kept = pair[1].inputs
         is_exact = condition is pair[0].outputs[0] and kept is tensor
-        return pair if is_exact and number(self.bench, replacement) == 0 else None
+        return pair if is_exact and number(self.prober, replacement) == 0 else None
 
     def _take(self, node: Node, tensor: Tensor) -> bool:
-        bench, core = self.bench, self.core
-        if is_view(bench, node) or (node.is_op("Dropout") and self._is_idle_dropout(node)):
+        prober, sdpa = self.prober, self.sdpa
+        if is_view(prober, node) or (node.is_op("Dropout") and self._is_idle_dropout(node)):
             return True
         if self.is_normalized or node.domain or node.inputs.count(tensor) != 1:
             return False
-        if scaled := scaling(bench, node):
+        if scaled := scaling(prober, node):
             self._scale(scaled[1])
             return True
         position = node.inputs.index(tensor)
-        if node.op == "Tanh" and not core.softcap and not core.terms:
-            core.softcap = 1.0
+        if node.op == "Tanh" and not sdpa.softcap and not sdpa.terms:
+            sdpa.softcap = 1.0
         elif node.op == "Add":
-            core.terms.append((Term(Feed(Slot(node, 1 - position)), "add"), tensor))
+            sdpa.terms.append((ScoreTerm(Feed(NodeInput(node, 1 - position)), "add"), tensor))
         elif node.op == "Where" and position and self._is_hiding(node.inputs[3 - position]):
             use: Any = "keep" if position == 1 else "hide"
-            core.terms.append((Term(Feed(Slot(node, 0)), use), tensor))
+            sdpa.terms.append((ScoreTerm(Feed(NodeInput(node, 0)), use), tensor))
         elif node.op == "Max" and len(node.inputs) == 2:  # a floor, which keeps the scores finite
             return self._is_hiding(node.inputs[1 - position])
         elif node.op == "Softmax":
-            rank = len(bench.pair[0].shape(tensor))
-            axis = node.attrs.get("axis", -1 if bench.model.opset >= 13 else 1)
+            rank = len(prober.pair[0].shape(tensor))
+            axis = node.attrs.get("axis", -1 if prober.model.opset >= 13 else 1)
             self.is_normalized = axis in (-1, rank - 1)
             return self.is_normalized
         else:
@@ -240,15 +245,15 @@ class _Scores:
 
     def _scale(self, factor: float) -> None:
         """cap × tanh(x / cap), multiplied, is the same with the cap and x both multiplied."""
-        core = self.core
-        core.scale, core.softcap = core.scale * factor, core.softcap * factor
-        core.terms = [(t._replace(factor=t.factor * factor), scores) for t, scores in core.terms]
+        sdpa = self.sdpa
+        sdpa.scale, sdpa.softcap = sdpa.scale * factor, sdpa.softcap * factor
+        sdpa.terms = [(t._replace(factor=t.factor * factor), scores) for t, scores in sdpa.terms]
 
     def _is_hiding(self, tensor: Tensor) -> bool:
         """Far enough down to stay hidden if the scale comes later."""
-        value = number(self.bench, tensor)
+        value = number(self.prober, tensor)
         return value is not None and value <= 9 * HIDDEN
 
     def _is_idle_dropout(self, node: Node) -> bool:
         training = node.input(2)
-        return training is None or number(self.bench, training) == 0
+        return training is None or number(self.prober, training) == 0

@@ -10,7 +10,14 @@ from onnx import helper
 
 from onnxq.analysis.attention.form import PASTS
 from onnxq.analysis.attention.layout_ops import is_copy
-from onnxq.analysis.attention.records import OURS, Feed, FusedAttention, Slot, Step, Term
+from onnxq.analysis.attention.records import (
+    OURS,
+    Conversion,
+    Feed,
+    FusedAttention,
+    NodeInput,
+    ScoreTerm,
+)
 from onnxq.graph import Graph, Model, Tensor, Variable
 from onnxq.graph.edit import Builder, take_over
 from onnxq.rewriter.plan import Plan
@@ -38,11 +45,11 @@ class _Shared:
 
     def fed(self, b: Builder, feed: Feed) -> Tensor:
         x = feed.source.tensor
-        for step in feed.steps:
+        for step in feed.conversions:
             x = self.once(b, (x, step), partial(_apply, b, x, step))
         return x
 
-    def bias(self, b: Builder, terms: list[Term], dtype: np.dtype) -> Tensor:
+    def bias(self, b: Builder, terms: list[ScoreTerm], dtype: np.dtype) -> Tensor:
         parts = [(self.fed(b, term.feed), term.use, term.factor) for term in terms]
 
         def summed() -> Tensor:
@@ -74,7 +81,7 @@ def fuse_attention(model: Model, plan: Plan) -> Caches:
     return caches
 
 
-def _apply(b: Builder, x: Tensor, step: Step) -> Tensor:
+def _apply(b: Builder, x: Tensor, step: Conversion) -> Tensor:
     kind, argument = step
     if kind == "transpose":
         return b.op("Transpose", x, perm=list(argument))
@@ -102,7 +109,7 @@ def _addend(b: Builder, x: Tensor, use: str, factor: float, dtype: np.dtype) -> 
 def _hand_over(b: Builder, fused: FusedAttention, results: list[Tensor]) -> list[Tensor]:
     """Give the old outputs, with their names and readers, to the new node."""
     node = results[0].inputs[0]
-    results[0] = reduce(partial(_apply, b), fused.result_steps, results[0])
+    results[0] = reduce(partial(_apply, b), fused.result_conversions, results[0])
     outputs = []
     for result, (old_node, index) in zip(results, fused.results, strict=False):
         output = old_node.outputs[index]
@@ -115,7 +122,7 @@ def _hand_over(b: Builder, fused: FusedAttention, results: list[Tensor]) -> list
     return outputs
 
 
-def _without_copy(past: Slot) -> Tensor:
+def _without_copy(past: NodeInput) -> Tensor:
     """If the graph copies a past, have what reads the copy's shape read the past's."""
     if is_copy(past.node):
         copy = past.node.outputs[0]

@@ -9,17 +9,12 @@ from onnxq.analysis.attention.form import PASTS
 from onnxq.analysis.attention.layout_ops import is_dead_end, value_readers
 from onnxq.analysis.attention.masks import Masks
 from onnxq.analysis.attention.reading import read_attention
-from onnxq.analysis.attention.records import (
-    GROUPED,
-    MISFITS,
-    OURS,
-    FusedAttention,
-    Unproved,
-)
+from onnxq.analysis.attention.records import GROUPED, OURS, FusedAttention
 from onnxq.analysis.probes import Prober
+from onnxq.analysis.unproved import MISFITS, Unproved
 from onnxq.errors import InputError
 from onnxq.graph import Tensor
-from onnxq.graph.products import DOMAIN, MICROSOFT
+from onnxq.graph.ops import DOMAIN, MICROSOFT
 from onnxq.rewriter.plan.attention.records import AttentionPlan, LeftAttention
 from onnxq.rewriter.settings import Settings
 from onnxq.tagging import Attention
@@ -86,9 +81,11 @@ def _with_cache(prober: Prober, fused: FusedAttention, cache: str | None) -> Fus
     pasts = [fused.feeds[name].source for name in PASTS]
     presents = [node.outputs[index] for node, index in fused.results[1:]]
     graph = prober.model.graph
-    comes_in = all(s.tensor in graph.inputs and value_readers(s.tensor) == [s.node] for s in pasts)
+    comes_in = all(
+        past.tensor in graph.inputs and value_readers(past.tensor) == [past.node] for past in pasts
+    )
     goes_out = all(t in graph.outputs and _ends_here(prober, t, fused) for t in presents)
-    is_rounded = not prober.changed.isdisjoint([*presents, *(slot.tensor for slot in pasts)])
+    is_rounded = not prober.changed.isdisjoint([*presents, *(past.tensor for past in pasts)])
     if is_rounded or not (comes_in and goes_out):
         raise InputError(
             f"--cache {cache} cannot change the cache of layer {fused.layer}: it must go straight "
@@ -105,7 +102,7 @@ def _ends_here(prober: Prober, present: Tensor, fused: FusedAttention) -> bool:
         if node not in seen:
             seen.add(node)
             is_returned = any(tensor.is_output for tensor in node.outputs)
-            if is_returned or is_dead_end(node) or node in prober.products:
+            if is_returned or is_dead_end(node) or node in prober.linears:
                 return False
             pending += [reader for tensor in node.outputs for reader in tensor.outputs]
     return True

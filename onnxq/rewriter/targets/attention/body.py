@@ -14,7 +14,7 @@ from onnx import TensorProto
 from onnxq.analysis.attention.form import AttentionForm
 from onnxq.graph import Tensor
 from onnxq.graph.edit import Builder
-from onnxq.graph.products import MICROSOFT
+from onnxq.graph.ops import MICROSOFT
 from onnxq.rewriter.targets.attention.cache_rows import from_cache, to_cache
 from onnxq.rewriter.targets.attention.new_tokens import normed, size_of, unpacked
 
@@ -70,7 +70,7 @@ def spelled_out(b: Builder, inputs: Inputs, form: AttentionForm, dtype: np.dtype
         )
         key, value = (from_cache(b, _in_use(b, x, slots), form, dtype) for x in presents)
 
-    # The heads of a group are rows of one product, so that no key or value is repeated.
+    # The heads of a group are rows of one MatMul, so that no key or value is repeated.
     query = b.op("Reshape", b.op("Mul", query, form.scale), [0, form.kv_heads, -1, 0])
     scores = b.op("MatMul", query, b.op("Transpose", key, perm=[0, 1, 3, 2]))
     # A mask of the wrong width fails here, where it might broadcast later.

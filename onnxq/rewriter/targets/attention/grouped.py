@@ -7,7 +7,7 @@ import numpy as np
 from onnxq.analysis.attention.form import AttentionForm
 from onnxq.graph import Tensor
 from onnxq.graph.edit import Builder
-from onnxq.graph.products import MICROSOFT
+from onnxq.graph.ops import MICROSOFT
 from onnxq.rewriter.targets.attention.new_tokens import normed, size_of, unpacked
 
 
