@@ -20,13 +20,13 @@ class Onnxq:
 
     def __init__(self, file: Path, provider: str, threads: int, slots: int) -> None:
         from onnxq.decoding import open_loop
-        from onnxq.graph import load
+        from onnxq.model.bundle import open_bundle
 
-        self._loop = open_loop(load(file), provider, threads=threads)
+        self._loop = open_loop(open_bundle(file), provider, threads=threads)
 
     def reset(self, slots: int) -> None:
         self._loop.rewind()
-        self._loop.steps.reserve(slots, 0)
+        self._loop.reserve(slots)
 
     def prefill(self, ids: list[int]) -> int:
         self._loop.append(ids)

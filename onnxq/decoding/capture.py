@@ -5,7 +5,7 @@ capture, and some read host memory that is gone by the replay, which gives wrong
 ops known to do neither are captured.
 """
 
-import onnx
+from onnxq.graph import Model, Node, Tensor, ops
 
 _ARITHMETIC = "Add Cast Cos Div Erf Mul Neg Pow Reciprocal ReduceMean Sin Sqrt Sub"
 _ACTIVATIONS = "FastGelu Gelu QuickGelu Relu Sigmoid Tanh"
@@ -18,18 +18,17 @@ _LAYERS = (
 _REPLAYABLE = {*f"{_ARITHMETIC} {_ACTIVATIONS} {_MOVES} {_LAYERS}".split()}
 
 
-def is_replayable(graph: onnx.GraphProto) -> bool:
+def is_replayable(model: Model) -> bool:
     # Constants are folded, and arithmetic on shapes is done on the host, the same at every step.
-    unchanging = {"", *(tensor.name for tensor in graph.initializer)}
-    for node in graph.node:
-        if node.op_type == "Shape" or unchanging.issuperset(node.input):
-            unchanging.update(node.output)
-        elif not (node.domain == "ai.onnxq" or node.op_type in _REPLAYABLE or _splits_evenly(node)):
+    unchanging: set[Tensor] = set(model.graph.initializers)
+    for node in model.graph.nodes:
+        if node.is_op("Shape") or unchanging.issuperset(t for t in node.inputs if t.name):
+            unchanging.update(node.outputs)
+        elif not (node.domain == ops.DOMAIN or node.op in _REPLAYABLE or _splits_evenly(node)):
             return False
     return True
 
 
-def _splits_evenly(node: onnx.NodeProto) -> bool:
+def _splits_evenly(node: Node) -> bool:
     """Any other split sends its sizes from the host."""
-    has_sizes = len(node.input) > 1 or any(a.name == "split" for a in node.attribute)
-    return node.op_type == "Split" and not has_sizes
+    return node.is_op("Split") and not node.input(1) and "split" not in node.attrs

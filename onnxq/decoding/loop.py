@@ -1,131 +1,211 @@
-"""One sequence of tokens, fed to a causal model."""
+"""A batch of texts, fed to a decoder. Each has a row, and a lone text is a batch of one."""
 
-from collections.abc import Sequence
-from typing import Protocol
+import itertools
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import replace
 
 import numpy as np
+from numpy.typing import ArrayLike
 
-from onnxq.decoding.decoder import Decoder
-from onnxq.errors import InputError
-from onnxq.model.interface import Interface
+from onnxq.decoding.encoder import Encoder
+from onnxq.decoding.steps import NOT_FINITE, GraphSteps, HostScores, Row, Steps
+from onnxq.errors import InputError, warn
+from onnxq.model.interface import Interface, Sample
+from onnxq.model.ports import Port
 from onnxq.running import runtime
 
-NOT_FINITE = -1
-
-
-class Steps(Protocol):
-    """A way to run the graph and carry its state."""
-
-    def reserve(self, slots: int, used: int) -> None: ...
-
-    def rewind(self, length: int) -> int:
-        """Forget all but `length` tokens, or more if need be. Returns how many are kept."""
-
-    def run(self, ids: Sequence[int], start: int) -> None: ...
-
-    def logits(self) -> np.ndarray:
-        """[tokens, vocabulary] from the last run. It may hold the last token alone."""
-
-    def greedy(self) -> int | None:
-        """The likeliest token, if the graph picks it."""
-
-
-class CopyingSteps:
-    """For any graph: each step's presents are the next one's pasts."""
-
-    def __init__(self, decoder: Decoder) -> None:
-        self._decoder = decoder
-
-    def reserve(self, slots: int, used: int) -> None:
-        """Each step makes its own room."""
-
-    def rewind(self, length: int) -> int:
-        if length < self._decoder.length:
-            self._decoder.reset()
-        return self._decoder.length
-
-    def run(self, ids: Sequence[int], start: int) -> None:
-        self._logits = self._decoder.step([ids] * (self._decoder.inputs.fixed_batch or 1))[0]
-
-    def logits(self) -> np.ndarray:
-        return self._logits
-
-    def greedy(self) -> None:
-        return None
+__all__ = ["NOT_FINITE", "Loop"]
 
 
 class Loop:
-    """`begin` a text, `append` to it, and ask for the `logits` or `greedy` token that follow it."""
+    """`begin` a text, `append` to it, and ask for the `logits` or `greedy` token that follow it.
 
-    def __init__(self, steps: Steps, interface: Interface, chunk: int, longest: int | None) -> None:
-        self.steps = steps
-        self.inputs = interface.text_inputs()
-        logits = interface.outputs[interface.logits_name() or ""]
-        sizes = filter(None, (interface.vocabulary, logits.size(-1)))
-        self.vocabulary = min(sizes, default=None)
-        self.tokens: list[int] = []
-        self.narrowed = False  # whether the cache is narrower than the model's, unasked
-        self.longest = longest if self.inputs.state else self.inputs.fixed_length
-        # Without state every run reads the whole text, so there is nothing to gain by chunks.
-        self._chunk = (1 if self.inputs.fixed_length else chunk) if self.inputs.state else None
+    `interfaces` describes the bundle's graphs by role, as its files declare them.
+    """
+
+    def __init__(
+        self,
+        steps: Steps,
+        interfaces: Mapping[str, Interface] | None = None,
+        encoder: Encoder | None = None,
+    ) -> None:
+        self.steps, self.interfaces, self._encoder = steps, dict(interfaces or {}), encoder
+        self.inputs, self.has_state = steps.inputs, steps.has_state
+        self.vocabulary, self.longest = steps.vocabulary, steps.longest
+        # If the cache is narrower than the model's, unasked: opens steps with the model's own.
+        self.wider_steps: Callable[[], Steps] | None = None
+        self._rows = [Row()]
 
     @property
     def cache_type(self) -> str | None:
-        return next((s.past.dtype.name for s in self.inputs.state if s.kind == "cache"), None)
+        state = self.steps.inputs.state
+        return next((each.past.dtype.name for each in state if each.kind == "cache"), None)
 
-    def begin(self, ids: Sequence[int], room: int = 0) -> int:
-        """Make `ids` the text, with `room` for more. Returns how many the cache held already."""
-        pairs = zip(self.tokens, ids[:-1], strict=False)  # the last is run again, for its logits
-        shared = next(
-            (at for at, (old, new) in enumerate(pairs) if old != new),
-            min(len(self.tokens), len(ids) - 1),
-        )
-        self.rewind(shared)
-        kept = len(self.tokens)
+    @property
+    def narrowed(self) -> bool:
+        return self.wider_steps is not None
+
+    @property
+    def source_port(self) -> Port | None:
+        """What the encoder reads: input_ids, input_features, pixel_values or the like."""
+        return self._encoder.source_port if self._encoder else None
+
+    @property
+    def tokens(self) -> list[int]:
+        """The text of the first row."""
+        return self._rows[0].tokens
+
+    def encode(self, source: ArrayLike, mask: ArrayLike | None = None) -> Sample:
+        """Run the encoder on a batch of one, for `begin`'s `source`. `mask` is 0 at padding."""
+        assert self._encoder
+        return self._encoder.run(source, mask)
+
+    def begin(
+        self, ids: Sequence[int], room: int = 0, *, source: Sample | None = None, row: int = 0
+    ) -> int:
+        """Make `ids` the text of a row, with `room` for more, and forget the rows after it.
+
+        Returns how many of the tokens the cache held already, in this row or an earlier one.
+        """
+        ids, rows = list(ids), self._rows
+        rows[:] = [*rows, Row()][: row + 1]
+        self._check_length(len(ids))
+        for number, other in enumerate(rows[:row]):
+            # The scores of a fixed step may have been written over.
+            is_scored = isinstance(other.scores, HostScores)
+            if is_scored and other.tokens == ids and other.source is source:
+                self.reserve(len(ids) + room)
+                self.move(number, row)
+                return len(ids) - 1 if self.has_state else 0
+        # The last token is run again, for its logits.
+        shared = [_shared_length(each.tokens, ids[:-1]) * (each.source is source) for each in rows]
+        best = max(shared) if self.steps.can_rewind else shared[row]
+        self.rewind(shared[row], source=source, row=row)
+        self.reserve(len(ids) + room)
+        if best > shared[row]:
+            self._copy(shared.index(best), row, best)
+        kept = len(rows[row].tokens)
+        self.append(ids[kept:], row=row)
+        return kept if self.has_state else 0
+
+    def rewind(self, length: int = 0, *, source: Sample | None = None, row: int = 0) -> None:
+        """Keep at most the first `length` tokens. A row that keeps none gets `source`."""
+        held = self._rows[row]
+        if 0 < length < len(held.tokens) and self.steps.can_rewind:
+            held.tokens, held.scores = held.tokens[:length], None
+        elif length < len(held.tokens) or not length:
+            self._rows[row] = Row(source=source)
+
+    def append(self, ids: Sequence[int], *, scored: int = 1, row: int = 0) -> None:
+        """Feed a row more tokens. The last `scored` of them, all in one chunk, get logits."""
+        held = len(self._rows[row].tokens)
+        self._check_length(held + len(ids))
+        # An encoder-decoder's first graph takes any number of tokens.
+        chunk = len(ids) if self._encoder and not held else self.steps.chunk or len(ids)
+        for start in range(0, len(ids), chunk):
+            part = list(ids[start : start + chunk])
+            self._run(row, [part], min(scored, len(part)))
+
+    def step(self, tokens: Sequence[int]) -> None:
+        """Feed a token to each of the first rows, in as few runs as the graph allows."""
+        if len(tokens) == 1:
+            self.append(tokens)
+            return
+        for _, group in itertools.groupby(range(len(tokens)), self._batch_key):
+            for rows in _pieces(list(group), self.steps.widest):
+                self._check_length(max(len(self._rows[row].tokens) for row in rows) + 1)
+                self._run(rows[0], [[tokens[row]] for row in rows], 1)
+
+    def reserve(self, slots: int) -> None:
+        """Make room for texts of this length, which saves growing the cache on the way."""
         with runtime.ort_errors("there is no room for the cache"):
-            self.steps.reserve(len(ids) + room, kept)
-        self.append(ids[kept:])
-        return kept if self.inputs.state else 0
+            self.steps.reserve(slots, self._rows)
 
-    def rewind(self, length: int = 0) -> None:
-        """Keep at most the first `length` tokens."""
-        del self.tokens[self.steps.rewind(min(length, len(self.tokens))) :]
+    def length(self, row: int) -> int:
+        return len(self._rows[row].tokens)
 
-    def append(self, ids: Sequence[int]) -> None:
-        length = len(self.tokens) + len(ids)
+    def move(self, source: int, target: int) -> None:
+        """Put the text of one row in place of another's."""
+        self._copy(source, target, self.length(source))
+
+    def logits(self, row: int = 0, at: int = -1) -> np.ndarray:
+        """The scores that follow one of the row's scored tokens, valid until the next run."""
+        held = self._rows[row]
+        assert held.scores is not None
+        return held.scores.logits(held.index)[at]
+
+    def greedy(self, row: int = 0, at: int = -1) -> int:
+        """The token that the `logits` favour, or NOT_FINITE if the largest is not."""
+        held = self._rows[row]
+        assert held.scores is not None
+        return held.scores.greedy(held.index, at)
+
+    def score(self, ids: Sequence[int], step: int = 1, source: Sample | None = None) -> np.ndarray:
+        """The logits after each of `ids`, as a new text fed `step` tokens at a time."""
+        self._rows[:] = [Row(source=source)]
+        self.reserve(len(ids))
+        scores = []
+        for part in _pieces([int(token) for token in ids], min(step, self.steps.chunk or step)):
+            self.append(part, scored=len(part))
+            assert self._rows[0].scores is not None
+            scores.append(self._rows[0].scores.logits(0).astype(np.float32))
+        if sum(map(len, scores)) != len(ids):
+            raise InputError("the model scores only the last token of a step")
+        return np.concatenate(scores)
+
+    def feeds(self, ids: Sequence[int]) -> Sample:
+        """What the graph would be fed if `ids` came next, in a loop that is not in place."""
+        assert isinstance(self.steps, GraphSteps) and not self.steps.cache
+        return self.steps.feeds(self._rows[0], list(ids))
+
+    def widen_cache(self) -> bool:
+        """Read every text again with the model's own type of cache. False if it has that."""
+        if self.wider_steps is None:
+            return False
+        warn("the logits are not finite with a float16 cache, so the model's own type is used")
+        rows, self._rows = self._rows, [Row()]
+        self.steps, self.wider_steps = self.wider_steps(), None
+        for number, row in enumerate(rows):
+            self._rows[number:] = [Row()]
+            if row.tokens:
+                self.begin(row.tokens, source=row.source, row=number)
+        return True
+
+    def _run(self, first: int, ids: list[list[int]], scored: int) -> None:
+        rows = self._rows[first : first + len(ids)]
+        if cache := self.steps.cache:
+            slots = max([len(row.tokens) for row in rows]) + len(ids[0])
+            if slots > cache.slots:
+                self.reserve(slots)
+        with runtime.ort_errors("the model failed on this text"):
+            scores = self.steps.run(first, rows, ids, scored)
+        for index, row in enumerate(rows):
+            row.tokens += ids[index]
+            row.scores, row.index = scores, index
+
+    def _copy(self, source: int, target: int, length: int) -> None:
+        if self.steps.cache:
+            self.steps.cache.copy_row(source, target, length)
+        original = self._rows[source]
+        self._rows[target] = replace(original, tokens=original.tokens[:length])
+
+    def _batch_key(self, number: int) -> object:
+        """Equal for the rows that can share a run."""
+        row = self._rows[number]
+        if self.steps.mixes_lengths:
+            return None
+        return len(row.tokens), [array.shape for array in (row.source or {}).values()]
+
+    def _check_length(self, length: int) -> None:
         if self.longest and length > self.longest:
             raise InputError(f"the model takes {self.longest} tokens; got {length}")
-        chunk = self._chunk or len(ids)
-        with runtime.ort_errors("the model failed on this text"):
-            for start in range(0, len(ids), chunk):
-                part = ids[start : start + chunk]
-                self.steps.run(part, len(self.tokens))
-                self.tokens += part
 
-    def logits(self) -> np.ndarray:
-        """The next token's scores, valid until the next run."""
-        return self.steps.logits()[-1]
 
-    def greedy(self) -> int:
-        """The likeliest next token, or NOT_FINITE if the largest logit is not."""
-        if (picked := self.steps.greedy()) is not None:
-            return picked
-        scores = self.logits().astype(np.float32, copy=False)
-        best = int(scores.argmax())  # a NaN counts as the largest
-        return best if np.isfinite(scores[best]) else NOT_FINITE
+def _shared_length(first: list[int], second: list[int]) -> int:
+    differences = (at for at, (a, b) in enumerate(zip(first, second, strict=False)) if a != b)
+    return next(differences, min(len(first), len(second)))
 
-    def score(self, ids: Sequence[int], step: int = 1) -> np.ndarray:
-        """The logits after each of `ids`, as a new text fed `step` tokens at a time.
 
-        A step above 1 needs a loop that was opened with `every_token`.
-        """
-        self.rewind()
-        self.steps.reserve(len(ids), 0)
-        step, rows = min(step, self._chunk or step), []
-        for start in range(0, len(ids), step):
-            self.append([int(token) for token in ids[start : start + step]])
-            rows.append(self.steps.logits().astype(np.float32))
-        scores = np.concatenate(rows)
-        if len(scores) != len(ids):
-            raise InputError("the model scores only the last token of a step")
-        return scores
+def _pieces(items: list[int], size: int | None) -> list[list[int]]:
+    size = size or len(items)
+    return [items[start : start + size] for start in range(0, len(items), size)]

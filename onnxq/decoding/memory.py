@@ -1,13 +1,14 @@
 """Tensors at fixed addresses, on the host or on a GPU."""
 
 import math
+import weakref
 from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
 from onnx import helper
 
-from onnxq.errors import require
+from onnxq.running.driver import Gpu
 from onnxq.running.runtime import Device
 
 Layout = Mapping[str, tuple[np.dtype, Sequence[int]]]
@@ -18,23 +19,28 @@ _ALIGNMENT = 256  # as cudaMalloc's, which kernels may count on
 class Block:
     """Tensors that start as zeros and share one allocation, so that one copy moves them all.
 
-    `arrays` are on the host. On the CPU they are the tensors themselves, and nothing is copied.
+    `arrays` are on the host, and the methods take views of them. On the CPU they are the tensors
+    themselves. On a GPU they mirror the tensors, and take no memory until they are touched.
+
+    A GPU's memory comes from the driver. ONNX Runtime would draw it from an arena that never
+    shrinks, where a cache that grows ends up holding several times its size.
     """
 
     def __init__(self, device: Device, layout: Layout) -> None:
-        self._device, self._on_host = device, device.kind == "cpu"
         sizes = [dtype.itemsize * math.prod(shape) for dtype, shape in layout.values()]
         starts = np.cumsum([0, *(size + -size % _ALIGNMENT for size in sizes)]).tolist()
         roomy = np.zeros(starts[-1] + _ALIGNMENT, np.uint8)
         self._bytes = roomy[-roomy.ctypes.data % _ALIGNMENT :][: starts[-1]]
-        self._starts = dict(zip(layout, starts, strict=False))
         self.arrays = {
-            name: np.ndarray(shape, dtype, self._bytes, self._starts[name])
-            for name, (dtype, shape) in layout.items()
+            name: np.ndarray(shape, dtype, self._bytes, start)
+            for (name, (dtype, shape)), start in zip(layout.items(), starts, strict=False)
         }
-        self._value = require("onnxruntime", "cpu").OrtValue.ortvalue_from_numpy(
-            self._bytes, *device
-        )
+        self._device, self._gpu = device, None
+        self._start = self._host_start = self._bytes.ctypes.data
+        if device.kind == "cuda" and self._bytes.size:
+            self._gpu = Gpu(device.number)
+            self._start = self._gpu.allocate(self._bytes.size)
+            weakref.finalize(self, self._gpu.free, self._start).atexit = False
 
     @classmethod
     def of(cls, device: Device, arrays: Mapping[str, np.ndarray]) -> "Block":
@@ -44,17 +50,28 @@ class Block:
         block.upload()
         return block
 
-    def place(self, name: str) -> tuple[Any, ...]:
+    def place(self, view: np.ndarray) -> tuple[Any, ...]:
         """What I/O binding needs to know of a tensor, after its name."""
-        array = self.arrays[name]
-        element = helper.np_dtype_to_tensor_dtype(array.dtype)
-        return *self._device, element, array.shape, self._value.data_ptr() + self._starts[name]
+        element = helper.np_dtype_to_tensor_dtype(view.dtype)
+        return *self._device, element, view.shape, self._address(view)
 
-    def upload(self) -> None:
+    def upload(self, view: np.ndarray | None = None) -> None:
         """Returns once the copy has landed, so a run on any stream may follow."""
-        if not self._on_host:
-            self._value.update_inplace(self._bytes)
+        if self._gpu:
+            part = self._bytes if view is None else view.reshape(-1).view(np.uint8)
+            self._gpu.write(self._address(part), part)
 
     def download(self) -> None:
-        if not self._on_host:
-            self._bytes[:] = self._value.numpy()
+        if self._gpu:
+            self._gpu.read(self._start, self._bytes)
+
+    def copy(self, target: np.ndarray, other: "Block", source: np.ndarray) -> None:
+        """Copy a view of `other` to one of this block. Each is contiguous past its first axis."""
+        if not self._gpu:
+            target[...] = source
+            return
+        for to, part in zip(target, source, strict=True):
+            self._gpu.copy(self._address(to), other._address(part), part.nbytes)
+
+    def _address(self, view: np.ndarray) -> int:
+        return self._start + view.ctypes.data - self._host_start

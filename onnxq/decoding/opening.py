@@ -1,67 +1,83 @@
-"""Choose how a model's loop runs, and open its session."""
+"""Choose how a model's loop runs, and open its sessions."""
 
 import copy
+from dataclasses import dataclass, replace
 from typing import Any
 
-import onnx
-
 from onnxq.decoding import step_graph
-from onnxq.decoding.angles import Tables, tabulate_angles
-from onnxq.decoding.decoder import Decoder, decoding_ports
-from onnxq.decoding.in_place import InPlaceSteps
-from onnxq.decoding.last_token import keep_last_token
-from onnxq.decoding.loop import CopyingSteps, Loop, Steps
-from onnxq.errors import InputError, check_choice, require, warn
+from onnxq.decoding.angles import tabulate_angles
+from onnxq.decoding.capture import is_replayable
+from onnxq.decoding.encoder import Encoder
+from onnxq.decoding.kv_cache import KvCache
+from onnxq.decoding.last_token import score_chosen_tokens
+from onnxq.decoding.loop import Loop
+from onnxq.decoding.sessions import open_session
+from onnxq.decoding.steps import Graph, GraphSteps, decoding_ports
+from onnxq.errors import InputError, check_choice, some, warn
 from onnxq.graph import Model, load
-from onnxq.model.interface import Interface
+from onnxq.model.bundle import DECODER, ENCODER, MODEL, WITH_PAST, Bundle
+from onnxq.model.interface import ENCODED, ENCODER_MASK, Interface
+from onnxq.model.ports import keep_outputs, proto_with_ports
+from onnxq.model.state import find_state
 from onnxq.running import runtime
 
 _CHOSEN_TYPES = ("float16", "int8")
 # auto: float16 in place of float32, where that is faster. model: as the file declares.
 CACHES = ("auto", "model", *_CHOSEN_TYPES)
 
-# Prompt tokens a run. On the CPU more would take memory and gain little.
-_CHUNK = {"cpu": 256, "cuda": 2048}
 _CAPTURE_REFUSED = "cannot use the graph capture feature"
 
 
+@dataclass(frozen=True)
+class _Settings:
+    provider: str
+    threads: int | None
+    cache: str
+    in_place: bool
+    capture: bool
+
+
 def open_loop(
-    model: Model,
+    bundle: Bundle | Model,
     provider: str = "cpu",
     *,
     threads: int | None = None,
     cache: str = "auto",
+    in_place: bool = True,
+    capture: bool = True,
     every_token: bool = False,
 ) -> Loop:
-    """A loop over a session of the model's step graph. `every_token` keeps all the logits."""
+    """A loop over a causal model or an encoder-decoder.
+
+    Without `in_place`, the graphs keep the inputs that their files declare. Without `capture`,
+    CUDA runs each step node by node.
+    """
     check_choice("cache", cache, CACHES)
     (provider,) = runtime.provider_options(provider)
-    interface = Interface(model.proto.graph)
-    inputs, logits = decoding_ports(interface)
+    models = bundle.steps if isinstance(bundle, Bundle) else {MODEL: bundle}
+    interfaces = {role: Interface(model.proto.graph) for role, model in models.items()}
+    _check_inputs(interfaces)
+    settings = _Settings(provider, threads, cache, in_place, capture)
+    role = next(role for role in (MODEL, WITH_PAST, DECODER) if role in models)
 
-    def trim(graph: onnx.GraphProto) -> None:
-        step_graph.keep_only(graph, {logits, *(state.present for state in inputs.state)})
-        if inputs.state and not every_token:  # without state, the text may end in padding
-            keep_last_token(graph, logits)
+    encoder = opening = None
+    if ENCODER in models:
+        session = open_session(copy.deepcopy(models[ENCODER].proto), provider, threads)
+        encoder = Encoder(session, interfaces[ENCODER])
+    if role == WITH_PAST:
+        opening = _carrying_graph(models[DECODER], interfaces[DECODER], settings)
 
-    proto = copy.deepcopy(model.proto)
-    step_graph.feed_last_slot(proto.graph, inputs)
-    tables = tabulate_angles(proto.graph, inputs.positions)
-    trim(proto.graph)
-    in_place = provider in (runtime.CPU, runtime.CUDA) and _suits_in_place(proto.graph, interface)
-    may_retype = in_place and step_graph.is_ours(proto.graph)
-    if cache_type := _cache_type(cache, interface, provider, may_retype):
-        step_graph.set_cache_type(proto.graph, cache_type)
-    if in_place and not every_token:
-        step_graph.pick_greedy_token(proto, logits)
-    if in_place and (session := _step_session(proto, provider, threads)):
-        loop = _loop(session, proto.graph, tables)
-        loop.narrowed = cache == "auto" and cache_type is not None
-        return loop
+    def open_steps(settings: _Settings) -> GraphSteps:
+        model, interface = models[role], interfaces[role]
+        if steps := _in_place_steps(model, interface, opening, settings):
+            return steps
+        graph = _carrying_graph(model, interface, settings)
+        return GraphSteps(graph, opening, longest=step_graph.rope_rows(model))
 
-    proto = copy.deepcopy(model.proto)
-    trim(proto.graph)
-    return _loop(open_session(proto, provider, threads), proto.graph)
+    loop = Loop(open_steps(settings), interfaces, encoder)
+    if cache == "auto" and loop.cache_type == "float16" and _is_wide(interfaces[role]):
+        loop.wider_steps = lambda: open_steps(replace(settings, cache="model"))
+    return loop
 
 
 def loop_on(session: Any, cache: str = "auto") -> Loop:
@@ -70,69 +86,107 @@ def loop_on(session: Any, cache: str = "auto") -> Loop:
     if cache in _CHOSEN_TYPES:
         raise InputError("a session's cache type is fixed: pass the model's path to choose another")
     file = runtime.file_of(session)
-    if file is None:
-        return _loop(session, None)
-    graph, provider = load(file).proto.graph, session.get_providers()[0]
-    # On CUDA only our op is sure to have a kernel where the cache is.
-    placed = provider == runtime.CPU or (provider == runtime.CUDA and step_graph.is_ours(graph))
-    in_place = placed and _suits_in_place(graph, Interface(graph))
-    return _loop(session, graph, {} if in_place else None)
+    model = load(file) if file else None
+    interface = Interface(model.proto.graph if model else session)
+    _check_inputs({MODEL: interface})
+    longest, kv_cache = model and step_graph.rope_rows(model), None
+    if model and _suits_in_place(model, interface):
+        provider = session.get_providers()[0]
+        # On CUDA only our op is sure to have a kernel where the cache is.
+        if provider == runtime.CPU or (provider == runtime.CUDA and step_graph.is_ours(model)):
+            kv_cache = KvCache(runtime.device_of(session), interface.state, {}, longest)
+    steps = GraphSteps(Graph(session, interface), cache=kv_cache, longest=longest)
+    return Loop(steps, {MODEL: interface})
 
 
-def _suits_in_place(graph: onnx.GraphProto, interface: Interface) -> bool:
+def _check_inputs(interfaces: dict[str, Interface]) -> None:
+    """Refuse a decoder that needs more than tokens and what the graphs before it give."""
+    for role, interface in interfaces.items():
+        if role == ENCODER:
+            continue
+        given = set() if role == MODEL else {ENCODED, ENCODER_MASK}
+        if role == WITH_PAST:
+            started = find_state(interface.ports, interfaces[DECODER].outputs, None)
+            given |= {each.past.name for each in started}
+        others = interface.tokens.others if interface.tokens else ()
+        if missing := [port.name for port in others if port.name not in given]:
+            graph, giver = ("the model", "text") if role == MODEL else (role, "onnxq")
+            raise InputError(f"{graph} has inputs that {giver} cannot supply: {some(missing)}")
+        decoding_ports(interface)
+
+
+def _carrying_graph(model: Model, interface: Interface, settings: _Settings) -> Graph:
+    """The model's own graph, less the logits and outputs that the loop has no use for."""
+    step = Model(model.proto)
+    if settings.in_place:
+        _trim(step, interface)
+    proto = proto_with_ports(step)
+    described = Interface(proto.graph)
+    return Graph(open_session(proto, settings.provider, settings.threads), described)
+
+
+def _trim(step: Model, interface: Interface) -> None:
+    _, logits = decoding_ports(interface)
+    presents = [name for name in interface.outputs if name.startswith("present")]
+    keep_outputs(step, {logits.name, *presents})
+    if logits.size(1) != 1:
+        score_chosen_tokens(step, logits.name)
+
+
+def _in_place_steps(
+    model: Model, interface: Interface, opening: Graph | None, settings: _Settings
+) -> GraphSteps | None:
+    """None if the graph's KV cache has to be carried."""
     inputs, logits = decoding_ports(interface)
-    one_row = inputs.fixed_batch in (None, 1)
-    known_width = interface.outputs[logits].size(2) is not None
-    return one_row and known_width and step_graph.appends_in_place(graph, interface)
+    step, tables, suits = Model(model.proto), {}, False
+    has_kernels = settings.provider in (runtime.CPU, runtime.CUDA)
+    if settings.in_place and has_kernels and step_graph.attention_nodes(step):
+        step_graph.feed_last_slot(step, inputs)
+        step_graph.feed_past_length(step, inputs)
+        tables = tabulate_angles(step, model, inputs.positions)
+        _trim(step, interface)
+        suits = _suits_in_place(step, interface)
+    is_ours = suits and step_graph.is_ours(step)
+    if settings.cache in _CHOSEN_TYPES and not is_ours:
+        raise InputError(
+            f"a cache of {settings.cache} needs onnxq's Attention op in every layer, "
+            "which `onnxq rewrite` puts there by default"
+        )
+    if not suits:
+        return None
 
-
-def _cache_type(cache: str, interface: Interface, provider: str, may_retype: bool) -> str | None:
-    """None leaves the model's own."""
-    if cache in _CHOSEN_TYPES:
-        if not may_retype:
-            raise InputError(
-                f"a cache of {cache} needs onnxq's Attention op in every layer, "
-                "which `onnxq rewrite` puts there by default"
-            )
-        return cache
-    is_wide = all(state.past.dtype == "float32" for state in interface.state)
     # The CUDA kernels load a cache of the activations' own type fastest.
-    gains = is_wide and provider == runtime.CPU
-    return "float16" if cache == "auto" and may_retype and gains else None
-
-
-def _step_session(proto: onnx.ModelProto, provider: str, threads: int | None) -> Any:
-    """None if the graph cannot run in place on CUDA.
-
-    With capture on, ONNX Runtime refuses a graph that copies between host and device. A graph that
-    it takes has no attention on the host, where that would be bound to a copy of the cache.
-    """
-    options = {"enable_cuda_graph": "1"} if provider == runtime.CUDA else {}
+    may_narrow = is_ours and _is_wide(interface) and settings.provider == runtime.CPU
+    if settings.cache in _CHOSEN_TYPES:
+        step_graph.set_cache_type(step, settings.cache)
+    elif settings.cache == "auto" and may_narrow and not opening:
+        step_graph.set_cache_type(step, "float16")
+    step_graph.pick_greedy_token(step, logits.name)
+    proto = proto_with_ports(step)
+    edited = Interface(proto.graph)
+    captures = settings.capture and decoding_ports(edited)[0].has_fixed_steps and not opening
+    # With capture on, ONNX Runtime refuses a graph that copies between host and device. So a graph
+    # that it takes has no attention on the host, where that would be bound to a copy of the cache.
+    asks_capture = settings.provider == runtime.CUDA and (captures or not is_ours)
+    options = {"enable_cuda_graph": "1"} if asks_capture else {}
     try:
-        return open_session(proto, (provider, options), threads)
+        session = open_session(proto, (settings.provider, options), settings.threads)
     except InputError as error:
         if _CAPTURE_REFUSED not in str(error):
             raise
-    warn("part of this graph runs on the CPU, so each step copies the model's own type of cache")
-    return None
+        warn("part of this graph runs on the CPU, so each step copies the model's own cache")
+        return None
+    longest = step_graph.rope_rows(step)
+    cache = KvCache(runtime.device_of(session), edited.state, tables, longest)
+    replays = captures and is_replayable(step)
+    return GraphSteps(Graph(session, edited), opening, cache, longest=longest, replays=replays)
 
 
-def open_session(proto: onnx.ModelProto, provider: runtime.Provider, threads: int | None) -> Any:
-    """A session of a loaded model's proto, which is changed to find its weights."""
-    options = require("onnxruntime", "cpu").SessionOptions()
-    if folder := step_graph.locate_weights(proto):
-        key = "session.model_external_initializers_file_folder_path"
-        options.add_session_config_entry(key, str(folder))
-    return runtime.session(proto, provider, threads=threads, options=options)
+def _suits_in_place(model: Model, interface: Interface) -> bool:
+    inputs, logits = decoding_ports(interface)
+    is_sized = inputs.fixed_batch in (None, 1) and logits.size(2) is not None
+    return is_sized and step_graph.appends_in_place(model, interface.state)
 
 
-def _loop(session: Any, graph: onnx.GraphProto | None, tables: Tables | None = None) -> Loop:
-    """In place if given the `tables` to feed, of which there may be none."""
-    interface = Interface(graph or session)
-    longest = step_graph.rope_rows(graph) if graph else None
-    steps: Steps
-    if graph and tables is not None:
-        steps = InPlaceSteps(session, graph, tables)
-    else:
-        steps = CopyingSteps(Decoder(session, interface))
-    return Loop(steps, interface, _CHUNK[runtime.device_of(session).kind], longest)
+def _is_wide(interface: Interface) -> bool:
+    return all(each.past.dtype == "float32" for each in interface.state if each.kind == "cache")

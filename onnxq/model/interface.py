@@ -8,6 +8,7 @@ import numpy as np
 import onnx
 
 from onnxq.errors import InputError
+from onnxq.graph import ops
 from onnxq.model.ports import ports_of
 from onnxq.model.state import find_state
 from onnxq.model.token_inputs import TokenInputs, find_token_inputs
@@ -19,7 +20,7 @@ IDS, MASK = "input_ids", "attention_mask"
 ENCODED, ENCODER_MASK = "encoder_hidden_states", "encoder_attention_mask"  # a decoder's inputs
 
 _GATHERS = ("Gather", "GatherBlockQuantized")
-_KEEPS_INDICES = {"Cast", "Flatten", "Identity", "Reshape", "Slice", "Squeeze", "Unsqueeze"}
+_KEEPS_INDICES = {"Cast", "Slice", *ops.VIEWS}
 
 
 class Interface:

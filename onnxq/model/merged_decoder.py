@@ -6,10 +6,9 @@ Whatever works on a plain graph, such as calibration and fusion, then works insi
 import onnx
 from onnx import helper
 
-from onnxq.decoding.last_token import replace_all
-from onnxq.decoding.step_graph import keep_only
 from onnxq.errors import InputError
 from onnxq.graph import Model
+from onnxq.model.ports import keep_outputs, proto_with_ports
 
 SWITCH = "use_cache_branch"
 _BRANCHES = ("else_branch", "then_branch")  # the first step, and each later one
@@ -43,7 +42,8 @@ def _taken(merged: onnx.ModelProto, name: str) -> onnx.ModelProto:
     proto = onnx.ModelProto()
     proto.CopyFrom(merged)
     graph = proto.graph
-    replace_all(graph.node, nodes)
+    del graph.node[:]
+    graph.node.extend(nodes)
     graph.initializer.extend(branch.initializer)
     graph.value_info.extend(branch.value_info)
     # The merged graph's own shapes fit one branch at most.
@@ -51,8 +51,9 @@ def _taken(merged: onnx.ModelProto, name: str) -> onnx.ModelProto:
     for output in graph.output:
         if output.name in declared and declared[output.name].HasField("type"):
             output.type.CopyFrom(declared[output.name].type)
-    keep_only(graph, {output.name for output in graph.output})
-    return proto
+    taken = Model(proto)
+    keep_outputs(taken, [output.name for output in graph.output])
+    return proto_with_ports(taken)
 
 
 def join_merged(
@@ -69,9 +70,10 @@ def join_merged(
     proto = onnx.ModelProto()
     proto.CopyFrom(first)
     proto.ir_version = max(first.ir_version, later.ir_version)
-    replace_all(proto.opset_import, [helper.make_opsetid(*item) for item in opsets.items()])
+    del proto.opset_import[:], proto.functions[:]
+    proto.opset_import.extend(helper.make_opsetid(*item) for item in opsets.items())
     functions = {(f.domain, f.name, f.overload): f for f in (*first.functions, *later.functions)}
-    replace_all(proto.functions, list(functions.values()))
+    proto.functions.extend(functions.values())
 
     outputs = [output.name for output in source.graph.output]
     switch = helper.make_node("If", [SWITCH], outputs, "use_cache")

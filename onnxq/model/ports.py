@@ -1,11 +1,15 @@
 """The names, types and shapes of a model's inputs and outputs."""
 
+from collections.abc import Collection
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 import onnx
 from onnx import TensorProto, helper
+
+from onnxq.graph import Model, to_proto
+from onnxq.graph.serialize import value_info
 
 
 @dataclass(frozen=True)
@@ -52,3 +56,35 @@ def _session_port(value: Any) -> Port:
 def _dtype(element: int) -> np.dtype:
     """Sequences and maps have no element type; they count as objects."""
     return np.dtype(helper.tensor_dtype_to_np_dtype(element) if element else object)
+
+
+def keep_outputs(model: Model, names: Collection[str]) -> None:
+    """Remove the other outputs, and each node, weight and input that only they need."""
+    graph = model.graph
+    for tensor in graph.outputs:
+        tensor.is_output = tensor.name in names
+    graph.outputs = [tensor for tensor in graph.outputs if tensor.is_output]
+    graph.cleanup()
+    graph.inputs = [tensor for tensor in graph.inputs if tensor.outputs or tensor.is_output]
+
+
+def proto_with_ports(model: Model) -> onnx.ModelProto:
+    """`to_proto` for a graph whose ports were edited. One with `declare` set is declared anew."""
+    graph, old = model.graph, model.graph.source
+    produced = {t.name: t for node in graph.nodes for t in node.outputs}
+    anew = {
+        name: tensor
+        for name, tensor in (produced | {t.name: t for t in graph.inputs}).items()
+        if getattr(tensor, "declare", False)
+    }
+    declared = {info.name: info for info in (*old.input, *old.output)}
+    declared |= {name: value_info(tensor) for name, tensor in anew.items()}
+    held = produced.keys() | {constant.name for constant in graph.initializers}
+    graph.source = onnx.GraphProto(
+        input=[declared[tensor.name] for tensor in graph.inputs],
+        output=[declared[tensor.name] for tensor in graph.outputs],
+        value_info=[v for v in old.value_info if v.name in held and v.name not in anew],
+        sparse_initializer=old.sparse_initializer,
+        name=old.name if isinstance(old.name, str) else "graph",  # bytes, if it is not UTF-8
+    )
+    return to_proto(model)

@@ -38,6 +38,10 @@ class State:
             )
         return free[-1]
 
+    @property
+    def batch_axis(self) -> int:
+        return self._free_axes()[0]
+
     def shape(self, batch: int, slots: int = 0) -> list[int]:
         free = self._free_axes()
         sizes = dict.fromkeys(free[:1], batch)

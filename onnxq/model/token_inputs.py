@@ -10,11 +10,13 @@ from onnxq.model.state import State
 
 # The inputs that the loop adds for attention: the last slot in use, and the count of slots.
 LAST, TOTAL = "onnxq.last_slot", "onnxq.total_slots"
+PAST_LENGTH = "onnxq.past_length"  # for the nodes that would read it off the cache's shape
+SCORED = "onnxq.scored"  # the new tokens whose logits are wanted, counted back from the last
 TABLE_PREFIX = "onnxq.table."  # of the tables that it adds, and feeds itself
 
 _ROLES = {
     "ids": ("input_ids", "ids", "tokens", "token_ids", "idx"),
-    "mask": ("attention_mask", "input_mask", "mask"),
+    "mask": ("attention_mask", "input_mask", "mask", "decoder_attention_mask"),
     "positions": ("position_ids", "positions"),
     "token_types": ("token_type_ids", "segment_ids"),
     "cache_position": ("cache_position",),
@@ -22,6 +24,8 @@ _ROLES = {
     "logits_to_keep": ("num_logits_to_keep", "logits_to_keep"),
     "last": (LAST,),
     "total": (TOTAL,),
+    "past_length": (PAST_LENGTH,),
+    "scored": (SCORED,),
 }
 
 
@@ -40,6 +44,8 @@ class TokenInputs:
     logits_to_keep: Port | None = None
     last: Port | None = None
     total: Port | None = None
+    past_length: Port | None = None
+    scored: Port | None = None
 
     @property
     def fixed_batch(self) -> int | None:
@@ -57,7 +63,7 @@ class TokenInputs:
     def has_fixed_steps(self) -> bool:
         """Whether a step needs only its token and slot, so that no input grows with the text."""
         rest = self.mask, self.token_types, self.cache_position, self.use_cache, self.logits_to_keep
-        return self.last is not None and not any(rest)
+        return self.last is not None and not any((*rest, self.past_length, *self.others))
 
     def feeds(self, ids: ArrayLike, mask: ArrayLike | None = None) -> dict[str, np.ndarray]:
         """All but `others` for a first run over `ids` [batch, length]; `mask` is 0 at padding."""
@@ -66,7 +72,7 @@ class TokenInputs:
         return self.step_feeds(ids, mask) | self.initial_state(len(ids))
 
     def step_feeds(self, ids: np.ndarray, mask: np.ndarray) -> dict[str, np.ndarray]:
-        """All but the state. `mask` covers the earlier tokens and then `ids`."""
+        """All but the state and `scored`. `mask` covers the earlier tokens and then `ids`."""
         past = mask.shape[1] - ids.shape[1]
         positions = np.maximum(np.cumsum(mask, axis=1) - 1, 0)[:, past:]
         values = (
@@ -79,6 +85,7 @@ class TokenInputs:
             (self.logits_to_keep, one_value(ids.shape[1], self.logits_to_keep)),
             (self.last, np.full(len(ids), mask.shape[1] - 1)),
             (self.total, mask.shape[1]),
+            (self.past_length, [past]),
         )
         return {
             port.name: np.asarray(value, port.dtype, order="C") for port, value in values if port

@@ -22,7 +22,7 @@ from onnxq.data.arrays import Arrays
 from onnxq.decoding import CACHES
 from onnxq.errors import CheckFailed, InputError, check_choice, require, warn
 from onnxq.graph import ModelSource
-from onnxq.graph.locate import find_model_file
+from onnxq.model.bundle import open_bundle
 from onnxq.terminal import progress
 
 Figures = dict[str, Any]
@@ -100,6 +100,6 @@ def _median(values: list[Any]) -> Any:
 
 def _on_disk(model: Any, spare: Path) -> str:
     if not isinstance(model, onnx.ModelProto):
-        return str(find_model_file(model))
+        return str(open_bundle(model, rewritten=True).path)
     spare.write_bytes(model.SerializeToString())
     return str(spare)

@@ -7,7 +7,7 @@ import statistics
 import sys
 import time
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -17,8 +17,8 @@ import numpy as np
 from onnxq.data.arrays import array_samples, random_samples
 from onnxq.decoding import Loop, loop_on, open_loop
 from onnxq.errors import InputError, OnnxqWarning, require
-from onnxq.graph import load
-from onnxq.model.interface import IDS, Interface, Sample
+from onnxq.model.bundle import open_bundle
+from onnxq.model.interface import IDS, MASK, Interface, Sample
 from onnxq.running import runtime
 
 _SECONDS = 0.5  # spent repeating each measurement, after one run to warm up
@@ -65,8 +65,8 @@ def seconds_of(work: Callable[..., object], *arguments: Any) -> float:
 def _figures(job: dict[str, Any]) -> dict[str, Any]:
     # These come first, so that they count as neither load time nor memory.
     require("onnxruntime", "cpu")
-    model = load(job["model"])
-    interface = Interface(model.proto.graph)
+    bundle = open_bundle(job["model"], rewritten=True)
+    interface = Interface(bundle.entry.proto.graph)
     if job["inputs"]:
         sample = array_samples(job["inputs"], interface)[0]
     else:
@@ -74,9 +74,13 @@ def _figures(job: dict[str, Any]) -> dict[str, Any]:
 
     before, start = _private_bytes(), time.perf_counter()
     measure: Callable[[], dict[str, float]]
-    if interface.decodes_with_state and not job["inputs"]:
-        loop = open_loop(model, job["provider"], threads=job["threads"], cache=job["cache"])
-        measure = partial(_token_speeds, loop, sample[IDS], job["new_tokens"])
+    if not bundle.is_single or (interface.decodes_with_state and not job["inputs"]):
+        loop = open_loop(bundle, job["provider"], threads=job["threads"], cache=job["cache"])
+        if loop.source_port:
+            source = sample[interface.sample_key(loop.source_port.name)]
+            measure = partial(_answer_speeds, loop, source, sample.get(MASK), job["new_tokens"])
+        else:
+            measure = partial(_token_speeds, loop, sample[IDS], job["new_tokens"])
     else:
         session = runtime.session(job["model"], job["provider"], threads=job["threads"])
         measure = partial(_session_speeds, session, interface, sample, job)
@@ -107,7 +111,7 @@ def _token_speeds(loop: Loop, rows: np.ndarray, new_tokens: int) -> dict[str, fl
     """Both include picking the next token, as `generate` does. A fixed batch repeats one row."""
     prompt = rows[0].tolist()
     # Without a cache every step rereads the text, and costs much the same.
-    steps = new_tokens if loop.inputs.state else 1
+    steps = new_tokens if loop.has_state else 1
     context = prompt[:-1] if loop.inputs.fixed_length else prompt  # leave room for the step
 
     def prefill() -> None:
@@ -115,19 +119,44 @@ def _token_speeds(loop: Loop, rows: np.ndarray, new_tokens: int) -> dict[str, fl
         loop.begin(prompt, room=steps)
         loop.greedy()
 
-    def step(token: int) -> None:
-        loop.append([token])
-        loop.greedy()
-
     def decode() -> float:
         if context:
             loop.begin(context, room=steps)
         else:
             loop.rewind()
-        tokens = itertools.islice(itertools.cycle(prompt), steps)
-        return statistics.median(seconds_of(step, token) for token in tokens)
+        return _step_seconds(loop, itertools.islice(itertools.cycle(prompt), steps))
 
     return {
         "prefill_tokens_per_second": rows.size / _typical_seconds(partial(seconds_of, prefill)),
         "decode_tokens_per_second": len(rows) / _typical_seconds(decode),
     }
+
+
+def _answer_speeds(
+    loop: Loop, inputs: np.ndarray, mask: np.ndarray | None, new_tokens: int
+) -> dict[str, float]:
+    """An encoder-decoder's latency is the time from its input to its first token."""
+
+    encode = partial(loop.encode, inputs[:1], None if mask is None else mask[:1])
+    encoded = encode()
+
+    def start() -> None:
+        loop.begin([0], room=new_tokens, source=encode())
+        loop.greedy()
+
+    def decode() -> float:
+        loop.begin([0], room=new_tokens, source=encoded)
+        return _step_seconds(loop, [0] * new_tokens)
+
+    return {
+        "latency_ms": 1000 * _typical_seconds(partial(seconds_of, start)),
+        "decode_tokens_per_second": 1 / _typical_seconds(decode),
+    }
+
+
+def _step_seconds(loop: Loop, tokens: Iterable[int]) -> float:
+    def step(token: int) -> None:
+        loop.append([token])
+        loop.greedy()
+
+    return statistics.median(seconds_of(step, token) for token in tokens)

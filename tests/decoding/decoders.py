@@ -55,6 +55,14 @@ FORMS = {
         places = Add(steps, before)""",
         _OURS.format(causal=1) + '(qkv{n}, "", "", {pasts}, attention_mask, "", cos, sin, places)',
     ),
+    # A node besides attention reads the cache, so that has to be carried from step to step.
+    "peeking": (
+        """sum = ReduceSum<keepdims = 0>(past_0_value)
+        nothing = Mul(sum, zero)
+        cosines = Add(cos, nothing)""",
+        _OURS.format(causal=1)
+        + '(qkv{n}, "", "", {pasts}, attention_mask, "", cosines, sin, position_ids)',
+    ),
 }
 
 _LAYER = """

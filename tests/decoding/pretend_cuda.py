@@ -4,13 +4,13 @@ Device memory is apart from the host's. A graph id's first run happens three tim
 ignore their binding: they use the captured shapes and addresses, and the host inputs' old values.
 """
 
-from types import SimpleNamespace
+import ctypes
 
 import numpy as np
 import onnx
-import onnxruntime
 
 from onnxq import InputError
+from onnxq.decoding import memory
 from onnxq.running import runtime
 
 
@@ -19,11 +19,11 @@ class Card:
         self.copies = []  # "up" or "down", and the bytes
         self.sessions = []
         self.refuses_capture = False
-        self._allocations = []  # never freed, so that a stale address gives a wrong answer
+        self.held = {}  # the bytes at each address that has not been freed
+        self._allocations = []  # never given back, so that a stale address gives a wrong answer
         self._open_on_cpu = runtime.session
-        self._wrap = onnxruntime.OrtValue.ortvalue_from_numpy
         monkeypatch.setattr(runtime, "session", self._open)
-        monkeypatch.setattr(onnxruntime.OrtValue, "ortvalue_from_numpy", self._hold)
+        monkeypatch.setattr(memory, "Gpu", lambda number: self)
 
     def _open(self, proto, provider, **settings):
         (options,) = runtime.provider_options(provider).values()
@@ -36,22 +36,27 @@ class Card:
         self.sessions.append(Session(self._open_on_cpu(proto, **settings), graph, captures))
         return self.sessions[-1]
 
-    def _hold(self, array, device="cpu", number=0):
-        if device == "cpu":
-            return self._wrap(array)
-        self._allocations.append(memory := array.copy())
+    # The card is its own `driver.Gpu`.
 
-        def upload(source):
-            self.copies.append(("up", source.nbytes))
-            memory[...] = source
+    def allocate(self, size):
+        self._allocations.append(roomy := np.zeros(size + 256, np.uint8))
+        address = roomy.ctypes.data + -roomy.ctypes.data % 256
+        self.held[address] = size
+        return address
 
-        def download():
-            self.copies.append(("down", memory.nbytes))
-            return memory.copy()
+    def free(self, address):
+        del self.held[address]
 
-        return SimpleNamespace(
-            data_ptr=lambda: memory.ctypes.data, update_inplace=upload, numpy=download
-        )
+    def write(self, address, data):
+        self.copies.append(("up", data.nbytes))
+        ctypes.memmove(address, data.ctypes.data, data.nbytes)
+
+    def read(self, address, out):
+        self.copies.append(("down", out.nbytes))
+        ctypes.memmove(out.ctypes.data, address, out.nbytes)
+
+    def copy(self, destination, source, size):
+        ctypes.memmove(destination, source, size)
 
 
 class Binding:

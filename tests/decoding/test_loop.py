@@ -9,10 +9,10 @@ import pytest
 
 import onnxq
 from onnxq import InputError
-from onnxq.decoding import NOT_FINITE, loop_on, open_loop, opening
-from onnxq.decoding.in_place import InPlaceSteps
-from onnxq.decoding.last_token import keep_last_token
+from onnxq.decoding import NOT_FINITE, loop_on, open_loop, steps
+from onnxq.decoding.last_token import score_chosen_tokens
 from onnxq.graph import load
+from onnxq.model.bundle import open_bundle
 from tests.decoding.decoders import (
     FORMS,
     ROPE_ROWS,
@@ -27,11 +27,11 @@ from tests.decoding.decoders import (
 
 @pytest.fixture(autouse=True)
 def short_chunks(monkeypatch):
-    monkeypatch.setitem(opening._CHUNK, "cpu", 7)
+    monkeypatch.setitem(steps.CHUNK, "cpu", 7)
 
 
 def opened(model, **options):
-    return open_loop(load(model), threads=1, **{"cache": "model"} | options)
+    return open_loop(open_bundle(model), threads=1, **{"cache": "model"} | options)
 
 
 @pytest.mark.parametrize("prompt", [1, 15, 20])
@@ -39,17 +39,16 @@ def opened(model, **options):
 def test_steps_equal_one_run(form, prompt):
     model = decoder(form)
     loop = opened(model)
-    assert isinstance(loop.steps, InPlaceSteps) == (form != "measured")
+    assert bool(loop.steps.cache) == (form != "peeking")
     assert loop.inputs.has_fixed_steps == (form in ("ours", "tables", "genai"))
     assert_follows(loop, model, prompt)
-    assert len(loop.steps.logits()) == 1
 
 
 @pytest.mark.parametrize("form", ["ours", "genai", "measured"])
 def test_a_callers_session_is_used_as_it_is(form, tmp_path):
     model = decoder(form)
     known = loop_on(onnxq.session(save(model, tmp_path), threads=1))
-    assert isinstance(known.steps, InPlaceSteps) == (form != "measured")
+    assert bool(known.steps.cache) == (form != "measured")
     assert_follows(known, model, 15)
     assert_follows(loop_on(onnxq.session(model, threads=1)), model, 15)
 
@@ -64,7 +63,7 @@ def test_a_new_text_reuses_what_it_shares_with_the_last(form):
         before, ids = ids, ids[:shared] + added
         reused = loop.begin(ids)
         assert_close(loop.logits(), whole_run(model, ids)[-1])
-        if form != "measured" or (shared == len(before) and added):
+        if form != "peeking" or (shared == len(before) and added):
             assert reused >= min(shared, len(ids) - 1)
 
 
@@ -79,7 +78,7 @@ def test_a_new_text_reuses_what_it_shares_with_the_last(form):
 )
 def test_a_narrow_cache_costs_what_its_rounding_does(cache, dtype, least, most):
     model, ids = decoder("ours"), text(70)
-    loop = opened(model, cache=cache, every_token=True)
+    loop = opened(model, cache=cache)
     single = loop.score(ids)
     assert loop.cache_type == dtype
     assert least <= np.abs(single - whole_run(model, ids)).max() < most
@@ -88,7 +87,7 @@ def test_a_narrow_cache_costs_what_its_rounding_does(cache, dtype, least, most):
 
 def test_only_our_attention_takes_another_cache():
     assert opened(decoder("genai"), cache="auto").cache_type == "float32"
-    for form in ("genai", "measured"):
+    for form in ("genai", "peeking"):
         with pytest.raises(InputError, match="needs onnxq's Attention"):
             opened(decoder(form), cache="int8")
 
@@ -113,7 +112,7 @@ def test_logits_that_are_not_finite_give_no_token():
         ("logits = MatMul(normed, head)", {"mixed1", "x1"}),
         ("y = MatMul(normed, head) z = Tanh(y) logits = Add(z, zero)", {"mixed1", "x1"}),
         ("sums = CumSum(normed, one) logits = MatMul(sums, head)", {"sums"}),
-        ("y = MatMul(normed, head) logits = CumSum(y, one)", {"logits.onnxq.every_token"}),
+        ("y = MatMul(normed, head) logits = CumSum(y, one)", {"logits.every_token"}),
         (
             "mean = CumSum(x2, one) y = Add(normed, mean) logits = MatMul(y, head)",
             {"y"},
@@ -121,12 +120,13 @@ def test_logits_that_are_not_finite_give_no_token():
     ],
 )
 def test_only_nodes_that_keep_tokens_apart_are_narrowed(ending, picked):
-    model, ids = decoder("ours", ending=ending), text(9)
-    expected = whole_run(model, ids)[-1:]
-    keep_last_token(model.graph, "logits")
-    gathers = [node for node in model.graph.node if node.op_type == "Gather"]
-    assert {node.input[0] for node in gathers} - {"table"} == picked
-    assert_close(whole_run(model, ids), expected)
+    model, ids = decoder("ours", ending=ending), text(6)
+    score_chosen_tokens(edited := load(model), "logits")
+    gathers = [node for node in edited.nodes() if node.is_op("Gather")]
+    assert {node.inputs[0].name for node in gathers} - {"table"} == picked
+    loop = opened(model)
+    loop.append(ids, scored=2)
+    assert_close([loop.logits(at=0), loop.logits(at=1)], whole_run(model, ids)[-2:])
 
 
 @pytest.mark.parametrize("layout", ["inline", "linked", "odd name"])
@@ -146,7 +146,8 @@ def test_weights_are_found_wherever_the_file_has_them(layout, tmp_path):
 
 def test_a_step_binds_nothing(monkeypatch):
     loop = opened(decoder("ours"))
-    loop.begin(text(5), room=8)
+    loop.begin(text(4), room=9)
+    loop.append([3])
     for method in ("bind_input", "bind_output", "bind_ortvalue_input", "bind_cpu_input"):
         monkeypatch.delattr(onnxruntime.IOBinding, method)
     for token in text(8):

@@ -5,9 +5,8 @@ import onnxruntime
 import pytest
 
 import onnxq
-from onnxq.decoding import NOT_FINITE, open_loop, opening
-from onnxq.decoding.in_place import InPlaceSteps
-from onnxq.graph import load
+from onnxq.decoding import NOT_FINITE, open_loop, steps
+from onnxq.model.bundle import open_bundle
 from onnxq.running import runtime
 from tests.decoding.decoders import FORMS, VOCABULARY, assert_follows, decoder, text
 from tests.decoding.pretend_cuda import Card
@@ -20,12 +19,12 @@ CUDA_KERNELS = {"Constant", "Gather"}
 
 @pytest.fixture
 def card(monkeypatch):
-    monkeypatch.setitem(opening._CHUNK, "cuda", 7)
+    monkeypatch.setitem(steps.CHUNK, "cuda", 7)
     return Card(monkeypatch)
 
 
 def opened(model, **options):
-    return open_loop(load(model), "cuda", threads=1, **{"cache": "model"} | options)
+    return open_loop(open_bundle(model), "cuda", threads=1, **{"cache": "model"} | options)
 
 
 @pytest.mark.parametrize("prompt", [1, 15, 20])
@@ -46,7 +45,7 @@ def test_a_greedy_step_is_one_small_copy_each_way_and_one_replay(card):
     card.copies.clear()
     for _ in range(4):
         loop.append([loop.greedy()])
-    assert card.copies == [("down", 256), ("up", 512)] * 4
+    assert card.copies == [("down", 256), ("up", 768)] * 4
     assert card.sessions[0].replays == 4
     loop.logits()
     assert card.copies[-1] == ("down", 4 * VOCABULARY)
@@ -62,7 +61,7 @@ def test_a_graph_that_cannot_be_captured_copies_its_cache(card):
     card.refuses_capture = True
     with pytest.warns(onnxq.OnnxqWarning, match="runs on the CPU"):
         loop = opened(model := decoder("genai"))
-    assert not isinstance(loop.steps, InPlaceSteps)
+    assert not loop.steps.cache
     assert_follows(loop, model, 15)
 
 
@@ -79,7 +78,7 @@ def test_only_ops_known_to_bear_a_replay_are_captured(card, tail, captures):
     loop = opened(decoder("ours", ending=f"y = MatMul(normed, head) {tail}"))
     loop.begin(text(5), room=2)
     loop.append([3])
-    assert isinstance(loop.steps, InPlaceSteps) and len(card.sessions[0].captures) == captures
+    assert loop.steps.cache and len(card.sessions[0].captures) == captures
 
 
 @pytest.fixture(scope="module", params=["float32", "float16"])
@@ -112,7 +111,7 @@ needs_card = pytest.mark.skipif(
 @needs_card
 @pytest.mark.parametrize("form", ["ours", "tables", "measured"])
 def test_steps_on_a_card_equal_one_run(form, monkeypatch):
-    monkeypatch.setitem(opening._CHUNK, "cuda", 7)
+    monkeypatch.setitem(steps.CHUNK, "cuda", 7)
     model = decoder(form)
     loop = opened(model)
     assert loop.inputs.has_fixed_steps == (form != "measured")
@@ -125,7 +124,7 @@ def test_steps_on_a_card_equal_one_run(form, monkeypatch):
 def test_a_rewritten_export_on_a_card_follows_the_cpu(rewritten, cache):
     loop, ids = opened(rewritten, cache=cache), text(80)
     assert loop.inputs.has_fixed_steps
-    expected = open_loop(load(rewritten), cache=cache).score(ids)
+    expected = open_loop(open_bundle(rewritten), cache=cache).score(ids)
     difference = np.linalg.norm(loop.score(ids) - expected) / np.linalg.norm(expected)
     assert difference < 0.1  # the CPU rounds activations to 8 bits
     assert loop.greedy() == loop.logits().argmax()

@@ -9,7 +9,8 @@ import tokenizers
 from onnx import parser
 
 from onnxq import InputError
-from onnxq.decoding.decoder import Decoder
+from onnxq.decoding import Loop, loop_on
+from onnxq.decoding.steps import Graph, GraphSteps
 from onnxq.model.interface import Interface
 from onnxq.model.tokenizer import find_tokenizer, load_tokenizer
 
@@ -70,30 +71,26 @@ def described(inputs, outputs="float[b, s, 9] logits"):
 
 @pytest.mark.parametrize("bound", [False, True])
 def test_steps_on_a_genai_graph_equal_one_run(bound):
-    session, ids = session_of(GENAI), np.array([[1, 2, 3, 4, 5], [9, 8, 7, 6, 5]])
-    decoder = Decoder(session, Interface(session, head_size=8))
-    decoder._binds = bound  # the path that a GPU takes
-    (expected,) = session.run(["logits"], decoder.inputs.feeds(ids))
-    for _ in range(2):
-        steps = [decoder.step(part) for part in np.split(ids, [3, 4], axis=1)]
-        np.testing.assert_allclose(np.hstack(steps), expected, atol=1e-5, equal_nan=False)
-        assert decoder.length == 5
-        decoder.reset()
+    session, ids = session_of(GENAI), [9, 8, 7, 6, 5]
+    loop = Loop(GraphSteps(Graph(session, Interface(session, head_size=8))))
+    loop.steps._needs_binding = bound  # the path that a GPU takes
+    (expected,) = session.run(["logits"], loop.inputs.feeds([ids]))
+    for step in (1, 3):
+        np.testing.assert_allclose(loop.score(ids, step), expected[0], atol=1e-5, equal_nan=False)
 
 
 def test_a_bfloat16_cache_is_carried_along():
-    decoder = Decoder(session_of(BFLOAT16))
-    steps = np.hstack([decoder.step([[1, 2]]), decoder.step([[3]])])
+    logits = loop_on(session_of(BFLOAT16)).score([1, 2, 3], step=2)
     rows = TABLE[1:4].astype(ml_dtypes.bfloat16).astype(np.float32)
-    np.testing.assert_allclose(steps[0, -1], rows.sum(0) + TABLE[3], atol=1e-5, equal_nan=False)
+    np.testing.assert_allclose(logits[-1], rows.sum(0) + TABLE[3], atol=1e-5, equal_nan=False)
 
 
 def test_a_graph_of_fixed_length_without_a_cache_decodes():
-    decoder = Decoder(session_of(FIXED))
-    steps = np.hstack([decoder.step([[1, 2, 3]]), decoder.step([[4]])])
-    np.testing.assert_allclose(steps[0], TABLE[1:5].cumsum(0), atol=1e-5, equal_nan=False)
+    loop = loop_on(session_of(FIXED))
+    logits = loop.score([1, 2, 3, 4], step=3)
+    np.testing.assert_allclose(logits, TABLE[1:5].cumsum(0), atol=1e-5, equal_nan=False)
     with pytest.raises(InputError, match="takes 6 tokens"):
-        decoder.step([[1, 1, 1]])
+        loop.append([1, 1, 1])
 
 
 def test_feeds_follow_the_types_and_padding():

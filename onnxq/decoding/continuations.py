@@ -1,0 +1,160 @@
+"""The token loop: continue any number of prompts, as many at a time as fit in a batch."""
+
+from collections.abc import Callable, Collection, Iterable, Iterator
+from dataclasses import dataclass, field
+
+import numpy as np
+
+from onnxq.decoding.loop import NOT_FINITE, Loop
+from onnxq.errors import CheckFailed, InputError
+from onnxq.model.interface import Sample
+
+# Picks the next token, given a float32 copy of the logits and the text so far. It is called once
+# for each token, in order.
+Choose = Callable[[np.ndarray, list[int]], int]
+
+_ROOM = 512  # cache slots set aside for a reply; a longer one makes more
+_BATCH_BYTES = 2 << 30  # of KV cache. A prompt that would take a batch past this waits for room.
+
+
+@dataclass(eq=False)
+class Continuation:
+    """A prompt to continue by at most `limit` tokens, and what has come of it."""
+
+    prompt: list[int]
+    limit: int
+    ends: Collection[int] = ()
+    choose: Choose | None = None  # None is greedy, for which the logits stay on their device
+    source: Sample | None = None  # from `Loop.encode`
+    logprobs: bool = False
+
+    tokens: list[int] = field(default_factory=list, init=False)
+    log_probabilities: list[float] = field(default_factory=list, init=False)
+    reused: int = field(default=0, init=False)  # tokens of the prompt that the cache held
+    finished: bool = field(default=False, init=False)
+    error: InputError | CheckFailed | None = field(default=None, init=False)
+
+    def __post_init__(self) -> None:
+        self.text = list(self.prompt)  # and then the tokens
+
+    def stop(self) -> None:
+        self.finished = True
+
+    def fail(self, error: InputError | CheckFailed) -> None:
+        self.error, self.finished = error, True
+
+    @property
+    def room(self) -> int:
+        return min(self.limit - 1, _ROOM)  # the last token is never fed back
+
+
+def decode_one(loop: Loop, continuation: Continuation, lookup: bool = True) -> Iterator[int]:
+    """Each new token as it comes."""
+    for _ in decode(loop, [continuation], lookup=lookup):
+        if continuation.error:
+            raise continuation.error
+        yield continuation.tokens[-1]
+
+
+def decode(
+    loop: Loop, continuations: Iterable[Continuation], rows: int = 16, lookup: bool = True
+) -> Iterator[Continuation]:
+    """Yield a continuation after each new token, or once with its `error`, as the others go on.
+
+    The next is taken from `continuations` only when one of the `rows` is free.
+    """
+    waiting = iter(continuations)
+    upcoming: Continuation | None = None
+    batch: list[Continuation] = []  # by row; the loop holds each text but for its last token
+    while True:
+        while len(batch) < rows and (upcoming := upcoming or next(waiting, None)):
+            if batch and not _fits(loop, [*batch, upcoming]):
+                break
+            batch.append(upcoming)
+            upcoming = None
+            yield _start(loop, batch[-1], len(batch) - 1)
+            _drop_finished(loop, batch)
+        if not batch:
+            return
+        yield from _step(loop, batch)
+        _drop_finished(loop, batch)
+
+
+def _fits(loop: Loop, batch: list[Continuation]) -> bool:
+    slots = max(max(len(each.text), len(each.prompt) + each.room) for each in batch)
+    return len(batch) * slots * loop.steps.token_bytes <= _BATCH_BYTES
+
+
+def _drop_finished(loop: Loop, batch: list[Continuation]) -> None:
+    """The last row moves into each gap, so that one run can take the rest."""
+    for row in reversed(range(len(batch))):
+        if batch[row].finished:
+            last = batch.pop()
+            if row < len(batch):
+                batch[row] = last
+                loop.move(len(batch), row)
+
+
+def _start(loop: Loop, continuation: Continuation, row: int) -> Continuation:
+    try:
+        continuation.reused = loop.begin(
+            continuation.prompt, continuation.room, source=continuation.source, row=row
+        )
+    except InputError as error:
+        continuation.fail(error)
+    else:
+        _pick(loop, continuation, row)
+    return continuation
+
+
+def _step(loop: Loop, batch: list[Continuation]) -> Iterator[Continuation]:
+    failures = {}
+    try:
+        loop.step([each.text[-1] for each in batch])
+    except InputError:  # find out whose fault it is
+        for row, each in enumerate(batch):
+            try:
+                if loop.length(row) < len(each.text):
+                    loop.append(each.text[-1:], row=row)
+            except InputError as error:
+                failures[row] = error
+    for row, each in enumerate(batch):
+        if each.finished:  # stopped since an earlier row was yielded
+            continue
+        if row in failures:
+            each.fail(failures[row])
+        else:
+            _pick(loop, each, row)
+        yield each
+
+
+def _pick(loop: Loop, continuation: Continuation, row: int) -> None:
+    """Add the next token to a continuation, or fail it."""
+    token = _choice(loop, continuation, row)
+    # A key or value may be too large for the type that we chose in place of the model's.
+    if token == NOT_FINITE and loop.widen_cache():
+        token = _choice(loop, continuation, row)
+    if token == NOT_FINITE:
+        continuation.fail(CheckFailed("the model's logits hold NaN or infinity"))
+        return
+    if continuation.logprobs:
+        continuation.log_probabilities.append(_log_probability(loop.logits(row), token))
+    continuation.text.append(token)
+    continuation.tokens.append(token)
+    if token in continuation.ends or len(continuation.tokens) == continuation.limit:
+        continuation.stop()
+
+
+def _choice(loop: Loop, continuation: Continuation, row: int) -> int:
+    if continuation.choose is None:
+        return loop.greedy(row)
+    scores = loop.logits(row).astype(np.float32)
+    if not np.isfinite(scores.max()):
+        return NOT_FINITE
+    return continuation.choose(scores, continuation.text)
+
+
+def _log_probability(logits: np.ndarray, token: int) -> float:
+    scores = logits.astype(np.float32)
+    scores -= scores.max()
+    return float(scores[token] - np.log(np.exp(scores).sum(dtype=np.float64)))

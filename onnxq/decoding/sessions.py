@@ -1,0 +1,44 @@
+"""Open a session of an edited graph, whose weights stay in their files."""
+
+import os
+from pathlib import Path
+from typing import Any
+
+import onnx
+
+from onnxq.errors import require
+from onnxq.graph import storage
+from onnxq.running import runtime
+
+
+def open_session(proto: onnx.ModelProto, provider: runtime.Provider, threads: int | None) -> Any:
+    """A session of a loaded model's proto, which is changed to find its weights."""
+    options = require("onnxruntime", "cpu").SessionOptions()
+    if folder := _locate_weights(proto):
+        key = "session.model_external_initializers_file_folder_path"
+        options.add_session_config_entry(key, str(folder))
+    return runtime.session(proto, provider, threads=threads, options=options)
+
+
+def _locate_weights(model: onnx.ModelProto) -> Path | None:
+    """Turn a loaded model's absolute data locations into ones relative to the folder returned.
+
+    ONNX Runtime refuses a link that leads out of that folder, as those of a hub's cache do.
+    """
+    files: dict[str, list[onnx.TensorProto]] = {}
+    for tensor, may_be_external in storage.stored_tensors(model):
+        if storage.is_external(tensor) and not may_be_external:
+            storage.hold_inline(tensor)
+        elif storage.is_external(tensor):
+            files.setdefault(storage.extent(tensor).location, []).append(tensor)
+    paths = {
+        location: Path(os.fsdecode(location.encode("latin-1"))).resolve() for location in files
+    }
+    if not paths:
+        return None
+    folder = Path(os.path.commonpath([path.parent for path in paths.values()]))
+    for location, tensors in files.items():
+        relative = paths[location].relative_to(folder).as_posix()
+        for tensor in tensors:
+            storage.point_at(tensor, storage.extent(tensor)._replace(location=relative))
+    return folder
