@@ -1,34 +1,61 @@
 """Describe what a program can rely on: Python names, flags and JSON keys."""
 
 import contextlib
+import functools
 import inspect
 import io
 import json
+import re
 
 import numpy as np
 import typer
 
 import onnxq
 from onnxq import cli, layouts, reference
+from tests.manual.pages import PAGES, blocks, prose
 from tests.released import sources
 
 
+def is_shown(word):
+    """Whether the manual has the word as code, or as a key."""
+    return bool(re.search(rf"(?<![\w-]){re.escape(word)}(?![\w-])", _shown_code()))
+
+
+@functools.cache
+def _shown_code():
+    inline = (span for page in PAGES for span in re.findall(r"`([^`]+)`", prose(page)))
+    return "\n".join([*inline, *(text for page in PAGES for _, text in blocks(page))])
+
+
 def python_names():
-    """Each public name: a function's parameters, a class's members, or a constant's value."""
+    """Each name that the manual shows: a function's parameters, or a constant's value.
+
+    A class's constructor counts only if the manual calls it.
+    """
     names = {f"onnxq.{name}": getattr(onnxq, name) for name in onnxq.__all__}
-    names |= {f"onnxq.layouts.{name}": getattr(layouts, name) for name in layouts.__all__}
-    names |= {
-        f"onnxq.reference.{name}": value
-        for name, value in vars(reference).items()
-        if inspect.isfunction(value) and name[0] != "_" and value.__module__.startswith("onnxq.ref")
-    }
+    for module in (layouts, reference):
+        names |= {f"{module.__name__}.{name}": getattr(module, name) for name in module.__all__}
     described = {}
     for name, value in names.items():
-        described[name] = describe(value)
-        if inspect.isclass(value):
-            members = [member for member in vars(value) if member[0] != "_"]
-            described |= {f"{name}.{m}": describe(getattr(value, m)) for m in members}
+        short = name.rpartition(".")[2]
+        if not is_shown(short):
+            continue
+        is_record = inspect.isclass(value) and not issubclass(value, Exception)
+        described[name] = (
+            "exists" if is_record and f"{short}(" not in _shown_code() else describe(value)
+        )
+        if is_record:
+            members = (m for m in vars(value) if m[0] != "_" and callable(getattr(value, m)))
+            shown = (member for member in members if f"{member}(" in _shown_code())
+            described |= {f"{name}.{m}": describe(getattr(value, m)) for m in shown}
     return described
+
+
+def shown_keys(printed):
+    """What `json_keys` returned, without the keys that the manual does not show."""
+    keys = printed["keys"].items()
+    shown = {path: kinds for path, kinds in keys if all(map(is_shown, re.findall(r"\w+", path)))}
+    return printed | {"keys": shown}
 
 
 def describe(value):
@@ -38,7 +65,7 @@ def describe(value):
         signature = inspect.signature(value)
         bare = [p.replace(annotation=p.empty) for p in signature.parameters.values()]
         return str(inspect.Signature(bare))
-    return "attribute" if inspect.isdatadescriptor(value) else f"= {value!r}"
+    return f"= {value!r}"
 
 
 def flags():
@@ -73,7 +100,7 @@ def command_lines(llama, work):
         "rewrite": ("rewrite", llama, "-o", int4, "--sites", "weights,te_like"),
         "sites": ("sites", llama),
         "compare": ("compare", llama, int4, *on_text, "--by-site", "--html", work / "report.html"),
-        "compare on arrays": ("compare", llama, int4, "--inputs", arrays, "--min-cosine", 2),
+        "compare on arrays": ("compare", llama, int4, "--inputs", arrays, "--min-cosine", 1),
         "generate": ("generate", int4, "Once", "-n", 3, "--temperature", 1, "--seed", 1),
         "bench": ("bench", int4, "--rounds", 1, "--prompt-tokens", 4, "--new-tokens", 2),
         "export": ("export", sources.save_llama(work / "awq", awq=True), "-o", work / "exported"),

@@ -1,7 +1,6 @@
 """Record what this checkout promises: `python -m tests.released.record`, once, at each release."""
 
 import json
-import shutil
 import tempfile
 from pathlib import Path
 
@@ -11,10 +10,9 @@ import onnx
 import onnxq
 from tests.released import interface, running, sources
 
-ROOT = Path(__file__).parents[2]
 LLAMA_RECIPE = """\
 block_size = 64
-asymmetric = true
+symmetric = false
 
 [[rule]]
 sites = "mlp_down@0"
@@ -31,18 +29,17 @@ skip = true
 """
 
 
-def write_models(folder, work):
+def write_llamas(folder, work):
     onnxq.export(sources.save_llama(work / "hub"), folder)
     llama = (folder / "model.onnx").rename(folder / "float.onnx")
     (work / "text.txt").write_text(sources.TEXT)
+    variants = {target: {"target": target} for target in ("onnxq", "ort", "qdq")}
+    variants |= {f"cache_{cache}": {"cache": cache} for cache in ("float16", "int8")}
+    variants["calibrated"] = {"calibration": work / "text.txt"}
+    for name, options in variants.items():
+        onnxq.rewrite(llama, folder / f"llama.{name}.onnx", **options)
+
     (folder / "by_hand.toml").write_text(LLAMA_RECIPE)
-    (work / "ops.toml").write_text(sources.ops_recipe())
-    for target in ("onnxq", "ort", "qdq"):
-        onnxq.rewrite(llama, folder / f"llama.{target}.onnx", target=target)
-    onnxq.rewrite(llama, folder / "llama.calibrated.onnx", calibration=work / "text.txt")
-    for dtype in ("float32", "float16"):
-        model = sources.ops_model(dtype)
-        onnxq.rewrite(model, folder / f"ops.{dtype}.onnx", recipe=work / "ops.toml")
     # The recipe as the release itself spells it.
     written = onnxq.rewrite(onnx.load(llama), recipe=folder / "by_hand.toml").model
     metadata = {entry.key: entry.value for entry in written.metadata_props}
@@ -50,25 +47,84 @@ def write_models(folder, work):
     return llama
 
 
+def write_ops(folder, work):
+    kinds = {
+        "ops": (sources.ops_model, sources.ops_recipe()),
+        "widths": (sources.widths_model, sources.widths_recipe()),
+    }
+    for name, (make, recipe) in kinds.items():
+        (work / "recipe.toml").write_text(recipe)
+        for dtype in ("float32", "float16"):
+            onnxq.rewrite(make(dtype), folder / f"{name}.{dtype}.onnx", recipe=work / "recipe.toml")
+
+
+def write_families(folder, work):
+    for family in sources.FAMILIES:
+        onnxq.export(sources.save_family(family, work / f"{family}.hub"), work / family)
+    for family in ("bert", "gemma2", "qwen3_moe"):  # as protos, so that no config comes along
+        source = onnx.load(work / family / "model.onnx")
+        onnxq.rewrite(source, folder / f"{family}.onnxq.onnx")
+        if family == "qwen3_moe":
+            onnxq.rewrite(source, folder / f"{family}.ort.onnx", target="ort")
+    onnxq.rewrite(work / "t5", folder / "t5")
+
+
+def made_up_feeds(model):
+    """A padded batch of 2, with 3 new tokens after 3 old ones where there is a cache."""
+    rng = np.random.default_rng(0)
+    ports = onnxq.session(model).get_inputs()
+    has_past = any(port.name.startswith("past") for port in ports)
+    mask = np.int64([[1] * 6, [0] + [1] * 5])
+    known = {
+        "ids": np.int64([0, 31, -1, 7, 7]),
+        "input_ids": rng.integers(256, size=(2, 3)),
+        "attention_mask": mask if has_past else mask[:, :3],
+        "encoder_attention_mask": mask[:, :3],
+        "position_ids": mask.cumsum(1)[:, 3:] - 1,
+        "token_type_ids": np.int64([[0, 0, 1], [0, 1, 1]]),
+    }
+    feeds = {}
+    for port in ports:
+        free = [2, 3, 3]
+        shape = [size if isinstance(size, int) else free.pop(0) for size in port.shape]
+        if port.name in known:
+            feeds[port.name] = known[port.name]
+        elif "int8" in port.type:  # codes, and a scale of 128 × 2^-14
+            feeds[port.name] = rng.integers(-127, 128, shape, np.int8)
+            feeds[port.name][..., -4:] = [0, -14, 0, 0]
+        else:
+            dtype = np.float16 if "float16" in port.type else np.float32
+            feeds[port.name] = rng.normal(size=shape).astype(dtype)
+    return feeds
+
+
 def record(folder, work):
-    llama = write_models(folder, work)
-    models = sorted(folder.glob("*.*.onnx"))
-    outputs = {f"{m.stem}/{name}": y for m in models for name, y in running.outputs_of(m).items()}
+    llama = write_llamas(folder, work)
+    write_ops(folder, work)
+    write_families(folder, work)
+    inputs, outputs = {}, {}
+    for name, model in running.stored_models(folder).items():
+        feeds = made_up_feeds(model)
+        inputs |= {f"{name}/{port}": array for port, array in feeds.items()}
+        outputs |= {f"{name}/{port}": y for port, y in running.outputs_of(model, feeds).items()}
+    np.savez_compressed(folder / "inputs.npz", **inputs)
     np.savez_compressed(folder / "outputs.npz", **outputs)
-    for header in ("include/onnxq.h", "cuda/onnxq_turbomind.h"):
-        shutil.copy(ROOT / "custom_ops" / header, folder)
-    calls = interface.command_lines(llama, work)
-    facts = {
+    planned = onnxq.rewrite(llama, recipe=folder / "by_hand.toml", dry_run=True)
+    stored = {
+        "recipe": running.choices(planned),
+        "text": running.answer(folder / "llama.onnxq.onnx")["text"],
+        "folders": {"t5": running.answer(folder / "t5")["token_ids"]},
+    }
+    (folder / "promised.json").write_text(json.dumps(stored, indent=1) + "\n")
+
+    calls = interface.command_lines(llama, work).items()
+    shown = {
         "python": interface.python_names(),
         "flags": interface.flags(),
-        "json": {name: interface.json_keys(arguments) for name, arguments in calls.items()},
-        "recipe": running.choices(
-            onnxq.rewrite(llama, recipe=folder / "by_hand.toml", dry_run=True)
-        ),
-        "text": onnxq.generate(folder / "llama.onnxq.onnx", "Once", max_new_tokens=6)["text"],
-        "c": running.run_caller(folder, work).splitlines(),
+        "json": {name: interface.shown_keys(interface.json_keys(call)) for name, call in calls},
+        "c": running.run_caller(work).splitlines(),
     }
-    (folder / "promised.json").write_text(json.dumps(facts, indent=1) + "\n")
+    folder.with_name("interface.json").write_text(json.dumps(shown, indent=1) + "\n")
 
 
 if __name__ == "__main__":
