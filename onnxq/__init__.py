@@ -16,7 +16,7 @@ if TYPE_CHECKING:
     from onnxq.tagging import sites
     from onnxq.timing import bench
 
-__version__ = "0.2.0"
+__version__ = "0.3.0"
 
 __all__ = [
     "Chat",

@@ -9,7 +9,7 @@ require("torch", "export")  # first, so that its absence is explained
 
 from onnxq.reference.decoding import attention, greedy  # noqa: E402
 from onnxq.reference.nodes import run  # noqa: E402
-from onnxq.reference.rounding import philox, quantize_dequantize, uniform  # noqa: E402
+from onnxq.reference.rounding import quantize_dequantize  # noqa: E402
 from onnxq.reference.weights import dequantize, expert_matmul, gather, matmul  # noqa: E402
 
 __all__ = [
@@ -19,8 +19,6 @@ __all__ = [
     "gather",
     "greedy",
     "matmul",
-    "philox",
     "quantize_dequantize",
     "run",
-    "uniform",
 ]

@@ -41,7 +41,9 @@ def test_the_numpy_oracle_agrees_with_the_torch_reference():
     ],
 )
 def test_philox_known_answers(counter, key, words):
-    assert [int(word) for word in reference.philox(list(torch.tensor(counter)), key)] == words
+    assert [
+        int(word) for word in reference.rounding.philox(list(torch.tensor(counter)), key)
+    ] == words
 
 
 def test_the_even_code_is_the_low_nibble():
