@@ -81,5 +81,11 @@ def join_merged(
         switch.attribute.append(helper.make_attribute(name, model.graph))
         switch.attribute[-1].g.ClearField("input")
     graph = helper.make_graph([switch], source.graph.name, source.graph.input, source.graph.output)
+    # A rewrite may have given the KV cache another type.
+    declared = {value.name: value.type for value in (*later.graph.input, *later.graph.output)}
+    for value in (*graph.input, *graph.output):
+        new = declared.get(value.name, value.type)
+        if new.tensor_type.elem_type != value.type.tensor_type.elem_type:
+            value.type.CopyFrom(new)
     proto.graph.CopyFrom(graph)
     return proto

@@ -12,6 +12,7 @@ from onnxq.model.merged_decoder import is_merged, join_merged, split_merged
 from onnxq.model.shared_data import SharedStore
 from onnxq.rewriter import quantizing
 from onnxq.rewriter.leftovers import float_constants, left_in_float, weight_reasons
+from onnxq.rewriter.passes.first_cache import match_later_cache
 from onnxq.rewriter.passes.pipeline import apply_plan
 from onnxq.rewriter.passes.storing import Quantized
 from onnxq.rewriter.plan import Plan, WeightJob
@@ -82,8 +83,16 @@ def emit(
         file = names[role_of[model.path]]
         emitted.append(Emitted(plan, file, proto, remaining.jobs, statistics, left))
 
+    with_past = next((each.proto for each in emitted if each.plan.role == WITH_PAST), None)
+
+    def finished(each: Emitted) -> onnx.ModelProto:
+        starts_cache = each.plan.role == DECODER and each.plan.settings.cache
+        return (
+            match_later_cache(each.proto, with_past) if starts_cache and with_past else each.proto
+        )
+
     for role, file in names.items():
-        first, *later = (each.proto for each in emitted if each.file == file)
+        first, *later = (finished(each) for each in emitted if each.file == file)
         source = bundle.graphs[role].proto
         store.graphs[file] = join_merged(source, first, *later) if later else first
     return emitted

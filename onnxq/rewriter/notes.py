@@ -11,6 +11,7 @@ from onnxq.graph.edit import duplicate_nodes
 from onnxq.graph.products import is_quantized_op
 from onnxq.rewriter.options import ACTIVATION_OPTIONS, WEIGHT_OPTIONS, flag
 from onnxq.rewriter.plan import Plan
+from onnxq.rewriter.plan.attention.records import LeftAttention
 
 # For each kind of Note. The numbered fields are its details.
 _SENTENCES = {
@@ -78,7 +79,7 @@ def _idle_options(plans: Sequence[Plan]) -> Iterator[str]:
 def _attention(plans: Sequence[Plan]) -> Iterator[str]:
     cache, wants_gqa = plans[0].settings.cache, plans[0].settings.attention == "gqa"
     fused = [each for plan in plans for each in plan.attention.fused]
-    left = [each for plan in plans for each in plan.attention.left]
+    left = [each for plan in plans for each in _unfused_self_attention(plan)]
     if wants_gqa and any("mask" in each.feeds for each in fused):
         yield (
             "GroupQueryAttention counts the mask's ones: "
@@ -92,6 +93,13 @@ def _attention(plans: Sequence[Plan]) -> Iterator[str]:
             f"{asked} had no effect on {len(left)} of the attentions. "
             f"In layer {left[0].layer}, {left[0].reason}"
         )
+
+
+def _unfused_self_attention(plan: Plan) -> list[LeftAttention]:
+    """Cross-attention has no cache that grows, so the options for attention are not about it."""
+    with_cross = {site.layer for site in plan.sites if site.cross}
+    done = with_cross.intersection(fused.layer for fused in plan.attention.fused)
+    return [each for each in plan.attention.left if each.layer not in done]
 
 
 def _overruled_flags(plans: Sequence[Plan]) -> Iterator[str]:

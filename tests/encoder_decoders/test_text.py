@@ -188,7 +188,6 @@ def test_what_does_not_apply_is_refused(tmp_path):
     (folder / "config.json").write_text('{"max_position_embeddings": 64}')
     for call, message in [
         (lambda: onnxq.rewrite(folder, tmp_path / "a.onnx"), "must be a folder"),
-        (lambda: onnxq.rewrite(folder, cache="int8"), "for causal models"),
         (lambda: onnxq.generate(folder, PROMPT * 20), "the model takes 64"),
         (lambda: onnxq.generate(folder, audio="a.wav"), "reads text"),
         (lambda: onnxq.generate(folder), "either a prompt or"),

@@ -24,7 +24,7 @@ def _round_edge(
     model: Model, target: Target, edge: RoundedEdge, value_range: tuple[float, float] | None
 ) -> None:
     maker = producer(edge.tensor)
-    source = _free_the_name(model, edge.tensor) if None in edge.chains else edge.tensor
+    source = free_the_name(model, edge.tensor) if None in edge.chains else edge.tensor
     made: dict[tuple[object, ...], Tensor] = {}
     # The graph's output comes last, so that it can take over a result that the others share.
     for reader, chain in sorted(edge.chains.items(), key=lambda item: item[0] is None):
@@ -49,8 +49,8 @@ def _with_range(rounding: Rounding, value_range: tuple[float, float] | None) -> 
     return replace(rounding, value_range=value_range) if rounding.format.static else rounding
 
 
-def _free_the_name(model: Model, output: Tensor) -> Tensor:
-    """Move a graph output's producer and readers to a new tensor, so the name can be rounded."""
+def free_the_name(model: Model, output: Tensor) -> Tensor:
+    """Move a graph output's producer and readers to a new tensor, to free its name."""
     unrounded = Variable(model.fresh_name(f"{output.name}/unrounded"), output.dtype, output.shape)
     node = producer(output)
     assert node is not None
