@@ -188,7 +188,9 @@ class GraphSteps(Steps):
         carried = Carried(values, len(rows))
         for row in rows:
             row.carried = carried
-        return HostScores(scores if inputs.scored else scores[:, :end][:, -scored:])
+        if not inputs.scored:
+            scores = scores[:, -scored - padding : -padding or None]
+        return HostScores(scores)
 
     def feeds(self, row: Row, ids: list[int]) -> Sample:
         """What the graph would be fed if `ids` came next."""
