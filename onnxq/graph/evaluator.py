@@ -13,6 +13,8 @@ from onnxq.graph.ir import Node
 from onnxq.graph.ops import MICROSOFT
 
 FLOAT_TYPES = (np.dtype(np.float32), np.dtype(np.float16), np.dtype(ml_dtypes.bfloat16))
+_PLAIN_FLOATS = (onnx.TensorProto.FLOAT, onnx.TensorProto.FLOAT16)
+_UFUNCS: dict[str, np.ufunc] = {"Add": np.add, "Cos": np.cos, "Mul": np.multiply, "Sin": np.sin}
 
 Inputs = Sequence[np.ndarray | None]  # None for one that is absent
 
@@ -83,8 +85,17 @@ def anonymous(node: Node) -> onnx.NodeProto:
 
 
 def _shortcut(node: Node, inputs: Sequence[Any]) -> list[np.ndarray] | None:
-    """For the ops that the reference lacks, copies a weight in, rounds in, or is slow at."""
+    """For the ops that the reference lacks, copies a weight in, rounds in, or is slow at.
+
+    RoPE's tables need only these, which spares `generate` the reference's slow import.
+    """
     x: Any = inputs[0] if inputs else None
+    if node.is_op(*_UFUNCS) and not node.attrs:
+        return [_UFUNCS[node.op](*inputs)]
+    if node.is_op("Cast") and node.attrs["to"] in _PLAIN_FLOATS and x.dtype.kind in "biuf":
+        return [x.astype(helper.tensor_dtype_to_np_dtype(node.attrs["to"]))]
+    if node.is_op("Unsqueeze"):
+        return [np.expand_dims(x, tuple(np.ravel(node.attrs.get("axes") or inputs[1])))]
     if node.is_op("Identity"):
         return [x]
     if node.is_op("Transpose"):
