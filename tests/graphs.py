@@ -156,10 +156,10 @@ def rewrite(proto, output=None, **options):
         return onnxq.rewrite(proto, output, **options)
 
 
-def session(source, *, library=False, level=LEVELS[-1], exact=True):
+def session(source, *, library=False, level=LEVELS[-1], exact=True, quiet=False):
     options = onnxruntime.SessionOptions()
     options.graph_optimization_level = level
-    options.intra_op_num_threads, options.log_severity_level = 1, 3
+    options.intra_op_num_threads, options.log_severity_level = 1, 4 if quiet else 3
     if exact:  # ONNX Runtime fuses DequantizeLinear and MatMul, and rounds the activations too
         options.add_session_config_entry("session.qdq_matmulnbits_accuracy_level", "1")
     if library:

@@ -59,6 +59,24 @@ class Builder:
             return self.op("Slice", tensor, starts=[start], ends=[end], axes=[axis])
         return self.op("Slice", tensor, [start], [end], [axis], None if step == 1 else [step])
 
+    def reshape(self, tensor: Tensor, shape: Tensor) -> Tensor:
+        """To a computed shape, in which 0 means an empty axis and not "as in the input"."""
+        if self.opset >= 14:
+            return self.op("Reshape", tensor, shape, allowzero=1)
+        # Needs opset 11. The first empty axis is left to be inferred, and any others come after.
+        is_empty = self.cast(self.op("Equal", shape, 0), bool, np.int64)
+        counts = self.op("Mul", is_empty, self.op("CumSum", is_empty, 0))
+        stand_ins = self.op("Where", self.op("Equal", counts, 1), -1, is_empty)
+        return self.op(
+            "Expand", self.op("Reshape", tensor, self.op("Add", shape, stand_ins)), shape
+        )
+
+    def reshape_like(self, rows: Tensor, like: Tensor) -> Tensor:
+        """A matrix, in the shape of the tensor that it was flattened from."""
+        if len(like.shape or ()) == 2:  # a 0 then copies a 0
+            return self.op("Reshape", rows, self.op("Shape", like))
+        return self.reshape(rows, self.op("Shape", like))
+
     def reduce_last(self, op: str, tensor: Tensor) -> Tensor:
         if self.opset < (13 if op == "ReduceSum" else 18):
             return self.op(op, tensor, axes=[-1])

@@ -17,13 +17,19 @@ _LEAST_RANK = 3
 
 @dataclass(eq=False)
 class Filter(Weight):
-    """Its rows are output channels, for which `transposed` swaps the root's first two axes."""
+    """The weight of a Conv or a recurrent layer, with a row for each output channel.
+
+    A ConvTranspose's is `transposed`: within each of its `groups`, the root has the inputs first.
+    """
 
     shape: tuple[int, ...] = ()  # with the rows first
+    groups: int = 1
 
     def values(self) -> np.ndarray:
         values = self.constants.value(self.root)
-        return (values.swapaxes(0, 1) if self.transposed else values).reshape(self.n, self.k)
+        if self.transposed:
+            values = values.reshape(self.groups, -1, *values.shape[1:]).swapaxes(1, 2)
+        return values.reshape(self.n, self.k)
 
 
 @dataclass(eq=False)
@@ -70,13 +76,15 @@ def _filter_slots(node: Node) -> tuple[int, ...]:
 def _new_filter(root: Tensor, node: Node, constants: Constants) -> Filter:
     view = root_view(root, constants)
     shape, reason = view.shape, view.reason or why_not_float(view, root, constants)
-    if len(shape) < _LEAST_RANK:
+    groups = node.attrs.get("group", 1) if node.op == "ConvTranspose" else 1
+    if len(shape) < _LEAST_RANK or groups < 1 or shape[0] % groups:
         reason = reason or f"a shape that {node.op} does not take"
-    # In groups, both of a ConvTranspose's first axes choose the output channel.
-    transposed = not reason and node.op == "ConvTranspose" and node.attrs.get("group", 1) == 1
+    # Where each of several groups has one output channel, a stored row lies within one already.
+    transposed = not reason and node.op == "ConvTranspose" and (groups == 1 or shape[1] > 1)
     if transposed:
-        shape = (shape[1], shape[0], *shape[2:])
+        shape = (groups * shape[1], shape[0] // groups, *shape[2:])
     row_axes = 2 if node.op in RECURRENT else 1  # directions, then gates and units
     n, k = math.prod(shape[:row_axes]), math.prod(shape[row_axes:])
     name, stored_bytes = stored_as(root, constants)
-    return Filter(name, n, k, root, transposed, stored_bytes, reason, constants, shape=shape)
+    common = (name, n, k, root, transposed, stored_bytes, reason, constants)
+    return Filter(*common, shape=shape, groups=groups)

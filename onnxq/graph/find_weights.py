@@ -50,7 +50,8 @@ def find_weights(model: Model) -> list[Weight]:
         if len(view.shape) < 2 and not view.reason:
             continue
         by_rows = spelling.rows_are_outputs if spelling else node.attrs.get("axis", 0) in (0, -2)
-        key = (view.root, frozenset(view.shape[-2:]), reason)
+        rows_first = view.shape[-2:][::-1] if view.transposed else view.shape[-2:]
+        key = (view.root, rows_first, reason)
         if key not in weights:
             weights[key] = _new_weight(view, by_rows, reason, constants)
         weight = weights[key]

@@ -136,8 +136,9 @@ def _broadcast_product(
     assert shape is not None
     stack = routing.Stack(shape[0], *(shape[1:] if by_rows else shape[:0:-1]))
     whole = b.op("Expand", chosen, b.slice(b.op("Shape", x), 0, 0, -1))
-    # An axis of one choice gives even a lone index the rank that the product needs.
-    chosen = b.op("Unsqueeze", whole, [-1])
-    rows = b.op("Expand", x, b.op("Concat", b.op("Shape", whole), [stack.k], axis=0))
+    # As a list of tokens with one choice each. The routing lets no axis but the first be empty.
+    chosen, leading = b.op("Reshape", whole, [-1, 1]), b.op("Shape", whole)
+    rows = b.op("Expand", x, b.op("Concat", leading, [stack.k], axis=0))
+    rows = b.op("Reshape", rows, [-1, stack.k])
     y = stacked_product(b, rows, chosen, found.stack, stack, by_rows=by_rows, per_choice=False)
-    return b.op("Squeeze", y, [-2])
+    return b.reshape(y, b.op("Concat", leading, [stack.n], axis=0))

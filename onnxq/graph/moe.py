@@ -89,7 +89,7 @@ def spell_moe(b: Builder, node: Node) -> Tensor | None:
         gate, linear = (b.slice(gate, -1, *cut) for cut in cuts)
     y = project(_DOWN, _activated(b, node, gate, linear, dtype))
     y = routing.weighted_sum(b, y, b.cast(best, np.float32, dtype))
-    return b.op("Reshape", y, b.op("Shape", x))
+    return b.reshape_like(y, x)
 
 
 def _activated(

@@ -42,6 +42,20 @@ def layer(name, dtype=np.float32, **options):
     return graphs.model(nodes, feeds, weights, dtype=dtype, **options), feeds
 
 
+@pytest.mark.parametrize(("groups", "inputs", "outputs"), [(2, 32, 32), (4, 8, 16), (64, 1, 4)])
+def test_each_output_channel_of_a_grouped_conv_transpose_has_its_own_scales(
+    groups, inputs, outputs
+):
+    gains = np.geomspace(1e-3, 1, outputs, dtype=np.float32)[:, None]
+    weight = normal(groups * inputs, outputs, 8) * gains
+    feeds = {"x": normal(1, groups * inputs, 9)}
+    original = graphs.model([node("ConvTranspose", "xw", "y", group=groups)], feeds, {"w": weight})
+    summary = graphs.rewrite(original)
+    assert quantized(summary) == ["w"]
+    (actual,), (expected,) = (graphs.run(each, feeds)[0] for each in (summary.model, original))
+    graphs.assert_close(actual, expected, 0.02)
+
+
 def mixed():
     """A convolution, a GRU and a product in a row."""
     nodes = [

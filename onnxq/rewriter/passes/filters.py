@@ -37,12 +37,20 @@ def expand_filter(model: Model, job: WeightJob, stored: StoredWeight) -> None:
     # In float32, since only nodes with a CPU kernel are folded.
     levels = b.cast(stored.codes, np.int8, np.float32)
     blocks = b.op("Mul", levels, b.cast(stored.scales, stored.scale_type, np.float32))
-    values: Tensor = b.op("Reshape", blocks, list(weight.shape))
-    if weight.transposed:
-        values = b.op("Transpose", values, perm=[1, 0, *range(2, len(weight.shape))])
-    values = b.cast(values, np.float32, dtype)
+    values = b.cast(_in_source_layout(b, blocks, weight), np.float32, dtype)
     for use in job.uses:
         use.node.inputs[use.slot] = values
+
+
+def _in_source_layout(b: Builder, rows: Tensor, weight: Filter) -> Tensor:
+    outputs, inputs, *kernel = weight.shape
+    if not weight.transposed or weight.groups == 1:
+        values = b.op("Reshape", rows, list(weight.shape))
+        swapped = [1, 0, *range(2, len(weight.shape))]
+        return b.op("Transpose", values, perm=swapped) if weight.transposed else values
+    by_group = b.op("Reshape", rows, [weight.groups, outputs // weight.groups, inputs, -1])
+    values = b.op("Transpose", by_group, perm=[0, 2, 1, 3])
+    return b.op("Reshape", values, [weight.groups * inputs, -1, *kernel])
 
 
 def _home(weight: Filter) -> Graph:

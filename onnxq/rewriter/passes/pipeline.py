@@ -13,6 +13,7 @@ from onnxq.rewriter.passes.activations import Ranges, round_activations
 from onnxq.rewriter.passes.attention import declare_caches, fuse_attention
 from onnxq.rewriter.passes.experts import ExpertStacks
 from onnxq.rewriter.passes.norms import bypass_norms
+from onnxq.rewriter.passes.search_ops import move_constants_inside
 from onnxq.rewriter.passes.storing import Quantized, store_weights
 from onnxq.rewriter.passes.weight_uses import replace_weights
 from onnxq.rewriter.plan import Plan
@@ -37,6 +38,8 @@ def apply_plan(
     experts.fuse()
     model.graph.cleanup(keep=unread_in_source)
     if plan.changes_model:
+        move_constants_inside(model)
+        model.graph.cleanup(keep=unread_in_source)
         for node in duplicate_nodes(model):
             node.name = model.fresh_name(node.name)
         model.ir_version = max(model.ir_version, plan.settings.target.IR_VERSION)

@@ -13,6 +13,7 @@ from onnxq.quant.grids import spans_within_float16
 from onnxq.quant.weight import stack_rows
 from onnxq.rewriter.passes.filters import store_filter
 from onnxq.rewriter.plan import Plan, WeightGroup, WeightJob
+from onnxq.rewriter.plan.records import LayerScale
 from onnxq.rewriter.targets import StoredWeight
 
 # A job's result, and the factor that its input must be multiplied by, if any.
@@ -41,8 +42,8 @@ def store_weights(
         first = group.jobs[0]
         builder = Builder(model, model.graph, first.weight.name)
         joined = stack_rows([waiting.pop(part) for part in group.jobs], group.row_order)
-        if group.factors is not None:
-            joined = _scaled_rows(joined, group.factors)
+        if group.layer_scale:
+            joined = _scaled_rows(joined, group.layer_scale)
         use = next((use for use in first.uses if isinstance(use, Product)), first.uses[0])
         order = first.ready.order if first.ready else None
         if first.expanded:
@@ -53,7 +54,7 @@ def store_weights(
     return stored
 
 
-def _scaled_rows(weight: QuantizedWeight, factors: np.ndarray) -> QuantizedWeight:
-    scales = weight.scales.astype(np.float32) * factors[:, None]
-    fits = spans_within_float16(scales, weight.bits)
+def _scaled_rows(weight: QuantizedWeight, layer_scale: LayerScale) -> QuantizedWeight:
+    scales = weight.scales.astype(np.float32) * layer_scale.factors[:, None]
+    fits = spans_within_float16(scales, weight.bits) and not layer_scale.needs_float32
     return replace(weight, scales=scales.astype(weight.scales.dtype) if fits else scales)

@@ -124,22 +124,25 @@ def _matrix_product(
     bias = None
     if addend and is_plain and constant_bias(b.model, addend, use.n, 2):
         bias, addend = _bias_vector(b, addend), None
-    (y,) = matmul(b, x, weight, dtype, job.compute, Epilogue(bias))
+    # A Gemm rounds once. In half precision, x·W alone could overflow, and alpha would lose digits.
+    working = np.dtype(np.float32) if addend or spelling.alpha != 1 else dtype
+    x = b.cast(x, dtype, working)
+    (y,) = matmul(b, x, weight, working, job.compute, Epilogue(bias))
     if len(use.shape) > 2 and rank < len(use.shape):
-        # A weight of [1, K, N] adds leading axes. A product with one column shows how many.
-        column = np.zeros((*use.shape[:-2], use.k, 1), dtype)
+        # A weight of [1, K, N] adds leading axes. A MatMul with one column shows how many.
+        column = np.zeros((*use.shape[:-2], use.k, 1), working)
         y = b.op("Expand", y, b.op("Shape", b.op("MatMul", x, column)))
         rank = max(rank, len(use.shape)) if rank > 1 else rank
     if spelling.transpose_output:
         y = _swap_last_axes(b, y, rank)
-    if spelling.alpha != 1:
-        y = b.op("Mul", y, np.array(spelling.alpha, dtype))
+    y = _times(b, y, spelling.alpha)
     if addend:
-        scaled = (
-            addend if spelling.beta == 1 else b.op("Mul", addend, np.array(spelling.beta, dtype))
-        )
-        y = b.op("Add", y, scaled)
-    _replace([use.node], [y])
+        y = b.op("Add", y, _times(b, b.cast(addend, dtype, working), spelling.beta))
+    _replace([use.node], [b.cast(y, working, dtype)])
+
+
+def _times(b: Builder, x: Tensor, factor: float) -> Tensor:
+    return x if factor == 1 else b.op("Mul", x, factor)
 
 
 def _merged_product(
@@ -196,7 +199,7 @@ def _group_bias(b: Builder, group: WeightGroup) -> Tensor | None:
     members, dtype = group.members, _type(group.jobs[0].uses[0])
     if not any(member.bias for member in members):
         return None
-    is_unchanged = group.row_order is None and group.factors is None
+    is_unchanged = group.row_order is None and group.layer_scale is None
     if len(members) == 1 and members[0].bias and is_unchanged:
         return _bias_vector(b, members[0].bias)
     parts = [
@@ -204,8 +207,8 @@ def _group_bias(b: Builder, group: WeightGroup) -> Tensor | None:
         for m in members
     ]
     joined = np.concatenate(parts)
-    if group.factors is not None:
-        joined = (joined.astype(np.float32) * group.factors).astype(dtype)
+    if group.layer_scale:
+        joined = (joined.astype(np.float32) * group.layer_scale.factors).astype(dtype)
     return b.constant(joined if group.row_order is None else joined[group.row_order])
 
 

@@ -161,13 +161,12 @@ def _with_residual(
     prober: Prober, member: Member, edges: Edges, skip_norms: Container[Node | None]
 ) -> WeightGroup | None:
     layer_scale = find_layer_scale(prober.model, member.job, member.last.outputs[0])
-    mul, factors = layer_scale or (None, None)
-    last = mul or member.last
+    last = layer_scale.mul if layer_scale else member.last
     following = _next_add(last.outputs[0], last, edges, skip_norms)
     if not following or not have_one_shape(prober, last.outputs[0], following[1]):
         return None
-    tail = [mul, following[0]] if mul else [following[0]]
-    return WeightGroup([member.job], [member], tail=tail, factors=factors)
+    tail = [last, following[0]] if layer_scale else [following[0]]
+    return WeightGroup([member.job], [member], tail=tail, layer_scale=layer_scale)
 
 
 def _function_of(prober: Prober, sources: list[Tensor], job: WeightJob) -> Activation | None:

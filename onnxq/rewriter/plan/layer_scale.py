@@ -5,35 +5,36 @@ It can go into the weight's scales and the bias, which lets the linear take in i
 
 import numpy as np
 
-from onnxq.graph import Model, Node, Tensor
+from onnxq.graph import Model, Tensor
 from onnxq.graph.ir import only_reader, other_input
 from onnxq.quant.weight import row_chunks
-from onnxq.rewriter.plan.records import WeightJob
+from onnxq.rewriter.plan.records import LayerScale, WeightJob
 
-_LEAST_SCALE = 2.0**-15  # float16 holds ten significant bits of it
+_LEAST_TYPICAL_SCALE = 2.0**-15  # float16 holds ten significant bits of it
+_FLOAT16_STEP = 2.0**-24  # between its smallest values
 
 
-def find_layer_scale(
-    model: Model, job: WeightJob, output: Tensor
-) -> tuple[Node, np.ndarray] | None:
-    """The Mul that alone reads a linear's output, and its factor for each of the N columns."""
+def find_layer_scale(model: Model, job: WeightJob, output: Tensor) -> LayerScale | None:
+    """The Mul by a scalar, or by a vector along the last axis, that alone reads `output`."""
     mul, n = only_reader(output), job.weight.n
     if mul is None or not mul.is_op("Mul") or job.ready or job.format.block_size == "tensor":
         return None
     values = model.constants.fixed_value(other_input(mul, output))
-    if values is None:
+    if values is None or values.ndim > len(output.shape or (n,)) or not np.isfinite(values).all():
         return None
-    if values.ndim > len(output.shape or (1,)) or values.shape[-1:] not in ((), (1,), (n,)):
-        return None
-    if values.size != np.prod(values.shape[-1:]) or not np.isfinite(values).all():
+    if values.size != 1 and not values.shape[-1] == values.size == n:
         return None
     factors = np.broadcast_to(values.reshape(-1), n).astype(np.float32)
-    return (mul, factors) if _keeps_precision(job, factors) else None
+    scales = _largest_scales(job) * np.abs(factors)
+    if np.median(scales) < _LEAST_TYPICAL_SCALE:  # training starts some factors at 1e-5
+        return None
+    # A row's scales need as many significant bits as its codes have.
+    is_lost = (scales > 0) & (scales < _FLOAT16_STEP * 2**job.format.bits)
+    return LayerScale(mul, factors, needs_float32=bool(is_lost.any()))
 
 
-def _keeps_precision(job: WeightJob, factors: np.ndarray) -> bool:
-    """Whether float16 still holds the typical row's scales. Training starts some at 1e-5."""
+def _largest_scales(job: WeightJob) -> np.ndarray:
+    """Of each row, roughly."""
     values = job.weight.values()
     peaks = [np.abs(values[rows].astype(np.float32)).max(1) for rows in row_chunks(*values.shape)]
-    scales = np.concatenate(peaks) * np.abs(factors) / job.format.packing.middle
-    return bool(np.median(scales) >= _LEAST_SCALE)
+    return np.concatenate(peaks) / job.format.packing.middle

@@ -84,6 +84,14 @@ class Member:
     last: Node  # the product, or the Add of its bias
 
 
+class LayerScale(NamedTuple):
+    """A fixed factor on each of a linear's outputs, which goes into its scales and its bias."""
+
+    mul: Node
+    factors: np.ndarray
+    needs_float32: bool  # float16 would lose the scales of some quiet row
+
+
 @dataclass(eq=False)
 class WeightGroup:
     """Jobs that are stored as one weight. With `members`, one node also replaces several."""
@@ -96,7 +104,7 @@ class WeightGroup:
     tail: list[Node] = field(default_factory=list)
     activation: str | None = None
     view: Node | None = None  # a Reshape before the activation function, which will follow it
-    factors: np.ndarray | None = None  # on each row and its bias, in place of the tail's first node
+    layer_scale: LayerScale | None = None  # its Mul is the tail's first node
     row_order: np.ndarray | None = None  # under a gate: of all the jobs' rows, gate and up in turn
 
     @property

@@ -124,7 +124,7 @@ def qmoe(
         accuracy_level=ort.INT8_ACCURACY_LEVEL if compute == "int8" else 0,
         **_activation_attrs(between),
     )
-    return b.op("Reshape", b.cast(y, working, dtype), b.op("Shape", x))
+    return b.reshape_like(b.cast(y, working, dtype), x)
 
 
 def _by_expert(b: Builder, tensor: Tensor, stack: routing.Stack) -> Tensor:

@@ -60,12 +60,8 @@ def _in_groups(b: Builder, x: Tensor, group: int, apply: Callable[[Tensor], Tens
     # Repeating the last value fills a short group without changing its range.
     padded = b.op("Pad", tokens, b.op("Concat", [0, 0, 0], missing, axis=0), mode="edge")
     rows = apply(b.op("Reshape", padded, b.op("Concat", [-1], size, axis=0)))
-    return _reshape_like(b, b.op("Slice", _reshape_like(b, rows, padded), [0], width, [1]), x)
-
-
-def _reshape_like(b: Builder, values: Tensor, like: Tensor) -> Tensor:
-    keep_empty_axes = {"allowzero": 1} if b.opset >= 14 else {}
-    return b.op("Reshape", values, b.op("Shape", like), **keep_empty_axes)
+    whole = b.reshape(rows, b.op("Shape", padded))
+    return b.reshape(b.op("Slice", whole, [0], width, [1]), b.op("Shape", x))
 
 
 def level_range(format: ActivationFormat) -> tuple[float, float]:
