@@ -24,7 +24,7 @@ class _Contents:
 
     nodes: int = 0
     depth: int = 0
-    has_product: bool = False
+    has_linear: bool = False
     has_weight: bool = False
 
 
@@ -116,7 +116,7 @@ def _survey(proto: onnx.ModelProto) -> dict[FunctionKey, _Contents]:
                 inner = contents[key]
             total.nodes += inner.nodes
             total.depth = max(total.depth, inner.depth)
-            total.has_product |= inner.has_product
+            total.has_linear |= inner.has_linear
             total.has_weight |= inner.has_weight
         return total
 
@@ -139,7 +139,7 @@ def _calls_with_weights(
             or any(_is_large(attribute.t) for attribute in node.attribute)
             or bool(called and called.has_weight)
         )
-        if called and has_weight and (called.has_product or is_constant):
+        if called and has_weight and (called.has_linear or is_constant):
             yield _callee(node)
         if is_constant:
             constants.update(dict.fromkeys(node.output, has_weight))

@@ -1,4 +1,4 @@
-"""Products with matrices that are gathered from a constant stack, as in `x @ experts[chosen]`."""
+"""MatMuls by matrices that are gathered from a constant stack, as in `x @ experts[chosen]`."""
 
 from typing import NamedTuple
 
@@ -15,7 +15,7 @@ from onnxq.graph.ops import VIEWS
 class Gathered(NamedTuple):
     stack: Tensor
     indices: Tensor
-    slot: int  # the product's input that holds the matrices
+    slot: int  # the linear's input that holds the matrices
     transposed: bool  # their two axes are swapped on the way
 
 
@@ -28,7 +28,7 @@ def stack_shape(model: Model, tensor: Tensor | None) -> tuple[int, ...] | None:
     return view.shape if is_float and len(view.shape) == 3 else None
 
 
-def stacked_product(
+def stacked_linear(
     b: Builder,
     a: Tensor,
     chosen: Tensor,
@@ -69,7 +69,7 @@ def _swaps_last_axes(transpose: Node) -> bool:
 
 
 def spell_gathered(b: Builder, node: Node) -> Tensor | None:
-    """The node's result in other nodes, or None if it is no plain product of vectors."""
+    """The node's result in other nodes, or None if it is no plain MatMul of vectors."""
     found = find_gathered(b.model, node)
     assert found is not None
     x = node.inputs[1 - found.slot]
@@ -79,14 +79,14 @@ def spell_gathered(b: Builder, node: Node) -> Tensor | None:
         return None
     on_left, rank = found.slot == 0, len(x.shape)
     if rank == 1:
-        return _broadcast_product(b, x, _chosen(b, found), found, by_rows=on_left)
+        return _broadcast_linear(b, x, _chosen(b, found), found, by_rows=on_left)
     output_rank = len(node.outputs[0].shape or ())
     if on_left and not output_rank:
         return None
     # W·X is (Xᵀ·Wᵀ)ᵀ. Each row of x is a choice of its matrix's expert.
     rows = _swap_last_axes(b, x, rank) if on_left else x
     chosen = b.op("Unsqueeze", _chosen(b, found), [-1])
-    y = _broadcast_product(b, rows, chosen, found, by_rows=on_left)
+    y = _broadcast_linear(b, rows, chosen, found, by_rows=on_left)
     return _swap_last_axes(b, y, output_rank) if on_left else y
 
 
@@ -111,7 +111,7 @@ def _einsum(b: Builder, equation: str, x: Tensor, found: Gathered) -> Tensor | N
         return None
     if missing := [index for index, axis in enumerate(leading) if axis not in vectors]:
         x = b.op("Unsqueeze", x, missing)
-    return _broadcast_product(b, x, _chosen(b, found), found, by_rows=matrices[-1] == summed)
+    return _broadcast_linear(b, x, _chosen(b, found), found, by_rows=matrices[-1] == summed)
 
 
 def _chosen(b: Builder, found: Gathered) -> Tensor:
@@ -128,10 +128,10 @@ def _chosen(b: Builder, found: Gathered) -> Tensor:
     return b.op("Mod", indices, shape[0])
 
 
-def _broadcast_product(
+def _broadcast_linear(
     b: Builder, x: Tensor, chosen: Tensor, found: Gathered, *, by_rows: bool
 ) -> Tensor:
-    """`chosen` broadcasts with all but the last axis of x. `by_rows` is as the product reads it."""
+    """`chosen` broadcasts with all but the last axis of x. `by_rows` is as the linear reads it."""
     shape, by_rows = stack_shape(b.model, found.stack), by_rows != found.transposed
     assert shape is not None
     stack = routing.Stack(shape[0], *(shape[1:] if by_rows else shape[:0:-1]))
@@ -140,5 +140,5 @@ def _broadcast_product(
     chosen, leading = b.op("Reshape", whole, [-1, 1]), b.op("Shape", whole)
     rows = b.op("Expand", x, b.op("Concat", leading, [stack.k], axis=0))
     rows = b.op("Reshape", rows, [-1, stack.k])
-    y = stacked_product(b, rows, chosen, found.stack, stack, by_rows=by_rows, per_choice=False)
+    y = stacked_linear(b, rows, chosen, found.stack, stack, by_rows=by_rows, per_choice=False)
     return b.reshape(y, b.op("Concat", leading, [stack.n], axis=0))

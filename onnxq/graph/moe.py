@@ -8,7 +8,7 @@ from onnx import TensorProto
 from onnxq.graph import routing
 from onnxq.graph.activations import activation
 from onnxq.graph.edit import Builder
-from onnxq.graph.gathered import stack_shape, stacked_product
+from onnxq.graph.gathered import stack_shape, stacked_linear
 from onnxq.graph.ir import Node, Tensor
 from onnxq.graph.matrices import root_view
 from onnxq.graph.model import Model
@@ -43,13 +43,12 @@ def _down_stack(model: Model, node: Node) -> routing.Stack | None:
     """Old files declare each matrix's sizes the other way round, over the same bytes."""
     up, (count, *sizes) = (root_view(node.inputs[s], model.constants).shape for s in (_UP, _DOWN))
     width, parts = (node.inputs[0].shape or (None,))[-1], 1 + _is_fused(node)
-    readings = {
-        routing.Stack(count, hidden, inner)
-        for step in (1, -1)
-        for hidden, inner in [sizes[::step]]
-        if up == (count, *(parts * inner, hidden)[::step])
-        if width == hidden or not isinstance(width, int)
-    }
+    readings = set()
+    for order in (1, -1):
+        hidden, inner = sizes[::order]
+        fits_input = width == hidden or not isinstance(width, int)
+        if fits_input and up == (count, *(parts * inner, hidden)[::order]):
+            readings.add(routing.Stack(count, hidden, inner))
     return readings.pop() if len(readings) == 1 else None
 
 
@@ -74,18 +73,15 @@ def spell_moe(b: Builder, node: Node) -> Tensor | None:
         )
         if root_view(matrices, b.model.constants).shape != stack:
             matrices = b.op("Reshape", matrices, list(stack))
-        y = stacked_product(b, a, chosen, matrices, stack, by_rows=True, per_choice=slot == _DOWN)
+        y = stacked_linear(b, a, chosen, matrices, stack, by_rows=True, per_choice=slot == _DOWN)
         return routing.with_bias(b, y, chosen, bias) if bias else y
 
     rows = b.op("Reshape", x, [-1, hidden])
     gate, linear = project(_UP, rows), project(_LINEAR, rows) if node.input(_LINEAR) else None
     if _is_fused(node):
         is_interleaved = node.attrs["swiglu_fusion"] == 1
-        cuts = (
-            [(0, 2 * inner, 2), (1, 2 * inner, 2)]
-            if is_interleaved
-            else [(0, inner), (inner, 2 * inner)]
-        )
+        in_turn = [(0, 2 * inner, 2), (1, 2 * inner, 2)]
+        cuts = in_turn if is_interleaved else [(0, inner, 1), (inner, 2 * inner, 1)]
         gate, linear = (b.slice(gate, -1, *cut) for cut in cuts)
     y = project(_DOWN, _activated(b, node, gate, linear, dtype))
     y = routing.weighted_sum(b, y, b.cast(best, np.float32, dtype))

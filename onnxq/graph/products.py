@@ -1,4 +1,4 @@
-"""The ways in which a graph spells a product of an activation with a weight."""
+"""The ways in which a graph spells a linear: the MatMul of an activation by a weight."""
 
 from dataclasses import dataclass
 from typing import Any
@@ -23,13 +23,13 @@ class Spelling:
     has_addend: bool = False  # as input 2
     opaque: bool = False  # the node does more than this, so it must stay and read a float matrix
     # For an Einsum with a weight such as [width, heads, head size]: how many of its axes make up
-    # the matrix's rows, and whether it is a plain product once they and the input's are merged.
+    # the matrix's rows, and whether it is a plain MatMul once they and the input's are merged.
     row_axes: int | None = None
     plain_when_merged: bool = False
 
 
 def spelling_of(node: Node, slot: int) -> Spelling | None:
-    """How a node multiplies by its input `slot`, 0 or 1; None if it is no product."""
+    """How a node multiplies by its input `slot`, 0 or 1; None if it is no MatMul."""
     attrs = node.attrs
     if not all(isinstance(attrs.get(name, 1.0), float) for name in ("alpha", "beta")):
         return None
@@ -37,7 +37,7 @@ def spelling_of(node: Node, slot: int) -> Spelling | None:
         opaque = node.op == "FusedGemm" or bool(
             attrs.get("transBatchA") or attrs.get("transBatchB")
         )
-        return _matrix_product(attrs, slot, has_addend=node.input(2) is not None, opaque=opaque)
+        return _matrix_linear(attrs, slot, has_addend=node.input(2) is not None, opaque=opaque)
     if node.is_op("Einsum") and len(node.inputs) == 2:
         return _einsum(attrs.get("equation", ""), slot)
     if node.is_op("Attention", "PackedAttention", domain=MICROSOFT) and slot == 1:
@@ -45,7 +45,7 @@ def spelling_of(node: Node, slot: int) -> Spelling | None:
     return None
 
 
-def _matrix_product(attrs: dict[str, Any], slot: int, has_addend: bool, opaque: bool) -> Spelling:
+def _matrix_linear(attrs: dict[str, Any], slot: int, has_addend: bool, opaque: bool) -> Spelling:
     trans_a, trans_b = bool(attrs.get("transA")), bool(attrs.get("transB"))
     on_left = slot == 0  # W·X is (Xᵀ·Wᵀ)ᵀ
     return Spelling(

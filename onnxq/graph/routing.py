@@ -1,4 +1,4 @@
-"""A product with each token's own experts, in standard ops.
+"""A MatMul with each token's own experts, in standard ops.
 
 The choices are sorted by expert and split, and each expert multiplies its share. So a token reads
 only its own experts, and each of them is a plain MatMul, to be quantized and calibrated as one.
@@ -51,10 +51,10 @@ def routed_product(
     return b.op("Reshape", b.op("Gather", joined, places), b.op("Concat", shape, [stack.n], axis=0))
 
 
-def with_bias(b: Speller, products: Any, chosen: Any, bias: Any) -> Any:
-    return b.op("Add", products, b.op("Gather", bias, chosen))
+def with_bias(b: Speller, linears: Any, chosen: Any, bias: Any) -> Any:
+    return b.op("Add", linears, b.op("Gather", bias, chosen))
 
 
-def weighted_sum(b: Speller, products: Any, weights: Any) -> Any:
-    weighted = b.op("Mul", products, b.op("Unsqueeze", weights, [-1]))
+def weighted_sum(b: Speller, linears: Any, weights: Any) -> Any:
+    weighted = b.op("Mul", linears, b.op("Unsqueeze", weights, [-1]))
     return b.op("ReduceSum", weighted, [-2], keepdims=0)

@@ -1,6 +1,6 @@
-"""Spell out the experts of other exporters as routing.py does, so that each is a plain product.
+"""Spell out the experts of other exporters as routing.py does, so that each is a plain MatMul.
 
-There are two kinds: ONNX Runtime's MoE node, and a product with matrices that are gathered from a
+There are two kinds: ONNX Runtime's MoE node, and a linear with matrices that are gathered from a
 stack. The node that is replaced stays in the graph, unread, so that it can have its place back if
 none of its experts is quantized.
 """

@@ -54,7 +54,7 @@ def broken_rules(model: Model, signed_weights: Sequence[str], is_checkpoint: boo
             "Use --act-bits 8 or fewer, or --act-format e4m3",
         ),
         (
-            "multiplies in 8 bits only where DequantizeLinear leads straight to the product",
+            "multiplies in 8 bits only where DequantizeLinear leads straight to the linear",
             where(_is_cut_off),
             "Use --calibration for static scales, and leave channel scales off",
         ),
@@ -104,7 +104,7 @@ def _has_other_blocks(node: Node) -> bool:
 
 
 def _is_cut_off(node: Node) -> bool:
-    """Whether nodes of ours stand between a product and its activation's DequantizeLinear."""
+    """Whether nodes of ours stand between a linear and its activation's DequantizeLinear."""
     return node.is_op("MatMul", "Gemm", "Einsum") and any(map(_follows_a_pair, node.inputs[:2]))
 
 

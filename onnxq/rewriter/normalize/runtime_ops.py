@@ -1,8 +1,8 @@
 """Open the nodes that ONNX Runtime's BERT optimizer writes, before anything is planned.
 
-- `Attention` becomes a product, its bias and `MultiHeadAttention`.
+- `Attention` becomes a linear, its bias and `MultiHeadAttention`.
 - `EmbedLayerNormalization` becomes lookups and a norm.
-- A skip norm gives its bias back to the product before it.
+- A skip norm gives its bias back to the linear before it.
 
 Their weights then reach our kernels like any others. A node that does more than this, such as an
 `Attention` with a past, stays as it is.
@@ -120,13 +120,13 @@ def _open_attention(b: Builder, node: Node, paddings: dict[Tensor, Tensor]) -> b
         if (padding := _padding(b, mask)) is None:
             return False
         paddings[mask] = padding
-    product = b.node("MatMul", [x, weight])
-    packed = b.op("Add", product.outputs[0], bias) if bias else product.outputs[0]
+    linear = b.node("MatMul", [x, weight])
+    packed = b.op("Add", linear.outputs[0], bias) if bias else linear.outputs[0]
     parts = b.outputs("Split", 3, packed, axis=-1, **({"num_outputs": 3} if b.opset >= 18 else {}))
     attrs = {name: value for name, value in node.attrs.items() if name in _PASSED_ON}
     operands = (*parts, None, mask and paddings[mask], scores_bias)
     context = b.op("MultiHeadAttention", *operands, domain=MICROSOFT, **attrs)
-    product.name, product.metadata = node.name or product.name, node.metadata  # for selectors
+    linear.name, linear.metadata = node.name or linear.name, node.metadata  # for selectors
     _replace(node, [context])
     return True
 

@@ -1,4 +1,4 @@
-"""Store the experts of a stack as one weight, and put one node in the place of their products."""
+"""Store the experts of a stack as one weight, and put one node in the place of their linears."""
 
 from collections.abc import Iterable, Iterator
 

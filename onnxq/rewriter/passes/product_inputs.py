@@ -1,4 +1,4 @@
-"""Bring a product's input into the form that its weight was quantized for."""
+"""Bring a linear's input into the form that its weight was quantized for."""
 
 import numpy as np
 
@@ -10,17 +10,17 @@ from onnxq.rewriter.targets.prologue import Prologue
 
 
 class ProductInputs:
-    """Equal vectors are stored once, and products that read one tensor share their nodes."""
+    """Equal vectors are stored once, and linears that read one tensor share their nodes."""
 
     def __init__(self, model: Model, plan: Plan) -> None:
         self._model, self._has_prologues = model, plan.settings.fuses_products
-        self._norms = {product: fused.norm for fused in plan.norms for product in fused.products}
+        self._norms = {linear: fused.norm for fused in plan.norms for linear in fused.linears}
         self._to_return = {fused.norm for fused in plan.norms if fused.is_shared}
         self._vectors: dict[tuple[str, bytes], Tensor] = {}
         self._prepared: dict[tuple[object, ...], Tensor] = {}
 
     def prepare(self, b: Builder, use: Use, stored: StoredGroup) -> Prologue | None:
-        """Scale or reorder the activation. Returns what is left for the product itself to do."""
+        """Scale or reorder the activation. Returns what is left for the linear itself to do."""
         scale, order = stored.input_scale, stored.input_order
         self._add_nodes(b, use, None if self._has_prologues else scale, order)
         norm = self._norms.get(use.node)
@@ -39,7 +39,7 @@ class ProductInputs:
         return Prologue(norm.kind, norm.epsilon, gain, shift, returned=norm in self._to_return)
 
     def hand_over(self, b: Builder, use: Use, stored: StoredGroup, normed: Tensor) -> None:
-        """Give the other readers of a product's norm the value that the product returns."""
+        """Give the other readers of a linear's norm the value that the linear returns."""
         norm, scale = self._norms[use.node], stored.input_scale
         self._to_return.remove(norm)
         assert use.dtype is not None

@@ -1,10 +1,10 @@
 """Make each use of a weight read its quantized form. There are five cases:
 
 - a filter is expanded for its nodes, which stay;
-- a fused group of products becomes one node of the target's;
-- so does a lone product;
+- a fused group of linears becomes one node of the target's;
+- so does a lone linear;
 - so does a lookup of rows;
-- any other use, such as an Einsum that is no plain matrix product, or any use with the `qdq`
+- any other use, such as an Einsum that is no plain MatMul, or any use with the `qdq`
   target, keeps its node and reads the dequantized matrix.
 """
 
@@ -52,10 +52,10 @@ def replace_weights(model: Model, plan: Plan, stored: Mapping[WeightGroup, Store
             prologue = inputs.prepare(builder, use, stored[group])
             matmul = partial(custom.matmul, prologue=prologue) if prologue else plain_matmul
             if matmul and group.members:
-                for normed in _fused_product(builder, matmul, group, weight):
+                for normed in _fused_linear(builder, matmul, group, weight):
                     inputs.hand_over(builder, use, stored[group], normed)
-            elif matmul and _is_lone_product(use):
-                _lone_product(builder, matmul, job, use, weight)
+            elif matmul and _is_lone_linear(use):
+                _lone_linear(builder, matmul, job, use, weight)
             elif target and isinstance(use, Lookup) and not needs_matrix(use):
                 _row_lookup(builder, target, use, weight)
             else:
@@ -89,8 +89,8 @@ def _row_lookup(b: Builder, target: MatMulTarget, use: Use, weight: StoredWeight
     _replace([use.node], [target.lookup(b, use.input, weight, _type(use))])
 
 
-def _is_lone_product(use: Use) -> TypeGuard[Product]:
-    """Whether the target's product, with a few standard nodes around it, can stand for a use."""
+def _is_lone_linear(use: Use) -> TypeGuard[Product]:
+    """Whether the target's linear, with a few standard nodes around it, can stand for a use."""
     if not isinstance(use, Product) or needs_matrix(use):
         return False
     swaps_axes = use.spelling.transpose_input or use.spelling.transpose_output
@@ -107,14 +107,14 @@ def _swap_last_axes(b: Builder, x: Tensor, rank: int) -> Tensor:
     return b.op("Transpose", x, perm=[*range(rank - 2), rank - 1, rank - 2]) if rank > 1 else x
 
 
-def _lone_product(
+def _lone_linear(
     b: Builder, matmul: MatMul, job: WeightJob, use: Product, weight: StoredWeight
 ) -> None:
-    lower = _merged_product if use.spelling.row_axes else _matrix_product
+    lower = _merged_linear if use.spelling.row_axes else _matrix_linear
     lower(b, matmul, job, use, weight)
 
 
-def _matrix_product(
+def _matrix_linear(
     b: Builder, matmul: MatMul, job: WeightJob, use: Product, weight: StoredWeight
 ) -> None:
     spelling, dtype, rank = use.spelling, _type(use), _input_rank(use) or 0
@@ -145,7 +145,7 @@ def _times(b: Builder, x: Tensor, factor: float) -> Tensor:
     return x if factor == 1 else b.op("Mul", x, factor)
 
 
-def _merged_product(
+def _merged_linear(
     b: Builder, matmul: MatMul, job: WeightJob, use: Product, weight: StoredWeight
 ) -> None:
     """An Einsum whose weight has several input or output axes, such as heads."""
@@ -157,7 +157,7 @@ def _merged_product(
     _replace([use.node], [b.op("Reshape", y, b.op("Concat", leading, list(kept), axis=0))])
 
 
-def _fused_product(
+def _fused_linear(
     b: Builder, matmul: MatMul, group: WeightGroup, weight: StoredWeight
 ) -> list[Tensor]:
     """Returns the new node's output that replaces none of the group's: its norm, if it has that."""
@@ -233,7 +233,7 @@ def _read_dequantized(
 
 
 def _must_not_fuse(use: Use, weight: StoredWeight) -> bool:
-    """Whether ONNX Runtime would make a faulty MatMulNBits of DequantizeLinear and this product.
+    """Whether ONNX Runtime would make a faulty MatMulNBits of DequantizeLinear and this linear.
 
     In a subgraph it fails to load. In float16 it is wrong at the extended optimization level.
     """

@@ -34,11 +34,11 @@ def plan_experts(
     """The nodes, and notes."""
     model = prober.model
     job_of = {use: job for job in jobs for use in job.uses if use.routed}
-    products = dict.fromkeys(use.routed for use in job_of if use.routed)
+    linears = dict.fromkeys(use.routed for use in job_of if use.routed)
     if settings.target.EXPERT_OP is None:
         return [], []
     stacks, reasons = {}, {}
-    for routed in products:
+    for routed in linears:
         own_jobs = [job_of[use] for use in routed.uses if use in job_of]
         stack = StackJobs(_without_broadcast_sum(prober, routed), own_jobs)
         if reason := _why_not_stacked(stack, rounded):

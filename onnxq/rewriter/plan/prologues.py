@@ -1,7 +1,7 @@
-"""Decide which norms go into the products that read them.
+"""Decide which norms go into the linears that read them.
 
-A norm goes if planned products read its output, perhaps reshaped, and nothing else reads more than
-its shape. If other nodes read it too, as BERT's residuals do, it goes only if a product can return
+A norm goes if planned linears read its output, perhaps reshaped, and nothing else reads more than
+its shape. If other nodes read it too, as BERT's residuals do, it goes only if a linear can return
 it for them. It stays if its output or a value inside it is rounded or is a graph output.
 """
 
@@ -20,8 +20,8 @@ _VIEWS = ("Reshape", "Flatten")
 @dataclass(frozen=True, eq=False)
 class FusedNorm:
     norm: Norm
-    products: list[Node]
-    is_shared: bool = False  # other nodes read it, so one of the products returns it
+    linears: list[Node]
+    is_shared: bool = False  # other nodes read it, so one of the linears returns it
 
 
 def plan_prologues(
@@ -30,20 +30,20 @@ def plan_prologues(
     edges: Mapping[Tensor, RoundedEdge],
     hosts: Container[Node],
 ) -> list[FusedNorm]:
-    """`uses` are the products that can have a prologue, and `hosts` those that can return it."""
+    """`uses` are the linears that can have a prologue, and `hosts` those that can return it."""
     planned = {use.node: use for use in uses}
     fused = []
     for output, use in {_unviewed(use.input): use for use in uses}.items():
         assert use.dtype is not None
-        only = _only_products(output, planned, edges)
-        products = only or [
+        only = _only_linears(output, planned, edges)
+        linears = only or [
             node for node in _beside(output) if node in hosts and planned[node].input is output
         ]
-        norm = products and find_norm(model, output, use.dtype)
+        norm = linears and find_norm(model, output, use.dtype)
         if not norm or not _is_private(norm, edges):
             continue
-        if all(_has_width(norm, planned[product]) for product in products):
-            fused.append(FusedNorm(norm, products, is_shared=not only))
+        if all(_has_width(norm, planned[linear]) for linear in linears):
+            fused.append(FusedNorm(norm, linears, is_shared=not only))
     return fused
 
 
@@ -59,24 +59,24 @@ def _unviewed(tensor: Tensor) -> Tensor:
     return tensor
 
 
-def _only_products(
+def _only_linears(
     tensor: Tensor, planned: Mapping[Node, Use], edges: Mapping[Tensor, RoundedEdge]
 ) -> list[Node] | None:
-    """The products that read a tensor or its views, or None if its values go elsewhere too."""
+    """The linears that read a tensor or its views, or None if its values go elsewhere too."""
     if tensor.is_output or tensor in edges:
         return None
-    products = []
+    linears = []
     for node in tensor.outputs:
         if node in planned and planned[node].input is tensor and node.inputs.count(tensor) == 1:
-            products.append(node)
+            linears.append(node)
         elif node.is_op(*_VIEWS):
-            further = _only_products(node.outputs[0], planned, edges)
+            further = _only_linears(node.outputs[0], planned, edges)
             if further is None:
                 return None
-            products += further
+            linears += further
         elif not node.is_op(*SHAPE_READERS):
             return None
-    return products
+    return linears
 
 
 def _is_private(norm: Norm, edges: Mapping[Tensor, RoundedEdge]) -> bool:
@@ -95,7 +95,7 @@ def _is_private(norm: Norm, edges: Mapping[Tensor, RoundedEdge]) -> bool:
 
 
 def _has_width(norm: Norm, use: Use) -> bool:
-    """Whether the product's rows are the norm's, which a view might have regrouped."""
+    """Whether the linear's rows are the norm's, which a view might have regrouped."""
     widths = {*norm.gain.shape, *norm.shift.shape, *(norm.input.shape or ())[-1:]}
     known = {width for width in widths if isinstance(width, int)}
     return known == {use.k} or (not known and use.input is norm.output)

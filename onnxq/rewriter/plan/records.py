@@ -69,7 +69,7 @@ def is_direct(use: Use) -> bool:
 
 
 def needs_matrix(use: Use) -> bool:
-    """Whether a use is no plain product or lookup of rows, and so must read the float matrix."""
+    """Whether a use is no plain MatMul or lookup of rows, and so must read the float matrix."""
     if isinstance(use, Product):
         return use.crosswise or (use.spelling.opaque and not use.spelling.plain_when_merged)
     return not isinstance(use, Lookup) or use.crosswise or not use.rows_are_outputs
@@ -77,11 +77,11 @@ def needs_matrix(use: Use) -> bool:
 
 @dataclass
 class Member:
-    """A product that becomes all or part of one node, with the bias that it takes along."""
+    """A linear that becomes all or part of one node, with the bias that it takes along."""
 
     job: WeightJob
     bias: Tensor | None
-    last: Node  # the product, or the Add of its bias
+    last: Node  # the linear, or the Add of its bias
 
 
 class LayerScale(NamedTuple):
@@ -183,7 +183,7 @@ class Plan:
 
     @property
     def matrix_jobs(self) -> list[WeightJob]:
-        """Those of products and lookups, which the weight options apply to."""
+        """Those of linears and lookups, which the weight options apply to."""
         return [job for job in self.jobs if not job.expanded]
 
     @property
@@ -197,10 +197,10 @@ class Plan:
 
     @property
     def channel_scales(self) -> bool:
-        """Whether calibration may scale products' inputs.
+        """Whether calibration may scale linears' inputs.
 
         By default not after a static rounding, where the Mul would part DequantizeLinear from the
-        product that a runtime fuses it with.
+        linear that a runtime fuses it with.
         """
         if self.settings.channel_scales is not None:
             return self.settings.channel_scales

@@ -57,7 +57,7 @@ def round(b: Builder, x: Tensor, dtype: np.dtype, rounding: Rounding) -> Tensor:
 
 
 def is_expanded(bits: int, compute: str) -> bool:
-    """Whether a product is a plain MatMul, by a matrix that the runtime computes as it loads.
+    """Whether a linear is a plain MatMul, by a matrix that the runtime computes as it loads.
 
     The CPU has no float kernel for an 8-bit MatMulNBits, and dequantizes all of it on every run.
     """
@@ -79,12 +79,12 @@ def matmul(
     bias = epilogue.bias and b.cast(epilogue.bias, dtype, working)
     if epilogue.gate:
         gate, up = (
-            _product(b, x, *_alternate_rows(b, weight, bias, first), working, compute)
+            _linear(b, x, *_alternate_rows(b, weight, bias, first), working, compute)
             for first in (0, 1)
         )
         y = b.op("Mul", activation(b, gate, epilogue.gate, working), up)
     else:
-        y = _product(b, x, weight, bias, working, compute)
+        y = _linear(b, x, weight, bias, working, compute)
     if epilogue.activation:
         y = activation(b, y, epilogue.activation, working)
     if epilogue.residual:
@@ -102,7 +102,7 @@ def _kept_in_float16(b: Builder, x: Tensor) -> Tensor:
     """A view of x, which copies nothing, and has a float16 kernel on the CPU.
 
     ONNX Runtime widens a MatMulNBits whose neighbours all lack one. It does that after folding
-    constants, so the scales would come through a Cast, with the result that `_product` describes.
+    constants, so the scales would come through a Cast, with the result that `_linear` describes.
     """
     if x.shape:
         return b.op("Reshape", x, [0] * len(x.shape))
@@ -111,18 +111,18 @@ def _kept_in_float16(b: Builder, x: Tensor) -> Tensor:
     return x
 
 
-def _product(
+def _linear(
     b: Builder, x: Tensor, weight: StoredWeight, bias: Tensor | None, dtype: np.dtype, compute: str
 ) -> Tensor:
     if is_expanded(weight.bits, compute):
-        y = _float_product(b, x, weight, dtype)
+        y = _float_linear(b, x, weight, dtype)
     else:
-        y = _block_product(b, x, weight, dtype, compute)
+        y = _block_linear(b, x, weight, dtype, compute)
     # Not every provider takes MatMulNBits' bias input; those that do fuse this Add themselves.
     return b.op("Add", y, bias) if bias else y
 
 
-def _float_product(b: Builder, x: Tensor, weight: StoredWeight, dtype: np.dtype) -> Tensor:
+def _float_linear(b: Builder, x: Tensor, weight: StoredWeight, dtype: np.dtype) -> Tensor:
     parts = []
     for rows in row_chunks(weight.n, weight.k, _MOST_FOLDED):
         part = weight if rows == slice(0, weight.n) else _rows(b, weight, rows.start, rows.stop)
@@ -144,7 +144,7 @@ def _columns(b: Builder, weight: StoredWeight, dtype: np.dtype) -> Tensor:
     return b.slice(matrix, 0, 0, weight.k) if weight.k % weight.block_size else matrix
 
 
-def _block_product(
+def _block_linear(
     b: Builder, x: Tensor, weight: StoredWeight, dtype: np.dtype, compute: str
 ) -> Tensor:
     codes, scales = weight.codes, b.cast(weight.scales, weight.scale_type, dtype)

@@ -1,4 +1,4 @@
-"""What a product does to its input first: a norm, a gain and a shift. See docs/ops.md."""
+"""What a linear does to its input first: a norm, a gain and a shift. See docs/ops.md."""
 
 from dataclasses import dataclass
 

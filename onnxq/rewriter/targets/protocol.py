@@ -30,7 +30,7 @@ class StoredWeight:
 
 @dataclass(frozen=True)
 class Epilogue:
-    """What a product does besides multiplying; see docs/ops.md."""
+    """What a linear does besides multiplying; see docs/ops.md."""
 
     bias: Tensor | None = None
     residual: Tensor | None = None

@@ -114,7 +114,7 @@ def round(b: Builder, x: Tensor, dtype: np.dtype, rounding: Rounding) -> Tensor:
     span = high - low if format.asymmetric else max(high, -low)
     step = float(np.float32(span / level_range(format)[1])) or 1.0
     zero = float(np.rint(-low / step)) if format.asymmetric else 0.0
-    # In the model's own type where that holds the grid, so that no Cast comes before the product.
+    # In the model's own type where that holds the grid, so that no Cast comes before the linear.
     is_half = dtype == np.float16 and format.bits <= 8 and _is_float16_grid(step, span)
     working = np.dtype(np.float16 if is_half else np.float32)
     rounded = _pair(b, b.cast(x, dtype, working), format, np.array(step, working), zero)
