@@ -70,15 +70,14 @@ class Loop:
         ids, rows = list(ids), self._rows
         rows[:] = [*rows, Row()][: row + 1]
         self._check_length(len(ids))
-        for number, other in enumerate(rows[:row]):
+        for number, other in enumerate(rows[:row] if not self.steps.lengths else ()):
             # The scores of a fixed step may have been written over.
             is_scored = isinstance(other.scores, HostScores)
             if is_scored and other.tokens == ids and other.source is source:
                 self.reserve(len(ids) + room)
                 self.move(number, row)
                 return len(ids) - 1 if self.has_state else 0
-        # The last token is run again, for its logits.
-        shared = [_shared_length(each.tokens, ids[:-1]) * (each.source is source) for each in rows]
+        shared = [self._reusable(each, ids, source) for each in rows]
         best = max(shared) if self.steps.can_rewind else shared[row]
         self.rewind(shared[row], source=source, row=row)
         self.reserve(len(ids) + room)
@@ -100,10 +99,12 @@ class Loop:
         """Feed a row more tokens. The last `scored` of them, all in one chunk, get logits."""
         held = len(self._rows[row].tokens)
         self._check_length(held + len(ids))
+        if self._must_reread(self._rows[row], len(ids)):
+            ids, held = [*self._rows[row].tokens, *ids], 0
+            self.rewind(row=row)
         # An encoder-decoder's first graph takes any number of tokens.
         chunk = len(ids) if self._encoder and not held else self.steps.chunk or len(ids)
-        for start in range(0, len(ids), chunk):
-            part = list(ids[start : start + chunk])
+        for part in self._chunks(list(ids), held, chunk):
             self._run(row, [part], min(scored, len(part)))
 
     def step(self, tokens: Sequence[int]) -> None:
@@ -113,6 +114,9 @@ class Loop:
             return
         for _, group in itertools.groupby(range(len(tokens)), self._batch_key):
             for rows in _pieces(list(group), self.steps.widest):
+                if len(rows) == 1:
+                    self.append([tokens[rows[0]]], row=rows[0])
+                    continue
                 self._check_length(max(len(self._rows[row].tokens) for row in rows) + 1)
                 self._run(rows[0], [[tokens[row]] for row in rows], 1)
 
@@ -142,11 +146,12 @@ class Loop:
 
     def score(self, ids: Sequence[int], step: int = 1, source: Sample | None = None) -> np.ndarray:
         """The logits after each of `ids`, as a new text fed `step` tokens at a time."""
+        self._check_length(len(ids))
         self._rows[:] = [Row(source=source)]
         self.reserve(len(ids))
         scores = []
-        for part in _pieces([int(token) for token in ids], min(step, self.steps.chunk or step)):
-            self.append(part, scored=len(part))
+        for part in self._chunks([*map(int, ids)], 0, min(step, self.steps.chunk or step)):
+            self._run(0, [part], len(part))
             assert self._rows[0].scores is not None
             scores.append(self._rows[0].scores.logits(0).astype(np.float32))
         if sum(map(len, scores)) != len(ids):
@@ -180,8 +185,32 @@ class Loop:
         with runtime.ort_errors("the model failed on this text"):
             scores = self.steps.run(first, rows, ids, scored)
         for index, row in enumerate(rows):
+            if lengths := self.steps.lengths:
+                now = lengths.behaviour(len(row.tokens), len(row.tokens) + len(ids[index]))
+                row.behaviour = now if not row.tokens or row.behaviour == now else None
             row.tokens += ids[index]
             row.scores, row.index = scores, index
+
+    def _reusable(self, row: Row, ids: list[int], source: Sample | None) -> int:
+        """How many tokens of `ids` the row holds as a run over all of them would leave them."""
+        shared = _shared_length(row.tokens, ids[:-1])  # the last is run again, for its logits
+        if lengths := self.steps.lengths:
+            whole = lengths.behaviour(0, len(ids))
+            if not row.behaviour == whole == lengths.behaviour(shared, len(ids)):
+                return 0
+        return shared if row.source is source else 0
+
+    def _must_reread(self, row: Row, new: int) -> bool:
+        lengths, held = self.steps.lengths, len(row.tokens)
+        if not lengths or not lengths.must_reread(held, held + new):
+            return False
+        return row.behaviour != lengths.behaviour(0, held + new)  # it may be cut from a longer text
+
+    def _chunks(self, ids: list[int], held: int, chunk: int) -> list[list[int]]:
+        if not self.steps.lengths or len(ids) <= chunk:
+            return _pieces(ids, chunk)
+        ends = self.steps.lengths.cuts(held, held + len(ids), chunk)
+        return [ids[start - held : end - held] for start, end in itertools.pairwise([held, *ends])]
 
     def _copy(self, source: int, target: int, length: int) -> None:
         if self.steps.cache:
@@ -191,10 +220,13 @@ class Loop:
 
     def _batch_key(self, number: int) -> object:
         """Equal for the rows that can share a run."""
-        row = self._rows[number]
+        row, lengths = self._rows[number], self.steps.lengths
+        held = len(row.tokens)
+        if lengths and (self._must_reread(row, 1) or not self.steps.mixes_lengths):
+            return number
         if self.steps.mixes_lengths:
-            return None
-        return len(row.tokens), [array.shape for array in (row.source or {}).values()]
+            return lengths and lengths.behaviour(held, held + 1)
+        return held, [array.shape for array in (row.source or {}).values()]
 
     def _check_length(self, length: int) -> None:
         if self.longest and length > self.longest:

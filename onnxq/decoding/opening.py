@@ -1,8 +1,12 @@
 """Choose how a model's loop runs, and open its sessions."""
 
 import copy
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from typing import Any
+
+import onnx
+from google.protobuf.message import DecodeError
 
 from onnxq.decoding import step_graph
 from onnxq.decoding.angles import tabulate_angles
@@ -10,6 +14,7 @@ from onnxq.decoding.capture import is_replayable
 from onnxq.decoding.encoder import Encoder
 from onnxq.decoding.kv_cache import KvCache
 from onnxq.decoding.last_token import score_chosen_tokens
+from onnxq.decoding.lengths import Lengths, read_lengths
 from onnxq.decoding.loop import Loop
 from onnxq.decoding.sessions import open_session
 from onnxq.decoding.steps import Graph, GraphSteps, decoding_ports
@@ -72,7 +77,8 @@ def open_loop(
         if steps := _in_place_steps(model, interface, opening, settings):
             return steps
         graph = _carrying_graph(model, interface, settings)
-        return GraphSteps(graph, opening, longest=step_graph.rope_rows(model))
+        lengths = read_lengths(model, decoding_ports(interface)[0])
+        return GraphSteps(graph, opening, longest=step_graph.rope_rows(model), lengths=lengths)
 
     loop = Loop(open_steps(settings), interfaces, encoder)
     if cache == "auto" and loop.cache_type == "float16" and _is_wide(interfaces[role]):
@@ -95,8 +101,21 @@ def loop_on(session: Any, cache: str = "auto") -> Loop:
         # On CUDA only our op is sure to have a kernel where the cache is.
         if provider == runtime.CPU or (provider == runtime.CUDA and step_graph.is_ours(model)):
             kv_cache = KvCache(runtime.device_of(session), interface.state, {}, longest)
-    steps = GraphSteps(Graph(session, interface), cache=kv_cache, longest=longest)
+    seen = model or _model_of(session)
+    lengths = read_lengths(seen, decoding_ports(interface)[0]) if seen else Lengths()
+    steps = GraphSteps(Graph(session, interface), cache=kv_cache, longest=longest, lengths=lengths)
     return Loop(steps, {MODEL: interface})
+
+
+def _model_of(session: Any) -> Model | None:
+    """The graph of a session that onnxq did not open, if its private attributes still give it."""
+    if path := getattr(session, "_model_path", None):
+        with suppress(InputError):  # it is gone by now, or in ONNX Runtime's own format
+            return load(path)
+    if serialized := getattr(session, "_model_bytes", None):
+        with suppress(InputError, DecodeError):
+            return load(onnx.ModelProto.FromString(serialized))
+    return None
 
 
 def _check_inputs(interfaces: dict[str, Interface]) -> None:
@@ -138,7 +157,7 @@ def _in_place_steps(
 ) -> GraphSteps | None:
     """None if the graph's KV cache has to be carried."""
     inputs, logits = decoding_ports(interface)
-    step, tables, suits = Model(model.proto), {}, False
+    step, tables, suits = Model(model.proto, model.path), {}, False
     has_kernels = settings.provider in (runtime.CPU, runtime.CUDA)
     if settings.in_place and has_kernels and step_graph.attention_nodes(step):
         step_graph.feed_last_slot(step, inputs)
@@ -178,8 +197,14 @@ def _in_place_steps(
         return None
     longest = step_graph.rope_rows(step)
     cache = KvCache(runtime.device_of(session), edited.state, tables, longest)
-    replays = captures and is_replayable(step)
-    return GraphSteps(Graph(session, edited), opening, cache, longest=longest, replays=replays)
+    return GraphSteps(
+        Graph(session, edited),
+        opening,
+        cache,
+        longest=longest,
+        lengths=read_lengths(step, decoding_ports(edited)[0]),
+        replays=captures and is_replayable(step),
+    )
 
 
 def _suits_in_place(model: Model, interface: Interface) -> bool:

@@ -7,7 +7,7 @@ made. A graph with no state rereads the whole text.
 
 import itertools
 import math
-from collections.abc import Sequence
+from collections.abc import Hashable, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple, Protocol
 
@@ -15,6 +15,7 @@ import numpy as np
 
 from onnxq.decoding.fixed_step import FixedStep
 from onnxq.decoding.kv_cache import KvCache, as_cache_type
+from onnxq.decoding.lengths import Lengths
 from onnxq.errors import InputError
 from onnxq.model.interface import Interface, Sample
 from onnxq.model.ports import Port
@@ -66,6 +67,7 @@ class Row:
 
     tokens: list[int] = field(default_factory=list)
     source: Sample | None = None  # what an encoder made of the input that this text answers
+    behaviour: Hashable = None  # of every run that read it, if they had one; see lengths.py
     carried: Carried | None = None
     scores: Scores | None = None
     index: int = 0  # of this row in `carried` and `scores`
@@ -75,6 +77,7 @@ class Steps:
     """What the loop needs to know of a way to run a decoder. The defaults suit carried state."""
 
     cache: KvCache | None = None
+    lengths: Lengths | None = None  # if what the graph does to a token depends on the run's length
     can_rewind = False  # to any length, and not just to none
     mixes_lengths = False  # whether texts of several lengths can take a token in one run
 
@@ -123,12 +126,15 @@ class GraphSteps(Steps):
         cache: KvCache | None = None,
         *,
         longest: int | None = None,
+        lengths: Lengths | None = None,
         replays: bool = False,
     ) -> None:
         self._device = runtime.device_of(graph.session)
         # optimum's decoders take one token at a time after a past.
         super().__init__(graph.interface, 1 if opening else CHUNK[self._device.kind], longest)
         self._graph, self._opening, self.cache = graph, opening, cache
+        # A graph that has no state, or takes one token at a time, leaves no choice of runs.
+        self.lengths = lengths if self.chunk not in (None, 1) else None
         self._options = runtime.quiet_run_options()
         self._graph_ids = itertools.count(1) if replays else itertools.repeat(-1)
         self._fixed_steps: dict[range, FixedStep] = {}

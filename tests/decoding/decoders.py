@@ -94,9 +94,12 @@ def _weights(loudness):
     }
 
 
-def decoder(form, loudness=1, ending="logits = MatMul(normed, head)"):
-    """Two layers. `loudness` scales the values up, and their product back down."""
-    shared, attention = FORMS[form]
+def decoder(form, loudness=1, ending="logits = MatMul(normed, head)", shared=None):
+    """Two layers. `loudness` scales the values up, and their product back down.
+
+    `shared` replaces the form's own nodes before the layers.
+    """
+    attention, shared = FORMS[form][1], shared or FORMS[form][0]
     caches = [f"{n}_{part}" for n in range(2) for part in ("key", "value")]
     layers = ""
     for n in range(2):
