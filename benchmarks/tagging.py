@@ -6,7 +6,8 @@ from collections.abc import Callable
 import numpy as np
 from onnx import TensorProto, helper
 
-from onnxq.graph import Model, Tensor, find_weights, load, to_proto
+from onnxq.analysis.weights import find_weights
+from onnxq.graph import Model, Tensor, load, to_proto
 from onnxq.graph.edit import Builder
 from onnxq.tagging import select, tag
 

@@ -17,7 +17,7 @@ from onnxq.analysis.attention.records import Conversion, Feed
 from onnxq.analysis.node_types import NodeTypes, Type
 from onnxq.analysis.probe_inputs import Inputs, Sizes, is_size
 from onnxq.analysis.unproved import MISFITS, Unproved
-from onnxq.graph import Model, Node, Product, Tensor, Use, Weight
+from onnxq.graph import Linear, Model, Node, Tensor, Use, Weight
 from onnxq.graph.constants import ancestors, stored_proto
 from onnxq.graph.evaluator import CannotEvaluate, widened
 from onnxq.graph.ir import producer
@@ -50,7 +50,7 @@ class Prober:
         self.model, self._edges = model, edges
         uses = (use for weight in weights for use in weight.uses)
         # With k = 1 a MatMul is an outer product, such as of positions by RoPE's frequencies.
-        self.linears = {use.node for use in uses if isinstance(use, Product) and use.k > 1}
+        self.linears = {use.node for use in uses if isinstance(use, Linear) and use.k > 1}
         # The rewrite alters these values, so no probe may rely on them.
         self.changed = {*(use.output for use in quantized), *edges}
         self.inputs = Inputs(model)

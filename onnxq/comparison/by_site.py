@@ -12,12 +12,13 @@ from typing import Any
 
 import numpy as np
 
+from onnxq.analysis.weights import find_weights
 from onnxq.comparison.site_matching import Point, activations, match_sites
 from onnxq.data.windows import WINDOW
 from onnxq.errors import InputError
-from onnxq.graph import Model, Node, Tensor, Use, Weight, find_weights, storage
+from onnxq.graph import Model, Node, Tensor, Use, Weight, storage
 from onnxq.graph.ir import producer
-from onnxq.graph.stacked import spell_out_experts
+from onnxq.graph.spell_out_experts import spell_out_experts
 from onnxq.model.bundle import MODEL, WITH_PAST, Bundle
 from onnxq.model.interface import IDS, Interface, Sample, real_rows
 from onnxq.running.probing.effects import Step, probe_samples, site_effects

@@ -8,8 +8,9 @@ from collections import defaultdict
 from collections.abc import Container, Iterable, Mapping
 from dataclasses import dataclass
 
+from onnxq.analysis.weights import find_weights
 from onnxq.errors import InputError, some, warn
-from onnxq.graph import Model, Node, Tensor, find_weights
+from onnxq.graph import Model, Node, Tensor
 from onnxq.graph.names import rounded_source
 from onnxq.tagging import Site, tag
 

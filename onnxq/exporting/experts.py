@@ -115,7 +115,7 @@ def _expand_product(node: ir.Node) -> list[ir.Node]:
         return product
 
     stack = routing.Stack(count, n, k)
-    y = routing.routed_product(b, x, chosen, stack, multiply, per_choice=per_choice)
+    y = routing.routed_linear(b, x, chosen, stack, multiply, per_choice=per_choice)
     if has_bias:
         y = routing.with_bias(b, y, chosen, optional[0])
     if is_summed:

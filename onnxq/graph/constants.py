@@ -15,7 +15,6 @@ from onnxq.graph.limits import MAX_FOLDED_ELEMENTS
 from onnxq.graph.schemas import schema_of
 
 _KEPT_ELEMENTS = 1024  # smaller values are remembered
-CannotFold = CannotEvaluate
 
 
 class Constants:

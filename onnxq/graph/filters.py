@@ -11,7 +11,6 @@ from onnxq.graph.matrices import Use, Weight, root_view, stored_as, why_not_floa
 from onnxq.graph.model import Model
 from onnxq.graph.ops import CONVOLUTIONS, MICROSOFT, RECURRENT
 
-RECURRENT_OPS = RECURRENT
 _LEAST_RANK = 3
 
 

@@ -12,8 +12,7 @@ from onnxq.graph import storage
 from onnxq.graph.limits import MAX_INLINED_NODES, MAX_NESTING
 from onnxq.graph.matrices import MIN_ELEMENTS, WEIGHT_OPS
 from onnxq.graph.model import FunctionKey
-from onnxq.graph.ops import CONVOLUTIONS, RECURRENT
-from onnxq.graph.products import DOMAIN
+from onnxq.graph.ops import CONVOLUTIONS, DOMAIN, RECURRENT
 
 _WEIGHTED_OPS = (*WEIGHT_OPS, *CONVOLUTIONS, *RECURRENT)
 

@@ -11,7 +11,7 @@ from onnxq.graph import storage
 from onnxq.graph.constants import Constants, stored_proto
 from onnxq.graph.evaluator import FLOAT_TYPES, CannotEvaluate
 from onnxq.graph.ir import Node, Tensor, producer
-from onnxq.graph.products import Spelling
+from onnxq.graph.linear_spellings import Spelling
 from onnxq.graph.routing import Stack
 
 MIN_ELEMENTS = 1024  # smaller weights stay float
@@ -50,7 +50,7 @@ class Use:
     dtype: np.dtype | None
     swapped: bool  # the operand's matrix is [weight.k, weight.n]
     rows_are_outputs: bool  # the operand's matrix is [self.n, self.k]
-    routed: RoutedProduct | None = field(default=None, kw_only=True)  # what it is an expert of
+    routed: RoutedLinear | None = field(default=None, kw_only=True)  # what it is an expert of
 
     @property
     def input(self) -> Tensor:
@@ -75,7 +75,7 @@ class Use:
 
 
 @dataclass(eq=False)
-class Product(Use):
+class Linear(Use):
     """A use by a MatMul, Gemm or Einsum, or by a fused op that holds one."""
 
     spelling: Spelling
@@ -87,13 +87,13 @@ class Lookup(Use):
 
 
 @dataclass(eq=False)
-class RoutedProduct:
+class RoutedLinear:
     """One projection of a mixture of experts: each token times the experts that it chose.
 
     Its tensors are read from the nodes each time, since a pass may put a rounding in front.
     """
 
-    uses: list[Product]  # one for each expert
+    uses: list[Linear]  # one for each expert
     stack: Stack
     per_choice: bool  # the input has a row for each choice, not for each token
     chosen: Tensor

@@ -27,7 +27,7 @@ class Stack(NamedTuple):
     k: int
 
 
-def routed_product(
+def routed_linear(
     b: Speller,
     a: Any,
     chosen: Any,

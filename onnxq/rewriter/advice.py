@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 
 from onnxq.errors import some
-from onnxq.graph import Product
+from onnxq.graph import Linear
 from onnxq.quant import WeightFormat
 from onnxq.rewriter.plan import Plan, WeightJob
 from onnxq.rewriter.plan.formats import TABLE_SITES
@@ -79,7 +79,7 @@ def _is_encoder(plan: Plan) -> bool:
 
 def _is_product(job: WeightJob) -> bool:
     """Experts have ops of their own."""
-    return any(isinstance(u, Product) and not (u.routed or needs_matrix(u)) for u in job.uses)
+    return any(isinstance(u, Linear) and not (u.routed or needs_matrix(u)) for u in job.uses)
 
 
 def _is_table(job: WeightJob) -> bool:

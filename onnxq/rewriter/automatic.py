@@ -6,7 +6,7 @@ from importlib.util import find_spec
 from typing import TYPE_CHECKING
 
 from onnxq.errors import InputError
-from onnxq.graph import Product
+from onnxq.graph import Linear
 from onnxq.model.interface import Interface
 from onnxq.rewriter.journal import Journal
 from onnxq.rewriter.plan import Plan, WeightJob
@@ -26,7 +26,7 @@ def weighed_jobs(plan: Plan) -> list[WeightJob]:
         job
         for job in plan.matrix_jobs
         if job.format.method == "auto" and not job.format.is_fine
-        if len(job.uses) == 1 and isinstance(job.uses[0], Product)
+        if len(job.uses) == 1 and isinstance(job.uses[0], Linear)
     ]
     if sum(job.weight.n * job.weight.k for job in jobs) < _FEWEST_WEIGHTS:
         return []

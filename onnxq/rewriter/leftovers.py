@@ -8,8 +8,8 @@ import onnx
 
 from onnxq.graph import Model, Tensor, ops, storage
 from onnxq.graph.constants import stored_proto
+from onnxq.graph.linear_spellings import is_quantized_op
 from onnxq.graph.matrices import ALREADY_QUANTIZED, MIN_ELEMENTS
-from onnxq.graph.products import is_quantized_op
 from onnxq.rewriter.plan import Plan
 from onnxq.rewriter.plan.formats import TOO_SMALL
 

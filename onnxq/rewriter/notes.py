@@ -8,7 +8,7 @@ from collections.abc import Iterator, Sequence
 
 from onnxq.errors import some
 from onnxq.graph.edit import duplicate_nodes
-from onnxq.graph.products import is_quantized_op
+from onnxq.graph.linear_spellings import is_quantized_op
 from onnxq.rewriter.options import ACTIVATION_OPTIONS, WEIGHT_OPTIONS, flag
 from onnxq.rewriter.plan import Plan
 from onnxq.rewriter.plan.attention.records import LeftAttention

@@ -74,7 +74,7 @@ class Settings:
         return self.given.get("fuse", True)
 
     @property
-    def fuses_products(self) -> bool:
+    def fuses_linears(self) -> bool:
         """Whether a MatMul takes in the nodes around it, as only our own ops can."""
         return self.fuse and self.target.HAS_OWN_OPS
 

@@ -3,10 +3,10 @@
 from collections.abc import Container, Iterable, Iterator
 from dataclasses import replace
 
-from onnxq.graph import Node, Product, Tensor, Use
+from onnxq.graph import Linear, Node, Tensor, Use
 from onnxq.graph.ir import producer
 from onnxq.graph.matrices import WEIGHT_OPS
-from onnxq.graph.products import DOMAIN, MICROSOFT
+from onnxq.graph.ops import DOMAIN, MICROSOFT
 from onnxq.tagging.flow import Flow, Op
 from onnxq.tagging.site import Site
 
@@ -40,7 +40,7 @@ def _chooser(chosen: Tensor) -> Node | None:
 
 def _is_router(use: Use, choosers: Container[Node | None]) -> bool:
     """Whether a linear's scores choose among experts, with no other linear on the way."""
-    if not isinstance(use, Product) or use.routed or use.n > _MOST_EXPERTS:
+    if not isinstance(use, Linear) or use.routed or use.n > _MOST_EXPERTS:
         return False
     pending = [use.output]
     for tensor in pending:

@@ -3,9 +3,10 @@
 from collections.abc import Iterable
 from typing import Any
 
+from onnxq.analysis.weights import find_weights
 from onnxq.errors import InputError
-from onnxq.graph import Model, ModelSource, find_weights
-from onnxq.graph.stacked import spell_out_experts
+from onnxq.graph import Model, ModelSource
+from onnxq.graph.spell_out_experts import spell_out_experts
 from onnxq.model.bundle import open_bundle
 from onnxq.tagging.selectors import select, site_order, sites_in, split_selectors
 from onnxq.tagging.site import Site

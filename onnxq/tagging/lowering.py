@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator, Sequence
 
-from onnxq.graph import Model, Node, Product, Tensor, Use, Weight, ops
+from onnxq.graph import Linear, Model, Node, Tensor, Use, Weight, ops
 from onnxq.graph.ir import producer
 from onnxq.graph.ops import DOMAIN
 from onnxq.tagging.flow import (
@@ -137,7 +137,7 @@ class _Builder:
     def _weighted(self, node: Node, use: Use) -> None:
         operand = self.values.get(use.input)
         inputs = [(use.input_slot, operand)] if operand else []
-        if not isinstance(use, Product):
+        if not isinstance(use, Linear):
             self._add(LOOKUP, node, inputs, node.outputs, use)
             return
         if use.k == 1:  # an outer product, such as positions by RoPE's frequencies

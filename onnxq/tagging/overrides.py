@@ -3,7 +3,7 @@
 from dataclasses import replace
 
 from onnxq.errors import InputError, suggestion, warn
-from onnxq.graph import Model, Node, Product, Use
+from onnxq.graph import Linear, Model, Node, Use
 from onnxq.tagging.flow import Flow, Op
 from onnxq.tagging.layers import Layers
 from onnxq.tagging.site import Edge, Site, operator_site, whole_edge
@@ -67,7 +67,7 @@ def _parse(node: Node, entry: str) -> tuple[str, int | None]:
 
 def _renamed(node: Node, use: Use | None, site: Site | None, name: str, layer: int | None) -> Site:
     kind = TABLE[name][0]
-    if use is None or isinstance(use, Product) != (kind == "linear"):
+    if use is None or isinstance(use, Linear) != (kind == "linear"):
         what = "multiply by a constant weight" if kind == "linear" else "look up a constant table"
         raise InputError(f"node '{node.name}' has {KEY} = '{name}', but does not {what}")
     return replace(site or Site(name, layer, kind, node, use), name=name, layer=layer)

@@ -4,7 +4,8 @@ import random
 
 import onnx
 
-from onnxq.graph import find_weights, load
+from onnxq.analysis.weights import find_weights
+from onnxq.graph import load
 from onnxq.tagging import tag
 
 

@@ -4,9 +4,10 @@ import onnx
 import pytest
 
 import onnxq
+from onnxq.analysis.weights import find_weights
 from onnxq.cli import main
 from onnxq.errors import InputError
-from onnxq.graph import find_weights, load
+from onnxq.graph import load
 from onnxq.tagging import select, tag
 from tests.graphs import Builder
 from tests.tagging.graphs import readers

@@ -11,9 +11,10 @@ from typing import NamedTuple
 
 import numpy as np
 
+from onnxq.analysis.weights import find_weights
 from onnxq.data.windows import token_samples
 from onnxq.errors import InputError
-from onnxq.graph import Lookup, Model, Use, find_weights
+from onnxq.graph import Lookup, Model, Use
 from onnxq.model.interface import Interface, Sample
 from onnxq.quant.gptq import Factors, channel_scales, row_sample
 from onnxq.rewriter.calibration.stages import Stage, find_stages, operand

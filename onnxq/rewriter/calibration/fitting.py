@@ -11,7 +11,7 @@ from functools import partial
 import numpy as np
 
 from onnxq.errors import InputError, some, warn
-from onnxq.graph import Model, Product, Tensor, Use
+from onnxq.graph import Linear, Model, Tensor, Use
 from onnxq.model.interface import Interface, Sample, real_rows
 from onnxq.rewriter.calibration.experts import with_prior
 from onnxq.rewriter.calibration.judging import Judge
@@ -105,7 +105,7 @@ def _jobs_to_calibrate(jobs: Sequence[WeightJob]) -> list[WeightJob]:
 
 
 def _products(job: WeightJob) -> list[Use]:
-    return [use for use in job.uses if isinstance(use, Product)]
+    return [use for use in job.uses if isinstance(use, Linear)]
 
 
 class _Swaps:

@@ -9,9 +9,10 @@ from collections.abc import Sequence
 
 import numpy as np
 
+from onnxq.analysis.weights import find_weights
 from onnxq.decoding.steps import Carried, HostScores, Row, Scores, Steps, carried_by
 from onnxq.errors import InputError
-from onnxq.graph import Model, Product, Use, find_weights
+from onnxq.graph import Linear, Model, Use
 from onnxq.model.interface import IDS, Interface
 from onnxq.rewriter.calibration.stages import find_stages
 from onnxq.running.probing.pieces import Piece, Values, cut_graph
@@ -87,7 +88,7 @@ class IncrementalModel(Steps):
 
 
 def _is_rowwise(model: Model, use: Use) -> bool:
-    if not isinstance(use, Product):
+    if not isinstance(use, Linear):
         return False
     spelling = use.spelling
     if spelling.opaque or spelling.transpose_input or spelling.transpose_output:

@@ -9,6 +9,7 @@ from typing import Any
 
 import numpy as np
 
+from onnxq.analysis.weights import find_weights
 from onnxq.data.answers import is_decoder
 from onnxq.data.arrays import ArraySamples
 from onnxq.data.parts import Part
@@ -16,7 +17,7 @@ from onnxq.data.sources import Data, Run, Samples, kind_of, open_samples
 from onnxq.data.windows import added_tokens, longest_window, token_samples
 from onnxq.errors import InputError, warn
 from onnxq.files import PathLike
-from onnxq.graph import Model, find_weights
+from onnxq.graph import Model
 from onnxq.model.bundle import MODEL, Bundle, graphs_beside, open_bundle
 from onnxq.model.interface import IDS, MASK, Interface, Sample
 from onnxq.model.tokenizer import find_tokenizer, load_tokenizer

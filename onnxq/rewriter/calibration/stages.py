@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
-from onnxq.graph import Model, Node, Product, Tensor, Use, ops
+from onnxq.graph import Linear, Model, Node, Tensor, Use, ops
 from onnxq.graph.ir import only_reader, producer
 from onnxq.model.interface import Sample, real_rows
 from onnxq.running.probing.pieces import Values
@@ -18,7 +18,7 @@ class Stage:
 
     input: Tensor
     transposed: bool
-    uses: list[Product] = field(default_factory=list)
+    uses: list[Linear] = field(default_factory=list)
     residual: Tensor | None = None  # what a lone MatMul's output is added to
 
     @property
@@ -37,14 +37,14 @@ class Stage:
 def why_not_calibrated(use: Use) -> str | None:
     if use.node.graph.parent is not None:
         return "inside a subgraph"
-    is_einsum = isinstance(use, Product) and use.spelling.opaque and use.node.op == "Einsum"
+    is_einsum = isinstance(use, Linear) and use.spelling.opaque and use.node.op == "Einsum"
     return "not used as a plain matrix product" if use.crosswise or is_einsum else None
 
 
 def find_stages(model: Model, uses: Iterable[Use]) -> list[Stage]:
     """The stages of those `uses` that are MatMuls and can be calibrated."""
     position = {node: index for index, node in enumerate(model.graph.nodes)}
-    products = [use for use in uses if isinstance(use, Product) and not why_not_calibrated(use)]
+    products = [use for use in uses if isinstance(use, Linear) and not why_not_calibrated(use)]
     stages: dict[tuple[Tensor, bool], Stage] = {}
     for use in sorted(products, key=lambda use: position[use.node]):
         key = (use.input, use.spelling.transpose_input)
@@ -55,7 +55,7 @@ def find_stages(model: Model, uses: Iterable[Use]) -> list[Stage]:
     return list(stages.values())
 
 
-def _residual(model: Model, use: Product, position: dict[Node, int]) -> Tensor | None:
+def _residual(model: Model, use: Linear, position: dict[Node, int]) -> Tensor | None:
     """The tensor that a MatMul's output is added to, if that tensor is computed before it."""
     spelling = use.spelling
     if spelling.opaque or spelling.transpose_output or spelling.alpha != 1:

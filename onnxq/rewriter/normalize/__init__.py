@@ -2,7 +2,7 @@
 
 from onnxq.graph import Model
 from onnxq.graph.opset import raise_opset
-from onnxq.graph.stacked import spell_out_experts
+from onnxq.graph.spell_out_experts import spell_out_experts
 from onnxq.rewriter.normalize.runtime_ops import open_runtime_ops
 from onnxq.rewriter.settings import Settings
 

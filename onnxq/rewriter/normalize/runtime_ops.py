@@ -15,7 +15,7 @@ import numpy as np
 from onnxq.graph import Model, Node, Tensor, infer_types, to_proto
 from onnxq.graph.edit import Builder, take_over
 from onnxq.graph.ir import producer
-from onnxq.graph.products import MICROSOFT
+from onnxq.graph.ops import MICROSOFT
 from onnxq.rewriter.settings import Settings
 from onnxq.rewriter.targets.prologue import Prologue, apply_prologue
 
@@ -28,7 +28,7 @@ _PASSED_ON = {"num_heads", "scale", "mask_filter_value", "unidirectional"}
 def open_runtime_ops(source: Model, settings: Settings) -> Model:
     """A new model that computes the same, or this one if there is nothing to open."""
     takes_weights = "weights" in settings.sites
-    if not (settings.fuses_products and takes_weights and source.opset >= _OPSET):
+    if not (settings.fuses_linears and takes_weights and source.opset >= _OPSET):
         return source
     if not any(map(_may_open, source.graph.nodes)):
         return source

@@ -8,7 +8,7 @@ from onnxq import __version__
 from onnxq.graph import Model, to_proto
 from onnxq.graph.edit import duplicate_nodes
 from onnxq.graph.save import Store
-from onnxq.graph.stacked import settle_replaced
+from onnxq.graph.spell_out_experts import settle_replaced
 from onnxq.rewriter.passes.activations import Ranges, round_activations
 from onnxq.rewriter.passes.attention import declare_caches, fuse_attention
 from onnxq.rewriter.passes.experts import ExpertStacks

@@ -5,7 +5,7 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-from onnxq.graph import Product
+from onnxq.graph import Linear
 from onnxq.graph.edit import Builder
 from onnxq.graph.save import Store
 from onnxq.quant import QuantizedWeight
@@ -44,7 +44,7 @@ def store_weights(
         joined = stack_rows([waiting.pop(part) for part in group.jobs], group.row_order)
         if group.layer_scale:
             joined = _scaled_rows(joined, group.layer_scale)
-        use = next((use for use in first.uses if isinstance(use, Product)), first.uses[0])
+        use = next((use for use in first.uses if isinstance(use, Linear)), first.uses[0])
         order = first.ready.order if first.ready else None
         if first.expanded:
             written = store_filter(builder, data, joined)

@@ -14,11 +14,11 @@ from typing import TypeGuard, cast
 
 import numpy as np
 
-from onnxq.graph import Graph, Lookup, Model, Node, Product, Tensor, Use, Variable
+from onnxq.graph import Graph, Linear, Lookup, Model, Node, Tensor, Use, Variable
 from onnxq.graph.edit import Builder, fold_shape_readers, take_over
 from onnxq.graph.ir import other_input, producer
 from onnxq.rewriter.passes.filters import expand_filter
-from onnxq.rewriter.passes.product_inputs import ProductInputs
+from onnxq.rewriter.passes.linear_inputs import LinearInputs
 from onnxq.rewriter.passes.storing import StoredGroup
 from onnxq.rewriter.plan import Plan, WeightGroup, WeightJob
 from onnxq.rewriter.plan.fusion import constant_bias
@@ -40,7 +40,7 @@ def replace_weights(model: Model, plan: Plan, stored: Mapping[WeightGroup, Store
     plain_matmul: MatMul | None = target.matmul if target else None
     operands = [use.node.inputs[use.slot] for job in plan.jobs for use in job.uses]
     fold_shape_readers(model, operands)
-    inputs = ProductInputs(model, plan)
+    inputs = LinearInputs(model, plan)
     for group in (group for group in plan.groups if group in stored):
         weight, job = stored[group].weight, group.jobs[0]
         if job.expanded:
@@ -89,15 +89,15 @@ def _row_lookup(b: Builder, target: MatMulTarget, use: Use, weight: StoredWeight
     _replace([use.node], [target.lookup(b, use.input, weight, _type(use))])
 
 
-def _is_lone_linear(use: Use) -> TypeGuard[Product]:
+def _is_lone_linear(use: Use) -> TypeGuard[Linear]:
     """Whether the target's linear, with a few standard nodes around it, can stand for a use."""
-    if not isinstance(use, Product) or needs_matrix(use):
+    if not isinstance(use, Linear) or needs_matrix(use):
         return False
     swaps_axes = use.spelling.transpose_input or use.spelling.transpose_output
     return not swaps_axes or _input_rank(use) is not None
 
 
-def _input_rank(use: Product) -> int | None:
+def _input_rank(use: Linear) -> int | None:
     if use.node.op == "Gemm":
         return 2
     return None if use.input.shape is None else len(use.input.shape)
@@ -108,14 +108,14 @@ def _swap_last_axes(b: Builder, x: Tensor, rank: int) -> Tensor:
 
 
 def _lone_linear(
-    b: Builder, matmul: MatMul, job: WeightJob, use: Product, weight: StoredWeight
+    b: Builder, matmul: MatMul, job: WeightJob, use: Linear, weight: StoredWeight
 ) -> None:
     lower = _merged_linear if use.spelling.row_axes else _matrix_linear
     lower(b, matmul, job, use, weight)
 
 
 def _matrix_linear(
-    b: Builder, matmul: MatMul, job: WeightJob, use: Product, weight: StoredWeight
+    b: Builder, matmul: MatMul, job: WeightJob, use: Linear, weight: StoredWeight
 ) -> None:
     spelling, dtype, rank = use.spelling, _type(use), _input_rank(use) or 0
     x = _swap_last_axes(b, use.input, rank) if spelling.transpose_input else use.input
@@ -146,7 +146,7 @@ def _times(b: Builder, x: Tensor, factor: float) -> Tensor:
 
 
 def _merged_linear(
-    b: Builder, matmul: MatMul, job: WeightJob, use: Product, weight: StoredWeight
+    b: Builder, matmul: MatMul, job: WeightJob, use: Linear, weight: StoredWeight
 ) -> None:
     """An Einsum whose weight has several input or output axes, such as heads."""
     rows, columns = use.shape[: use.spelling.row_axes], use.shape[use.spelling.row_axes :]
@@ -237,7 +237,7 @@ def _must_not_fuse(use: Use, weight: StoredWeight) -> bool:
 
     In a subgraph it fails to load. In float16 it is wrong at the extended optimization level.
     """
-    may_fuse = isinstance(use, Product) and not _is_dequantized(use.input)
+    may_fuse = isinstance(use, Linear) and not _is_dequantized(use.input)
     is_outside = weight.codes not in use.node.graph.initializers
     return may_fuse and (is_outside or use.dtype == np.float16)
 

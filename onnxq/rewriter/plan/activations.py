@@ -8,9 +8,9 @@ import numpy as np
 
 from onnxq.errors import InputError
 from onnxq.graph import Tensor
+from onnxq.graph.evaluator import FLOAT_TYPES
 from onnxq.graph.ir import producer
-from onnxq.graph.matrices import FLOAT_TYPES
-from onnxq.graph.products import DOMAIN
+from onnxq.graph.ops import DOMAIN
 from onnxq.rewriter.plan.edges import Reader, RoundedEdge
 from onnxq.rewriter.plan.records import Note
 from onnxq.rewriter.plan.selection import Picked, is_weight_site

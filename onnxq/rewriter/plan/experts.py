@@ -14,7 +14,7 @@ from onnxq.analysis.shapes import have_one_shape
 from onnxq.graph import Model, Tensor, ops
 from onnxq.graph.constants import stored_proto
 from onnxq.graph.ir import only_reader, producer
-from onnxq.graph.matrices import RoutedProduct
+from onnxq.graph.matrices import RoutedLinear
 from onnxq.rewriter.plan.records import FusedExperts, Note, StackJobs, WeightJob
 from onnxq.rewriter.settings import Settings
 from onnxq.rewriter.targets.blocks import kernel_block
@@ -57,7 +57,7 @@ def plan_experts(
             reasons[stack] = "QMoE takes only two projections with a known function between them"
     else:
         gates = {layer.stacks[0]: layer.activation for layer in layers if _is_gate(layer)}
-        gates = gates if settings.fuses_products else {}
+        gates = gates if settings.fuses_linears else {}
         fused = [FusedExperts([stack], gates.get(stack)) for stack in stacks.values()]
     for each in fused:
         each.stacks[0].rows = each.activation.rows if each.activation else None
@@ -65,14 +65,14 @@ def plan_experts(
     return fused, [Note("separate_experts", (label,), (reason,)) for label, reason in labels]
 
 
-def _without_broadcast_sum(prober: Prober, routed: RoutedProduct) -> RoutedProduct:
+def _without_broadcast_sum(prober: Prober, routed: RoutedLinear) -> RoutedLinear:
     """The ops take one share for each choice. A sum with any other shape stays outside them."""
     if routed.weights is None or have_one_shape(prober, routed.chosen, routed.weights):
         return routed
     return replace(routed, nodes=routed.nodes[:-2], weighing=None)
 
 
-def _has_rows_of_choices(routed: RoutedProduct) -> bool:
+def _has_rows_of_choices(routed: RoutedLinear) -> bool:
     """The routing flattens its input, and so takes shapes that the ops do not."""
     rows, choices = routed.input.shape, routed.chosen.shape
     if rows is None or choices is None:
@@ -121,7 +121,7 @@ def _layers(
 
 
 def _activation_between(
-    model: Model, up: RoutedProduct, down: RoutedProduct, rounded: Container[Tensor]
+    model: Model, up: RoutedLinear, down: RoutedLinear, rounded: Container[Tensor]
 ) -> Activation | None:
     dtype, rank = up.uses[0].dtype, None if up.chosen.shape is None else len(up.chosen.shape) + 1
     assert dtype is not None

@@ -17,7 +17,7 @@ from collections.abc import Container, Hashable, Sequence
 from onnxq.analysis.activation_functions import GATES, Activation, find_activation, with_own_bias
 from onnxq.analysis.probes import Prober
 from onnxq.analysis.shapes import have_one_shape, rank_of
-from onnxq.graph import Model, Node, Product, Tensor
+from onnxq.graph import Linear, Model, Node, Tensor
 from onnxq.graph.ir import only_reader, other_input
 from onnxq.rewriter.plan.edges import RoundedEdge
 from onnxq.rewriter.plan.layer_scale import find_layer_scale
@@ -38,7 +38,7 @@ _STEPPED_SLICE_OPSET = 10  # the body of a gated node takes every second row
 Edges = dict[Tensor, RoundedEdge]
 
 
-def plan_products(
+def plan_linears(
     prober: Prober, jobs: Sequence[WeightJob], edges: Edges
 ) -> tuple[list[FusedNorm], list[WeightGroup]]:
     """The norms that go into linears, and the linears' nodes."""
@@ -96,7 +96,7 @@ def _next_add(
 
 def _as_member(model: Model, job: WeightJob, edges: Edges) -> Member | None:
     use = job.uses[0]
-    if len(job.uses) > 1 or not job.direct or not isinstance(use, Product) or len(use.shape) > 2:
+    if len(job.uses) > 1 or not job.direct or not isinstance(use, Linear) or len(use.shape) > 2:
         return None
     spelling = use.spelling
     if spelling.alpha != 1 or spelling.transpose_output:

@@ -4,16 +4,17 @@ from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
 from onnxq.analysis.probes import Prober
+from onnxq.analysis.weights import find_weights
 from onnxq.errors import InputError
-from onnxq.graph import Model, Weight, find_weights, infer_types
-from onnxq.graph.products import DOMAIN
+from onnxq.graph import Model, Weight, infer_types
+from onnxq.graph.ops import DOMAIN
 from onnxq.rewriter.normalize import normalize, with_opset
 from onnxq.rewriter.plan.activations import plan_activations
 from onnxq.rewriter.plan.attention import plan_attention
 from onnxq.rewriter.plan.experts import plan_experts
 from onnxq.rewriter.plan.filters import FILTER_OPSET, plan_filters
 from onnxq.rewriter.plan.formats import plan_weights
-from onnxq.rewriter.plan.fusion import plan_products
+from onnxq.rewriter.plan.fusion import plan_linears
 from onnxq.rewriter.plan.records import Plan, ReadyWeight, WeightGroup
 from onnxq.rewriter.plan.selection import Picked, TaggedGraph, is_weight_site, pick_sites
 from onnxq.rewriter.settings import Settings
@@ -95,8 +96,8 @@ def _plan(
     rounded = {edge.tensor: edge for edge in edges}
     uses = [use for job in (*jobs, *filters) for use in job.uses]
     prober = Prober(model, weights, uses, rounded)
-    if settings.fuses_products:
-        norms, groups = plan_products(prober, jobs, rounded)
+    if settings.fuses_linears:
+        norms, groups = plan_linears(prober, jobs, rounded)
     else:
         norms, groups = [], [WeightGroup([job]) for job in jobs]
     experts, expert_notes = plan_experts(prober, jobs, rounded, settings)

@@ -7,8 +7,8 @@ from typing import Literal, NamedTuple
 import numpy as np
 
 from onnxq.analysis.activation_functions import Activation
-from onnxq.graph import Filter, Lookup, Model, Node, Product, Tensor, Use, Weight
-from onnxq.graph.matrices import RoutedProduct
+from onnxq.graph import Filter, Linear, Lookup, Model, Node, Tensor, Use, Weight
+from onnxq.graph.matrices import RoutedLinear
 from onnxq.quant import QuantizedWeight, WeightFormat
 from onnxq.rewriter.plan.attention import AttentionPlan
 from onnxq.rewriter.plan.edges import RoundedEdge
@@ -63,14 +63,14 @@ class WeightJob:
 
 
 def is_direct(use: Use) -> bool:
-    if not isinstance(use, Product):
+    if not isinstance(use, Linear):
         return False
     return not (use.crosswise or use.spelling.opaque or use.spelling.transpose_input)
 
 
 def needs_matrix(use: Use) -> bool:
     """Whether a use is no plain MatMul or lookup of rows, and so must read the float matrix."""
-    if isinstance(use, Product):
+    if isinstance(use, Linear):
         return use.crosswise or (use.spelling.opaque and not use.spelling.plain_when_merged)
     return not isinstance(use, Lookup) or use.crosswise or not use.rows_are_outputs
 
@@ -116,7 +116,7 @@ class WeightGroup:
 class StackJobs:
     """The experts of one projection, to be stored as one weight."""
 
-    routed: RoutedProduct
+    routed: RoutedLinear
     jobs: list[WeightJob]  # one for each expert
     rows: np.ndarray | None = None  # the order that each expert's rows are stored in
 

@@ -11,7 +11,7 @@ from onnxq.analysis.activation_functions import Activation
 from onnxq.graph import Constant, Tensor, routing
 from onnxq.graph.activations import activation
 from onnxq.graph.edit import Builder
-from onnxq.graph.products import MICROSOFT
+from onnxq.graph.ops import MICROSOFT
 from onnxq.rewriter.targets import custom, ort
 from onnxq.rewriter.targets.functions import call
 from onnxq.rewriter.targets.protocol import Epilogue, StoredWeight
@@ -47,7 +47,7 @@ def expert_matmul(
         def multiply(expert: int, share: Tensor) -> Tensor:
             return ort.matmul(inner, share, each[expert], dtype, compute, Epilogue())[0]
 
-        y = routing.routed_product(
+        y = routing.routed_linear(
             inner, formal["A"], formal["chosen"], stack, multiply, per_choice=per_choice
         )
         if bias:

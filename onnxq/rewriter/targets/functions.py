@@ -10,7 +10,7 @@ from onnx import helper, numpy_helper
 
 from onnxq.graph import Graph, Model, Tensor, Variable, node_to_proto
 from onnxq.graph.edit import Builder
-from onnxq.graph.products import DOMAIN
+from onnxq.graph.ops import DOMAIN
 
 Inputs = dict[str, Tensor | None]
 Body = Callable[[Builder, dict[str, Any]], Sequence[Tensor]]

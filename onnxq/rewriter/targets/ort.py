@@ -9,7 +9,7 @@ from onnxq.errors import InputError
 from onnxq.graph import Tensor, Use, Variable
 from onnxq.graph.activations import activation
 from onnxq.graph.edit import Builder
-from onnxq.graph.products import MICROSOFT
+from onnxq.graph.ops import MICROSOFT
 from onnxq.graph.save import Store
 from onnxq.quant import Packing, QuantizedWeight, WeightFormat
 from onnxq.quant.activation import ActivationFormat

@@ -4,7 +4,8 @@ import numpy as np
 import pytest
 
 import onnxq
-from onnxq.graph import find_weights, load
+from onnxq.analysis.weights import find_weights
+from onnxq.graph import load
 from onnxq.rewriter.calibration import (
     activation_ranges,
     choose_formats,

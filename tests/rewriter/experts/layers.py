@@ -67,7 +67,7 @@ def routed_layer(between=swiglu, *, bias=True, weights=ternary, score="Sigmoid",
             return b.op("MatMul", share, matrix, name=f"{name}/{expert}")
 
         stack = routing.Stack(EXPERTS, n, k)
-        y = routing.routed_product(b, a, chosen, stack, multiply, per_choice=per_choice)
+        y = routing.routed_linear(b, a, chosen, stack, multiply, per_choice=per_choice)
         return routing.with_bias(b, y, chosen, normal(EXPERTS, n) / 4) if bias else y
 
     both = project("up", "x", INNER if between is relu else 2 * INNER, HIDDEN, False)

@@ -242,7 +242,7 @@ class Planter:
                 return self.op("MatMul", share, self.weight(k, n))
 
             stack = routing.Stack(EXPERTS, n, k)
-            y = routing.routed_product(self, a, chosen, stack, multiply, per_choice=per_choice)
+            y = routing.routed_linear(self, a, chosen, stack, multiply, per_choice=per_choice)
             bias = self.rng.standard_normal((EXPERTS, n))
             return routing.with_bias(self, y, chosen, bias) if self.chance() else y
 

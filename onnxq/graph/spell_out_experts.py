@@ -9,10 +9,10 @@ from collections.abc import Iterable, Iterator
 
 from onnxq.graph.constants import ancestors
 from onnxq.graph.edit import Builder, take_over
-from onnxq.graph.gathered import find_gathered, spell_gathered
+from onnxq.graph.gathered_experts import find_gathered, spell_gathered
 from onnxq.graph.ir import Node, Tensor, Variable
 from onnxq.graph.model import Model
-from onnxq.graph.moe import is_plain_moe, spell_moe
+from onnxq.graph.moe_node import is_plain_moe, spell_moe
 from onnxq.graph.opset import raise_opset
 from onnxq.graph.routing import ROUTING_OPSET
 from onnxq.graph.serialize import to_proto

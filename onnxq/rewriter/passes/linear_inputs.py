@@ -9,11 +9,11 @@ from onnxq.rewriter.plan import Plan
 from onnxq.rewriter.targets.prologue import Prologue
 
 
-class ProductInputs:
+class LinearInputs:
     """Equal vectors are stored once, and linears that read one tensor share their nodes."""
 
     def __init__(self, model: Model, plan: Plan) -> None:
-        self._model, self._has_prologues = model, plan.settings.fuses_products
+        self._model, self._has_prologues = model, plan.settings.fuses_linears
         self._norms = {linear: fused.norm for fused in plan.norms for linear in fused.linears}
         self._to_return = {fused.norm for fused in plan.norms if fused.is_shared}
         self._vectors: dict[tuple[str, bytes], Tensor] = {}

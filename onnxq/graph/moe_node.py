@@ -8,11 +8,11 @@ from onnx import TensorProto
 from onnxq.graph import routing
 from onnxq.graph.activations import activation
 from onnxq.graph.edit import Builder
-from onnxq.graph.gathered import stack_shape, stacked_linear
+from onnxq.graph.gathered_experts import stack_shape, stacked_linear
 from onnxq.graph.ir import Node, Tensor
 from onnxq.graph.matrices import root_view
 from onnxq.graph.model import Model
-from onnxq.graph.products import MICROSOFT
+from onnxq.graph.ops import MICROSOFT
 
 _UP, _DOWN, _LINEAR = 2, 4, 6  # the inputs that hold weights; each one's bias follows it
 _FUNCTIONS = {"relu": "relu", "silu": "silu", "gelu": "gelu_tanh", "geglu": "gelu_tanh"}

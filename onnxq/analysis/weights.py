@@ -6,16 +6,17 @@ from collections.abc import Hashable, Iterator
 
 import numpy as np
 
+from onnxq.analysis.routed_experts import mark_routed
 from onnxq.graph import storage
 from onnxq.graph.constants import Constants
 from onnxq.graph.evaluator import FLOAT_TYPES
-from onnxq.graph.experts import mark_routed
 from onnxq.graph.ir import Node, Tensor, producer
+from onnxq.graph.linear_spellings import Spelling, spelling_of
 from onnxq.graph.matrices import (
     ALREADY_QUANTIZED,
     MIN_ELEMENTS,
+    Linear,
     Lookup,
-    Product,
     View,
     Weight,
     largest_source,
@@ -25,7 +26,6 @@ from onnxq.graph.matrices import (
 )
 from onnxq.graph.model import Model
 from onnxq.graph.ops import DOMAIN, MICROSOFT, QUANTIZED_MATMULS, VIEWS
-from onnxq.graph.products import Spelling, spelling_of
 
 _COMPARED_ROWS = 4096
 
@@ -57,7 +57,7 @@ def find_weights(model: Model) -> list[Weight]:
         weight = weights[key]
         swapped = view.transposed != weight.transposed
         common = (node, weight, slot, 1 - slot, weight.name, shape, view.dtype, swapped, by_rows)
-        weight.uses.append(Product(*common, spelling) if spelling else Lookup(*common))
+        weight.uses.append(Linear(*common, spelling) if spelling else Lookup(*common))
     biases = {routed.bias for routed in mark_routed(weights.values(), constants)}
     matrices = [weight for weight in weights.values() if weight.root not in biases]
     found = [*_merge_tied_copies(matrices), *_quantized_weights(model)]
@@ -211,5 +211,5 @@ def _quantized_weights(model: Model) -> list[Weight]:
         new = Weight(name, n, k, codes, False, 0, ALREADY_QUANTIZED, model.constants)
         weight = weights.setdefault(codes, new)
         common = (node, weight, slot, input_slot, name, (n, k), None, False, True)
-        weight.uses.append(Product(*common, Spelling(True)) if is_matmul else Lookup(*common))
+        weight.uses.append(Linear(*common, Spelling(True)) if is_matmul else Lookup(*common))
     return list(weights.values())

@@ -11,8 +11,8 @@ import numpy as np
 
 from onnxq.graph.constants import Constants, stored_proto
 from onnxq.graph.ir import Node, Tensor, only_reader, producer
-from onnxq.graph.matrices import Product, RoutedProduct, Weight
-from onnxq.graph.routing import Stack, routed_product, weighted_sum, with_bias
+from onnxq.graph.matrices import Linear, RoutedLinear, Weight
+from onnxq.graph.routing import Stack, routed_linear, weighted_sum, with_bias
 
 
 @dataclass(eq=False)
@@ -64,7 +64,7 @@ def _match(pattern: _Made, end: Tensor, constants: Constants) -> dict[Any, Tenso
     return found if fits(pattern, end) else None
 
 
-def mark_routed(weights: Iterable[Weight], constants: Constants) -> list[RoutedProduct]:
+def mark_routed(weights: Iterable[Weight], constants: Constants) -> list[RoutedLinear]:
     """Set `routed` on the uses that are experts."""
     uses = {use.node: use for w in weights if not w.reason for use in w.uses if use.slot == 1}
     sources = dict.fromkeys(producer(use.input) for use in uses.values())
@@ -95,7 +95,7 @@ def _following(tensor: Tensor, count: int) -> list[Node]:
     return nodes
 
 
-def _routed(split: Node, uses: list[Product], constants: Constants) -> RoutedProduct | None:
+def _routed(split: Node, uses: list[Linear], constants: Constants) -> RoutedLinear | None:
     stack, tail = Stack(len(uses), uses[0].n, uses[0].k), _following(uses[0].output, 3)
     if not tail or any(use.shape != (stack.k, stack.n) or use.crosswise for use in uses):
         return None
@@ -104,20 +104,20 @@ def _routed(split: Node, uses: list[Product], constants: Constants) -> RoutedPro
         return _PATTERN.op("MatMul", share, uses[expert].node.inputs[1])
 
     for per_choice in (True, False):
-        pattern = routed_product(_PATTERN, "a", "chosen", stack, multiply, per_choice=per_choice)
+        pattern = routed_linear(_PATTERN, "a", "chosen", stack, multiply, per_choice=per_choice)
         if found := _match(pattern, tail[-1].outputs[0], constants):
             gather = _maker(split.inputs[0])
             nodes = [_maker(gather.inputs[0]), gather, split, *(u.node for u in uses), *tail]
             if not all(only_reader(node.outputs[0]) for node in nodes[:-1]):
                 return None
-            routed = RoutedProduct(uses, stack, per_choice, found["chosen"], nodes)
+            routed = RoutedLinear(uses, stack, per_choice, found["chosen"], nodes)
             _take_bias(routed, constants)
             _take_sum(routed, constants)
             return routed
     return None
 
 
-def _take_bias(routed: RoutedProduct, constants: Constants) -> None:
+def _take_bias(routed: RoutedLinear, constants: Constants) -> None:
     nodes = _following(routed.output, 1)
     pattern = with_bias(_PATTERN, routed.output, routed.chosen, "bias")
     found = _match(pattern, nodes[0].outputs[0], constants) if nodes else None
@@ -129,7 +129,7 @@ def _take_bias(routed: RoutedProduct, constants: Constants) -> None:
             routed.bias = found["bias"]
 
 
-def _take_sum(routed: RoutedProduct, constants: Constants) -> None:
+def _take_sum(routed: RoutedLinear, constants: Constants) -> None:
     nodes = _following(routed.output, 2)
     pattern = weighted_sum(_PATTERN, routed.output, "weights")
     if nodes and _match(pattern, nodes[-1].outputs[0], constants):

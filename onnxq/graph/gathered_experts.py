@@ -44,7 +44,7 @@ def stacked_linear(
         matrix = b.op("Gather", matrices, expert)
         return b.op("MatMul", share, b.op("Transpose", matrix, perm=[1, 0]) if by_rows else matrix)
 
-    return routing.routed_product(b, a, chosen, stack, multiply, per_choice=per_choice)
+    return routing.routed_linear(b, a, chosen, stack, multiply, per_choice=per_choice)
 
 
 def find_gathered(model: Model, node: Node) -> Gathered | None:
