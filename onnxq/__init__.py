@@ -12,7 +12,7 @@ if TYPE_CHECKING:
     from onnxq.generation import Chat, generate
     from onnxq.quant import QuantizedWeight, quantize
     from onnxq.rewriter import rewrite
-    from onnxq.running.runtime import library_path, session
+    from onnxq.running.runtime import library_path, session, session_options
     from onnxq.tagging import sites
     from onnxq.timing import bench
 
@@ -33,6 +33,7 @@ __all__ = [
     "quantize",
     "rewrite",
     "session",
+    "session_options",
     "sites",
 ]
 
@@ -49,6 +50,7 @@ _HOMES = {
     "quantize": "quant",
     "rewrite": "rewriter",
     "session": "running.runtime",
+    "session_options": "running.runtime",
     "sites": "tagging",
 }
 _PUBLIC_MODULES = ("layouts", "reference")

@@ -19,8 +19,13 @@ class OnnxqWarning(UserWarning):
     """Something the user should know, which does not stop the work."""
 
 
+def plain(text: object) -> str:
+    """Escape control characters, so that a name from a model cannot drive the terminal."""
+    return "".join(c if c.isprintable() else ascii(c)[1:-1] for c in str(text))
+
+
 def warn(message: str) -> None:
-    warnings.warn(message, OnnxqWarning, stacklevel=3)
+    warnings.warn(plain(message), OnnxqWarning, stacklevel=3)
 
 
 def require(module: str, extra: str) -> ModuleType:

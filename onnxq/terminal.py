@@ -10,12 +10,9 @@ from typing import Any
 
 from rich.console import Console
 
+from onnxq.errors import plain
+
 _QUIET_SECONDS = 10  # between progress lines when stderr is a log, which cannot redraw a bar
-
-
-def plain(text: object) -> str:
-    """Escape control characters, so that a name from a model cannot drive the terminal."""
-    return "".join(c if c.isprintable() else ascii(c)[1:-1] for c in str(text))
 
 
 def console(*, stderr: bool = False) -> Console:

@@ -12,8 +12,8 @@ from typing import Annotated, Any, NoReturn
 import typer
 
 from onnxq import __version__
-from onnxq.errors import CheckFailed, InputError, OnnxqWarning
-from onnxq.terminal import plain, print_json
+from onnxq.errors import CheckFailed, InputError, OnnxqWarning, plain
+from onnxq.terminal import print_json
 
 COMMANDS = ("rewrite", "sites", "compare", "export", "generate", "chat", "bench", "doctor")
 

@@ -9,7 +9,8 @@ from typing import Annotated, Any
 from typer import Argument, Option
 
 from onnxq.cli.options import Provider
-from onnxq.terminal import plain, say
+from onnxq.errors import plain
+from onnxq.terminal import say
 
 Model = Annotated[Path, Argument(metavar="MODEL", help="An ONNX file, or a folder that holds one.")]
 Cache = Annotated[

@@ -10,8 +10,9 @@ from typing import Any
 import jinja2
 
 from onnxq.comparison.wording import data_text, headline, output_rows
+from onnxq.errors import plain
 from onnxq.tagging import table_position
-from onnxq.terminal import plain, size_text
+from onnxq.terminal import size_text
 
 Entry = dict[str, Any]
 

@@ -13,8 +13,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 from weakref import WeakKeyDictionary
 
 import onnxq
-from onnxq.errors import CheckFailed, InputError, require, suggestion
-from onnxq.terminal import plain
+from onnxq.errors import CheckFailed, InputError, plain, require, suggestion
 
 if TYPE_CHECKING:
     import numpy as np
