@@ -17,11 +17,8 @@ import numpy as np
 import soundfile
 from huggingface_hub import hf_hub_download
 
-from onnxq.data.audio import read_audio
-from onnxq.generation.encoder_decoder import EncoderDecoderWriter
-from onnxq.generation.request import make_request
-from onnxq.generation.speech import transcribe
-from onnxq.model.bundle import find_graphs
+from onnxq.data.audio import audio_blocks
+from onnxq.generation import generate_many
 from onnxq.terminal import print_table, size_text
 
 VOICE = "rhasspy/piper-voices", "en/en_US/ljspeech/medium/en_US-ljspeech-medium.onnx"
@@ -45,7 +42,8 @@ def synthesize(folder: Path) -> None:
 def conditions(clips: Path, scratch: Path) -> dict[str, dict[Path, str]]:
     """For each, the words of every file."""
     clean = {path: path.with_suffix(".txt").read_text() for path in sorted(clips.glob("*.wav"))}
-    sounds, random = [read_audio(path, RATE) for path in clean], np.random.default_rng(0)
+    sounds = [np.concatenate([*audio_blocks(path, RATE)]) for path in clean]
+    random = np.random.default_rng(0)
     noisy = {scratch / path.name: words for path, words in clean.items()}
     for path, sound in zip(noisy, sounds, strict=True):
         noise = random.normal(0, sound.std() * 10 ** (-SIGNAL_TO_NOISE_DB / 20), len(sound))
@@ -66,9 +64,9 @@ def words_of(text: str) -> str:
 
 
 def measure(model: Path, files: dict[str, dict[Path, str]]) -> list[str]:
-    writer, cells, seconds, heard = EncoderDecoderWriter(find_graphs(model)), [], 0.0, 0.0
+    cells, seconds, heard = [], 0.0, 0.0
     for said in files.values():
-        results = [transcribe(writer, path, "en", make_request()) for path in said]
+        results = generate_many(model, audio=list(said), language="en", batch_size=1)
         texts = [words_of(result["text"]) for result in results]
         cells.append(f"{jiwer.wer([*map(words_of, said.values())], texts):.1%}")
         seconds += sum(result["seconds"] for result in results)

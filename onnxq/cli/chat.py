@@ -13,7 +13,7 @@ from onnxq.terminal import print_json, say
 if TYPE_CHECKING:
     from onnxq.generation import Chat
 
-_RESET, _EXIT = "/reset", "/exit"
+_RESET, _EXIT, _TOOL = "/reset", "/exit", "/tool "
 
 
 @replies.with_shared_options
@@ -22,10 +22,15 @@ def command(
     json: Json = False,
     **options: Any,
 ) -> None:
-    """Hold a conversation: each line of stdin is a turn. /reset starts anew, and /exit ends."""
+    """Hold a conversation: each line of stdin is a turn.
+
+    /reset starts anew, /exit ends, and /tool TEXT gives the model a tool's result.
+    """
     from onnxq.generation import Chat
 
+    earlier, options = replies.parsed(options)
     conversation = Chat(model, **options, on_text=None if json else replies.show)
+    conversation.messages += earlier or []
     at_terminal = sys.stdin.isatty() and not json
     turns = []
     for line in _typed_lines() if at_terminal else _piped_lines():
@@ -43,8 +48,9 @@ def command(
 
 def _reply(conversation: "Chat", line: str, *, forgiving: bool) -> dict[str, Any] | None:
     """At a terminal, a refused or interrupted turn is dropped, and the conversation goes on."""
+    role = "tool" if line.startswith(_TOOL) else "user"
     try:
-        return conversation.send(line)
+        return conversation.send({"role": role, "content": line.removeprefix(_TOOL)})
     except (InputError, KeyboardInterrupt) as error:
         if not forgiving:
             raise

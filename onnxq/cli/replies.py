@@ -1,6 +1,7 @@
 """The options and printing that `generate` and `chat` share."""
 
 import inspect
+import json
 import re
 import sys
 from pathlib import Path
@@ -9,7 +10,7 @@ from typing import Annotated, Any
 from typer import Argument, Option
 
 from onnxq.cli.options import Provider
-from onnxq.errors import plain
+from onnxq.errors import InputError, plain
 from onnxq.terminal import say
 
 Model = Annotated[Path, Argument(metavar="MODEL", help="An ONNX file, or a folder that holds one.")]
@@ -32,8 +33,9 @@ _STOPS = {
 
 def _shared_options(
     max_new_tokens: Annotated[
-        int, Option("--max-new-tokens", "-n", metavar="N", help="The most tokens to add.")
-    ] = 256,
+        int | None,
+        Option("--max-new-tokens", "-n", metavar="N", help="[default: the model's own, or 256]"),
+    ] = None,
     temperature: Annotated[
         float | None, Option(metavar="T", help="Sample at this temperature; 0 is greedy.")
     ] = None,
@@ -54,6 +56,22 @@ def _shared_options(
         bool | None, Option("--chat/--no-chat", help="Apply the chat template.  [default: if any]")
     ] = None,
     system: Annotated[str | None, Option(metavar="TEXT", help="A system message.")] = None,
+    messages: Annotated[
+        Path | None, Option(metavar="FILE", help="The conversation so far, as JSON.")
+    ] = None,
+    tools: Annotated[
+        Path | None, Option(metavar="FILE", help="The tools' JSON schemas, for the chat template.")
+    ] = None,
+    template_arg: Annotated[
+        list[str] | None,
+        Option(metavar="NAME=VALUE", help="Such as enable_thinking=false. May be repeated."),
+    ] = None,
+    logprobs: Annotated[
+        bool, Option("--logprobs", help="Add each token's log-probability to the JSON.")
+    ] = False,
+    lookup: Annotated[
+        bool, Option("--lookup/--no-lookup", help="Guess tokens from the text so far, and verify.")
+    ] = True,
     tokenizer: Annotated[
         str | None,
         Option(metavar="SOURCE", help="A file, folder or hub id.  [default: beside MODEL]"),
@@ -64,15 +82,39 @@ def _shared_options(
     ] = None,
     cache: Cache = "auto",
 ) -> None:
-    """Each is named as in `onnxq.generate`."""
+    """`parsed` makes the arguments of `onnxq.generate` out of these."""
 
 
 def with_shared_options(command: Any) -> Any:
     """Show typer those in place of a command's `**options`."""
-    *arguments, json, _ = inspect.signature(command).parameters.values()
+    *arguments, json_flag, _ = inspect.signature(command).parameters.values()
     shared = inspect.signature(_shared_options).parameters.values()
-    command.__signature__ = inspect.Signature([*arguments, *shared, json])
+    command.__signature__ = inspect.Signature([*arguments, *shared, json_flag])
     return command
+
+
+def parsed(options: dict[str, Any]) -> tuple[list[Any] | None, dict[str, Any]]:
+    """The messages of --messages, and the other shared options as `onnxq.generate` takes them."""
+    from onnxq.generation.prompt_files import read_list
+
+    options = dict(options)
+    messages, tools = options.pop("messages"), options["tools"]
+    options["tools"] = tools and read_list(tools, "tools")
+    options["template_args"] = dict(map(_template_argument, options.pop("template_arg") or ()))
+    return messages and read_list(messages, "messages"), options
+
+
+def _template_argument(text: str) -> tuple[str, Any]:
+    """The value is JSON if it parses as such, and otherwise a text."""
+    name, equals, value = text.partition("=")
+    if not equals or not name.isidentifier():
+        raise InputError(f"--template-arg takes NAME=VALUE; got '{text}'")
+    # To a template the text "False" would be true.
+    is_constant = value.lower() in ("true", "false", "null", "none")
+    try:
+        return name, json.loads(value.lower().replace("none", "null") if is_constant else value)
+    except (ValueError, RecursionError):
+        return name, value
 
 
 def show(text: str) -> None:
@@ -82,9 +124,13 @@ def show(text: str) -> None:
 
 
 def finish(result: dict[str, Any]) -> None:
-    """End the reply's line, and give its figures on stderr."""
-    speed = result["tokens_per_second"]
+    """End the reply's line, and give its figures."""
     print(flush=True)
+    tell_figures(result)
+
+
+def tell_figures(result: dict[str, Any]) -> None:
+    speed = result["tokens_per_second"]
     say(
         f"{result['new_tokens']} new"
         + (f" at {speed:.1f} tokens/s" if speed else "")

@@ -1,5 +1,5 @@
-"""`onnxq generate` and `onnxq chat`: text from a causal model. See docs/generate.md."""
+"""`onnxq generate` and `onnxq chat`: text from a prompt or a recording. See docs/generate.md."""
 
-from onnxq.generation.generating import Chat, generate
+from onnxq.generation.generating import Chat, each_result, generate, generate_many
 
-__all__ = ["Chat", "generate"]
+__all__ = ["Chat", "each_result", "generate", "generate_many"]

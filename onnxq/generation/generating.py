@@ -1,25 +1,30 @@
-"""`generate` and `Chat`."""
+"""`generate`, `generate_many` and `Chat`."""
 
 from __future__ import annotations
 
-import os
-from collections.abc import Callable, Mapping, Sequence
+import threading
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence, Sized
+from functools import partial
 from typing import TYPE_CHECKING, Any
 
 from onnxq.arguments import checked_arguments
-from onnxq.decoding import CACHES
-from onnxq.errors import InputError, check_choice
-from onnxq.generation.encoder_decoder import EncoderDecoderWriter
-from onnxq.generation.prompts import Prompts
-from onnxq.generation.request import make_request
-from onnxq.generation.writer import Writer
+from onnxq.errors import InputError, warn
+from onnxq.generation.driver import Setup, open_prompts, replies, transcripts
+from onnxq.generation.jobs import only_result, run_jobs
+from onnxq.generation.prompt_files import recordings
+from onnxq.generation.prompts import message
+from onnxq.generation.reply import Reply
+from onnxq.generation.request import make_request, make_speech_request
 from onnxq.graph import ModelSource
-from onnxq.model.bundle import Graphs, find_graphs, graphs_beside
 from onnxq.model.chat_messages import Message
 from onnxq.model.config_files import Source
+from onnxq.terminal import progress
 
 if TYPE_CHECKING:
     import onnxruntime
+
+_PROMPTS_A_BATCH = 16
+_RECORDINGS_A_BATCH = 4  # each holds a KV cache of 30 s of sound
 
 
 def generate(
@@ -28,7 +33,10 @@ def generate(
     *,
     audio: Source | None = None,
     language: str | None = None,
-    max_new_tokens: int = 256,
+    task: str | None = None,
+    timestamps: bool = False,
+    subtitles: str | None = None,
+    max_new_tokens: int | None = None,
     temperature: float | None = None,
     top_k: int | None = None,
     top_p: float | None = None,
@@ -39,6 +47,8 @@ def generate(
     system: str | None = None,
     tools: Sequence[Any] | None = None,
     template_args: Mapping[str, Any] | None = None,
+    logprobs: bool = False,
+    lookup: bool = True,
     tokenizer: Source | None = None,
     provider: str = "cpu",
     threads: int | None = None,
@@ -63,38 +73,104 @@ def generate(
         stop=stop,
         tools=tools,
         template_args=template_args,
+        logprobs=logprobs,
+        lookup=lookup,
         on_text=on_text,
     )
     if (prompt is None) == (audio is None):
         raise InputError("give either a prompt or, for a speech model, --audio")
-    if language is not None and audio is None:
-        raise InputError("--language goes with --audio")
-    messages = [] if prompt is None else _checked(prompt)
-    options: Any = {"chat": chat, "tokenizer": tokenizer, "provider": provider, "threads": threads}
-    writer: Writer | EncoderDecoderWriter
-    if graphs := _encoder_decoder(model):
-        check_choice("an encoder-decoder's cache", cache, CACHES[:2])
-        writer = EncoderDecoderWriter(graphs, **options)
-    elif audio is None:
-        writer = Writer(model, cache=cache, **options)
+    speech = make_speech_request(audio, language, task, timestamps, subtitles)
+    setup = Setup(tokenizer, provider, threads, cache)
+    if audio is not None:
+        _refuse_messages(chat=chat, system=system, tools=tools, template_args=template_args)
+        return only_result(transcripts(model, setup, speech, [audio], lambda: request, rows=1))
+    prompts = open_prompts(model, setup, chat, system)
+    return only_result(replies(prompts, [prompt], lambda: request, rows=1))
+
+
+def _refuse_messages(**options: Any) -> None:
+    for name, value in options.items():
+        if value:
+            raise InputError(f"'{name}' goes with a prompt, and not with --audio")
+
+
+def generate_many(
+    model: ModelSource | onnxruntime.InferenceSession,
+    prompts: Iterable[Any] | None = None,
+    **options: Any,
+) -> list[dict[str, Any]]:
+    """What `generate` returns for each of `prompts`, in order. They are decoded in batches.
+
+    The options are those of `generate` without `on_text`, and `batch_size`. `audio` is a folder or
+    a list of recordings. A prompt that fails gives a warning, and {"error": ...} in its place.
+    """
+    return list(each_result(model, prompts, **options))
+
+
+@checked_arguments
+def each_result(
+    model: ModelSource | onnxruntime.InferenceSession,
+    prompts: Iterable[Any] | None = None,
+    *,
+    audio: Source | Iterable[Source] | None = None,
+    language: str | None = None,
+    task: str | None = None,
+    timestamps: bool = False,
+    subtitles: str | None = None,
+    batch_size: int | None = None,
+    chat: bool | None = None,
+    system: str | None = None,
+    tokenizer: Source | None = None,
+    provider: str = "cpu",
+    threads: int | None = None,
+    cache: str = "auto",
+    **options: Any,
+) -> Iterator[dict[str, Any]]:
+    """The results of `generate_many`, each as soon as it and those before it are ready."""
+    new_request = partial(make_request, **options)  # each prompt draws a seed of its own
+    request = new_request()
+    if (prompts is None) == (audio is None):
+        raise InputError("give either prompts or, for a speech model, --audio")
+    if isinstance(prompts, str):
+        raise InputError("'prompts' must be a list of prompts; got one text")
+    if request.on_text:
+        raise InputError("'on_text' is for one prompt at a time")
+    if batch_size is not None and batch_size < 1:
+        raise InputError(f"the batch size must be at least 1; got {batch_size}")
+    speech = make_speech_request(audio, language, task, timestamps, subtitles)
+    setup = Setup(tokenizer, provider, threads, cache)
+    paths = [] if audio is None else recordings(audio)
+    if prompts is None:
+        _refuse_messages(
+            chat=chat, system=system, tools=request.tools, template_args=request.template_args
+        )
+        outcomes = transcripts(
+            model, setup, speech, paths, new_request, batch_size or _RECORDINGS_A_BATCH
+        )
     else:
-        raise InputError("--audio needs the folder of an encoder-decoder, such as Whisper's export")
+        opened = open_prompts(model, setup, chat, system)
+        opened.generator.open()
+        outcomes = replies(opened, prompts, new_request, batch_size or _PROMPTS_A_BATCH)
 
-    opening = _opening(system, writer.prompts)
-    if audio is not None and isinstance(writer, EncoderDecoderWriter):
-        from onnxq.generation.speech import transcribe
-
-        return transcribe(writer, audio, language, request)
-    if not isinstance(prompt, str):
-        writer.prompts.require_template("a list of messages")
-    return writer.write([*opening, *messages], request)
+    total = len(prompts) if isinstance(prompts, Sized) else len(paths)
+    with progress("Generating", total) as advance:
+        for index, outcome in enumerate(outcomes):
+            about = {"audio": str(paths[index])} if paths else {}
+            if isinstance(outcome, Exception):
+                error = f"{'recording' if paths else 'prompt'} {index + 1}: {outcome}"
+                warn(error)
+                yield about | {"error": error}
+            else:
+                yield about | outcome
+            advance(1)
 
 
 class Chat:
     """A conversation. The model is loaded once, and a turn reads only what its cache lacks.
 
-    The arguments are those of `generate`. The ones that shape a reply, from `max_new_tokens` to
-    `stop`, and `on_text`, are defaults that `send` can override. `messages` may be edited.
+    The arguments are those of `generate`. The ones that shape a reply, such as `max_new_tokens`,
+    `tools` and `on_text`, are defaults that `send` can override. `messages` may be edited. Threads
+    that share a Chat take turns.
     """
 
     @checked_arguments
@@ -111,49 +187,40 @@ class Chat:
         **options: Any,
     ) -> None:
         make_request(**options)
-        if _encoder_decoder(model):
-            raise InputError("an encoder-decoder holds no conversation: use generate")
-        self._options, self._system = options, system
-        self._writer = Writer(
-            model, chat=chat, tokenizer=tokenizer, provider=provider, threads=threads, cache=cache
+        self._options = options
+        self._prompts = open_prompts(
+            model, Setup(tokenizer, provider, threads, cache), chat, system
         )
+        if not self._prompts.generator.is_causal:
+            raise InputError("an encoder-decoder holds no conversation: use generate")
+        self._lock, self._is_replying = threading.RLock(), False
         self.reset()
-        self._writer.loop.rewind()  # loads the model now, not at the first turn
+        self._prompts.generator.open()  # now, and not at the first turn
 
     def reset(self) -> None:
         """Forget the conversation, but for its system message."""
-        self.messages = _opening(self._system, self._writer.prompts)
+        with self._lock:
+            self.messages: list[Message] = [dict(each) for each in self._prompts.opening]
 
     @checked_arguments
-    def send(self, text: str, **options: Any) -> dict[str, Any]:
-        """Answer `text`, and return what `generate` does. A turn that fails leaves no trace."""
-        turn = _message("user", text)
+    def send(self, text: str | Message | Sequence[Message], **options: Any) -> dict[str, Any]:
+        """Answer `text`, and return what `generate` does. A turn that fails leaves no trace.
+
+        In place of a text it takes one or more messages, such as the results of tools.
+        """
+        if isinstance(text, str):
+            text = message("user", text)
+        turn = [text] if isinstance(text, Mapping) else list(text)
         request = make_request(**self._options | options)
-        result = self._writer.write(_checked([*self.messages, turn]), request)
-        self.messages += [turn, _message("assistant", result["text"])]
+        with self._lock:
+            if self._is_replying:  # the lock lets its own thread through
+                raise InputError("on_text cannot send a turn to the Chat that is replying")
+            self._is_replying = True
+            try:
+                reply = Reply(self._prompts, [*self.messages, *turn], request)
+                generator = self._prompts.generator
+                result = only_result(run_jobs(generator, [reply], rows=1, lookup=request.lookup))
+            finally:
+                self._is_replying = False
+            self.messages += [*turn, message("assistant", result["text"])]
         return result
-
-
-def _encoder_decoder(model: object) -> Graphs | None:
-    """Naming one of its files picks a variant, such as the float16 one."""
-    is_path = isinstance(model, str | os.PathLike)
-    return find_graphs(model) or (graphs_beside(str(model)) if is_path else None)
-
-
-def _message(role: str, content: str) -> Message:
-    return {"role": role, "content": content}
-
-
-def _opening(system: str | None, prompts: Prompts) -> list[Message]:
-    if system is None:
-        return []
-    prompts.require_template("--system")
-    return [_message("system", system)]
-
-
-def _checked(messages: str | Sequence[Message]) -> list[Message]:
-    if isinstance(messages, str):
-        return [_message("user", messages)]
-    if not messages:
-        raise InputError("the prompt has no messages")
-    return list(messages)

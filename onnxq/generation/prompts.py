@@ -1,30 +1,45 @@
-"""From messages to the tokens that a model reads."""
+"""From a prompt to the tokens that a model reads."""
 
 from collections.abc import Sequence
 
+from onnxq.decoding.generator import Generator
 from onnxq.errors import InputError
 from onnxq.generation.request import Request
 from onnxq.model.chat_messages import Message, checked_messages, text_of
 from onnxq.model.chat_template import find_chat_template
-from onnxq.model.config_files import Source
-from onnxq.model.generation_config import GenerationConfig
-from onnxq.model.tokenizer import load_tokenizer, tokenizer_errors
+from onnxq.model.tokenizer import tokenizer_errors
+
+
+def message(role: str, content: str) -> Message:
+    return {"role": role, "content": content}
 
 
 class Prompts:
-    """The tokenizer of the first of `places`, and the chat template and settings of any."""
+    """Applies the chat template if the model has one, unless `chat` is False."""
 
-    def __init__(self, places: list[Source], chat: bool | None) -> None:
-        self.tokenizer, self.files = load_tokenizer(places[0]), GenerationConfig(places)
-        self._chat = chat
-        self.template = None if chat is False else find_chat_template(places, self.tokenizer)
-        if chat:
-            self.require_template("--chat")
+    def __init__(self, generator: Generator, chat: bool | None, system: str | None = None) -> None:
+        self.generator, self._chat, self.template = generator, chat, None
+        if chat is not False:
+            self.template = find_chat_template(generator.places, generator.tokenizer)
+        if chat or system is not None:
+            self.require_template("--chat" if chat else "--system")
+        self.opening = [] if system is None else [message("system", system)]
 
     def require_template(self, user: str) -> None:
         if self.template is None:
             cause = "--no-chat turns that off" if self._chat is False else "the model has none"
             raise InputError(f"{user} needs a chat template, and {cause}")
+
+    def conversation(self, prompt: str | Sequence[Message]) -> list[Message]:
+        """A prompt as messages, after the system's."""
+        if isinstance(prompt, str):
+            return [*self.opening, message("user", prompt)]
+        if not isinstance(prompt, Sequence):
+            raise InputError(f"a prompt is a text or a list of messages; got {prompt!r:.40}")
+        if not prompt:
+            raise InputError("the prompt has no messages")
+        self.require_template("a list of messages")
+        return [*self.opening, *prompt]
 
     def encode(self, messages: Sequence[Message], request: Request) -> list[int]:
         if self.template is not None:
@@ -43,11 +58,4 @@ class Prompts:
         if None in texts:
             self.require_template("a tool's call or result")
         with tokenizer_errors():
-            return self.tokenizer.encode("".join(filter(None, texts))).ids
-
-
-def check_prompt(ids: list[int], vocabulary: int | None, context: int | None) -> None:
-    if vocabulary and max(ids) >= vocabulary:
-        raise InputError(f"the model knows {vocabulary} tokens; the tokenizer has more")
-    if context and len(ids) > context:
-        raise InputError(f"the prompt has {len(ids)} tokens, and the model takes {context}")
+            return self.generator.tokenizer.encode("".join(filter(None, texts))).ids

@@ -1,48 +1,66 @@
-"""One reply: its tokens as they come, when it stops, and its figures."""
+"""One reply to a prompt: its text as it comes, why it stops, and its figures."""
 
 import time
-from collections.abc import Collection, Iterable
-from typing import Any
+from collections.abc import Iterator, Sequence
 
+from onnxq.decoding import Continuation
+from onnxq.generation.jobs import Result
+from onnxq.generation.prompts import Prompts
 from onnxq.generation.request import Request
 from onnxq.generation.text import TextStream
+from onnxq.model.chat_messages import Message
 
 
 class Reply:
-    """Its clock starts when it is made. `limit` is the most tokens that there is room for."""
+    """A job for the decoding loop."""
 
-    def __init__(
-        self, request: Request, text: TextStream, ends: Collection[int], limit: int
-    ) -> None:
-        self._request, self._text, self._ends, self._limit = request, text, ends, limit
-        self._started = time.perf_counter()
-        self._tokens: list[int] = []
+    def __init__(self, prompts: Prompts, messages: Sequence[Message], request: Request) -> None:
+        self._prompts, self._messages, self._request = prompts, messages, request
+        self._generator = prompts.generator
         self._times: list[float] = []
 
-    def take(self, tokens: Iterable[int]) -> None:
-        """Read `tokens` until the reply stops."""
-        for token in tokens:
-            self._times.append(time.perf_counter() - self._started)
-            self._tokens.append(token)
-            if token in self._ends:
-                break
-            self._text.add(token)
-            if self._text.stopped or len(self._tokens) == self._limit:
-                break
+    def continuations(self) -> Iterator[Continuation]:
+        generator, request = self._generator, self._request
+        self._ids = self._prompts.encode(self._messages, request)
+        # A templated reply, or an encoder-decoder's, is a text of its own.
+        continues = generator.is_causal and self._prompts.template is None
+        stops = [*request.stops, *generator.config.stop_strings()]
+        before = self._ids if continues else []
+        self._text = TextStream(generator.tokenizer, before, stops, request.on_text)
+        generator.check_prompt(self._ids)  # opens the model, which the clock leaves out
+        self._started = time.perf_counter()
+        self._continuation = generator.continuation(self._ids, request.options)
+        yield self._continuation
 
-    def result(self, prompt_tokens: int, reused: int = 0) -> dict[str, Any]:
-        new, times, whole = self._tokens, self._times, self._text.finish()
-        return {
-            "text": whole,
+    def on_token(self) -> None:
+        self._times.append(time.perf_counter() - self._started)
+        if (token := self._continuation.tokens[-1]) not in self._generator.ends:
+            self._text.add(token)
+        if self._text.stopped:
+            self._continuation.stop()
+
+    def result(self) -> Result:
+        continuation, times, text = self._continuation, self._times, self._text.finish()
+        new, options = continuation.tokens, self._request.options
+        reused = continuation.reused if self._generator.is_causal else 0
+        result = {
+            "text": text,
             "token_ids": new,
-            "stop": "stop_string" if self._text.stopped else self._why_ended(),
-            "prompt_tokens": prompt_tokens,
+            "stop": self._why_stopped(),
+            "prompt_tokens": len(self._ids),
             "reused_tokens": reused,
             "new_tokens": len(new),
-            "prefill_tokens_per_second": (prompt_tokens - reused) / times[0],
+            "prefill_tokens_per_second": (len(self._ids) - reused) / times[0],
             "tokens_per_second": (len(new) - 1) / (times[-1] - times[0]) if new[1:] else None,
-            "seed": self._request.seed,
+            "seed": options.seed,
+            "provider": self._generator.provider,
+            "cache": self._generator.loop.cache_type,
         }
+        return result | ({"logprobs": continuation.log_probabilities} if options.logprobs else {})
 
-    def _why_ended(self) -> str:
-        return "end_token" if self._tokens[-1] in self._ends else self._request.why_cut(self._limit)
+    def _why_stopped(self) -> str:
+        if self._text.stopped:
+            return "stop_string"
+        continuation = self._continuation
+        limit = self._generator.limit(len(continuation.prompt), self._request.options)
+        return self._generator.why_ended(continuation.tokens, limit)

@@ -7,30 +7,27 @@ from dataclasses import dataclass
 from typing import Any
 
 from onnxq.arguments import checked_arguments
+from onnxq.decoding.generator import Options
 from onnxq.decoding.sampler import Sampling
-from onnxq.errors import InputError
+from onnxq.errors import InputError, check_choice
+from onnxq.generation.subtitles import FORMATS
 
 
 @dataclass(frozen=True)
 class Request:
-    max_new_tokens: int
-    sampling: Sampling
-    seed: int | None  # None for greedy decoding
-    overrides: Mapping[str, Any]  # of the model's generation config
+    options: Options
+    chose_sampling: bool  # whether a temperature, top-k or top-p was given, even 0
     stops: tuple[str, ...]
     tools: Sequence[Any] | None
     template_args: Mapping[str, Any] | None
+    lookup: bool
     on_text: Callable[[str], object] | None
-
-    def why_cut(self, limit: int) -> str:
-        """What stopped a reply that reached `limit` tokens."""
-        return "max_new_tokens" if limit == self.max_new_tokens else "context_length"
 
 
 @checked_arguments
 def make_request(
     *,
-    max_new_tokens: int = 256,
+    max_new_tokens: int | None = None,
     temperature: float | None = None,
     top_k: int | None = None,
     top_p: float | None = None,
@@ -39,9 +36,11 @@ def make_request(
     stop: str | Sequence[str] | None = None,
     tools: Sequence[Any] | None = None,
     template_args: Mapping[str, Any] | None = None,
+    logprobs: bool = False,
+    lookup: bool = True,
     on_text: Callable[[str], object] | None = None,
 ) -> Request:
-    if max_new_tokens < 1:
+    if max_new_tokens is not None and max_new_tokens < 1:
         raise InputError(f"max_new_tokens must be at least 1; got {max_new_tokens}")
     if seed is not None and seed < 0:
         raise InputError(f"the seed must be 0 or more; got {seed}")
@@ -50,17 +49,36 @@ def make_request(
     stops = (stop,) if isinstance(stop, str) else tuple(stop or ())
     if "" in stops:
         raise InputError("a stop string is empty")
+    chose_sampling = (temperature, top_k, top_p) != (None, None, None)
     if temperature is None:
-        temperature = 0.0 if top_k is None and top_p is None else 1.0
+        temperature = 1.0 if chose_sampling else 0.0
     if seed is None:
         seed = secrets.randbits(32)  # reported, so that a run can be repeated
-    return Request(
+    options = Options(
         max_new_tokens=max_new_tokens,
         sampling=Sampling(temperature, top_k, top_p),
         seed=seed if temperature else None,
-        overrides={} if repetition_penalty is None else {"repetition_penalty": repetition_penalty},
-        stops=stops,
-        tools=tools,
-        template_args=template_args,
-        on_text=on_text,
+        repetition_penalty=repetition_penalty,
+        logprobs=bool(logprobs),
     )
+    return Request(options, chose_sampling, stops, tools, template_args, bool(lookup), on_text)
+
+
+@dataclass(frozen=True)
+class SpeechRequest:
+    language: str | None
+    task: str | None
+    timestamps: bool
+    subtitles: str | None
+
+
+def make_speech_request(
+    audio: object, language: str | None, task: str | None, timestamps: bool, subtitles: str | None
+) -> SpeechRequest:
+    given = {"language": language, "task": task, "timestamps": timestamps, "subtitles": subtitles}
+    for name, value in given.items():
+        if value and audio is None:
+            raise InputError(f"--{name} goes with --audio")
+    if subtitles is not None:
+        check_choice("the subtitles' format", subtitles, FORMATS)
+    return SpeechRequest(language, task, bool(timestamps or subtitles), subtitles)

@@ -1,109 +1,150 @@
-"""Transcribe a sound file of any length, one window at a time."""
+"""Transcribe a sound file of any length with an encoder-decoder, one window at a time."""
 
 import time
-from collections.abc import Iterable
+import zlib
+from collections import abc
+from collections.abc import Iterator
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
 
-from onnxq.data.audio import AudioFeatures, read_audio
-from onnxq.data.recordings import AUDIO_INPUTS
-from onnxq.decoding.encoder_decoder import Decoding
-from onnxq.generation.encoder_decoder import EncoderDecoderWriter
-from onnxq.generation.request import Request
-from onnxq.generation.text import TextStream
-from onnxq.model import whisper
+from onnxq.data.audio import AudioFeatures
+from onnxq.decoding import Continuation
+from onnxq.decoding.generator import Generator
+from onnxq.decoding.sampler import Sampling
+from onnxq.decoding.speech import Window
+from onnxq.errors import InputError
+from onnxq.generation.jobs import Result
+from onnxq.generation.request import Request, SpeechRequest
+from onnxq.generation.transcript import Recording, Transcript
 from onnxq.model.config_files import Source, audio_config
+from onnxq.model.whisper import Phrase, Timestamps, Whisper
 
+# These three are the values of Whisper's authors.
+_RETRY_TEMPERATURES = (0.2, 0.4, 0.6, 0.8, 1.0)
+_MOST_COMPRESSION = 2.4  # a text that zlib shrinks by more repeats itself
+_LOGPROB_THRESHOLD = -1.0  # a text whose mean log-probability is lower is a guess
+
+_FEWEST_TOKENS_TO_RETRY = 32  # in a lone clip, whose greedy text is otherwise transformers'
 _MOST_TOKENS_IN_SILENCE = 10  # "Thank you for watching.", with its timestamps
+_FAINT = 1e-2  # a peak of 40 dB below full scale
 
 
-def transcribe(
-    writer: EncoderDecoderWriter, path: Source, language: str | None, request: Request
-) -> dict[str, Any]:
-    writer.require_source(*AUDIO_INPUTS)
-    whisper.check_language(writer.settings, language)
-    features = AudioFeatures(audio_config(writer.prompts.files.places))
-    samples = read_audio(path, features.rate)
-    transcript, start = _Transcript(writer, language, request), 0
-    is_long = len(samples) > features.window
-    while start < len(samples) and not transcript.text.stopped:
-        is_last = len(samples) - start <= features.window
-        seconds = transcript.add(features.of(samples[start:]), is_long=is_long, is_last=is_last)
-        start += round(seconds * features.rate) if seconds else features.window
-    return transcript.result() | {"audio_seconds": len(samples) / features.rate}
+class SpeechModel:
+    """An encoder-decoder with what it is asked to do, which is checked once for all recordings."""
+
+    def __init__(self, generator: Generator, speech: SpeechRequest) -> None:
+        self.generator, self.speech = generator, speech
+        self.whisper, settings = Whisper(generator.config), generator.config.settings
+        self.opening = self.whisper.opening(speech.language, speech.task)
+        self.features = AudioFeatures(audio_config(generator.places))
+        if speech.timestamps and self.whisper.timestamps is None:
+            raise InputError("the model writes no timestamps, which Whisper and CTC models do")
+        self.always_timed = speech.timestamps or bool(settings.get("return_timestamps"))
+        if settings.get("condition_on_prev_tokens"):
+            raise InputError(
+                "the generation config sets condition_on_prev_tokens, which onnxq cannot apply. "
+                "Remove it to transcribe without"
+            )
 
 
-class _Transcript:
-    def __init__(
-        self, writer: EncoderDecoderWriter, language: str | None, request: Request
-    ) -> None:
-        self._writer, self._language, self._request = writer, language, request
-        is_whisper = writer.settings.get("no_timestamps_token_id") is not None
-        self._timestamps = whisper.Timestamps(writer.settings) if is_whisper else None
-        self.text = TextStream(writer.prompts.tokenizer, [], request.stops, request.on_text)
-        self._tokens: list[int] = []
-        self._stop, self._silent_windows = "end_token", 0
-        self._prompt_tokens, self._prompt_seconds = 0, 0.0
-        self._started = time.perf_counter()
+class Transcription:
+    """A job for the decoding loop."""
 
-    def add(self, features: np.ndarray, *, is_long: bool, is_last: bool) -> float | None:
+    def __init__(self, model: SpeechModel, path: Source, request: Request) -> None:
+        self._model, self._generator, self._request = model, model.generator, request
+        self._path, self._opening = path, model.opening
+        request = replace(request, stops=(*request.stops, *self._generator.config.stop_strings()))
+        self._transcript = Transcript(self._generator.tokenizer, request, model.speech)
+        self._is_long = False
+
+    def continuations(self) -> Iterator[Continuation]:
+        features, transcript = self._model.features, self._transcript
+        recording = Recording(self._path, features.rate)
+        self._is_long = len(recording.peek(features.window + 1)) > features.window
+        while len(samples := recording.peek(features.window)) and not transcript.stopped:
+            seconds = yield from self._transcribe(samples, recording.seconds_read)
+            recording.skip(round(seconds * features.rate) if seconds else features.window)
+        transcript.audio_seconds = recording.total_seconds()
+
+    def _transcribe(
+        self, samples: np.ndarray, start: float
+    ) -> abc.Generator[Continuation, None, float | None]:
         """Write one window. Returns the second of it at which to go on, or None for its end."""
-        writer, pace, begun = (
-            self._writer,
-            None if is_last else self._timestamps,
-            time.perf_counter(),
-        )
-        encoded = writer.model.encode(features)
-        decoding, scores, language = writer.begin(encoded, self._language, timed=pace is not None)
-        given = decoding.ids.shape[1]
-        self._prompt_tokens += given
-        self._prompt_seconds += time.perf_counter() - begun
+        model, transcript = self._model, self._transcript
+        if transcript.skips_as_silent(samples):
+            return None
+        timestamps = model.whisper.timestamps if self._is_long or model.always_timed else None
+        begun = time.perf_counter()
+        source = self._generator.loop.encode(model.features.of(samples))
+        transcript.prompt_seconds += time.perf_counter() - begun
+        options = self._request.options
+        window = Window(self._generator, model.whisper, source, self._opening, options, timestamps)
+        yield window.continuation
+        transcript.prompt_tokens += len(window.opening)
+        if self._is_made_up(window, samples):
+            transcript.silent_windows += 1
+            return None
+        self._opening = window.opening[: len(self._opening)]  # the language stands from here on
+        window = yield from self._without_repeats(window, source, timestamps)
 
-        tokens: Iterable[int] = writer.tokens(
-            decoding, scores, self._request, adjust=pace.apply if pace else None
+        kept, seconds = (
+            timestamps.whole_phrases(window.tokens) if timestamps else (window.tokens, None)
         )
-        seconds = None
-        if is_long and self._timestamps:
-            tokens = list(tokens)
-            if len(tokens) <= _MOST_TOKENS_IN_SILENCE and self._hears_nothing(encoded):
-                self._silent_windows += 1
-                return None
-            tokens, seconds = pace.whole_phrases(tokens) if pace else (tokens, None)
-        self._language = language
-        self._write(tokens)
-        if not seconds and self._tokens[-1] not in writer.ends:
-            self._stop = self._request.why_cut(writer.limit(given, self._request))
+        transcript.add_tokens(kept, window.log_probabilities)
+        words = [token for token in kept if token not in self._generator.ends]
+        stamps, length = model.whisper.timestamps, len(samples) / model.features.rate
+        for phrase in stamps.phrases(words) if stamps else [Phrase(0, None, words)]:
+            end = length if phrase.end is None else min(phrase.end, length)
+            transcript.add_segment(start + min(phrase.start, end), start + end, phrase.words)
+        if not seconds and (why := self._generator.why_ended(kept, window.limit)) != "end_token":
+            transcript.stop = why
         return seconds
 
-    def _hears_nothing(self, encoded: dict[str, np.ndarray]) -> bool:
-        model, settings = self._writer.model, self._writer.settings
-        scores = Decoding(model, encoded).step([self._writer.prompts.files.start_tokens()])[0, -1]
-        return whisper.is_silence(settings, scores)
+    def _is_made_up(self, window: Window, samples: np.ndarray) -> bool:
+        """Whether the text is only what the model writes for silence.
 
-    def _write(self, tokens: Iterable[int]) -> None:
-        for token in tokens:
-            self._tokens.append(token)
-            is_timestamp = self._timestamps and token >= self._timestamps.zero
-            if not is_timestamp and token not in self._writer.ends:
-                self.text.add(token)
-            if self.text.stopped:
+        Its score for no speech is not enough, as that is also high where speech starts late.
+        """
+        if not window.hears_no_speech:
+            return False
+        least = self._generator.config.settings.get("logprob_threshold", _LOGPROB_THRESHOLD)
+        return bool(
+            np.abs(samples).max() < _FAINT
+            or len(window.tokens) <= _MOST_TOKENS_IN_SILENCE
+            or np.mean(window.confidences) < least
+            or self._compression(window) > _MOST_COMPRESSION
+        )
+
+    def _without_repeats(
+        self, first: Window, source: Any, timestamps: Timestamps | None
+    ) -> abc.Generator[Continuation, None, Window]:
+        """Sample again, ever more freely, while the text repeats itself. The least such wins."""
+        is_short = not self._is_long and len(first.tokens) < _FEWEST_TOKENS_TO_RETRY
+        if self._request.chose_sampling or is_short:
+            return first
+        best, whisper = first, self._model.whisper
+        self._transcript.repeating_windows += self._compression(first) > _MOST_COMPRESSION
+        for seed, temperature in enumerate(_RETRY_TEMPERATURES):
+            if self._compression(best) <= _MOST_COMPRESSION:
                 break
+            options = replace(self._request.options, sampling=Sampling(temperature), seed=seed)
+            again = Window(self._generator, whisper, source, self._opening, options, timestamps)
+            yield again.continuation
+            best = min(best, again, key=self._compression)
+        return best
 
-    def result(self) -> dict[str, Any]:
-        whole, seconds = self.text.finish(), time.perf_counter() - self._started
-        return {
-            "text": whole,
-            "token_ids": self._tokens,
-            "stop": "stop_string" if self.text.stopped else self._stop,
-            "prompt_tokens": self._prompt_tokens,
-            "reused_tokens": 0,
-            "new_tokens": len(self._tokens),
-            "prefill_tokens_per_second": self._prompt_tokens / self._prompt_seconds,
-            "tokens_per_second": len(self._tokens) / (seconds - self._prompt_seconds),
-            "seed": self._request.seed,
-            **self._writer.facts(),
-            "language": self._language,
-            "silent_windows": self._silent_windows,
-            "seconds": seconds,
-        }
+    def _compression(self, window: Window) -> float:
+        stamps = self._model.whisper.timestamps
+        words = [token for token in window.tokens if not stamps or token < stamps.zero]
+        text = self._generator.tokenizer.decode(words).encode()
+        return len(text) / len(zlib.compress(text))
+
+    def on_token(self) -> None:
+        """A window's text is held until it is whole, since it may yet be dropped."""
+
+    def result(self) -> Result:
+        language = self._model.whisper.language_code(self._opening)
+        facts = {"provider": self._generator.provider, "cache": self._generator.loop.cache_type}
+        return self._transcript.result() | facts | {"language": language}

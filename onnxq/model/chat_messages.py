@@ -11,7 +11,7 @@ from onnxq.errors import InputError
 
 Message = Mapping[str, Any]
 
-_MOST_CHARACTERS = 10_000_000  # far past any model's context
+_MOST_BYTES = 4_000_000  # about a million tokens, and a tokenizer takes 200 bytes for each byte
 _MOST_DEPTH = 100
 _REASONING_KEYS = ("reasoning_content", "thinking", "reasoning")
 
@@ -32,13 +32,13 @@ def plain_data(value: Any, what: str) -> Any:
 
     try:
         text = json.dumps(value, default=convert, ensure_ascii=False)
-        text.encode()
+        size = len(text.encode())
     except UnicodeEncodeError as error:
         raise InputError(f"{what} is not valid UTF-8") from error
     except (TypeError, ValueError, RecursionError) as error:
         raise InputError(f"{what} must be JSON data: {error}") from error
-    if len(text) > _MOST_CHARACTERS:
-        raise InputError(f"{what} has over {_MOST_CHARACTERS:,} characters")
+    if size > _MOST_BYTES:
+        raise InputError(f"{what} is over {_MOST_BYTES // 10**6} MB")
     copy = json.loads(text)
     if _is_deeper(copy, _MOST_DEPTH):
         raise InputError(f"{what} is nested over {_MOST_DEPTH} deep")

@@ -21,9 +21,10 @@ from datetime import datetime
 from typing import Any, NoReturn
 
 MOST_SECONDS = 5
-MOST_BYTES = 1 << 30
-MOST_ADDED_CHARACTERS = 1_000_000  # beyond _GROWTH times what the template was given
-_GROWTH = 4  # a template may indent or repeat what it is given
+_MOST_MEMORY = 1 << 30
+# Of the output: this much more than twice the input, which a template may indent or repeat.
+_MOST_ADDED_BYTES = 1_000_000
+_MOST_OUTPUT_BYTES = 5_000_000
 _LONGEST_ERROR = 300
 
 
@@ -140,16 +141,16 @@ def _compiled(template: str) -> Any:
 
 
 def _answer(template: str, variables: str) -> dict[str, str]:
-    most = MOST_ADDED_CHARACTERS + _GROWTH * len(variables)
+    most = min(_MOST_ADDED_BYTES + 2 * len(variables), _MOST_OUTPUT_BYTES)
     pieces, length = [], 0
     try:
         for piece in _compiled(template).generate(json.loads(variables)):
             pieces.append(piece)
-            length += len(piece)
+            length += len(piece.encode())
             if length > most:
-                return {"limit": f"wrote over {most:,} characters"}
+                return {"limit": f"wrote over {most:,} bytes"}
     except MemoryError:
-        return {"limit": f"needs over {MOST_BYTES >> 30} GB of memory"}
+        return {"limit": f"needs over {_MOST_MEMORY >> 30} GB of memory"}
     except Exception as error:  # a template can raise whatever an expression can
         return {"error": str(error)[:_LONGEST_ERROR]}
     return {"text": "".join(pieces)}
@@ -160,7 +161,7 @@ def _serve() -> None:
     with suppress(ImportError, ValueError):  # Windows has no such limit, and ours may be lower
         import resource
 
-        resource.setrlimit(resource.RLIMIT_AS, (MOST_BYTES, MOST_BYTES))
+        resource.setrlimit(resource.RLIMIT_AS, (_MOST_MEMORY, _MOST_MEMORY))
     _compiled("")  # so that loading Jinja does not count against a template
     print("ready", flush=True)
     for line in sys.stdin.buffer:

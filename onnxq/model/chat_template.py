@@ -53,10 +53,9 @@ class ChatTemplate:
         try:
             turns = _in_the_form_that_is_read(template, turns, variables)
             text = render(template, variables | {"messages": turns})
-            text.encode()
         except LimitError as error:
             raise InputError(f"the chat template {error}") from error
-        except (RenderError, UnicodeEncodeError) as error:
+        except RenderError as error:
             raise InputError(f"the chat template failed: {error}") from error
         return self._control.encode(text, hidden)
 

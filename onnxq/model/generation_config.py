@@ -156,6 +156,9 @@ class GenerationConfig:
                 ids.append(tokenizer.token_to_id(text))
         return set(filter(_is_count, ids))
 
+    def stop_strings(self) -> list[str]:
+        return as_list(self.settings.get("stop_strings"))
+
     def start_tokens(self) -> list[int]:
         """What an encoder-decoder's decoder reads first."""
         named = self._named("decoder_start_token_id") + self._named("bos_token_id")

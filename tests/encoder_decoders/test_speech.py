@@ -3,28 +3,35 @@
 import json
 import subprocess
 import sys
+from unittest import mock
 
 import numpy as np
 import pytest
 import torch
 import transformers
 from transformers.generation.logits_process import WhisperTimeStampLogitsProcessor
+from transformers.models.whisper.tokenization_whisper import TO_LANGUAGE_CODE
 
 import onnxq
 from onnxq import InputError
-from onnxq.data.audio import AudioFeatures, read_audio
-from onnxq.model import whisper
+from onnxq.data.audio import AudioFeatures, audio_blocks
 from onnxq.model.whisper import Timestamps
+from onnxq.model.whisper_languages import CODES
 from tests.encoder_decoders.models import (
     RATE,
     WHISPER_TOKENS,
     chirp,
+    configure,
     exported,
     save_sound,
     whisper_features,
 )
 
 ZERO = WHISPER_TOKENS["no_timestamps_token_id"] + 1
+GERMAN, TRANSLATE = (
+    WHISPER_TOKENS["lang_to_id"]["<|de|>"],
+    WHISPER_TOKENS["task_to_id"]["translate"],
+)
 
 
 @pytest.mark.parametrize(
@@ -46,7 +53,7 @@ def test_features_equal_those_of_transformers(extractor):
 )
 def test_any_rate_and_two_channels_give_the_same_sound(name, rate, tmp_path):
     stereo = chirp(1, rate)[:, None] * [0.5, 1.5]
-    sound = read_audio(save_sound(tmp_path / name, stereo, rate), RATE)
+    sound = np.concatenate([*audio_blocks(save_sound(tmp_path / name, stereo, rate), RATE)])
     np.testing.assert_allclose(sound[400:-400], chirp(1)[400:-400], atol=0.03)
 
 
@@ -59,6 +66,47 @@ def test_a_transcript_equals_that_of_transformers(language, tmp_path):
     result = onnxq.generate(folder, audio=save_sound(tmp_path / "a.wav", chirp(0.8)), **options)
     assert result["token_ids"] == expected[0].tolist()
     assert result["audio_seconds"] == 0.8 and result["language"] in {language or "en", "de"}
+
+
+@pytest.mark.parametrize(
+    ("settings", "options"),
+    [
+        ({"language": "German"}, {}),
+        ({"language": "<|de|>", "task": "translate"}, {}),
+        ({"task": "translate", "forced_decoder_ids": [[1, GERMAN]]}, {}),
+        ({"forced_decoder_ids": [[1, GERMAN]]}, {}),
+        ({"forced_decoder_ids": [[1, None], [2, TRANSLATE]]}, {}),
+        ({"forced_decoder_ids": [[1, GERMAN], [2, TRANSLATE], [3, ZERO - 1]]}, {}),
+        ({"forced_decoder_ids": [[1, GERMAN], [2, TRANSLATE]]}, {"language": "english"}),
+        ({"forced_decoder_ids": [[1, GERMAN], [2, TRANSLATE]], "lang_to_id": None}, {}),
+        ({"forced_decoder_ids": [[1, ZERO - 1]], "lang_to_id": None, "task_to_id": None}, {}),
+        ({"language": "en"}, {"task": "translate", "language": "de"}),
+    ],
+)
+def test_language_and_task_are_read_in_each_form(settings, options, tmp_path):
+    folder, model = exported("whisper", tmp_path / "whisper")
+    configure(folder, **settings)
+    given = json.loads((folder / "generation_config.json").read_text())
+    config = transformers.GenerationConfig(**{k: v for k, v in given.items() if v is not None})
+    features = whisper_features()(chirp(0.8), sampling_rate=RATE, return_tensors="pt")
+    with mock.patch.object(model, "generation_config", config):
+        expected = model.generate(
+            features.input_features, max_new_tokens=12, return_dict_in_generate=True, **options
+        ).sequences[0]
+    sound = save_sound(tmp_path / "a.wav", chirp(0.8))
+    result = onnxq.generate(folder, audio=sound, max_new_tokens=12, threads=1, **options)
+    assert result["token_ids"] == expected[result["prompt_tokens"] :].tolist()
+
+
+def test_forced_tokens_with_a_gap_are_refused(tmp_path):
+    folder, _ = exported("whisper", tmp_path / "whisper")
+    configure(folder, forced_decoder_ids=[[1, GERMAN], [3, ZERO - 1]])
+    with pytest.raises(InputError, match="forced_decoder_ids must be"):
+        onnxq.generate(folder, audio="a.wav")
+
+
+def test_languages_have_the_names_that_transformers_knows():
+    assert CODES == TO_LANGUAGE_CODE
 
 
 def test_timestamps_follow_the_rules_of_transformers():
@@ -107,19 +155,6 @@ def test_a_rewrite_transcribes_long_audio_without_torch(tmp_path):
     assert windows >= 4
 
 
-def test_a_few_words_in_silence_are_dropped_from_long_audio(tmp_path, monkeypatch):
-    scores = np.zeros(ZERO, np.float32)
-    for no_speech, expected in ((6, False), (7, True)):  # chances of 55% and 77%
-        scores[ZERO - 2] = no_speech
-        assert whisper.is_silence(WHISPER_TOKENS, scores) == expected
-
-    monkeypatch.setattr(whisper, "is_silence", lambda *_: True)
-    for seconds, tokens, silent in ((2.5, 4, 3), (0.5, 4, 0), (1.5, 12, 0)):
-        sound = save_sound(tmp_path / "a.wav", chirp(seconds))
-        result = onnxq.generate(exported("whisper")[0], audio=sound, max_new_tokens=tokens)
-        assert (result["silent_windows"], bool(result["token_ids"])) == (silent, not silent)
-
-
 def test_bad_audio_is_named(tmp_path):
     folder, _ = exported("whisper")
     (tmp_path / "text.wav").write_text("not sound")
@@ -127,7 +162,7 @@ def test_bad_audio_is_named(tmp_path):
         ({"audio": tmp_path / "text.wav"}, "cannot read .*text.wav as audio"),
         ({"audio": save_sound(tmp_path / "empty.wav", chirp(0))}, "holds no sound"),
         ({"audio": save_sound(tmp_path / "nan.wav", chirp(1) * np.nan)}, "NaN"),
-        ({"audio": "a.wav", "language": "German"}, "a code such as"),
+        ({"audio": "a.wav", "language": "French"}, "has no language"),
         ({"prompt": "Hello"}, "give it a file with --audio"),
     ]:
         with pytest.raises(InputError, match=message):

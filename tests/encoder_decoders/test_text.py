@@ -7,10 +7,10 @@ import torch
 
 import onnxq
 from onnxq import InputError
-from onnxq.decoding.encoder_decoder import Decoding, EncoderDecoder
+from onnxq.decoding import open_loop
 from onnxq.exporting import pipeline
 from onnxq.graph import load
-from onnxq.model.bundle import find_graphs
+from onnxq.model.bundle import open_bundle
 from tests.encoder_decoders.models import configure, exported, merge, tiny
 from tests.hub_models import TEXT, tiny_tokenizer
 
@@ -30,9 +30,15 @@ def answer(folder, **options):
 
 
 def logits(folder, first=2):
-    model = EncoderDecoder(find_graphs(folder))
-    decoding = Decoding(model, model.encode([IDS]))
-    return np.hstack([decoding.step([part]) for part in (TARGET[:first], TARGET[first:]) if part])
+    """Of TARGET, whose `first` tokens go through the decoder without a past."""
+    loop = open_loop(open_bundle(folder), threads=1, cache="model")
+    loop.rewind(source=loop.encode([IDS]))
+    loop.append(TARGET[:first], scored=first)
+    rows = [loop.logits(at=at).copy() for at in range(-first, 0)]
+    for token in TARGET[first:]:
+        loop.append([token])
+        rows.append(loop.logits().copy())
+    return np.array([rows])
 
 
 def distance(actual, expected):
@@ -125,7 +131,7 @@ def test_calibration_reaches_inside_a_merged_decoder(tmp_path):
 
     path = folder / "int4" / "decoder_model_merged.onnx"
     onnx.checker.check_model(path)
-    session, model = onnxq.session(path), EncoderDecoder(find_graphs(folder / "int4"))
+    session, model = onnxq.session(path), open_loop(open_bundle(folder / "int4"))
     pasts = [port.name for port in session.get_inputs() if port.name.startswith("past")]
     feeds = model.encode([IDS]) | dict.fromkeys(pasts, np.zeros((1, 4, 0, 16), np.float32))
     feeds |= {"input_ids": [TARGET[:2]], "use_cache_branch": [False]}

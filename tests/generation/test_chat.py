@@ -2,6 +2,8 @@
 
 import io
 import json
+import shutil
+from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
@@ -66,6 +68,67 @@ def test_a_failed_turn_leaves_no_trace_and_reset_forgets(folder):
     assert chat.send("more", max_new_tokens=np.int64(3))["new_tokens"] == 3
     chat.reset()
     assert chat.send("A small model")["text"] == first["text"]
+
+
+def test_threads_that_share_a_chat_take_turns(folder):
+    shared, alone = (onnxq.Chat(folder, **SHORT) for _ in range(2))
+    with ThreadPoolExecutor(4) as pool:
+        list(pool.map(shared.send, "abcd"))
+    for turn in shared.messages[::2]:
+        alone.send(turn["content"])
+    assert shared.messages == alone.messages and len(alone.messages) == 8
+    with pytest.raises(InputError, match="is replying"):
+        shared.send("a", on_text=shared.send)
+
+
+def test_tools_and_arguments_reach_the_template_from_everywhere(tmp_path, monkeypatch, capsys):
+    folder = model_folder(tmp_path)
+    (folder / "chat_template.jinja").write_text(
+        "{{ tools[0].name }}{{ 'quiet' if think is false }}{{ mood }}"
+        "{% for m in messages %}{{ m.role }}{{ m.content }}{{ m.tool_calls }}{% endfor %}"
+    )
+    tools, call = [{"name": "add"}], {"role": "assistant", "tool_calls": [7]}
+    earlier, answer = [{"role": "user", "content": "a"}, call], {"role": "tool", "content": "2"}
+    raw = onnxq.generate(folder, "addquietgladuseraassistant[7]tool2", chat=False, **SHORT)
+    options = {"tools": tools, "template_args": {"think": False, "mood": "glad"}, **SHORT}
+    results = [onnxq.generate(folder, [*earlier, answer], **options)]
+    results.append(onnxq.Chat(folder, **options).send([*earlier, answer]))
+
+    file = tmp_path / "request.json"
+    flags = ["--tools", file, "--messages", file, "-n", 12, "--threads", 1, "--json"]
+    flags += ["--template-arg", "think=False", "--template-arg", "mood=glad"]
+    file.write_text(json.dumps({"tools": tools, "messages": [*earlier, answer]}))
+    results.append(json.loads(run(["generate", folder, *flags], None, monkeypatch, capsys)[1].out))
+    file.write_text(json.dumps({"tools": tools, "messages": earlier}))
+    _, printed = run(["chat", folder, *flags], io.StringIO("/tool 2\n"), monkeypatch, capsys)
+    for result in [*results, *json.loads(printed.out)["turns"]]:
+        assert (result["prompt_tokens"], result["text"]) == (raw["prompt_tokens"], raw["text"])
+
+
+def test_the_models_own_length_and_stop_strings_are_defaults(folder, tmp_path):
+    whole = onnxq.generate(folder, "A text", max_new_tokens=20)
+    copy = shutil.copytree(folder, tmp_path / "copy")
+
+    def reply(settings, **options):
+        (copy / "generation_config.json").write_text(json.dumps(settings))
+        return onnxq.generate(copy, "A text", **options)
+
+    assert reply({"max_new_tokens": 5, "max_length": 99})["token_ids"] == whole["token_ids"][:5]
+    assert reply({"max_length": whole["prompt_tokens"] + 3})["new_tokens"] == 3
+    assert reply({"max_new_tokens": 5}, max_new_tokens=7)["new_tokens"] == 7
+    stop = whole["text"][9:13]
+    assert reply({"stop_strings": stop})["text"] == whole["text"].partition(stop)[0]
+    with pytest.raises(InputError, match="sets guidance_scale"):
+        reply({"guidance_scale": 2.0})
+
+
+def test_a_folder_with_a_model_and_its_rewrite_means_the_rewrite(folder, tmp_path):
+    copy = shutil.copytree(folder, tmp_path / "copy")
+    (copy / "model.onnx").rename(copy / "model.int4.onnx")
+    (copy / "model.onnx").write_text("the float model")
+    expected = onnxq.generate(folder, "A text", **SHORT)["text"]
+    assert onnxq.generate(copy, "A text", **SHORT)["text"] == expected
+    assert onnxq.Chat(copy, **SHORT).send("A text")["text"] == expected
 
 
 def test_without_a_template_turns_continue_one_text(folder):

@@ -12,7 +12,7 @@ import onnxq
 from onnxq import InputError
 from onnxq.cli import main
 from onnxq.cli.replies import show
-from onnxq.decoding import opening
+from onnxq.decoding import steps
 from tests.exporting.helpers import exported
 from tests.hub_models import tiny_tokenizer
 
@@ -40,7 +40,7 @@ def transformers_tokens(model, chat, **options):
     ("export", "chat"), [(["llama"], True), (["gpt2"], False), (["llama", "float32", False], True)]
 )
 def test_greedy_output_equals_transformers(export, chat, monkeypatch):
-    monkeypatch.setitem(opening._CHUNK, "cpu", 7)
+    monkeypatch.setitem(steps.CHUNK, "cpu", 7)
     _, model, result = exported(*export)
     pieces = []
     out = onnxq.generate(
