@@ -1,7 +1,7 @@
-"""Work out a node's output types from inputs whose every size is known."""
+"""Work out a node's output types from its inputs', whose lengths are numbers or names."""
 
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 import onnx
@@ -22,7 +22,7 @@ _KEEP_TYPE = {
 
 class Type(NamedTuple):
     dtype: np.dtype
-    shape: tuple[int, ...]
+    shape: tuple[Any, ...]  # numbers; where a caller passed names, those too
 
 
 class NodeTypes:
@@ -68,9 +68,9 @@ class NodeTypes:
 
 def _known(inferred: onnx.TypeProto) -> Type | None:
     tensor = inferred.tensor_type
-    if not tensor.HasField("shape") or not all(d.HasField("dim_value") for d in tensor.shape.dim):
+    if not tensor.HasField("shape"):
         return None
-    shape = tuple(dim.dim_value for dim in tensor.shape.dim)
+    shape = tuple(d.dim_value if d.HasField("dim_value") else d.dim_param for d in tensor.shape.dim)
     return Type(helper.tensor_dtype_to_np_dtype(tensor.elem_type), shape)
 
 

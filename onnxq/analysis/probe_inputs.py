@@ -1,18 +1,22 @@
-"""Made-up inputs for a graph.
+"""Made-up inputs for a graph, and their shapes as symbols.
 
-Names and ranks only decide which sizes and values are tried. What an input means is read from the
-results, and a wrong guess here leaves an attention as it was.
+Names and ranks say which axes are the batch, the new tokens and the past. A wrong guess leaves an
+attention as it was, or has the op refuse inputs whose lengths differ from the guess.
 """
 
+import re
 from typing import NamedTuple, TypeGuard
 
 import numpy as np
 
 from onnxq.analysis.node_types import Type
+from onnxq.analysis.symbolic.polynomials import Shape, Size, size_symbol
 from onnxq.graph import Model, Tensor
 from onnxq.graph.evaluator import widened
 
-_INDICES = 12  # token ids and positions are under this, since a table may be short
+_INDICES = 5  # token ids and positions are under this, since a table may be cut to a probe's length
+_TOKEN_INPUTS = ("position_ids", "token_type_ids")
+_NUMBERED_AXIS = re.compile(r"(_dynamic_axes_|^unk__)\d+$")
 _CACHE_READERS = ("Concat", "Identity", "Attention", "GroupQueryAttention", "MultiHeadAttention")
 
 
@@ -22,7 +26,6 @@ class Sizes(NamedTuple):
     batch: int
     tokens: int
     past: int
-    padding: int = 0  # a mask's first row is whole, has holes, or is padded left or right
 
 
 def is_mask(tensor: Tensor) -> bool:
@@ -42,9 +45,21 @@ def _is_past(tensor: Tensor) -> bool:
     return len(tensor.shape or ()) == 4 and is_joined and not is_mask(tensor)
 
 
-def _are_tied(dims: list[object]) -> bool:
-    free = [dim for dim in dims if not is_size(dim)]
-    return len(free) <= 1 or (len(set(free)) == 1 and free[0] not in (None, "?", -1))
+def _is_named(dim: object) -> bool:
+    """Exporters number each axis that has no name, which says nothing of its length."""
+    return isinstance(dim, str) and dim != "?" and not _NUMBERED_AXIS.search(dim)
+
+
+def _own_length(tensor: Tensor, axis: int) -> Size:
+    dim = tensor.shape[axis]
+    if is_size(dim):
+        return dim
+    return size_symbol(f"'{dim}'" if _is_named(dim) else f"{tensor.name}[{axis}]")
+
+
+def _past_length(past: Tensor) -> Size:
+    dim = past.shape[2]
+    return dim if is_size(dim) else size_symbol(f"past {dim if _is_named(dim) else ''}", least=0)
 
 
 class Inputs:
@@ -53,17 +68,52 @@ class Inputs:
         self.pasts = [tensor for tensor in self.tensors if _is_past(tensor)]
         self._growing = [tensor for tensor in self.pasts if not _is_encoders(tensor)]
         sequences = [t for t in self.tensors if not is_mask(t) and t not in self._growing]
-        # A probe gives all these axes one size. Only if the graph ties them does that lose nothing.
-        self.has_one_length = _are_tied([dim for t in sequences for dim in (t.shape or ())[1:]])
-        self.has_one_batch = _are_tied([t.shape[0] for t in self.tensors if t.shape])
         texts = (t for t in sequences if len(t.shape or ()) in (2, 3) and not _is_encoders(t))
-        self._tokens = next((text.shape[1] for text in texts), None)
+        self._text = next(texts, None)
+        self._tokens = self._text.shape[1] if self._text else None
         self._past = self._growing[0].shape[2] if self._growing else 0
+
+    def symbolic_shapes(self) -> dict[Tensor, Shape]:
+        """Axes of one name have one length. Masks, positions and pasts go with the tokens too."""
+        shapes = {
+            tensor: tuple(_own_length(tensor, axis) for axis in range(len(tensor.shape)))
+            for tensor in self.tensors
+            if tensor.shape is not None
+        }
+        if self._text is None:
+            return shapes
+        batch, tokens = shapes[self._text][:2]
+        names = {dim for t in shapes if not self._goes_with_tokens(t) for dim in t.shape}
+        pasts = {tensor: _past_length(tensor) for tensor in self._growing}
+        for tensor in filter(self._goes_with_tokens, list(shapes)):
+            last = len(tensor.shape) - 1
+            implied: dict[int, Size] = {0: batch}
+            if tensor not in self.pasts and last > 0 and not _is_encoders(tensor):
+                implied |= dict.fromkeys(range(max(last - 1, 1), last + 1), tokens)
+            # A name that another input has too says more than the guess.
+            lengths = {
+                axis: length
+                for axis, length in implied.items()
+                if not (_is_named(tensor.shape[axis]) and tensor.shape[axis] in names)
+            }
+            if tensor in pasts:
+                lengths[2] = pasts[tensor]
+            elif pasts and last in implied and last > 0 and is_mask(tensor):
+                lengths[last] = pasts[self._growing[0]] + tokens
+            shapes[tensor] = tuple(
+                own if isinstance(own, int) else lengths.get(axis, own)
+                for axis, own in enumerate(shapes[tensor])
+            )
+        return shapes
+
+    def _goes_with_tokens(self, tensor: Tensor) -> bool:
+        is_known = is_mask(tensor) or tensor in self.pasts or tensor.name in _TOKEN_INPUTS
+        return is_known and tensor is not self._text and bool(tensor.shape)
 
     def type(self, tensor: Tensor, sizes: Sizes) -> Type | None:
         if tensor.dtype is None or tensor.shape is None:
             return None
-        batch, tokens, past, _ = sizes
+        batch, tokens, past = sizes
         rank, is_float = len(tensor.shape), tensor.dtype.kind not in "iub"
         free = [batch, *[tokens] * rank]
         if tensor in self.pasts:
@@ -86,11 +136,8 @@ class Inputs:
     def value(self, tensor: Tensor, type: Type, sizes: Sizes) -> np.ndarray:
         dtype, shape = type
         random = np.random.default_rng([*sizes, self.tensors.index(tensor)])
-        if is_mask(tensor) and len(shape) == 2:
-            slot, pad = np.arange(shape[1]), max(shape[1] // 4, 1)
-            rows = [slot >= 0, random.random(shape[1]) < 0.7, slot >= pad, slot < shape[1] - pad]
-            mask = np.stack([rows[(sizes.padding + row) % 4] for row in range(shape[0])])
-            return widened(mask.astype(dtype))
+        if is_mask(tensor):
+            return widened(np.ones(shape, dtype))
         if dtype.kind not in "iub":
             return random.standard_normal(shape)
         if len(shape) < 2:

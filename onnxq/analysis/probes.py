@@ -16,6 +16,7 @@ from onnx import helper
 from onnxq.analysis.attention.records import Conversion, Feed
 from onnxq.analysis.node_types import NodeTypes, Type
 from onnxq.analysis.probe_inputs import Inputs, Sizes, is_size
+from onnxq.analysis.symbolic.shapes import Shapes
 from onnxq.analysis.unproved import MISFITS, Unproved
 from onnxq.graph import Linear, Model, Node, Tensor, Use, Weight
 from onnxq.graph.constants import ancestors, stored_proto
@@ -56,33 +57,31 @@ class Prober:
         self.inputs = Inputs(model)
         self.evaluator = model.constants.evaluator
         self.node_types = NodeTypes(self.evaluator)
-        self._probes: dict[Sizes, Probe] = {}
 
     @cached_property
     def activations(self) -> dict[Tensor, int]:
         """The tensors computed from a linear layer or a KV cache, with their place in the graph."""
-        data = dict.fromkeys(self.inputs.pasts, -1)
+        found = dict.fromkeys(self.inputs.pasts, -1)
         for place, node in enumerate(self.model.nodes()):
-            reads_data = not reads_only_shape(node) and any(t in data for t in read_by(node))
-            if reads_data or node in self.linears:
-                data.update(dict.fromkeys(node.outputs, place))
-        return data
-
-    def probe(self, sizes: Sizes) -> "Probe":
-        if sizes not in self._probes:
-            self._probes[sizes] = Probe(self, sizes)
-        return self._probes[sizes]
+            is_downstream = not reads_only_shape(node) and any(t in found for t in read_by(node))
+            if is_downstream or node in self.linears:
+                found.update(dict.fromkeys(node.outputs, place))
+        return found
 
     @cached_property
     def pair(self) -> tuple["Probe", "Probe"]:
         """Two probes that differ in every free size, so that no coincidence holds in both."""
-        return self.probe(Sizes(3, 5, 6)), self.probe(Sizes(2, 7, 3, 2))
+        return Probe(self, Sizes(3, 5, 6)), Probe(self, Sizes(2, 7, 3))
+
+    @cached_property
+    def symbolic(self) -> Shapes:
+        """Shapes and constants that hold at every size, where a probe knows them at one."""
+        inputs, unknown = self.inputs.symbolic_shapes(), self.activations.keys() | self.changed
+        return Shapes(self.model, inputs, self.pair[0].type, self.node_types, unknown)
 
     def have_one_shape(self, first: Tensor, second: Tensor) -> bool:
-        if not (self.inputs.has_one_batch and self.inputs.has_one_length):
-            return False
         try:
-            return all(probe.shape(first) == probe.shape(second) for probe in self.pair)
+            return self.symbolic.shape(first) == self.symbolic.shape(second)
         except Unproved:
             return False
 
@@ -100,7 +99,7 @@ class Prober:
     def as_type(self, feed: Feed, dtype: np.dtype) -> Feed:
         if self.pair[0].type(feed.source.tensor).dtype == dtype:
             return feed
-        return feed._replace(conversions=(*feed.conversions, Conversion("cast", dtype)))
+        return feed.then(Conversion("cast", dtype))
 
     def behind(self, tensor: Tensor) -> list[Tensor]:
         """The tensors whose values this one is computed from, back to inputs and constants."""
@@ -156,8 +155,9 @@ class Probe:
         return self._noise[: math.prod(shape)].reshape(shape)
 
     def value(self, tensor: Tensor, given: Mapping[Tensor, np.ndarray] | None = None) -> np.ndarray:
-        """A tensor's value, when those in `given`, which must be activations, have these."""
-        values = dict(given or {})
+        """A tensor's value, when those in `given` have these. Only activations may read those."""
+        given = given or {}
+        values = dict(given)
         pending = [tensor]
         while pending:
             current = pending[-1]
@@ -167,10 +167,16 @@ class Probe:
                     continue
                 values.update(self._compute(current, values))
             result = values.setdefault(current, self._values.get(current, np.empty(0)))
-            if current not in self._prober.activations and result.size <= _KEPT_ELEMENTS:
+            is_reusable = current not in given and current not in self._prober.activations
+            if is_reusable and result.size <= _KEPT_ELEMENTS:
                 self._values[current] = result
             pending.pop()
         return values[tensor]
+
+    def recomputed(self, tensor: Tensor, given: Mapping[Tensor, np.ndarray]) -> np.ndarray:
+        """A node's output, when those of its inputs that are in `given` have these values."""
+        inputs = {t: given[t] if t in given else self.value(t) for t in self._needs(tensor)}
+        return self._compute(tensor, inputs)[tensor]
 
     def fed(self, feed: Feed) -> np.ndarray:
         return self.converted(self.value(feed.source.tensor), feed.conversions)
@@ -181,8 +187,8 @@ class Probe:
         except MISFITS as error:
             raise Unproved("a tensor does not have the shape that it seemed to") from error
 
-    def _convert(self, array: np.ndarray, step: Conversion) -> np.ndarray:
-        kind, argument = step
+    def _convert(self, array: np.ndarray, conversion: Conversion) -> np.ndarray:
+        kind, argument = conversion
         if kind == "transpose":
             return array.transpose(argument)
         if kind == "reshape":
@@ -198,7 +204,7 @@ class Probe:
         if kind == "repeat":
             others = map(self.value, argument.inputs[1:])
             return self._prober.evaluator.run_wide(argument, [array, *others])[0]
-        return array  # a cast, since every float is a float64 here
+        return array  # a cast changes nothing, since every float is a float64 here
 
     def _infer(self, tensor: Tensor) -> None:
         node, stored = producer(tensor), stored_proto(tensor)
@@ -211,7 +217,9 @@ class Probe:
         with suppress(Unproved, *MISFITS):  # which matters only if someone asks for the type
             self._types.update(zip(outputs, self._output_types(node) if node else (), strict=False))
         for output in outputs:
-            self._types[output] = self._types[output] or self._declared_type(output)
+            found = self._types[output]
+            if found is None or not all(map(is_size, found.shape)):
+                self._types[output] = self._declared_type(output)
 
     def _declared_type(self, tensor: Tensor) -> Type | None:
         """For what follows a loop, an unknown op or a size that depends on the data."""
@@ -287,4 +295,6 @@ class Probe:
 
 def agree(actual: np.ndarray, expected: np.ndarray) -> bool:
     """Close enough to tell RoPE's slowest pair from one that is not turned at all."""
-    return actual.shape == expected.shape and bool(np.abs(actual - expected).max() <= 1e-9)
+    if actual.shape != expected.shape:
+        return False
+    return bool(np.abs(actual - expected).max() <= 1e-11 * np.abs(expected).max())

@@ -1,7 +1,8 @@
 """The nodes that only move or scale values, and do so in one way at every length.
 
-Probes are short. They can vouch for a chain of such nodes, but not for one that starts to clip or
-to drop tokens at some size, so no other node is ever taken into the op.
+A move may regroup axes, and may cut or repeat those of a fixed length. It never cuts, pads or
+splits the batch or the tokens, as their symbolic shapes show. Where each value then goes does not
+depend on the sizes, so two probes settle it. No other node is taken into the op.
 """
 
 from collections.abc import Iterator
@@ -10,18 +11,10 @@ import numpy as np
 
 from onnxq.analysis.attention.records import NodeInput
 from onnxq.analysis.probes import Prober, reads_only_shape
+from onnxq.analysis.symbolic.polynomials import product
 from onnxq.analysis.unproved import Unproved
 from onnxq.graph import Node, Tensor, ops
 from onnxq.graph.evaluator import FLOAT_TYPES
-from onnxq.graph.ir import producer
-
-# What a scale such as 1 / sqrt(head size) is computed with.
-_SCALE_OPS = (
-    *("Shape", "Slice", "Gather", "Sqrt", "Pow", "Reciprocal", "Mul", "Div"),
-    *ops.VIEWS,
-    *ops.CASTS,
-)
-_ENDLESS = 2**31 - 1
 
 
 def is_copy(node: Node) -> bool:
@@ -30,57 +23,59 @@ def is_copy(node: Node) -> bool:
 
 def is_view(prober: Prober, node: Node) -> bool:
     """Whether the result has the first input's values, in the same order."""
-    if node.is_op(*ops.CASTS):
-        ends = (node.inputs[0], node.outputs[0])
-        return all(prober.pair[0].type(tensor).dtype in FLOAT_TYPES for tensor in ends)
-    return node.is_op(*ops.VIEWS) and _ignores_input_values(prober, node)
+    if not node.is_op(*ops.CASTS, *ops.VIEWS):
+        return False
+    symbolic, old, new = prober.symbolic, node.inputs[0], node.outputs[0]
+    if node.op in ops.CASTS:
+        return symbolic.dtype(old) in FLOAT_TYPES and symbolic.dtype(new) in FLOAT_TYPES
+    return product(symbolic.shape(old)) == product(symbolic.shape(new))
 
 
 def is_move(prober: Prober, node: Node) -> bool:
     """Whether each value of the result is one of the first input's."""
-    if node.is_op(*ops.CUTS):
-        return _ignores_input_values(prober, node) and _cuts_fixed_axes(prober, node)
+    if node.is_op("Transpose"):
+        return True
+    if node.is_op("Expand", "Tile"):
+        return keeps_free_axes(prober, node)
     if node.is_op("Concat"):
-        return len(set(node.inputs)) == 1
-    return is_view(prober, node) or (
-        node.is_op(*ops.REARRANGEMENTS) and _ignores_input_values(prober, node)
-    )
+        return len(set(node.inputs)) == 1 and keeps_free_axes(prober, node)
+    if node.is_op(*ops.CUTS):
+        return _cuts_fixed_axes(prober, node)
+    return is_view(prober, node)
 
 
-def _ignores_input_values(prober: Prober, node: Node) -> bool:
-    behind = (source for tensor in node.inputs[1:] for source in prober.behind(tensor))
-    return not any(
-        tensor in prober.activations or tensor in prober.inputs.tensors for tensor in behind
+def keeps_free_axes(prober: Prober, node: Node) -> bool:
+    """Whether only axes of a fixed length differ between the first input and the result."""
+    old, new = prober.symbolic.shape(node.inputs[0]), prober.symbolic.shape(node.outputs[0])
+    old = (1,) * (len(new) - len(old)) + old
+    return all(
+        before == after or (isinstance(before, int) and isinstance(after, int))
+        for before, after in zip(old, new, strict=True)
     )
 
 
 def _cuts_fixed_axes(prober: Prober, node: Node) -> bool:
-    first, second = (probe.shape(node.inputs[0]) for probe in prober.pair)
+    symbolic = prober.symbolic
+    shape = symbolic.shape(node.inputs[0])
+    is_constant = all(symbolic.constant(t) is not None for t in node.inputs[1:] if t.name)
     if node.op != "Slice":
-        axis = node.attrs.get("axis", 0)
-        return first[axis] == second[axis]
-    starts, ends, axes, steps = (
-        None if tensor is None else prober.pair[0].value(tensor)
-        for tensor in map(node.input, (1, 2, 3, 4))
-    )
-    assert starts is not None and ends is not None
-    is_whole = (starts == 0) & (ends >= _ENDLESS) & (True if steps is None else steps == 1)
-    cut = (np.arange(len(starts)) if axes is None else axes)[~is_whole]
-    return all(first[axis] == second[axis] for axis in cut)
+        return is_constant and isinstance(shape[node.attrs.get("axis", 0)], int)
+    for axis, span in symbolic.elements.spans(node).items():
+        is_whole = span is not None and (span.start, span.length) == (0, shape[axis])
+        if not (is_whole or (is_constant and isinstance(shape[axis], int))):
+            return False
+    return True
 
 
 def number(prober: Prober, tensor: Tensor) -> float | None:
     """The value of a scalar that is the same whatever the inputs are."""
-    if tensor in prober.activations:
-        return None
-    computed = [t for t in prober.behind(tensor) if not prober.model.constants.is_fixed(t)]
-    if not all((node := producer(t)) and node.is_op(*_SCALE_OPS) for t in computed):
+    known = prober.symbolic.constant(tensor)
+    if known is None or known.size != 1:
         return None
     try:
-        first, second = (probe.value(tensor) for probe in prober.pair)
+        return float(prober.pair[0].value(tensor).item())  # as the probes compute it, in float64
     except Unproved:
         return None
-    return float(first.item()) if first.size == second.size == 1 and first == second else None
 
 
 def scaling(prober: Prober, node: Node) -> tuple[NodeInput, float] | None:

@@ -1,33 +1,33 @@
-"""Find out what the terms added to the scores mean.
+"""Find out whether the op's `causal`, `window` and `mask` can stand for the graph's own mask.
 
-They become the op's `causal`, `window` and `mask` only if they hide the same slots on every probe.
-One probe is longer than any length that the graph's constants could make special. Any other terms
-are computed as before, and passed as the op's mask if they have its shape, or else as its bias.
+Each term on the scores is worked out as a formula in the key's age and its padding flag, by the
+closed set of rules in analysis/symbolic. Terms are dropped only if they have such a formula, and it
+is the op's at every age and flag. All others are computed as before, and become the op's bias.
 """
 
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import reduce
+from typing import NamedTuple
 
 import numpy as np
 
+from onnxq.analysis.attention.bias import HIDDEN, exact_bias, stays_hidden, with_lowest_hidden
 from onnxq.analysis.attention.qkv_paths import Context
 from onnxq.analysis.attention.records import Conversion, Feed, NodeInput, ScoreTerm
-from onnxq.analysis.attention.scores import HIDDEN, Sdpa
-from onnxq.analysis.probe_inputs import Sizes, is_mask, is_size
-from onnxq.analysis.probes import Probe, Prober
+from onnxq.analysis.attention.scores import Sdpa
+from onnxq.analysis.probe_inputs import is_mask
+from onnxq.analysis.probes import Prober
+from onnxq.analysis.symbolic.elements import ENDLESS, Elements, Index, Position, as_piecewise
+from onnxq.analysis.symbolic.piecewise import COMPARISONS, FLAGS, Piecewise, padding_flag
+from onnxq.analysis.symbolic.polynomials import Shape, Size, index_symbol, least, most
+from onnxq.analysis.symbolic.shapes import NO_FORMULA
 from onnxq.analysis.unproved import Unproved
 from onnxq.graph import Tensor
 
-# Steps and prompts. Each kind of padding is a first row once, for a graph that has only one row.
-_SIZES = (Sizes(1, 1, 9), Sizes(4, 6, 0, 3), Sizes(4, 1, 0), Sizes(4, 8, 13, 1), Sizes(4, 1, 14, 2))
-_LONG_TOKENS = 3
-_MARGIN = 40
-_BAD_LAYOUT = "its mask is not laid out by batch, head, token and slot"
-_SMALL_CONSTANT = 8  # elements; a larger one is a table, such as a ready-made triangle
-_ENDLESS = 2**31 - 1
-_COMPARISONS = ("Less", "LessOrEqual", "Greater", "GreaterOrEqual", "Equal", "Clip", "Min", "Max")
+_ZERO, _ONE, _TWO = (FLAGS.tolist().index(flag) for flag in (0, 1, 2))
+_BOOL = np.dtype(bool)
 
 
 @dataclass(frozen=True)
@@ -38,190 +38,191 @@ class Visibility:
     bias: list[ScoreTerm] = field(default_factory=list)
 
 
+class _Scores(NamedTuple):
+    """The scores' shape, with a symbol for the index along each axis."""
+
+    shape: Shape  # batch, heads, tokens, slots
+    index: Index
+    age: Size
+
+
+class _PlacedTerm(NamedTuple):
+    """A term, and how it lines up with the scores."""
+
+    term: ScoreTerm  # its feed gives [batch or 1, heads or 1, tokens or 1, slots]
+    fed_shape: Shape
+    # The shape that the graph broadcasts the term's own tensor to, and the score's index in that.
+    shape: Shape
+    index: Index
+
+
 class Masks:
-    """Remembers its verdicts, since the layers of a model share their masks."""
+    """Keeps its formulas, since the layers of a model share their masks."""
 
     def __init__(self, prober: Prober) -> None:
-        self._prober = prober
-        self._verdicts: dict[tuple[object, ...], Visibility | None] = {}
+        self._prober, self._symbolic = prober, prober.symbolic
+        self._elements: dict[tuple[object, ...], Elements] = {}
 
     def read(self, sdpa: Sdpa, context: Context, past: Tensor | None) -> Visibility:
-        terms = [self._with_four_axes(term, scores, context, past) for term, scores in sdpa.terms]
-        hiding = [term for term in terms if self._only_hides(term)]
-        if not hiding:
-            return Visibility(sdpa.causal, sdpa.window, bias=terms)
-        forms = [(t.feed.source.tensor, t.feed.conversions, t.use, t.factor) for t in hiding]
-        key = (*forms, sdpa.causal, past is None)
-        if key not in self._verdicts:
-            try:
-                self._verdicts[key] = self._meaning(hiding, sdpa.causal, context, past)
-            except Unproved:
-                self._verdicts[key] = None
-        proved = self._verdicts[key]
-        rest = [term for term in terms if term not in hiding]
-        if proved is None:
-            mask = None if sdpa.causal or past else self._computed_mask(hiding, context)
-            return Visibility(sdpa.causal, mask=mask, bias=rest if mask else terms)
-        return Visibility(proved.causal, proved.window, proved.mask, rest)
+        scores = _scores_of(context, self._symbolic.shape(past)[2] if past else 0)
+        if sdpa.scores and self._symbolic.shape(sdpa.scores)[-1] != scores.shape[-1]:
+            raise Unproved("its keys are other tokens than its queries")
+        placed = [self._placed(term, against, scores) for term, against in sdpa.terms]
+        found = self._without_hiding_terms(placed, scores, sdpa.causal, past is not None)
+        if not (found or sdpa.causal or past) and (mask := self._computed_mask(placed, scores)):
+            return Visibility(mask=mask)
+        found = found or Visibility(sdpa.causal, sdpa.window, bias=[each.term for each in placed])
+        bias = exact_bias(self._prober, found.bias, context.dtype)
+        if sdpa.nodes[0].is_op("Attention"):
+            bias = with_lowest_hidden(self._prober, bias, context.dtype)
+        return replace(found, bias=bias)
 
-    def _computed_mask(self, terms: Sequence[ScoreTerm], context: Context) -> Feed | None:
-        """A lone condition on each row's slots is a padding mask, however it was computed."""
-        feed = terms[0].feed
-        if len(terms) > 1 or terms[0].use != "keep":
+    def _placed(self, term: ScoreTerm, against: Tensor | None, scores: _Scores) -> _PlacedTerm:
+        """`against` is the tensor of scores that the graph applies it to, if there is one."""
+        own = self._symbolic.shape(term.feed.source.tensor)
+        batch, heads, tokens, slots = scores.shape
+        row, head, token, slot = scores.index
+        layout = self._symbolic.shape(against) if against else scores.shape
+        conversions: tuple[Conversion, ...]
+        if term.use == "padding":
+            conversions = (Conversion("unsqueeze", 1),) * 2
+            fed, shape, index = (own[0], 1, 1, own[1]), (batch, slots), (row, slot)
+        elif layout == scores.shape or set(own[:-2]) <= {1}:
+            extra = len(own) - 4
+            conversions = (Conversion("squeeze", 0),) * extra + (
+                Conversion("unsqueeze", 0),
+            ) * -extra
+            fed = (1, 1, 1, 1, *own)[-4:]
+            shape, index = (1,) * extra + scores.shape, (0,) * extra + scores.index
+        elif own[:-2] == (batch * heads,):
+            conversions = (Conversion("unsqueeze", 0), Conversion("reshape", (-1, heads, 0, 0)))
+            fed = (batch, heads, *own[-2:])
+            shape, index = (batch * heads, tokens, slots), (row * heads + head, token, slot)
+        else:
+            raise Unproved("its mask is not laid out by batch, head, token and slot")
+        # An attention node may pad a mask that is too short, where an Add would fail.
+        columns = self._symbolic.asked_length(fed[-1]) if against else fed[-1]
+        if columns != slots and term.use != "floor":
+            raise Unproved("its mask does not have a column for each slot")
+        feed = Feed(term.feed.source, (*term.feed.conversions, *conversions))
+        return _PlacedTerm(term._replace(feed=feed), fed, shape, index)
+
+    def _computed_mask(self, placed: Sequence[_PlacedTerm], scores: _Scores) -> Feed | None:
+        """A lone condition on each row's keys can be the op's mask, however it was computed."""
+        batch, _, _, slots = scores.shape
+        if len(placed) != 1 or placed[0].fed_shape != (batch, 1, 1, slots):
             return None
-        for probe in self._prober.pair:
-            batch, tokens = context.rows(probe)
-            if probe.fed(feed).shape != (batch, 1, 1, tokens) or tokens == 1:
-                return None
-        rows = feed._replace(
-            conversions=(*feed.conversions, Conversion("squeeze", 1), Conversion("squeeze", 1))
-        )
-        return self._prober.as_type(rows, np.dtype(bool))
+        term = placed[0].term
+        if term.use != "padding" and (term.use, term.fill) != ("keep", -math.inf):
+            return None
+        rows = term.feed.then(Conversion("squeeze", 1), Conversion("squeeze", 1))
+        return self._prober.as_type(rows, _BOOL)
 
-    def _with_four_axes(
-        self, term: ScoreTerm, scores: Tensor | None, context: Context, past: Tensor | None
-    ) -> ScoreTerm:
-        """As [batch or 1, heads or 1, tokens or 1, slots]."""
-        options: set[tuple[Conversion, ...]] = set()
-        for probe in self._prober.pair:
-            batch, tokens = context.rows(probe)
-            whole = (batch, context.heads, tokens, tokens + (probe.shape(past)[2] if past else 0))
-            blank = np.broadcast_to(0, probe.shape(term.feed.source.tensor))
-            shape = probe.converted(blank, term.feed.conversions).shape
-            is_plain = scores is None or probe.shape(scores) == whole or set(shape[:-2]) <= {1}
-            if shape[-1:] != whole[-1:]:
-                raise Unproved("its mask does not have a column for each slot")
-            if is_plain:
-                extra = len(shape) - 4
-                options.add(
-                    (Conversion("squeeze", 0),) * extra + (Conversion("unsqueeze", 0),) * -extra
-                )
-            elif shape[:-2] == (batch * context.heads,):
-                options.add(
-                    (Conversion("unsqueeze", 0), Conversion("reshape", (-1, context.heads, 0, 0)))
-                )
-            else:
-                raise Unproved(_BAD_LAYOUT)
-        if len(options) > 1:
-            raise Unproved(_BAD_LAYOUT)
-        return term._replace(feed=Feed(term.feed.source, (*term.feed.conversions, *options.pop())))
-
-    def _only_hides(self, term: ScoreTerm) -> bool:
-        if term.feed.source.tensor in self._prober.activations:
-            return False
-        try:
-            _kept(term, self._prober.pair[0])
-        except Unproved:
-            return False
-        return True
-
-    def _meaning(
-        self, terms: Sequence[ScoreTerm], causal: bool, context: Context, past: Tensor | None
+    def _without_hiding_terms(
+        self, placed: Sequence[_PlacedTerm], scores: _Scores, is_causal: bool, has_past: bool
     ) -> Visibility | None:
-        prober = self._prober
-        behind = {t: None for term in terms for t in prober.behind(term.feed.source.tensor)}
-        inputs = [tensor for tensor in prober.inputs.tensors if tensor in behind]
-        if len(inputs) > 1 or not all(map(_is_padding_mask, inputs)):
+        """If the op can do the work of the terms that only hide. The others are the bias."""
+        mask = self._padding_mask(placed, scores)
+        formulas = [self._formula(each, scores, mask) for each in placed]
+        edges = {edge for formula in formulas if formula for edge in formula.edges}
+        ages = _ages_to_try(edges, scores.age)
+        hiding, rest, level = [], [], -math.inf
+        for each, formula in zip(placed, formulas, strict=True):
+            offsets = formula.at(ages) if formula else np.full(len(FLAGS), np.nan)
+            usual = offsets[..., [_ZERO, _ONE]]
+            if each.term.use == "floor":
+                level = max(level, each.term.fill * each.term.factor)
+            elif np.all((usual == 0) | (usual <= HIDDEN)):
+                hiding.append(offsets)
+                level = max(level, offsets.max(initial=-math.inf, where=offsets <= HIDDEN))
+            else:
+                rest.append(each.term)
+        if not hiding or not stays_hidden(self._prober, level, rest):
             return None
-        mask = inputs[0] if inputs else None
 
-        def trial(sizes: Sizes) -> _Trial:
-            return _Trial(prober.probe(sizes), terms, causal, mask, context, past)
-
-        tables, beyond = self._long_sizes(list(behind), past)
-        trials = [*map(trial, (*_SIZES, *tables))]
-        try:
-            trials.append(trial(beyond))
-        except Unproved:  # as it should, if the graph takes nothing longer than its table
-            if not any(table.tokens + table.past < beyond.tokens + beyond.past for table in tables):
-                raise
-        window = max(tried.window() for tried in trials)
+        seen = reduce(np.logical_and, (offsets == 0 for offsets in hiding))
+        if is_causal:
+            seen = seen & (ages >= 0)[:, None]
+        is_hidden = ~seen[..., _ONE].reshape(-1, len(ages))[0]
+        window = int(min(ages[is_hidden & (ages > 0)], default=0))
         # With one token at a time, a causal mask cannot be told from none. Both are then right.
-        options = [(True, window), (False, 0)][:: 1 if past or causal or window else -1]
-        for is_causal, size in options:
-            if all(tried.shows(is_causal, size) for tried in trials):
-                return Visibility(is_causal, size, mask and _mask_feed(mask))
+        options = [(True, window), (False, 0)]
+        for causal, size in options if has_past or is_causal or window else reversed(options):
+            by_age = (
+                (ages >= 0) & (ages < (size or math.inf)) if causal else np.ones(len(ages), bool)
+            )
+            if np.all(seen[..., _ONE] == by_age):
+                try:
+                    return Visibility(causal, size, _padding(mask, hiding, seen, by_age), rest)
+                except Unproved:
+                    return None
         return None
 
-    def _long_sizes(self, behind: list[Tensor], past: Tensor | None) -> tuple[list[Sizes], Sizes]:
-        """The length of each table among a mask's constants, and one beyond all their numbers."""
-        prober, first = self._prober, self._prober.pair[0]
-        numbers: set[float] = set()
-        tables = set()
-        for tensor in filter(prober.model.constants.is_fixed, behind):
-            dtype, shape = first.type(tensor)
-            if math.prod(shape) > _SMALL_CONSTANT:
-                tables.add((max(shape), math.prod(shape) > max(shape)))
-            elif dtype.kind in "iu":
-                numbers.update(abs(value) for value in first.value(tensor).ravel().tolist())
-            elif any(reader.op in _COMPARISONS for reader in tensor.outputs):
-                numbers.update(first.value(tensor).ravel().tolist())
-        reach = 2 * int(sum(value for value in numbers if 0 < value < _ENDLESS)) + _MARGIN
-        is_growing = past is not None and not is_size(past.shape[2])
+    def _padding_mask(self, placed: Sequence[_PlacedTerm], scores: _Scores) -> Tensor | None:
+        """The model's input with an integer or boolean flag for each key, if a term reads it."""
+        prober, (batch, _, _, slots) = self._prober, scores.shape
+        tensors = (each.term.feed.source.tensor for each in placed)
+        sources = {s for t in tensors if t not in prober.activations for s in prober.behind(t)}
+        for tensor in prober.inputs.tensors:
+            if tensor in sources and is_mask(tensor) and np.dtype(tensor.dtype).kind in "iub":
+                return tensor if self._symbolic.shape(tensor) == (batch, slots) else None
+        return None
 
-        def sizes(total: int, is_square: bool) -> Sizes:
-            tokens = _LONG_TOKENS if is_growing and not is_square else total
-            return Sizes(2, tokens, total - tokens)
+    def _formula(
+        self, placed: _PlacedTerm, scores: _Scores, mask: Tensor | None
+    ) -> Piecewise | None:
+        """How much a term changes a score."""
+        term, key = placed.term, (scores.shape, scores.age, mask)
+        if key not in self._elements:
+            position = Position(scores.index[0], scores.index[3], scores.age, mask)
+            self._elements[key] = Elements(self._symbolic, position)
+        tensor = term.feed.source.tensor
+        try:
+            element = self._elements[key].broadcast(tensor, placed.index, placed.shape)
+            edges, values = as_piecewise(element, self._symbolic.dtype(tensor))
+        except NO_FORMULA:
+            return None
+        if term.use != "add":
+            values = np.where((values == 0) == (term.use == "hide"), 0, term.fill)
+        return Piecewise(edges, values.astype(np.float64) * term.factor)
 
-        return [sizes(*table) for table in sorted(tables)], sizes(reach, is_square=False)
+
+def _scores_of(context: Context, past: Size) -> _Scores:
+    shape = (context.batch, context.heads, context.tokens, past + context.tokens)
+    index = tuple(map(index_symbol, ("#row", "#head", "#token", "#slot"), shape))
+    return _Scores(shape, index, age=past + index[2] - index[3])
 
 
-def _is_padding_mask(tensor: Tensor) -> bool:
-    """A float might mean more than yes or no."""
-    return is_mask(tensor) and len(tensor.shape) == 2 and tensor.dtype.kind in "iub"
+def _ages_to_try(edges: set[int], age: Size) -> np.ndarray:
+    """Those on both sides of each edge and of causality's, if the graph's sizes allow them."""
+    youngest, oldest = max(least(age), -ENDLESS), min(most(age), ENDLESS)
+    ages = {edge - side for edge in (0, *edges) for side in (0, 1)}
+    return np.array(sorted(each for each in ages if youngest <= each <= oldest))
 
 
-def _mask_feed(mask: Tensor) -> Feed:
+def _padding(
+    mask: Tensor | None, hiding: list[np.ndarray], seen: np.ndarray, by_age: np.ndarray
+) -> Feed | None:
+    """What the op's mask must be for it to see the same keys at every flag, or None for no mask."""
+    only_hides = all(np.all((offsets == 0) | (offsets <= HIDDEN)) for offsets in hiding)
+
+    def matches(is_real: np.ndarray | bool) -> bool:
+        return only_hides and bool(np.all(seen == (by_age[:, None] & is_real)))
+
+    if mask is None or matches(True):
+        return None
     reader = mask.outputs[0]
-    is_taken = mask.dtype in (np.int64, np.int32, bool)
-    conversions = () if is_taken else (Conversion("cast", np.dtype(bool)),)
-    return Feed(NodeInput(reader, reader.inputs.index(mask)), conversions)
-
-
-def _kept(term: ScoreTerm, probe: Probe) -> np.ndarray:
-    """Where a term leaves the scores as they are. Everywhere else it must hide them."""
-    values = probe.fed(term.feed)
-    if term.use != "add":
-        return (values != 0) == (term.use == "keep")
-    kept = values == 0
-    if not np.all(kept | (values <= HIDDEN / term.factor)):
-        raise Unproved("it does more than hide")
-    return kept
-
-
-class _Trial:
-    """What the graph lets each query see on one probe."""
-
-    def __init__(
-        self,
-        probe: Probe,
-        terms: Sequence[ScoreTerm],
-        causal: bool,
-        mask: Tensor | None,
-        context: Context,
-        past: Tensor | None,
-    ) -> None:
-        self.seen = reduce(np.logical_and, (_kept(term, probe) for term in terms))
-        start, total = probe.shape(past)[2] if past else 0, self.seen.shape[-1]
-        batch, tokens = context.rows(probe)
-        self.real = np.ones((1, total), bool) if mask is None else probe.value(mask) != 0
-        if total != start + tokens or (mask and self.real.shape != (batch, total)):
-            raise Unproved("the mask is not as wide as the cache")
-        self.start = start
-        self.age = np.arange(start, total)[:, None] - np.arange(total)  # of each slot to each query
-        if causal:
-            self.seen = self.seen & (self.age >= 0)
-
-    def window(self) -> int:
-        """How many slots the first row's last query sees, if that is not all that it could."""
-        count = int(self.seen[0, 0, -1].sum())
-        return count if self.real[0].all() and count < self.seen.shape[-1] else 0
-
-    def shows(self, causal: bool, window: int) -> bool:
-        expected = self.real[:, None, None, :]
-        if causal:
-            expected = expected & (self.age >= 0) & (self.age < (window or _ENDLESS))
-        # Padding that sees nothing gets a result that means nothing, and graphs differ in it.
-        is_blind = ~expected.any(-1, keepdims=True) | ~self.seen.any(-1, keepdims=True)
-        is_padding = ~self.real[:, None, self.start :, None]
-        return bool(np.all((self.seen == expected) | (is_blind & is_padding)))
+    feed, dtype = Feed(NodeInput(reader, reader.inputs.index(mask))), np.dtype(mask.dtype)
+    flags, is_index_type = padding_flag(dtype).values[0], dtype in (np.int64, np.int32)
+    if matches(flags != 0):
+        return feed if is_index_type or dtype == np.bool_ else feed.then(Conversion("cast", _BOOL))
+    if dtype != np.int64:
+        feed = feed.then(Conversion("cast", np.dtype(np.int64)))
+    for op, value in (("Equal", 1), ("Greater", 0)):
+        if matches(COMPARISONS[op](flags, value)):
+            return feed.then(Conversion("compare", (op, np.int64(value))))
+    # (1 - mask) × -10000 turns a 2 into a huge score. Such a graph is meant for 0 and 1 alone.
+    blows_up = any(np.any(offsets[..., _TWO] >= -HIDDEN) for offsets in hiding)
+    if blows_up and not seen[..., _ZERO].any():
+        return feed.then(Conversion("zero_or_one", mask.name))
+    raise Unproved("the padding mask means more than real or padding")

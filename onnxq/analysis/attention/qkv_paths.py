@@ -18,11 +18,12 @@ from onnxq.analysis.attention.layout_ops import (
     value_readers,
 )
 from onnxq.analysis.attention.records import Conversion, Feed, NodeInput
-from onnxq.analysis.attention.rope import Rope, find_rope, rotated
+from onnxq.analysis.attention.rope import Heads, Rope, Ropes, Values
 from onnxq.analysis.attention.scores import HeadView, Sdpa
 from onnxq.analysis.norms import Norm, find_norm
 from onnxq.analysis.probes import Probe, Prober, agree
-from onnxq.analysis.unproved import Unproved
+from onnxq.analysis.symbolic.polynomials import Size
+from onnxq.analysis.unproved import MISFITS, Unproved
 from onnxq.graph import Node, Tensor
 from onnxq.graph.ir import producer
 
@@ -37,12 +38,14 @@ class Context(NamedTuple):
     conversions: tuple[Conversion, ...]  # from the op's output to the tensor
     nodes: list[Node]  # from the dot product to the tensor
     dtype: np.dtype  # the op's
+    batch: Size
+    tokens: Size
     heads: int
     size: int
     order: tuple[int, ...]
 
     def rows(self, probe: Probe) -> tuple[int, int]:
-        """The batch and the tokens."""
+        """The batch and the tokens on a probe."""
         shape = probe.shape(self.tensor)
         return shape[0], shape[self.order[1]]
 
@@ -76,14 +79,24 @@ def find_context(prober: Prober, sdpa: Sdpa) -> Context:
     for count, tensor in reversed(list(enumerate(moved))):
         result_type, shape = first.type(tensor)
         for order in _orders(len(shape)):
-            if heads := _merged_heads(prober, sdpa, tensor, order, size):
+            rows = _rows(prober, tensor, order)
+            if rows and (heads := _merged_heads(prober, sdpa, tensor, order, size)):
                 back = tuple(order.index(axis) for axis in _MERGED)
                 split = (Conversion("reshape", (0, 0, heads, size)), *_transposed(back))
                 conversions = split if len(shape) == 4 else ()
                 conversions += (Conversion("cast", result_type),) if result_type != dtype else ()
                 nodes = [t.inputs[0] for t in moved[1 : count + 1]]
-                return Context(tensor, conversions, nodes, dtype, heads, size, order)
+                return Context(tensor, conversions, nodes, dtype, *rows, heads, size, order)
     raise Unproved("its result never takes the shape [batch, tokens, heads × size]")
+
+
+def _rows(prober: Prober, tensor: Tensor, order: tuple[int, ...]) -> tuple[Size, Size] | None:
+    """The batch and the tokens, if the other axes are fixed and the probes can tell all apart."""
+    shape = prober.symbolic.shape(tensor)
+    free = {axis for axis, length in enumerate(shape) if not isinstance(length, int)}
+    # An axis of length 1 can be moved anywhere without a trace.
+    is_shown = any(all(probe.shape(tensor)[axis] > 1 for axis in free) for probe in prober.pair)
+    return (shape[0], shape[order[1]]) if is_shown and free <= set(order[:2]) else None
 
 
 def _working_type(prober: Prober, sdpa: Sdpa) -> np.dtype:
@@ -127,8 +140,8 @@ def _as_heads(array: np.ndarray, order: tuple[int, ...], size: int) -> np.ndarra
 
 
 class QkvPaths:
-    def __init__(self, prober: Prober, sdpa: Sdpa, context: Context) -> None:
-        self.prober, self.sdpa, self.context = prober, sdpa, context
+    def __init__(self, prober: Prober, ropes: Ropes, sdpa: Sdpa, context: Context) -> None:
+        self.prober, self._ropes, self.sdpa, self.context = prober, ropes, sdpa, context
 
     def start(self, role: int) -> QkvPath:
         operand = self.sdpa.operands[role]
@@ -162,9 +175,10 @@ class QkvPaths:
         self, path: QkvPath, role: int, *, may_scale: bool, rope: bool = False, norm: bool = False
     ) -> list[QkvPath]:
         found = [path]
-        while (
-            node := producer(tensor := path.source.tensor)
-        ) and tensor not in self.prober.changed:
+        while path.source.tensor not in self.prober.changed:
+            tensor = path.source.tensor
+            if (node := producer(tensor)) is None:
+                break
             scaled = scaling(self.prober, node) if may_scale and not path.norm else None
             may_turn = role != VALUE and not path.norm
             if is_move(self.prober, node):
@@ -182,19 +196,23 @@ class QkvPaths:
             found.append(path)
         return found
 
-    def earliest(self, way: list[QkvPath], role: int, packed: bool) -> QkvPath | None:
-        """The first tensor on a way from which the op would compute what the graph does."""
-        return next(filter(None, (self._proved(path, role, packed) for path in way[::-1])), None)
+    def earliest(self, paths: list[QkvPath], role: int, packed: bool) -> QkvPath | None:
+        """The longest of these paths for which the op would compute what the graph does."""
+        proved = (self._proved(path, role, packed) for path in reversed(paths))
+        return next(filter(None, proved), None)
 
     def _rope(self, path: QkvPath) -> Rope | None:
-        def heads(probe: Probe, tensor: Tensor, values: np.ndarray) -> np.ndarray:
-            stack = path.view(probe.value(path.end, {tensor: values}), probe) / path.scale
-            batch, tokens = self.context.rows(probe)
+        context = self.context
+
+        def compute(probe: Probe, given: Values) -> np.ndarray:
+            stack = path.view(probe.value(path.end, given), probe) / path.scale
+            batch, tokens = context.rows(probe)
             if len(stack) % batch or stack.shape[1] != tokens:
                 raise Unproved("these are not the queries' tokens")
             return stack.reshape(batch, -1, *stack.shape[1:])
 
-        return find_rope(self.prober, path.source.tensor, heads, self.context.dtype)
+        heads = Heads(context.batch, context.tokens, context.dtype, compute)
+        return self._ropes.find(path.source.tensor, heads)
 
     def _head_norm(self, tensor: Tensor) -> Norm | None:
         norm = find_norm(self.prober.model, tensor, self.context.dtype)
@@ -210,6 +228,8 @@ class QkvPaths:
         if not prober.is_read_alike(source, {*path.nodes, path.source.node}):
             return None
         for order in _orders(len(shape)):
+            if _rows(prober, source, order) != (self.context.batch, self.context.tokens):
+                continue
             counts = (self._count(path, probe, order, role, packed) for probe in prober.pair)
             if (heads := next(counts)) and heads == next(counts):
                 merge = (
@@ -224,10 +244,7 @@ class QkvPaths:
         self, path: QkvPath, probe: Probe, order: tuple[int, ...], role: int, packed: bool
     ) -> int:
         """How many heads the source has in this layout, or 0 if it does not have the layout."""
-        context, shape = self.context, probe.shape(path.source.tensor)
-        if (shape[order[0]], shape[order[1]]) != context.rows(probe):
-            return 0
-        noise = probe.noise(path.source.tensor)
+        context, noise = self.context, probe.noise(path.source.tensor)
         heads = _as_heads(noise, order, context.size)
         if heads is not None and packed:
             kv_heads, odd = divmod(heads.shape[1] - context.heads, 2)
@@ -241,7 +258,10 @@ class QkvPaths:
         if path.rope:
             if path.rope.size > context.size:
                 return 0
-            heads = rotated(heads, *path.rope.angles[probe], path.rope.interleaved)
+            try:
+                heads = path.rope.rotate(heads, probe)
+            except (Unproved, *MISFITS):
+                return 0
         return heads.shape[1] if self._reaches_end(path, probe, noise, heads) else 0
 
     def _reaches_end(
@@ -253,7 +273,9 @@ class QkvPaths:
         except Unproved:
             return False
         batch, count = heads.shape[:2]
-        is_grouped = batch * self.context.heads % len(stack) == len(stack) % (batch * count) == 0
+        is_grouped = (
+            batch * self.context.heads % len(stack) == 0 and len(stack) % (batch * count) == 0
+        )
         if batch != self.context.rows(probe)[0] or not is_grouped:
             return False
         repeated = np.repeat(heads, len(stack) // (batch * count), axis=1)

@@ -7,7 +7,8 @@ from onnxq.analysis.attention.layout_ops import is_dead_end
 from onnxq.analysis.attention.masks import Masks, Visibility
 from onnxq.analysis.attention.qkv import Qkv, read_qkv
 from onnxq.analysis.attention.qkv_paths import Context, QkvPaths, find_context
-from onnxq.analysis.attention.records import OURS, FusedAttention, ScoreTerm
+from onnxq.analysis.attention.records import OURS, FusedAttention
+from onnxq.analysis.attention.rope import Ropes
 from onnxq.analysis.attention.scores import Sdpa, read_sdpa
 from onnxq.analysis.probes import Prober
 from onnxq.analysis.unproved import Unproved
@@ -17,19 +18,19 @@ from onnxq.graph.evaluator import FLOAT_TYPES
 from onnxq.tagging import Attention
 
 
-def read_attention(prober: Prober, masks: Masks, found: Attention, op: str) -> FusedAttention:
+def read_attention(
+    prober: Prober, masks: Masks, ropes: Ropes, found: Attention, op: str
+) -> FusedAttention:
     """Raises Unproved. For GroupQueryAttention, RoPE and the heads' norms stay in the graph."""
     if prober.model.opset < OPSET:
         raise Unproved(f"the model's opset is under {OPSET}")
-    if not (found.is_self or prober.inputs.has_one_length):
-        raise Unproved("its keys may be other tokens than its queries")
     sdpa = read_sdpa(prober, found.node, found.scores)
     context = find_context(prober, sdpa)
     if context.dtype not in FLOAT_TYPES:
         raise Unproved(f"its type is {context.dtype}")
     if context.size > LARGEST_HEAD:
         raise Unproved(f"its heads are wider than {LARGEST_HEAD}")
-    qkv = read_qkv(QkvPaths(prober, sdpa, context), with_rope_and_norms=op == OURS)
+    qkv = read_qkv(QkvPaths(prober, ropes, sdpa, context), with_rope_and_norms=op == OURS)
     pasts = [qkv.feeds[name].source.tensor for name in PASTS if qkv.presents]
     if any(prober.pair[0].type(past).dtype != context.dtype for past in pasts):
         raise Unproved("its cache has another type than its queries")
@@ -45,7 +46,7 @@ def read_attention(prober: Prober, masks: Masks, found: Attention, op: str) -> F
             f"{role}_gain": np.broadcast_to(norm.gain, context.size).astype(np.float32)
             for role, norm in qkv.norms.items()
         },
-        bias=[_typed(prober, term, context.dtype) for term in visibility.bias],
+        bias=visibility.bias,
         results=[(context.tensor.inputs[0], 0), *qkv.presents],
         result_conversions=context.conversions,
     )
@@ -71,11 +72,6 @@ def _form(
         rotary_size=rope.size if rope else own_size,
         per_token=rope is not None and "positions" not in rope.feeds,
     )
-
-
-def _typed(prober: Prober, term: ScoreTerm, dtype: np.dtype) -> ScoreTerm:
-    wanted = dtype if term.use == "add" else np.dtype(bool)
-    return term._replace(feed=prober.as_type(term.feed, wanted))
 
 
 def _outlasts(prober: Prober, node: Node) -> bool:

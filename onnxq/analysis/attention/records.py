@@ -6,18 +6,26 @@ from typing import Any, Literal, NamedTuple
 import numpy as np
 
 from onnxq.analysis.attention.form import AttentionForm
-from onnxq.analysis.unproved import Unproved  # noqa: F401
 from onnxq.graph import Node, Tensor
 
 OURS, GROUPED = "Attention", "GroupQueryAttention"
 
 
 class Conversion(NamedTuple):
-    """One node that brings a tensor into the form that the op takes, or back from it."""
+    """A small step that brings a tensor into the form that the op takes, or back from it."""
 
-    kind: Literal["transpose", "reshape", "squeeze", "unsqueeze", "take", "rows", "cast", "repeat"]
-    # A permutation, a shape, an axis, a (stop, step) on the last axis, a tensor of row numbers, a
-    # type, or a node that is applied again with another first input.
+    kind: Literal[
+        "transpose",  # by this permutation
+        "reshape",  # to this shape
+        "squeeze",  # this axis
+        "unsqueeze",
+        "take",  # this (stop, step) of the last axis
+        "rows",  # those whose numbers this tensor holds
+        "cast",  # to this type
+        "repeat",  # this node, with another first input
+        "compare",  # with this (op, number)
+        "zero_or_one",  # to bool, and fail the run at any other value; the input's name
+    ]
     argument: Any
 
 
@@ -36,13 +44,23 @@ class Feed(NamedTuple):
     source: NodeInput
     conversions: tuple[Conversion, ...] = ()
 
+    def then(self, *conversions: Conversion) -> "Feed":
+        return Feed(self.source, self.conversions + conversions)
+
 
 class ScoreTerm(NamedTuple):
-    """Something added to the scores, or a condition under which they are kept or hidden."""
+    """Something that the graph does to the scores before the Softmax."""
 
     feed: Feed
-    use: Literal["add", "keep", "hide"]
-    factor: float = 1.0
+    use: Literal[
+        "add",  # scores + feed
+        "keep",  # Where(feed, scores, fill)
+        "hide",  # Where(feed, fill, scores)
+        "padding",  # scores + Where(feed, 0, fill), with a feed of [batch, slots]
+        "floor",  # Max(scores, fill)
+    ]
+    fill: float = 0.0
+    factor: float = 1.0  # what the result is multiplied by later
 
 
 @dataclass(frozen=True, eq=False)

@@ -1,26 +1,42 @@
-"""Recognize RoPE by what it computes, and find the cheapest source of its cos and sin."""
+"""Recognize RoPE by what it computes, and find the cheapest source of its cos and sin.
 
-from collections.abc import Callable
+The probes give random values both to the heads and to all that the factors are computed from. Only
+analytic ops lie between, so what holds for those values holds for all: at any position, and
+whatever the graph does to its frequencies at long lengths.
+"""
+
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from itertools import chain, product
 from typing import NamedTuple
 
 import numpy as np
 
-from onnxq.analysis.attention.layout_ops import is_move, is_view, number
+from onnxq.analysis.attention.layout_ops import is_move, is_view, keeps_free_axes, number
 from onnxq.analysis.attention.records import Conversion, Feed, NodeInput
 from onnxq.analysis.probes import Probe, Prober, agree, read_by
+from onnxq.analysis.symbolic.polynomials import Size
 from onnxq.analysis.unproved import Unproved
-from onnxq.graph import Node, Tensor
+from onnxq.graph import Node, Tensor, ops
 from onnxq.graph.ir import producer
-from onnxq.graph.ops import MICROSOFT
 
-_ARITHMETIC = ("Mul", "Add", "Sub", "Neg", "Concat")
+_ROTATION_OPS = ("Mul", "Add", "Sub", "Neg", "Concat")
+_ANALYTIC_OPS = ("Mul", "Add", "Sub", "Neg", "Cos", "Sin")
 _MOST_NODES = 40
+_ANGLE_SPREAD = 100  # large, so that a factor which grows slowly with the position shows
 
-# The heads [batch, heads, tokens, size] that the attention sees if a tensor has the given values.
-Heads = Callable[[Probe, Tensor, np.ndarray], np.ndarray]
+Values = Mapping[Tensor, np.ndarray]
 Angles = dict[Probe, tuple[np.ndarray, np.ndarray]]  # cos and sin, as [batch, tokens, pairs]
+
+
+class Heads(NamedTuple):
+    """The queries or keys that RoPE's output becomes."""
+
+    batch: Size
+    tokens: Size
+    dtype: np.dtype
+    # As [batch, heads, tokens, size], if some tensors have the given values.
+    compute: Callable[[Probe, Values], np.ndarray]
 
 
 @dataclass(frozen=True, eq=False)
@@ -28,12 +44,8 @@ class Rope:
     input: NodeInput
     nodes: list[Node]
     interleaved: bool
-    angles: Angles
+    size: int  # how many of a head's values it turns
     feeds: dict[str, Feed]  # cos, sin, and the positions if those are tables
-
-    @property
-    def size(self) -> int:
-        return 2 * next(iter(self.angles.values()))[0].shape[-1]
 
     def is_like(self, other: "Rope") -> bool:
         """Equal angles on the probes would not do: two sources may part at a later position."""
@@ -43,8 +55,16 @@ class Rope:
         )
         return ours == theirs and self.interleaved == other.interleaved
 
+    def rotate(self, heads: np.ndarray, probe: Probe) -> np.ndarray:
+        """As the op would, with the probe's own angles."""
+        cos, sin = probe.fed(self.feeds["cos"]), probe.fed(self.feeds["sin"])
+        if "positions" in self.feeds:
+            positions = probe.fed(self.feeds["positions"])
+            cos, sin = cos[positions], sin[positions]
+        return _rotated(heads, cos, sin, self.interleaved)
 
-def rotated(heads: np.ndarray, cos: np.ndarray, sin: np.ndarray, interleaved: bool) -> np.ndarray:
+
+def _rotated(heads: np.ndarray, cos: np.ndarray, sin: np.ndarray, interleaved: bool) -> np.ndarray:
     first, second = _halves(cos.shape[-1], interleaved)
     cos, sin, result = cos[:, None], sin[:, None], heads.copy()
     result[..., first] = heads[..., first] * cos - heads[..., second] * sin
@@ -58,182 +78,253 @@ def _halves(pairs: int, interleaved: bool) -> tuple[slice, slice]:
     return slice(0, pairs), slice(pairs, 2 * pairs)
 
 
-def find_rope(prober: Prober, output: Tensor, heads: Heads, dtype: np.dtype) -> Rope | None:
-    """The RoPE that makes `output`."""
-    node = producer(output)
-    try:
-        if node and node.op == "RotaryEmbedding" and node.domain in ("", MICROSOFT):
-            return _one_node(prober, node, heads, dtype)
-        return _spelled_out(prober, output, heads, dtype)
-    except Unproved:
-        return None
-
-
-def _one_node(prober: Prober, node: Node, heads: Heads, dtype: np.dtype) -> Rope | None:
-    cos, sin, positions = (NodeInput(node, i) for i in ((2, 3, 1) if node.domain else (1, 2, 3)))
-    has_tables = node.input(positions.position) is not None
-    rows = (Conversion("rows", positions.tensor),) if has_tables else ()
-    angles: Angles = {}
-    for probe in prober.pair:
-        batch, _, tokens, _ = heads(probe, node.outputs[0], probe.noise(node.outputs[0])).shape
-        cosines, sines = (probe.fed(Feed(slot, rows)) for slot in (cos, sin))
-        if cosines.shape[:-1] not in ((batch, tokens), (1, tokens)):
-            return None
-        whole = (batch, *cosines.shape[1:])
-        angles[probe] = np.broadcast_to(cosines, whole), np.broadcast_to(sines, whole)
-    if has_tables:
-        feeds = {"cos": Feed(cos), "sin": Feed(sin), "positions": Feed(positions)}
-        types = {"cos": dtype, "sin": dtype, "positions": np.dtype(np.int64)}
-        feeds = {name: prober.as_type(feed, types[name]) for name, feed in feeds.items()}
-    else:
-        feeds = _feeds(prober, [cos, sin], angles, dtype)
-    interleaved = bool(node.attrs.get("interleaved"))
-    return Rope(NodeInput(node, 0), [node], interleaved, angles, feeds)
-
-
-def _spelled_out(prober: Prober, output: Tensor, heads: Heads, dtype: np.dtype) -> Rope | None:
-    source, nodes = _region(prober, output)
-    factors = [
-        NodeInput(node, position)
-        for node in nodes
-        for position, tensor in enumerate(node.inputs)
-        if node.op == "Mul" and tensor not in prober.activations and number(prober, tensor) is None
-    ]
-    width = prober.pair[0].shape(factors[0].tensor)[-1] if factors else 0
-    for pairs, interleaved in product((width // 2, width), (False, True)):
-        angles = _measured(prober, source, output, heads, pairs, interleaved)
-        if angles:
-            reader = next(node for node in nodes if source in node.inputs)
-            feeds = _feeds(prober, factors, angles, dtype)
-            return Rope(
-                NodeInput(reader, reader.inputs.index(source)), nodes, interleaved, angles, feeds
-            )
-    return None
-
-
-def _region(prober: Prober, output: Tensor) -> tuple[Tensor, list[Node]]:
-    """The nearest tensor that all the data in `output` passes through, and the nodes between."""
-    frontier = {output}
-    nodes: list[Node] = []
-    while len(nodes) < _MOST_NODES:
-        if len(frontier) == 1 and len(nodes) > 2:
-            return frontier.pop(), nodes
-        latest = max(frontier, key=prober.activations.__getitem__)
-        node = producer(latest)
-        if node is None or not (node.is_op(*_ARITHMETIC) or is_move(prober, node)):
-            break
-        if node.op in ("Add", "Sub", "Concat") and set(node.inputs) - prober.activations.keys():
-            break
-        nodes.append(node)
-        frontier -= set(node.outputs)
-        frontier |= prober.activations.keys() & read_by(node)
-    raise Unproved("it is no rotation")
-
-
-def _measured(
-    prober: Prober, source: Tensor, output: Tensor, heads: Heads, pairs: int, interleaved: bool
-) -> Angles | None:
-    """The angles, if these pairs are rotated. A pair that is (1, 0) becomes (cos, sin)."""
-    first, second = _halves(pairs, interleaved)
-    angles = {}
-    for probe in prober.pair:
-        shape = probe.shape(source)
-        if shape != probe.shape(output) or not 0 < 2 * pairs <= shape[-1]:
-            return None
-        units = np.zeros(shape)
-        units[..., first] = 1
-        turned = heads(probe, source, units)[:, 0]
-        if turned.shape[-1] != shape[-1]:
-            return None
-        cos, sin = angles[probe] = turned[..., first], turned[..., second]
-        noise = probe.noise(source)
-        expected = rotated(heads(probe, output, noise), cos, sin, interleaved)
-        if not agree(heads(probe, source, noise), expected):
-            return None
-    return angles
-
-
 class _Origin(NamedTuple):
     """A tensor that a factor is made from."""
 
-    slot: NodeInput
-    lookup: tuple[Conversion, ...] = ()  # if it is a table, the step that reads its rows
-    arithmetic: tuple[Conversion, ...] = ()  # what is then done to each value, such as the cosine
+    source: NodeInput
+    arithmetic: tuple[Conversion, ...] = ()  # what is done to each value, such as the cosine
+    lookup: Feed | None = None  # gives the same tensor from a whole table
 
 
-def _feeds(
-    prober: Prober, factors: list[NodeInput], angles: Angles, dtype: np.dtype
-) -> dict[str, Feed]:
-    """cos and sin as [batch or 1, tokens, pairs]."""
-    ways = [_origins(prober, factor) for factor in factors]
-    pairs = next(iter(angles.values()))[0].shape[-1]
-    ranks = [
-        (),
-        (Conversion("unsqueeze", 0),),
-        (Conversion("squeeze", 1),),
-        (Conversion("squeeze", 2),),
-    ]
-    takes = [(), (Conversion("take", (pairs, 1)),), (Conversion("take", (2 * pairs, 2)),)]
-
-    def holding(index: int) -> tuple[_Origin, Feed]:
-        for origin, rank, take in product(chain(*ways), ranks, takes):
-            feed = Feed(origin.slot, (*origin.lookup, *rank, *take, *origin.arithmetic))
-            if all(_holds(probe, feed, angles[probe][index]) for probe in prober.pair):
-                return origin, prober.as_type(feed, dtype)
-        raise Unproved("no tensor holds its angles for each token")
-
-    (cos_origin, cos), (sin_origin, sin) = holding(0), holding(1)
-    # A further factor, such as a temperature, may be 1 on every probe and grow at long positions.
-    sources = {cos_origin.slot.tensor, sin_origin.slot.tensor}
-    for factor, way in zip(factors, ways, strict=True):
-        is_angle = any(origin.slot.tensor in sources for origin in way)
-        if not is_angle and not prober.model.constants.is_fixed(factor.tensor):
-            raise Unproved("it has a factor besides cos and sin")
-    return {"cos": cos, "sin": sin}
+def _looks_up_rows(prober: Prober, node: Node) -> bool:
+    is_gather = node.is_op("Gather") and node.attrs.get("axis", 0) == 0
+    return is_gather and prober.model.constants.is_fixed(node.inputs[0])
 
 
-def _holds(probe: Probe, feed: Feed, expected: np.ndarray) -> bool:
-    try:
-        given = probe.fed(feed)
-    except Unproved:
-        return False
-    fits = given.shape in (expected.shape, (1, *expected.shape[1:]))
-    return fits and agree(np.broadcast_to(given, expected.shape), expected)
+class Ropes:
+    """Keeps its random angles, since the layers of a model share their cos and sin."""
 
+    def __init__(self, prober: Prober) -> None:
+        self._prober, self._symbolic = prober, prober.symbolic
+        self._random = np.random.default_rng(0)
+        self._made_up: dict[Probe, dict[Tensor, np.ndarray]] = {probe: {} for probe in prober.pair}
+        self._equal_columns: dict[Tensor, list[int]] = {}
 
-def _origins(prober: Prober, slot: NodeInput) -> list[_Origin]:
-    """Earliest first.
-
-    Most graphs double the angles to a head's width before they take the cosine. Starting from
-    before that leaves nothing to cut in half again.
-    """
-    found = [_Origin(slot)]
-    arithmetic: tuple[Conversion, ...] = ()
-    while (node := producer(slot.tensor)) and slot.tensor not in prober.changed:
-        factor = number(prober, node.inputs[1]) if node.is_op("Mul") else None
-        if node.is_op("Cos", "Sin") or factor not in (None, 1):
-            arithmetic = (Conversion("repeat", node), *arithmetic)
-        elif table := _table(prober, node):
-            found.append(_Origin(table, (Conversion("rows", node.inputs[1]),), arithmetic))
-            break
-        elif node.is_op("Cast", "CastLike") and arithmetic:
-            break  # the arithmetic must stay in its type
-        elif factor is None and not is_move(prober, node):
-            break
-        slot = NodeInput(node, 0)
-        found.append(_Origin(slot, (), arithmetic))
-    return found[::-1]
-
-
-def _table(prober: Prober, gather: Node) -> NodeInput | None:
-    """The constant whose rows a node looks up. Older graphs cut it to length in every layer."""
-    if not gather.is_op("Gather") or gather.attrs.get("axis", 0) != 0:
-        return None
-    table, is_fixed = NodeInput(gather, 0), prober.model.constants.is_fixed
-    while not is_fixed(table.tensor):
-        node = producer(table.tensor)
-        is_cut = node and node.is_op("Slice") and is_fixed(node.inputs[1])
-        if node is None or not (is_cut or is_view(prober, node)):
+    def find(self, output: Tensor, heads: Heads) -> Rope | None:
+        """The RoPE that makes `output`."""
+        node = producer(output)
+        try:
+            if node and node.op == "RotaryEmbedding" and node.domain in ("", ops.MICROSOFT):
+                return self._one_node(node, heads)
+            return self._spelled_out(output, heads)
+        except Unproved:
             return None
-        table = NodeInput(node, 0)
-    return table
+
+    def _one_node(self, node: Node, heads: Heads) -> Rope | None:
+        cos, sin, positions = (
+            NodeInput(node, i) for i in ((2, 3, 1) if node.domain else (1, 2, 3))
+        )
+        size = 2 * self._prober.pair[0].shape(cos.tensor)[-1]
+        if node.attrs.get("rotary_embedding_dim", 0) not in (0, size):
+            return None
+        if node.input(positions.position):
+            if not self._is_by_token(self._symbolic.shape(positions.tensor), heads):
+                return None
+            feeds = {
+                "cos": self._prober.as_type(Feed(cos), heads.dtype),
+                "sin": self._prober.as_type(Feed(sin), heads.dtype),
+                "positions": self._prober.as_type(Feed(positions), np.dtype(np.int64)),
+            }
+        else:
+            angles = {
+                probe: (self._make_up(cos.tensor, probe), self._make_up(sin.tensor, probe))
+                for probe in self._prober.pair
+            }
+            feeds = self._feeds([cos, sin], angles, heads)
+        return Rope(NodeInput(node, 0), [node], bool(node.attrs.get("interleaved")), size, feeds)
+
+    def _spelled_out(self, output: Tensor, heads: Heads) -> Rope | None:
+        prober = self._prober
+        source, nodes = self._region(output)
+        factors = [
+            NodeInput(node, position)
+            for node in nodes
+            for position, tensor in enumerate(node.inputs)
+            if node.op == "Mul"
+            and tensor not in prober.activations
+            and number(prober, tensor) is None
+        ]
+        if not factors or self._symbolic.shape(source) != self._symbolic.shape(output):
+            return None
+        for factor, probe in product(factors, prober.pair):
+            self._make_up(factor.tensor, probe)
+        width = max((1, *prober.pair[0].shape(factor.tensor))[-1] for factor in factors)
+        for pairs, interleaved in product((width // 2, width), (False, True)):
+            if angles := self._measured(source, output, heads, pairs, interleaved):
+                reader = next(node for node in nodes if source in node.inputs)
+                entry = NodeInput(reader, reader.inputs.index(source))
+                return Rope(
+                    entry, nodes, interleaved, 2 * pairs, self._feeds(factors, angles, heads)
+                )
+        return None
+
+    def _region(self, output: Tensor) -> tuple[Tensor, list[Node]]:
+        """The nearest activation that all of `output` is computed from, and the nodes between."""
+        activations = self._prober.activations
+        frontier = {output}
+        nodes: list[Node] = []
+        while len(nodes) < _MOST_NODES and output in activations:
+            if len(frontier) == 1 and len(nodes) > 2:
+                return frontier.pop(), nodes
+            node = producer(max(frontier, key=activations.__getitem__))
+            if node is None or not (node.is_op(*_ROTATION_OPS) or is_move(self._prober, node)):
+                break
+            if node.op in ("Add", "Sub", "Concat") and set(node.inputs) - activations.keys():
+                break
+            nodes.append(node)
+            frontier -= set(node.outputs)
+            frontier |= (
+                activations.keys() & read_by(node)[: None if node.op in _ROTATION_OPS else 1]
+            )
+        raise Unproved("it is no rotation")
+
+    def _measured(
+        self, source: Tensor, output: Tensor, heads: Heads, pairs: int, interleaved: bool
+    ) -> Angles | None:
+        """The angles, if these pairs are rotated. A pair that is (1, 0) becomes (cos, sin)."""
+        first, second = _halves(pairs, interleaved)
+        angles = {}
+        for probe, made_up in self._made_up.items():
+            shape = probe.shape(source)
+            if not 0 < 2 * pairs <= shape[-1]:
+                return None
+            units = np.zeros(shape)
+            units[..., first] = 1
+            turned = heads.compute(probe, made_up | {source: units})[:, 0]
+            if turned.shape[-1] != shape[-1]:
+                return None
+            cos, sin = angles[probe] = turned[..., first], turned[..., second]
+            noise = probe.noise(source)
+            expected = _rotated(heads.compute(probe, {output: noise}), cos, sin, interleaved)
+            if not agree(heads.compute(probe, made_up | {source: noise}), expected):
+                return None
+        return angles
+
+    def _make_up(self, tensor: Tensor, probe: Probe) -> np.ndarray:
+        """A factor's value, with random values where the analytic ops behind it begin."""
+        made_up = self._made_up[probe]
+        pending = [tensor]
+        while pending:
+            current = pending[-1]
+            is_constant = self._symbolic.constant(current) is not None
+            operands = [] if is_constant else self._analytic_operands(current)
+            if missing := [operand for operand in operands if operand not in made_up]:
+                pending += missing
+                continue
+            pending.pop()
+            if current in made_up:
+                continue
+            if operands:
+                made_up[current] = probe.recomputed(current, {t: made_up[t] for t in operands})
+            elif is_constant:
+                made_up[current] = probe.value(current)
+            else:
+                made_up[current] = self._noise(current, probe)
+        return made_up[tensor]
+
+    def _analytic_operands(self, tensor: Tensor) -> list[Tensor]:
+        node = producer(tensor)
+        if node is None or tensor in self._prober.changed or tensor in self._prober.activations:
+            return []
+        if node.is_op(*_ANALYTIC_OPS) or (
+            node.is_op("Concat") and keeps_free_axes(self._prober, node)
+        ):
+            return list(node.inputs)
+        return node.inputs[:1] if node.is_op("Expand") or is_move(self._prober, node) else []
+
+    def _noise(self, tensor: Tensor, probe: Probe) -> np.ndarray:
+        """Random values. If they stand for rows of a table, its equal columns stay equal."""
+        noise = self._random.standard_normal(probe.noise(tensor).shape) * _ANGLE_SPREAD
+        table = self._table_behind(tensor)
+        if table is None:
+            return noise
+        if table not in self._equal_columns:
+            values = self._prober.model.constants.value(table)
+            first: dict[bytes, int] = {}
+            columns = enumerate(np.moveaxis(values, -1, 0))
+            self._equal_columns[table] = [first.setdefault(c.tobytes(), i) for i, c in columns]
+        return noise[..., self._equal_columns[table]]
+
+    def _table_behind(self, tensor: Tensor) -> Tensor | None:
+        """The constant of which each row of this tensor is a whole row."""
+        shape = self._symbolic.shape
+        width = shape(tensor)[-1:]
+        while not self._prober.model.constants.is_fixed(tensor):
+            node = producer(tensor)
+            if node is None or not width or shape(node.inputs[0])[-1:] != width:
+                return None
+            last = len(shape(node.inputs[0])) - 1
+            if node.is_op("Gather"):
+                keeps_rows = node.attrs.get("axis", 0) not in (-1, last)
+            elif node.is_op("Slice"):
+                keeps_rows = last not in self._symbolic.elements.spans(node)
+            else:
+                keeps_rows = is_view(self._prober, node)
+            if not keeps_rows:
+                return None
+            tensor = node.inputs[0]
+        return tensor
+
+    def _is_by_token(self, leading: tuple[Size, ...], heads: Heads) -> bool:
+        asked = tuple(map(self._symbolic.asked_length, leading))
+        return asked in ((heads.batch, heads.tokens), (1, heads.tokens))
+
+    def _feeds(self, factors: list[NodeInput], angles: Angles, heads: Heads) -> dict[str, Feed]:
+        """cos and sin as [batch or 1, tokens, pairs]."""
+        origins = list(chain.from_iterable(map(self._origins, factors)))
+        pairs = next(iter(angles.values()))[0].shape[-1]
+        takes = [(), (Conversion("take", (pairs, 1)),), (Conversion("take", (2 * pairs, 2)),)]
+
+        def holds(origin: _Origin, conversions: tuple[Conversion, ...], which: int) -> bool:
+            for probe, expected in angles.items():
+                given = probe.converted(self._make_up(origin.source.tensor, probe), conversions)
+                if given.shape[-1] != pairs or not agree(
+                    *np.broadcast_arrays(given, expected[which])
+                ):
+                    return False
+            return True
+
+        def feed_of(which: int) -> Feed:
+            for origin in origins:
+                for rank, take in product(self._to_three_axes(origin.source.tensor, heads), takes):
+                    conversions = (*rank, *take, *origin.arithmetic)
+                    if holds(origin, conversions, which):
+                        feed = (origin.lookup or Feed(origin.source)).then(*conversions)
+                        return self._prober.as_type(feed, heads.dtype)
+            raise Unproved("no tensor holds its angles for each token")
+
+        return {"cos": feed_of(0), "sin": feed_of(1)}
+
+    def _to_three_axes(self, tensor: Tensor, heads: Heads) -> list[tuple[Conversion, ...]]:
+        """The ways to bring a tensor to [batch or 1, tokens, some width]."""
+        leading = self._symbolic.shape(tensor)[:-1]
+        ways = {(): leading, (Conversion("unsqueeze", 0),): (1, *leading)}
+        for axis in (1, 2):
+            if leading[axis : axis + 1] == (1,):
+                ways[Conversion("squeeze", axis),] = leading[:axis] + leading[axis + 1 :]
+        return [way for way, shape in ways.items() if self._is_by_token(shape, heads)]
+
+    def _origins(self, factor: NodeInput) -> list[_Origin]:
+        """Earliest first.
+
+        Most graphs double the angles to a head's width before they take the cosine. Starting from
+        before that leaves nothing to cut in half again.
+        """
+        prober, source = self._prober, factor
+        found = [_Origin(source)]
+        arithmetic: tuple[Conversion, ...] = ()
+        while (node := producer(source.tensor)) and source.tensor not in prober.changed:
+            scale = number(prober, node.inputs[1]) if node.is_op("Mul") else None
+            if node.is_op("Cos", "Sin") or scale not in (None, 1):
+                arithmetic = (Conversion("repeat", node), *arithmetic)
+            elif _looks_up_rows(prober, node):
+                lookup = Feed(NodeInput(node, 0), (Conversion("rows", node.inputs[1]),))
+                found.append(_Origin(source, arithmetic, lookup))
+                break
+            elif node.is_op(*ops.CASTS) and arithmetic:
+                break  # the arithmetic must stay in its type
+            elif scale is None and not is_move(prober, node):
+                break
+            source = NodeInput(node, 0)
+            found.append(_Origin(source, arithmetic))
+        return found[::-1]

@@ -3,18 +3,18 @@
 import math
 from collections.abc import Callable
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Literal
 
 import numpy as np
 
+from onnxq.analysis.attention.bias import HIDDEN
 from onnxq.analysis.attention.layout_ops import is_view, number, scaling, value_readers
-from onnxq.analysis.attention.records import Conversion, Feed, NodeInput, ScoreTerm
+from onnxq.analysis.attention.records import Feed, NodeInput, ScoreTerm
 from onnxq.analysis.probes import Probe, Prober
+from onnxq.analysis.symbolic.polynomials import product
 from onnxq.analysis.unproved import Unproved
 from onnxq.graph import Node, Tensor
 from onnxq.graph.ops import MICROSOFT
-
-HIDDEN = -1e3  # a score this far down has a weight of exactly 0
 
 # Lays out an operand or a result as [batch × heads, tokens, size].
 HeadView = Callable[[np.ndarray, Probe], np.ndarray]
@@ -48,6 +48,7 @@ class Sdpa:
     operands: list[NodeInput]  # the query, key and value, or the one tensor that holds all three
     views: list[HeadView]  # for the query, key, value and context
     scale: float
+    scores: Tensor | None = None  # the queries times the keys, if that is spelled out
     softcap: float = 0.0
     # Each with the scores that it is broadcast against; None if those are [batch, heads, …].
     terms: list[tuple[ScoreTerm, Tensor | None]] = field(default_factory=list)
@@ -78,10 +79,17 @@ def _check_known(node: Node) -> None:
         if tensor.name and index not in inputs:
             raise Unproved(f"the fused op has nothing like its input {index}, '{tensor.name}'")
     for name, value in node.attrs.items():
-        if attributes.get(name) not in (_ANY, value) or (name, value) == ("smooth_softmax", 1):
+        if attributes.get(name) not in (_ANY, value) or _is_special(name, value):
             raise Unproved(f"the fused op has nothing like its attribute {name} = {value}")
     if any(tensor.outputs or tensor.is_output for tensor in node.outputs[3:]):
         raise Unproved("its scores are read elsewhere")
+
+
+def _is_special(name: str, value: float) -> bool:
+    """Whether an attribute that the fused op has too means something else at this value."""
+    if name in ("scale", "softcap"):
+        return value < 0
+    return (name, value) in (("smooth_softmax", 1), ("local_window_size", 0))
 
 
 def _view_of_node(heads: int) -> HeadView:
@@ -111,10 +119,9 @@ def _standard(prober: Prober, node: Node) -> Sdpa:
     sdpa = _read_node(prober, node, *heads, past_key=4, past_value=5)
     sdpa.causal = bool(node.attrs.get("is_causal"))
     if mask := node.input(3):
-        is_condition = prober.pair[0].type(mask).dtype == bool
-        sdpa.terms.append(
-            (ScoreTerm(Feed(NodeInput(node, 3)), "keep" if is_condition else "add"), None)
-        )
+        feed, dtype = Feed(NodeInput(node, 3)), prober.symbolic.dtype(mask)
+        term = ScoreTerm(feed, "keep", -math.inf) if dtype == np.bool_ else ScoreTerm(feed, "add")
+        sdpa.terms.append((term, None))
     return sdpa
 
 
@@ -125,10 +132,10 @@ def _multi_head(prober: Prober, node: Node) -> Sdpa:
     sdpa = _read_node(prober, node, heads, heads, past_key=6, past_value=7)
     sdpa.causal = bool(node.attrs.get("unidirectional"))
     if padding := node.input(4):
-        if len(probe.shape(padding)) != 2 or node.attrs.get("mask_filter_value", HIDDEN) > HIDDEN:
+        fill = node.attrs.get("mask_filter_value", -10000.0)
+        if len(probe.shape(padding)) != 2 or fill > HIDDEN:
             raise Unproved("its padding mask does not hide slots by a 0 for each")
-        conversions = (Conversion("unsqueeze", 1), Conversion("unsqueeze", 1))
-        sdpa.terms.append((ScoreTerm(Feed(NodeInput(node, 4), conversions), "keep"), None))
+        sdpa.terms.append((ScoreTerm(Feed(NodeInput(node, 4)), "padding", fill), None))
     if node.input(5):
         sdpa.terms.append((ScoreTerm(Feed(NodeInput(node, 5)), "add"), None))
     return sdpa
@@ -146,9 +153,9 @@ def _grouped(prober: Prober, node: Node) -> Sdpa:
     return sdpa
 
 
-def _spelled_out(prober: Prober, product: Node, mix: Node) -> Sdpa:
-    if not (product.is_op("MatMul") and mix.is_op("MatMul")):
-        other = mix if product.is_op("MatMul") else product
+def _spelled_out(prober: Prober, dot: Node, mix: Node) -> Sdpa:
+    if not (dot.is_op("MatMul") and mix.is_op("MatMul")):
+        other = mix if dot.is_op("MatMul") else dot
         raise Unproved(f"it multiplies with {other.op}")
 
     def view_like(result: Tensor, transposed: bool = False) -> HeadView:
@@ -159,10 +166,10 @@ def _spelled_out(prober: Prober, product: Node, mix: Node) -> Sdpa:
 
         return view
 
-    scores, context = product.outputs[0], mix.outputs[0]
-    operands = [NodeInput(product, 0), NodeInput(product, 1), NodeInput(mix, 1)]
+    scores, context = dot.outputs[0], mix.outputs[0]
+    operands = [NodeInput(dot, 0), NodeInput(dot, 1), NodeInput(mix, 1)]
     views = [view_like(scores), view_like(scores, True), *[view_like(context)] * 2]
-    sdpa = Sdpa([product], operands, views, scale=1.0)
+    sdpa = Sdpa([dot], operands, views, scale=1.0, scores=scores)
     weights = _Scores(prober, sdpa).follow(scores, mix)
     if weights is not mix.inputs[0] or not _same_matrices(prober, scores, context, 1):
         raise Unproved("its weights do not multiply the values from the left, head by head")
@@ -172,15 +179,12 @@ def _spelled_out(prober: Prober, product: Node, mix: Node) -> Sdpa:
 
 def _same_matrices(prober: Prober, first: Tensor, second: Tensor, axes: int = 2) -> bool:
     """Whether two tensors are as many matrices, which agree in their rows, or in both axes."""
-    forms = (
-        [(math.prod(shape[:-2]), shape[-2:][:axes]) for shape in map(probe.shape, (first, second))]
-        for probe in prober.pair
-    )
-    return all(one == other for one, other in forms)
+    one, other = prober.symbolic.shape(first), prober.symbolic.shape(second)
+    return product(one[:-2]) == product(other[:-2]) and one[-2:][:axes] == other[-2:][:axes]
 
 
 class _Scores:
-    """Follows the scores forwards, and notes in a Sdpa what is done to them."""
+    """Follows the scores forwards, and notes in the Sdpa what is done to them."""
 
     def __init__(self, prober: Prober, sdpa: Sdpa) -> None:
         self.prober, self.sdpa = prober, sdpa
@@ -203,7 +207,7 @@ class _Scores:
             self.sdpa.nodes += readers
             result = readers[-1].outputs[0]
             if not _same_matrices(self.prober, tensor, result):
-                raise Unproved("its scores are rearranged")
+                raise Unproved("its scores may change their shape")
             tensor = result
 
     def _nan_to_zero(self, tensor: Tensor, readers: list[Node]) -> list[Node] | None:
@@ -229,11 +233,14 @@ class _Scores:
             sdpa.softcap = 1.0
         elif node.op == "Add":
             sdpa.terms.append((ScoreTerm(Feed(NodeInput(node, 1 - position)), "add"), tensor))
-        elif node.op == "Where" and position and self._is_hiding(node.inputs[3 - position]):
-            use: Any = "keep" if position == 1 else "hide"
-            sdpa.terms.append((ScoreTerm(Feed(NodeInput(node, 0)), use), tensor))
+        elif node.op == "Where" and position and (fill := self._fill(node.inputs[3 - position])):
+            use: Literal["keep", "hide"] = "keep" if position == 1 else "hide"
+            sdpa.terms.append((ScoreTerm(Feed(NodeInput(node, 0)), use, fill), tensor))
         elif node.op == "Max" and len(node.inputs) == 2:  # a floor, which keeps the scores finite
-            return self._is_hiding(node.inputs[1 - position])
+            floor = NodeInput(node, 1 - position)
+            if not (fill := self._fill(floor.tensor)):
+                return False
+            sdpa.terms.append((ScoreTerm(Feed(floor), "floor", fill), tensor))
         elif node.op == "Softmax":
             rank = len(prober.pair[0].shape(tensor))
             axis = node.attrs.get("axis", -1 if prober.model.opset >= 13 else 1)
@@ -249,10 +256,11 @@ class _Scores:
         sdpa.scale, sdpa.softcap = sdpa.scale * factor, sdpa.softcap * factor
         sdpa.terms = [(t._replace(factor=t.factor * factor), scores) for t, scores in sdpa.terms]
 
-    def _is_hiding(self, tensor: Tensor) -> bool:
-        """Far enough down to stay hidden if the scale comes later."""
-        value = number(self.prober, tensor)
-        return value is not None and value <= 9 * HIDDEN
+    def _fill(self, tensor: Tensor) -> float | None:
+        """A constant that is low enough to hide a score."""
+        value = self.prober.symbolic.constant(tensor)
+        is_hiding = value is not None and value.size == 1 and value.item() <= HIDDEN
+        return float(value.item()) if value is not None and is_hiding else None
 
     def _is_idle_dropout(self, node: Node) -> bool:
         training = node.input(2)

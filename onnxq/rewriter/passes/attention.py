@@ -45,17 +45,14 @@ class _Shared:
 
     def fed(self, b: Builder, feed: Feed) -> Tensor:
         x = feed.source.tensor
-        for step in feed.conversions:
-            x = self.once(b, (x, step), partial(_apply, b, x, step))
+        for conversion in feed.conversions:
+            x = self.once(b, (x, conversion), partial(_apply, b, x, conversion))
         return x
 
     def bias(self, b: Builder, terms: list[ScoreTerm], dtype: np.dtype) -> Tensor:
-        parts = [(self.fed(b, term.feed), term.use, term.factor) for term in terms]
-
-        def summed() -> Tensor:
-            return reduce(partial(b.op, "Add"), [_addend(b, *part, dtype) for part in parts])
-
-        return self.once(b, tuple(parts), summed)
+        operands = [self.fed(b, term.feed) for term in terms]
+        key = (*operands, *((term.use, term.fill, term.factor) for term in terms))
+        return self.once(b, key, partial(_bias, b, terms, operands, dtype))
 
 
 def fuse_attention(model: Model, plan: Plan) -> Caches:
@@ -70,8 +67,8 @@ def fuse_attention(model: Model, plan: Plan) -> Caches:
         if fused.op == OURS:
             results = attention(b, inputs, fused.form, fused.dtype)
         else:
-            key = ("slots", inputs.get("mask") or inputs["query"])
-            inputs |= shared.once(b, key, partial(slots_in_use, b, inputs))
+            key = ("slots", inputs.get("mask") or inputs["query"], fused.form.window > 0)
+            inputs |= shared.once(b, key, partial(slots_in_use, b, inputs, fused.form))
             results = grouped_attention(b, inputs, fused.form, fused.dtype)
         presents = _hand_over(b, fused, results)[1:]
         pasts = [_without_copy(fused.feeds[name].source) for name in PASTS if presents]
@@ -81,8 +78,8 @@ def fuse_attention(model: Model, plan: Plan) -> Caches:
     return caches
 
 
-def _apply(b: Builder, x: Tensor, step: Conversion) -> Tensor:
-    kind, argument = step
+def _apply(b: Builder, x: Tensor, conversion: Conversion) -> Tensor:
+    kind, argument = conversion
     if kind == "transpose":
         return b.op("Transpose", x, perm=list(argument))
     if kind == "reshape":
@@ -95,15 +92,45 @@ def _apply(b: Builder, x: Tensor, step: Conversion) -> Tensor:
         return b.op("Cast", x, to=helper.np_dtype_to_tensor_dtype(argument))
     if kind == "repeat":
         return b.op(argument.op, x, *argument.inputs[1:])
+    if kind == "compare":
+        return b.op(argument[0], x, np.array(argument[1]))
+    if kind == "zero_or_one":
+        return _zero_or_one(b, x, argument)
     op = kind.capitalize()
     return b.op(op, x, axes=[argument]) if b.opset < 13 else b.op(op, x, [argument])
 
 
-def _addend(b: Builder, x: Tensor, use: str, factor: float, dtype: np.dtype) -> Tensor:
-    if use == "add":
-        return x if factor == 1 else b.op("Mul", x, np.array(factor, dtype))
-    choices = (0.0, -np.inf) if use == "keep" else (-np.inf, 0.0)
-    return b.cast(b.op("Where", x, *choices), np.float32, dtype)
+def _zero_or_one(b: Builder, mask: Tensor, name: str) -> Tensor:
+    """As bool. 0 and 1 become the indices -2 and 1; any other value's index is out of range."""
+    indices = b.op("Sub", b.op("Mul", mask, 3), 2)
+    lookup = b.node("Gather", [np.array([False, True]), indices])
+    lookup.name = b.model.fresh_name(f"the mask '{name}' may hold only 0 and 1")
+    return lookup.outputs[0]
+
+
+def _bias(b: Builder, terms: list[ScoreTerm], operands: list[Tensor], dtype: np.dtype) -> Tensor:
+    """What the terms, one after another, make of scores that are all 0."""
+    # ONNX Runtime has no Where in bfloat16.
+    working = dtype if all(term.use == "add" for term in terms) else np.dtype(np.float32)
+    bias: Tensor | None = None
+    for term, x in zip(terms, operands, strict=True):
+        with np.errstate(over="ignore"):
+            fill = np.array(term.fill * term.factor).astype(working)
+        if term.use == "keep":
+            bias = b.op("Where", x, bias or 0.0, fill)
+        elif term.use == "hide":
+            bias = b.op("Where", x, fill, bias or 0.0)
+        elif term.use == "floor":
+            bias = bias and b.op("Max", bias, fill)
+        else:
+            added = (
+                b.op("Where", x, 0.0, fill) if term.use == "padding" else b.cast(x, dtype, working)
+            )
+            if term.use == "add" and term.factor != 1:
+                added = b.op("Mul", added, np.array(term.factor, working))
+            bias = b.op("Add", bias, added) if bias else added
+    assert bias is not None
+    return b.cast(bias, working, dtype)
 
 
 def _hand_over(b: Builder, fused: FusedAttention, results: list[Tensor]) -> list[Tensor]:

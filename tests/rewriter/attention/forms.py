@@ -14,6 +14,32 @@ PASTS, PRESENTS = ("past.key", "past.value"), ("present.key", "present.value")
 SWAP = [0, 2, 1, 3]
 
 
+def _same_segment(b, own, slot, age):
+    ours = b.op("Slice", "attention_mask", b.shape(b.past), b.shape(b.total), [1])
+    return b.op("Equal", b.op("Reshape", ours, [0, 1, -1, 1]), b.flags())
+
+
+# Conditions on a query and a key, most of which hold on every short text with a mask of 0 and 1.
+MASK_QUIRKS = {
+    "chunks": lambda b, own, slot, age: b.op("Equal", b.op("Div", own, 30), b.op("Div", slot, 30)),
+    "strides": lambda b, own, slot, age: b.op("Less", b.op("Mod", age, 40), 30),
+    "float_window": lambda b, own, slot, age: b.op("Less", b.floats(age), np.float32(29.5)),
+    "head_windows": lambda b, own, slot, age: b.op(
+        "Less", age, 30 + np.arange(b.form.heads).reshape(-1, 1, 1)
+    ),
+    "prompt_window": lambda b, own, slot, age: b.op("Less", age, b.op("Add", b.tokens, 30)),
+    "sinks": lambda b, own, slot, age: b.op("Or", b.op("Less", age, 30), b.op("Less", slot, 2)),
+    "band": lambda b, own, slot, age: b.op("Not", b.op("Equal", age, 30)),
+    "strict": lambda b, own, slot, age: b.op("Greater", age, 0),
+    "late_rows_blind": lambda b, own, slot, age: b.op("Less", own, 30),
+    "by_position": lambda b, own, slot, age: b.op(
+        "Less", b.op("Reshape", "position_ids", [0, 1, -1, 1]), 30
+    ),
+    "segments": _same_segment,
+    "flag_three": lambda b, own, slot, age: b.op("Not", b.op("Equal", b.flags(), 3)),
+}
+
+
 @dataclass(frozen=True)
 class Form:
     core: str = "matmul"  # or bmm, standard, merged (standard, with three axes), mha or gqa
@@ -25,16 +51,21 @@ class Form:
     window: int = 0
     padding: bool = True
     hiding: str = "add"  # or where, fill (Where with its branches swapped) or attribute
+    low: float = -3e4  # what a hidden score becomes, or has added
+    triangle: str = "ages"  # how causality is spelled; or trilu, joined or table
+    real: str = "nonzero"  # how the padding mask is read; or one, positive, gathered or arithmetic
     alibi: bool = False
     softcap: float = 0.0
     norms: str = ""  # of the heads: any of q and k
     pairs: int = 0  # that RoPE turns
     interleaved: bool = False
-    angles: str = "computed"  # or table, or RotaryEmbedding's: node, node_table or contrib
+    angles: str = (
+        "computed"  # or table, wide_table, or RotaryEmbedding's: node, node_table, contrib
+    )
     packed: bool = False
     opset: int = 23
     dtype: type = np.float32
-    quirk: str = ""  # something that the fused op does not compute
+    quirk: str = ""  # something that the fused op does not compute, or only with a bias
 
 
 def draw(seed):
@@ -81,7 +112,9 @@ def build(form):
 def feeds(form, mask, tokens, pasts=None, seed=0, first_position=0):
     """For the last `tokens` columns of a mask."""
     batch = len(mask)
-    positions = np.maximum(np.cumsum(mask, axis=1) - 1, 0)[:, -tokens:] + first_position
+    positions = (
+        np.maximum(np.cumsum(mask, axis=1) - 1, 0)[:, mask.shape[1] - tokens :] + first_position
+    )
     given = {"x": graphs.normal(batch, tokens, WIDTH, seed=seed, dtype=form.dtype)}
     given |= {"attention_mask": mask, "position_ids": np.ascontiguousarray(positions)}
     if form.cache:
@@ -192,18 +225,34 @@ class _Block:
         form = self.form
         if form.angles in ("node_table", "contrib"):
             return [self.constant(table) for table in self.tables()]
+        if form.angles == "wide_table":
+            return [self.wide_rows(table) for table in self.tables()]
         if form.angles == "table":
             cut = (self.op("Slice", table, [0], [TABLE_ROWS]) for table in self.tables())
             pair = [self.op("Gather", table, "position_ids") for table in cut]
         else:
             positions = self.op("Cast", "position_ids", to=TensorProto.FLOAT)
             frequencies = 100 ** -np.linspace(0, 1, form.pairs, dtype=np.float32)
+            if form.quirk == "longrope":
+                is_long = self.op("Greater", self.op("ReduceMax", "position_ids", keepdims=0), 30)
+                frequencies = self.op("Where", is_long, frequencies / 3, frequencies)
             angles = self.op("Mul", self.along("Unsqueeze", positions, 2), frequencies)
             pair = (self.op("Mul", self.op(op, angles), np.float32(1.25)) for op in ("Cos", "Sin"))
             pair = [self.op("Cast", x, to=self.element) for x in pair]
         if form.angles == "node":
             return pair
+        if form.quirk == "halves_part":  # from position 30 on
+            late = self.op("Cast", self.op("Div", "position_ids", 30), to=self.element)
+            others = [self.op("Add", x, self.along("Unsqueeze", late, 2)) for x in pair]
+            return [self.along("Unsqueeze", x, 1) for x in map(self.joined, pair, others)]
         return [self.along("Unsqueeze", self.joined(x, x), 1) for x in pair]
+
+    def wide_rows(self, table):
+        """From a table that holds each angle twice, cut to the text's length."""
+        wide = table.repeat(2, axis=1) if self.form.interleaved else np.tile(table, 2)
+        wide[30:, -1] += self.form.quirk == "halves_part"
+        cut = self.op("Slice", wide, [0], self.shape(self.total))
+        return self.along("Unsqueeze", self.op("Gather", cut, "position_ids"), 1)
 
     def joined(self, first, second):
         """The two members of each pair, side by side."""
@@ -240,7 +289,10 @@ class _Block:
         """[batch, heads, tokens, size]"""
         form = self.form
         x = self.op("Clip", x, -2.5, 2.5) if form.quirk == "clip" else x
-        x = self.op("Reshape", x, self.shape(self.size("x", 0), self.tokens, count, form.size))
+        rows = (self.size("x", 0), self.tokens)
+        if form.quirk == "blocks":
+            rows = (-1, self.op("Min", self.tokens, 20))
+        x = self.op("Reshape", x, self.shape(*rows, count, form.size))
         x = self.rms_norm(x, form.size) if role in form.norms else x
         x = self.op("Transpose", x, perm=SWAP)
         x = self.rope(x, count) if self.angles and role != "v" else x
@@ -251,7 +303,8 @@ class _Block:
 
     def merged(self, x, count=None):
         width = (count or self.form.heads) * self.form.size
-        return self.op("Reshape", self.op("Transpose", x, perm=SWAP), [0, 0, width])
+        shape = self.op("Shape", "x") if self.form.quirk == "blocks" else [0, 0, width]
+        return self.op("Reshape", self.op("Transpose", x, perm=SWAP), shape)
 
     def all_merged(self, query, key, value):
         return self.merged(query), *(self.merged(x, self.form.kv_heads) for x in (key, value))
@@ -304,32 +357,69 @@ class _Block:
         slot = self.op("Range", 0, self.total, 1)
         own = self.op("Reshape", self.op("Range", self.past, self.total, 1), [1, 1, -1, 1])
         age = self.op("Sub", own, slot)
-        conditions = [self.op("Greater", age, -1) if causal else self.op("Equal", age, age)]
+        conditions = [self.is_earlier(age) if causal else self.op("Equal", age, age)]
+        if form.quirk in MASK_QUIRKS:
+            conditions.append(MASK_QUIRKS[form.quirk](self, own, slot, age))
         if form.window:
             conditions.append(self.op("Less", age, form.window))
-        if form.quirk == "chunks":
-            conditions.append(self.op("Equal", *(self.op("Div", x, 500) for x in (own, slot))))
-        if form.quirk == "by_position":
-            conditions.append(
-                self.op("Less", self.op("Reshape", "position_ids", [0, 1, -1, 1]), 70)
-            )
         if form.quirk == "triangle":
             local = np.tri(TABLE_ROWS, dtype=bool) & ~np.tri(TABLE_ROWS, k=-60, dtype=bool)
             ends = self.shape(self.total, self.total)
             conditions.append(self.op("Slice", local, self.shape(self.past, 0), ends))
-        if form.padding:
-            real = self.op("Cast", "attention_mask", to=TensorProto.BOOL)
-            conditions.append(self.op("Reshape", real, [0, 1, 1, -1]))
+        if form.padding and form.real != "arithmetic":
+            conditions.append(self.is_real(slot))
         while len(conditions) > 1:
             conditions.append(self.op("And", conditions.pop(), conditions.pop()))
         return conditions[0]
+
+    def is_earlier(self, age):
+        """Whether a key is the query's own or comes before it, in one of the exporters' ways."""
+        spelling, by_age = self.form.triangle, self.op("Greater", age, -1)
+        if spelling == "ages":
+            return by_age
+        if spelling == "table":
+            table = np.tri(TABLE_ROWS, dtype=bool)[None, None]
+            ends = self.shape(self.total, self.total)
+            return self.op("Slice", table, self.shape(self.past, 0), ends, [2, 3])
+
+        def ones(*sizes):
+            return self.op("Expand", np.float32(1), self.shape(1, 1, *sizes))
+
+        if spelling == "trilu":  # a triangle that ignores the past, which the ages then mend
+            later = self.op("Trilu", ones(self.tokens, self.total), 1)
+            later = self.op("Mul", later, self.op("Cast", self.op("Not", by_age), to=1))
+            return self.op("Equal", later, np.float32(0))
+        own = self.op("Trilu", ones(self.tokens, self.tokens), upper=0)
+        both = self.op("Concat", ones(self.tokens, self.past), own, axis=3)
+        return self.op("Cast", both, to=TensorProto.BOOL)
+
+    def flags(self):
+        return self.op("Reshape", "attention_mask", [0, 1, 1, -1])
+
+    def is_real(self, slot):
+        if self.form.real == "one":
+            return self.op("Equal", self.flags(), 1)
+        if self.form.real == "positive":
+            return self.op("Greater", self.flags(), 0)
+        real = self.op("Cast", "attention_mask", to=TensorProto.BOOL)
+        if self.form.real == "nonzero":
+            return self.op("Reshape", real, [0, 1, 1, -1])
+        row = self.op("Reshape", self.op("Range", 0, self.size("x", 0), 1), [-1, 1, 1, 1])
+        flat = self.op("Add", self.op("Mul", row, self.total), slot)
+        return self.op("Gather", self.op("Reshape", real, [-1]), flat)
+
+    def floats(self, x):
+        return self.op("Cast", x, to=TensorProto.FLOAT)
 
     def slopes(self):
         slot = self.op("Cast", self.op("Range", 0, self.total, 1), to=self.element)
         return self.op("Mul", slot, np.linspace(0.1, 0.4, self.form.heads)[:, None, None])
 
     def offsets(self, seen):
-        offsets = self.op("Where", seen, np.float32(0), np.float32(-3e4))
+        offsets = self.op("Where", seen, np.float32(0), np.float32(self.form.low))
+        if self.form.padding and self.form.real == "arithmetic":
+            is_padding = self.op("Sub", np.float32(1), self.floats(self.flags()))
+            offsets = self.op("Add", offsets, self.op("Mul", is_padding, np.float32(-1e4)))
         offsets = self.op("Cast", offsets, to=self.element)
         return self.op("Add", offsets, self.slopes()) if self.form.alibi else offsets
 
@@ -366,9 +456,9 @@ class _Block:
         if form.hiding == "add":
             scores = self.op("Add", scores, self.offsets(seen))
         elif form.hiding == "where":
-            scores = self.op("Where", seen, scores, -3e4)
+            scores = self.op("Where", seen, scores, form.low)
         else:
-            scores = self.op("Where", self.op("Not", seen), -3e4, scores)
+            scores = self.op("Where", self.op("Not", seen), form.low, scores)
         if form.alibi and form.hiding != "add":
             scores = self.op("Mul", self.op("Add", self.slopes(), scores), 0.5)
         weights = self.op("Softmax", scores, axis=3, outputs=["weights"])

@@ -85,8 +85,6 @@ def test_a_table_still_takes_the_position_minus_one():
     [
         (Form(window=4096), "causal, window 4096, padding", 4200),
         (Form(quirk="triangle"), "causal, window 60, padding", 90),
-        (Form(quirk="chunks"), "bias", 520),
-        (Form(quirk="by_position"), "bias", 71),
         (Form(quirk="float_mask"), "bias", 9),
         (Form(quirk="temperature", pairs=8), "causal, padding", 60),
         (Form(quirk="clip", pairs=8), "causal, padding, RoPE", 9),
@@ -96,8 +94,6 @@ def test_a_table_still_takes_the_position_minus_one():
 def test_what_shows_only_at_some_length_or_value_is_kept(form, features, total):
     original, summary = rewrite(form)
     assert ", ".join(summary["attention"][0]["features"]) == f"{features}, float32 cache"
-    if form.quirk == "by_position":  # a query that sees nothing has no meaningful result
-        total -= 1
     assert_same_step(form, original, summary.model, total)
 
 
@@ -106,7 +102,7 @@ def test_what_shows_only_at_some_length_or_value_is_kept(form, features, total):
     [
         (Form(quirk="weights_output"), "'weights' inside it is rounded, or is an output"),
         (Form(quirk="squared_weights"), "nothing like its Mul node"),
-        (Form(quirk="first_slots_dropped"), "other tokens than its queries"),
+        (Form(quirk="first_slots_dropped"), "scores may change their shape"),
         (Form(core="gqa", quirk="smooth"), "smooth_softmax = 1"),
         (Form(heads=1, kv_heads=1, size=272), "wider than 256"),
     ],

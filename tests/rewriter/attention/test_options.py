@@ -138,6 +138,23 @@ def test_group_query_attention_on_request(seed, target):
         graphs.assert_close([actual], [expected], tolerance(form))
 
 
+@pytest.mark.parametrize(
+    ("window", "rows", "tokens"),
+    [
+        (0, [[1, 1, 1, 1], [0, 1, 1, 1]], 4),
+        (0, [[1, 1, 0, 1]], 4),
+        (0, [[0, 0, 1, 1]], 1),
+        (0, [[1, 1, 1, 0]], 2),
+        (2, [[1, 1, 0, 1]], 1),
+    ],
+)
+def test_padding_that_it_would_misread_is_refused_at_run_time(window, rows, tokens):
+    form = Form(window=window)
+    session = graphs.session(rewrite(form, attention="gqa")[1].model)
+    with pytest.raises(Exception, match="pads a prompt on the right"):
+        session.run(None, forms.feeds(form, np.array(rows), tokens))
+
+
 def test_its_limits_are_warned_of():
     with pytest.warns(onnxq.OnnxqWarning, match="pad a batch on the right"):
         onnxq.rewrite(forms.build(LLAMA), attention="gqa")

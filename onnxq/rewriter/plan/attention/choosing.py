@@ -10,6 +10,7 @@ from onnxq.analysis.attention.layout_ops import is_dead_end, value_readers
 from onnxq.analysis.attention.masks import Masks
 from onnxq.analysis.attention.reading import read_attention
 from onnxq.analysis.attention.records import GROUPED, OURS, FusedAttention
+from onnxq.analysis.attention.rope import Ropes
 from onnxq.analysis.probes import Prober
 from onnxq.analysis.unproved import MISFITS, Unproved
 from onnxq.errors import InputError
@@ -26,12 +27,12 @@ def plan_attention(
     prober: Prober, found: Sequence[Attention], settings: Settings, has_weights: bool
 ) -> AttentionPlan:
     plan, op, cache = AttentionPlan(), _wanted_op(settings, has_weights), settings.cache
-    masks, is_asked = Masks(prober), settings.attention == "gqa"
+    masks, ropes, is_asked = Masks(prober), Ropes(prober), settings.attention == "gqa"
     for attention in found:
         if op is None or attention.node.is_op(op, domain=DOMAIN if op == OURS else MICROSOFT):
             continue
         try:
-            fused = read_attention(prober, masks, attention, op)
+            fused = read_attention(prober, masks, ropes, attention, op)
             if op == GROUPED:
                 _check_grouped(prober, fused, is_asked)
         except (Unproved, *MISFITS) as error:
@@ -67,8 +68,8 @@ def _check_grouped(prober: Prober, fused: FusedAttention, is_asked: bool) -> Non
     if is_asked:
         return
     if "mask" in fused.feeds:
-        raise Unproved(f"{GROUPED} would misread left padding; --attention gqa accepts that")
-    if past and prober.pair[0].shape(past.source.tensor)[0] > 1:
+        raise Unproved(f"{GROUPED} would refuse left padding; --attention gqa accepts that")
+    if past and prober.symbolic.shape(past.source.tensor)[0] != 1:
         raise Unproved(
             f"{GROUPED} would refuse a batch of several tokens after a past; "
             "--attention gqa accepts that"
