@@ -19,6 +19,8 @@ from tests.rewriter.planted.mutations import lengths_around, mutate
 LOWEST = float(np.finfo(np.float32).min)
 OTHER_QUIRKS = ("longrope", "halves_part", "temperature", "triangle")
 _MOST_LENGTHS = 7
+_QUIET = onnxruntime.RunOptions()
+_QUIET.log_severity_level = 4  # many runs are meant to fail
 
 
 def draw(seed):
@@ -70,13 +72,13 @@ def compare(form, original, lengths, random):
     for feeds in trials(form, lengths, random):
         mask, tokens = feeds["attention_mask"], feeds["x"].shape[1]
         try:
-            expected = reference.run(None, feeds)
+            expected = reference.run(None, feeds, _QUIET)
         except Exception:  # such as past the end of a table
             continue
         is_plain = np.isin(mask, (0, 1)).all()
         for session in sessions:
             try:
-                actual = session.run(None, feeds)
+                actual = session.run(None, feeds, _QUIET)
             except Exception as error:
                 assert "may hold only 0 and 1" in str(error) and not is_plain, error
                 continue
