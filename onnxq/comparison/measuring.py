@@ -24,13 +24,13 @@ class GraphPair:
     def __init__(
         self, reference: Bundle | str, candidate: Bundle, provider: str, cache: str | None
     ) -> None:
-        self._candidate = OnnxRunner(candidate.entry, provider, cache)
+        self._candidate = OnnxRunner(candidate, provider, cache)
         self.interface = self._candidate.interface
         self._reference: Run
         if isinstance(reference, str):
             self._reference = torch_runner(reference, self.interface)
         else:
-            self._reference = runner = OnnxRunner(reference.entry, provider)
+            self._reference = runner = OnnxRunner(reference, provider)
             self.interface.limits |= runner.interface.limits  # plainer in a float graph
 
     @property

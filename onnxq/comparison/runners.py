@@ -10,8 +10,9 @@ import numpy as np
 from onnxq.data.sources import Run
 from onnxq.decoding import open_loop
 from onnxq.errors import InputError, require
-from onnxq.graph import Model, ModelSource
+from onnxq.graph import ModelSource
 from onnxq.model import hub
+from onnxq.model.bundle import Bundle
 from onnxq.model.config_files import find_file
 from onnxq.model.interface import IDS, MASK, Interface, Sample
 from onnxq.running import runtime
@@ -32,14 +33,14 @@ def is_torch_source(source: ModelSource) -> bool:
 class OnnxRunner:
     """With a `cache`, or if the file's own is narrow, logits come through real cached steps."""
 
-    def __init__(self, model: Model, provider: str, cache: str | None = None) -> None:
-        self._session, self.interface = open_model(model, provider)
+    def __init__(self, model: Bundle, provider: str, cache: str | None = None) -> None:
+        self._session, self.interface = open_model(model.entry, provider)
         self._failure = f"{model.path or 'the model'} fails on this input"
         if cache and not self.interface.decodes_with_state:
             raise InputError("--cache needs a causal language model that has a cache")
         self.loop = None
         if cache or _has_narrow_cache(self.interface):
-            self.loop = open_loop(model, provider, cache=cache or "model", every_token=True)
+            self.loop = open_loop(model, provider, cache=cache or "model")
 
     def __call__(self, sample: Sample) -> dict[str, np.ndarray]:
         names, feeds = self.interface.results, self.interface.feeds(sample)
