@@ -74,9 +74,7 @@ def session(
         # The log prints a model's names raw, control characters and all. Errors are raised anyway.
         options.log_severity_level = _FATAL
     if threads is not None:
-        if not 0 <= threads <= 4096:
-            raise InputError(f"threads must be from 1 to 4096, or 0 for every core; got {threads}")
-        options.intra_op_num_threads = threads
+        options.intra_op_num_threads = checked_threads(threads)
     source, library = _source(model), library_path()
     name = source if isinstance(source, str) else "the model"
     with ort_errors(f"ONNX Runtime cannot load {name}"):
@@ -96,6 +94,12 @@ def session_options() -> onnxruntime.SessionOptions:
     with ort_errors(f"ONNX Runtime cannot load {library}"):
         options.register_custom_ops_library(library)
     return options
+
+
+def checked_threads(threads: int) -> int:
+    if not 0 <= threads <= 4096:
+        raise InputError(f"threads must be from 1 to 4096, or 0 for every core; got {threads}")
+    return threads
 
 
 def is_session(model: object) -> bool:
