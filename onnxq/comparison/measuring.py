@@ -6,9 +6,10 @@ import numpy as np
 
 from onnxq.comparison.figures import Figures, paired_outputs
 from onnxq.comparison.runners import OnnxRunner, torch_runner
-from onnxq.data.answers import Answer, Answerer
+from onnxq.data.answers import Answerer
 from onnxq.data.recordings import transcript_of
 from onnxq.data.sources import Run
+from onnxq.decoding.speech import Answer
 from onnxq.errors import CheckFailed, InputError
 from onnxq.files import PathLike
 from onnxq.model.bundle import DECODER, ENCODER, MODEL, Bundle
@@ -61,10 +62,9 @@ class EncoderDecoderPair:
         cache: str | None,
         tokenizer: PathLike | None,
     ) -> None:
-        if cache:
-            raise InputError("--cache does not apply to an encoder-decoder")
         self._reference = Answerer(reference, tokenizer, provider)
-        self._candidate = Answerer(candidate, tokenizer, provider)
+        self._candidate = Answerer(candidate, tokenizer, provider, cache or "model")
+        self._shows_cache = cache is not None
         self.interface = self._reference.encoder
         reads = self._reference.source_key, self._candidate.source_key
         if reads[0] != reads[1]:
@@ -72,21 +72,23 @@ class EncoderDecoderPair:
 
     @property
     def cache_type(self) -> str | None:
-        return None
+        """If it was asked for, or is not the reference's."""
+        own, original = self._candidate.loop.cache_type, self._reference.loop.cache_type
+        return own if self._shows_cache or own != original else None
 
     def run(self, sample: Sample) -> dict[str, np.ndarray]:
         """Nothing, as no output of the encoder says what the model is for."""
         return {}
 
     def new_figures(self, task: Task | None, perplexity: bool) -> Figures:
-        return Figures(self._candidate.model.interfaces[DECODER], Task("encoder-decoder", "logits"))
+        return Figures(self._candidate.loop.interfaces[DECODER], Task("encoder-decoder", "logits"))
 
     def add(self, sample: Sample, figures: Figures) -> list[Fed]:
         reference, candidate = self._reference, self._candidate
         fed = []
         for source in reference.sources(sample):
             answer = reference.answer(source)
-            forced = answer._replace(encoded=candidate.model.encode(source))
+            forced = answer._replace(source=candidate.loop.encode(source))
             figures.add({}, _outputs(reference, answer), _outputs(candidate, forced))
             try:
                 own_text = candidate.text(candidate.answer(source))
@@ -100,7 +102,7 @@ class EncoderDecoderPair:
 
 
 def _outputs(model: Answerer, answer: Answer) -> dict[str, np.ndarray]:
-    return {"logits": model.logits(answer), ENCODED: answer.encoded[ENCODED]}
+    return {"logits": model.logits(answer), ENCODED: answer.source[ENCODED]}
 
 
 def open_pair(

@@ -1,33 +1,21 @@
 """An encoder-decoder's own answers, which are what its decoder reads in use."""
 
 from collections.abc import Iterable, Iterator
-from typing import NamedTuple
 
 import numpy as np
 
 from onnxq.data.windows import WINDOW
-from onnxq.decoding.encoder_decoder import Decoding
+from onnxq.decoding.generator import Generator, Options
+from onnxq.decoding.sampler import Sampling
+from onnxq.decoding.speech import Answer, own_answer
 from onnxq.files import PathLike
-from onnxq.generation.encoder_decoder import EncoderDecoderWriter
-from onnxq.generation.request import make_request
-from onnxq.model.bundle import DECODER, ENCODER, WITH_PAST, Bundle
+from onnxq.model.bundle import ENCODER, Bundle
 from onnxq.model.generation_config import GenerationConfig
 from onnxq.model.interface import ENCODED, IDS, MASK, Interface, Sample
 
 _MOST_TOKENS = 128
 _MOST_SPOKEN_TOKENS = 224  # 30 s of quick speech
 _ANSWERS_A_TEXT = 4
-
-
-class Answer(NamedTuple):
-    encoded: dict[str, np.ndarray]
-    opening: list[int]  # the start token, and Whisper's language and task
-    tokens: list[int]
-
-    @property
-    def read(self) -> list[int]:
-        """What the decoder had been fed when it chose the last token."""
-        return [*self.opening, *self.tokens[:-1]]
 
 
 def is_decoder(inputs: Iterable[str]) -> bool:
@@ -42,16 +30,24 @@ def longest_source(bundle: Bundle) -> int:
 
 
 class Answerer:
-    """Runs an encoder-decoder on one input at a time."""
+    """Runs an encoder-decoder on one input at a time.
+
+    With a `cache` it runs as `generate` does, and can then give no samples of its decoders.
+    """
 
     def __init__(
-        self, bundle: Bundle, tokenizer: PathLike | None = None, provider: str = "cpu"
+        self,
+        bundle: Bundle,
+        tokenizer: PathLike | None = None,
+        provider: str = "cpu",
+        cache: str | None = None,
     ) -> None:
-        paths = {role: graph.path for role, graph in bundle.graphs.items() if graph.path}
-        self._writer = EncoderDecoderWriter(paths, tokenizer=tokenizer, provider=provider)
-        self.model = self._writer.model
-        self.encoder = self.model.interfaces[ENCODER]
-        self.source_key = self.encoder.sample_key(self.model.source_port.name)
+        options = {"cache": cache or "model", "in_place": cache is not None}
+        self._generator = Generator(bundle, tokenizer, provider, None, **options)
+        self.loop = self._generator.loop
+        self.encoder = self.loop.interfaces[ENCODER]
+        assert self.loop.source_port
+        self.source_key = self.encoder.sample_key(self.loop.source_port.name)
 
     def sources(self, sample: Sample) -> Iterator[np.ndarray]:
         """Each example of one of the encoder's samples as a batch of one, without padding."""
@@ -63,48 +59,39 @@ class Answerer:
 
     def answer(self, source: np.ndarray, seed: int | None = None) -> Answer:
         """Greedy, unless there is a `seed` to sample with."""
-        is_text = self.source_key == IDS
-        request = make_request(
-            max_new_tokens=_MOST_TOKENS if is_text else _MOST_SPOKEN_TOKENS,
-            temperature=0.0 if seed is None else 1.0,
-            seed=seed,
-        )
-        encoded = self.model.encode(source)
-        decoding, scores, _ = self._writer.begin(encoded)
-        opening = decoding.ids[0].tolist()
-        tokens = self._writer.tokens(
-            decoding, scores, request, source[0].tolist() if is_text else ()
-        )
-        return Answer(encoded, opening, list(tokens))
+        most = _MOST_TOKENS if self.source_key == IDS else _MOST_SPOKEN_TOKENS
+        sampling = Sampling() if seed is None else Sampling(temperature=1.0)
+        return own_answer(self._generator, source, Options(most, sampling, seed))
 
     def text(self, answer: Answer) -> str:
-        words = [token for token in answer.tokens if token not in self._writer.ends]
-        return self._writer.prompts.tokenizer.decode(words)
+        words = [token for token in answer.tokens if token not in self._generator.ends]
+        return self._generator.tokenizer.decode(words)
 
     def logits(self, answer: Answer) -> np.ndarray:
         """[1, tokens, vocabulary]: the scores for each token of `answer`, through the KV cache."""
-        decoding = Decoding(self.model, answer.encoded)
-        logits = [decoding.step([answer.opening])[:, -1:]]
-        logits += [decoding.step([answer.tokens[:-1]])] if answer.tokens[:-1] else []
-        return np.concatenate(logits, axis=1)
+        read = _read_tokens(answer)
+        scores = self.loop.score(read, 1 if self.loop.has_state else len(read), answer.source)
+        return scores[None, len(answer.opening) - 1 :]
 
     def encoder_sample(self, source: np.ndarray) -> Sample:
         return {self.source_key: source, MASK: np.ones(source.shape[:2], np.int64)}
 
     def whole_sample(self, answer: Answer) -> Sample:
         """What the decoder without a past is fed to read all of `answer`."""
-        return Decoding(self.model, answer.encoded).feeds(DECODER, [answer.read])
+        self.loop.rewind(source=answer.source)
+        return self.loop.feeds(_read_tokens(answer))
 
     def step_samples(self, answer: Answer) -> Iterator[Sample]:
         """What the decoder with a past is fed for each token of `answer`."""
-        decoding = Decoding(self.model, answer.encoded)
-        decoding.step([answer.opening])
-        unchanging: Sample = {}  # the encoder's cache, of which one copy serves every step
+        self.loop.begin(answer.opening, source=answer.source)
         for token in answer.tokens[:-1]:
-            feeds = decoding.feeds(WITH_PAST, [[token]])
-            unchanging = unchanging or {n: a.copy() for n, a in feeds.items() if "encoder" in n}
-            yield {n: unchanging[n] if n in unchanging else a.copy() for n, a in feeds.items()}
-            decoding.step([[token]])
+            yield self.loop.feeds([token])
+            self.loop.append([token])
+
+
+def _read_tokens(answer: Answer) -> list[int]:
+    """What the decoder had been fed when it chose the last token."""
+    return [*answer.opening, *answer.tokens[:-1]]
 
 
 def decoder_samples(

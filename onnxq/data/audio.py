@@ -22,11 +22,6 @@ _HIGHEST_RATE = 768_000  # the resampling filter's length goes with the rate
 _FILTER_REACH = 10  # of resample_poly's filter, to each side, in samples at the lower rate
 
 
-def read_audio(path: str | os.PathLike[str], rate: int) -> np.ndarray:
-    """All of `audio_blocks`, joined."""
-    return np.concatenate(list(audio_blocks(path, rate)))
-
-
 def audio_blocks(path: str | os.PathLike[str], rate: int) -> Iterator[np.ndarray]:
     """The file's channels mixed to one, at `rate` samples a second, a few seconds at a time."""
     with open(path, "rb") as file:

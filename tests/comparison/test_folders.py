@@ -187,6 +187,7 @@ def test_each_decoder_is_calibrated_on_what_it_reads_in_use(tmp_path, text):
         assert sample["input_ids"].tolist() == [[ids[step]]]
         np.testing.assert_array_equal(sample[OWN][0], TABLE[ids[:step]])
         np.testing.assert_array_equal(sample[CROSS], first[0]["encoder_hidden_states"])
+        assert sample[CROSS] is later[0][CROSS]  # held once, however long the answer
 
 
 @pytest.mark.filterwarnings("ignore::onnxq.OnnxqWarning")

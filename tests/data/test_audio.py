@@ -7,7 +7,7 @@ from scipy.signal import resample_poly
 
 from onnxq import InputError
 from onnxq.data import audio
-from onnxq.data.audio import AudioFeatures, read_audio
+from onnxq.data.audio import AudioFeatures, audio_blocks
 
 WHISPER = {"feature_extractor_type": "WhisperFeatureExtractor", "chunk_length": 2}
 
@@ -29,7 +29,9 @@ def test_blocks_join_to_the_whole_recording(tmp_path, monkeypatch, name, rate, c
     soundfile.write(tmp_path / name, noise, rate)
     whole, _ = soundfile.read(tmp_path / name, dtype="float32", always_2d=True)
     expected = resample_poly(whole.mean(axis=1), 16000, rate)
-    np.testing.assert_allclose(read_audio(tmp_path / name, 16000), expected, atol=1e-6)
+    np.testing.assert_allclose(
+        np.concatenate([*audio_blocks(tmp_path / name, 16000)]), expected, atol=1e-6
+    )
     windows = list(AudioFeatures(WHISPER).windows(tmp_path / name))
     assert [len(window) for window in windows] == [32000, len(expected) - 32000]
 
@@ -46,4 +48,4 @@ def test_memory_does_not_go_with_a_recordings_length(tmp_path):
 def test_an_absurd_sampling_rate_is_refused(tmp_path):
     soundfile.write(tmp_path / "a.wav", np.zeros(100), 1_000_000_007)
     with pytest.raises(InputError, match="samples a second"):
-        read_audio(tmp_path / "a.wav", 16000)
+        next(audio_blocks(tmp_path / "a.wav", 16000))
