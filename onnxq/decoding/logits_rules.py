@@ -36,7 +36,7 @@ def logits_rules(
     if (penalty := get("encoder_repetition_penalty", 1)) != 1:
         rules.append(lambda scores, _: _penalize(1 / penalty, scores, source_tokens))
     if get("repetition_penalty", 1) != 1:
-        rules.append(partial(_penalize, get("repetition_penalty")))
+        rules.append(partial(_penalize, settings["repetition_penalty"]))
     if size := get("no_repeat_ngram_size"):
         rules.append(lambda scores, text: _ban_ngrams(size, text, scores, text))
     if source_size := get("encoder_no_repeat_ngram_size"):
@@ -44,9 +44,9 @@ def logits_rules(
     if phrases := get("bad_words_ids"):
         banned = (phrase for phrase in phrases if len(phrase) > 1 or phrase[0] not in own_ends)
         rules.append(partial(_bias, {tuple(phrase): -np.inf for phrase in banned}))
-    shortest = (
-        given + get("min_new_tokens") if "min_new_tokens" in settings else get("min_length", 0)
-    )
+    shortest = get("min_length", 0)
+    if "min_new_tokens" in settings:
+        shortest = given + settings["min_new_tokens"]
     if shortest > given:
         rules.append(_at(range(shortest), partial(_ban, list(ends))))
     if first := as_list(get("forced_bos_token_id")):

@@ -11,8 +11,6 @@ from onnxq.decoding.logits_rules import Rule
 from onnxq.model.interface import IDS
 from onnxq.model.whisper import Opening, Timestamps, Whisper
 
-_NO_SPEECH_THRESHOLD = 0.6  # that of Whisper's authors
-
 
 class Window:
     """The continuation that writes what an encoder made `source` of. Read it once that is finished.
@@ -29,9 +27,9 @@ class Window:
         opening: Opening,
         options: Options,
         timestamps: Timestamps | None = None,
+        no_speech_threshold: float = 1,
     ) -> None:
-        self._whisper = whisper
-        self._threshold = generator.config.settings.get("no_speech_threshold", _NO_SPEECH_THRESHOLD)
+        self._whisper, self._threshold = whisper, no_speech_threshold
         self.opening = list(opening) if timestamps else whisper.untimed(opening)
         given = len(self.opening)
         self._forced = given - len(whisper.start)

@@ -83,8 +83,8 @@ class CtcModel:
                     used = round(len(best) * frame)
                 for token, first, last in _runs(best):
                     if token != self._blank:
-                        times = (start + min(at * frame, used) / rate for at in (first, last))
-                        yield _Letter(token, *times, log_probability(logits[first], token))
+                        begin, end = (start + min(at * frame, used) / rate for at in (first, last))
+                        yield _Letter(token, begin, end, log_probability(logits[first], token))
             recording.skip(used)
             if self._space is not None:
                 yield _Letter(self._space, start, start, 0.0)
@@ -107,7 +107,7 @@ class CtcModel:
     def _last_pause(self, best: np.ndarray) -> int:
         """The middle of the longest pause in a window's last third, where a cut splits no word."""
         offset = len(best) * 2 // 3
-        is_quiet = np.isin(best[offset:], [self._blank, self._space])
+        is_quiet = (best[offset:] == self._blank) | (best[offset:] == self._space)
         pauses = [(last - first, first) for quiet, first, last in _runs(is_quiet) if quiet]
         length, first = max(pauses, default=(0, len(best) - offset))
         return max(offset + first + length // 2, 1)

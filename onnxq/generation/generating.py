@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import threading
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence, Sized
+from contextlib import nullcontext
 from functools import partial
 from typing import TYPE_CHECKING, Any
 
@@ -153,7 +154,7 @@ def each_result(
         outcomes = replies(opened, prompts, new_request, batch_size or _PROMPTS_A_BATCH)
 
     total = len(prompts) if isinstance(prompts, Sized) else len(paths)
-    with progress("Generating", total) as advance:
+    with progress("Generating", total) if total else nullcontext(lambda _: None) as advance:
         for index, outcome in enumerate(outcomes):
             about = {"audio": str(paths[index])} if paths else {}
             if isinstance(outcome, Exception):

@@ -21,14 +21,16 @@ from onnxq.generation.transcript import Recording, Transcript
 from onnxq.model.config_files import Source, audio_config
 from onnxq.model.whisper import Phrase, Timestamps, Whisper
 
-# These three are the values of Whisper's authors.
+# These four are the values of Whisper's authors.
 _RETRY_TEMPERATURES = (0.2, 0.4, 0.6, 0.8, 1.0)
 _MOST_COMPRESSION = 2.4  # a text that zlib shrinks by more repeats itself
+_NO_SPEECH_THRESHOLD = 0.6
 _LOGPROB_THRESHOLD = -1.0  # a text whose mean log-probability is lower is a guess
 
 _FEWEST_TOKENS_TO_RETRY = 32  # in a lone clip, whose greedy text is otherwise transformers'
 _MOST_TOKENS_IN_SILENCE = 10  # "Thank you for watching.", with its timestamps
 _FAINT = 1e-2  # a peak of 40 dB below full scale
+_STEADY = 2  # the loudest tenth of a second over the median one, in power: 3 dB
 
 
 class SpeechModel:
@@ -42,6 +44,8 @@ class SpeechModel:
         if speech.timestamps and self.whisper.timestamps is None:
             raise InputError("the model writes no timestamps, which Whisper and CTC models do")
         self.always_timed = speech.timestamps or bool(settings.get("return_timestamps"))
+        self.no_speech_threshold = settings.get("no_speech_threshold", _NO_SPEECH_THRESHOLD)
+        self.logprob_threshold = settings.get("logprob_threshold", _LOGPROB_THRESHOLD)
         if settings.get("condition_on_prev_tokens"):
             raise InputError(
                 "the generation config sets condition_on_prev_tokens, which onnxq cannot apply. "
@@ -79,22 +83,32 @@ class Transcription:
         begun = time.perf_counter()
         source = self._generator.loop.encode(model.features.of(samples))
         transcript.prompt_seconds += time.perf_counter() - begun
+        # Whisper gives plain noise only about an even chance of no speech.
+        is_steady = _is_steady(samples, model.features.rate)
+        threshold = model.no_speech_threshold / (2 if is_steady else 1)
         options = self._request.options
-        window = Window(self._generator, model.whisper, source, self._opening, options, timestamps)
+        window = Window(
+            self._generator, model.whisper, source, self._opening, options, timestamps, threshold
+        )
         yield window.continuation
         transcript.prompt_tokens += len(window.opening)
-        if self._is_made_up(window, samples):
+        if self._is_made_up(window, samples, is_steady):
             transcript.silent_windows += 1
             return None
         self._opening = window.opening[: len(self._opening)]  # the language stands from here on
         window = yield from self._without_repeats(window, source, timestamps)
+        return self._write(window, timestamps, start, len(samples) / model.features.rate)
 
-        kept, seconds = (
-            timestamps.whole_phrases(window.tokens) if timestamps else (window.tokens, None)
-        )
+    def _write(
+        self, window: Window, timestamps: Timestamps | None, start: float, length: float
+    ) -> float | None:
+        """Add the window's whole phrases to the transcript, and return where they end."""
+        transcript, stamps = self._transcript, self._model.whisper.timestamps
+        kept, seconds = window.tokens, None
+        if timestamps:
+            kept, seconds = timestamps.whole_phrases(kept)
         transcript.add_tokens(kept, window.log_probabilities)
         words = [token for token in kept if token not in self._generator.ends]
-        stamps, length = model.whisper.timestamps, len(samples) / model.features.rate
         for phrase in stamps.phrases(words) if stamps else [Phrase(0, None, words)]:
             end = length if phrase.end is None else min(phrase.end, length)
             transcript.add_segment(start + min(phrase.start, end), start + end, phrase.words)
@@ -102,18 +116,18 @@ class Transcription:
             transcript.stop = why
         return seconds
 
-    def _is_made_up(self, window: Window, samples: np.ndarray) -> bool:
+    def _is_made_up(self, window: Window, samples: np.ndarray, is_steady: bool) -> bool:
         """Whether the text is only what the model writes for silence.
 
-        Its score for no speech is not enough, as that is also high where speech starts late.
+        Its chance of no speech is not enough, as that is also high for a lone word in noise.
         """
         if not window.hears_no_speech:
             return False
-        least = self._generator.config.settings.get("logprob_threshold", _LOGPROB_THRESHOLD)
+        is_brief = len(window.tokens) <= _MOST_TOKENS_IN_SILENCE
         return bool(
             np.abs(samples).max() < _FAINT
-            or len(window.tokens) <= _MOST_TOKENS_IN_SILENCE
-            or np.mean(window.confidences) < least
+            or (is_brief and (self._is_long or is_steady))
+            or np.mean(window.confidences) < self._model.logprob_threshold
             or self._compression(window) > _MOST_COMPRESSION
         )
 
@@ -148,3 +162,11 @@ class Transcription:
         language = self._model.whisper.language_code(self._opening)
         facts = {"provider": self._generator.provider, "cache": self._generator.loop.cache_type}
         return self._transcript.result() | facts | {"language": language}
+
+
+def _is_steady(samples: np.ndarray, rate: int) -> bool:
+    """Whether the sound keeps one level, as hiss and hum do. Speech rises and falls."""
+    size = rate // 10
+    tenths = samples[: len(samples) // size * size].reshape(-1, size)
+    powers = (tenths**2).mean(axis=1)
+    return len(powers) >= 5 and bool(powers.max() < _STEADY * np.median(powers))

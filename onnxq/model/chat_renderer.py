@@ -68,7 +68,9 @@ class _Renderer:
             finally:
                 if not line:  # after Ctrl-C too, or its answer would pass for the next one's
                     self._end()
-        return json.loads(line) if line else {"limit": f"did not finish in {MOST_SECONDS} s"}
+        if not line:
+            return {"limit": f"did not finish within {MOST_SECONDS} s and its limit of memory"}
+        return json.loads(line)
 
     def _start(self) -> None:
         self._end()

@@ -45,8 +45,8 @@ class ChatTemplate:
             self._control.hide(message, hidden, keep_markup=message["role"] == "assistant")
             for message in checked_messages(messages)
         ]
-        variables = {"add_generation_prompt": add_generation_prompt, "documents": None}
-        variables |= self._special_tokens
+        variables: dict[str, Any] = {**self._special_tokens, "documents": None}
+        variables["add_generation_prompt"] = add_generation_prompt
         for name, value in _checked_arguments(template, tools, arguments or {}).items():
             is_token = name in self._special_tokens
             variables[name] = value if is_token else self._control.hide(value, hidden)
@@ -64,7 +64,7 @@ def _checked_arguments(
     template: str, tools: Sequence[Any] | None, arguments: Mapping[str, Any]
 ) -> dict[str, Any]:
     """The tools and the arguments, as plain data."""
-    if any(map(callable, tools or ())):
+    if isinstance(tools, Sequence) and any(map(callable, tools)):
         raise InputError(
             "a tool must be a JSON schema; transformers.utils.get_json_schema makes a function's"
         )

@@ -113,7 +113,8 @@ class ControlTokens:
                 for id, token in self._tokens.items()
             ]
         )
-        return tokenizer, {tokenizer.token_to_id(_alias(id)): id for id in self._tokens}
+        added = {token.content: id for id, token in tokenizer.get_added_tokens_decoder().items()}
+        return tokenizer, {added[_alias(id)]: id for id in self._tokens}
 
 
 def _alias(id: int) -> str:

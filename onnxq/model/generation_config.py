@@ -31,6 +31,7 @@ def _is_phrase(value: Any) -> bool:
 
 
 _COUNT = ("a whole number", _is_count)
+_NUMBER = ("a number", _is_number)
 _FACTOR = ("a number above 0", lambda value: _is_number(value) and value > 0)
 _TOKENS = ("a token id or a list of them", lambda value: _list_of(_is_count)(as_list(value)))
 
@@ -51,6 +52,10 @@ OBEYED: dict[str, tuple[str, Callable[[Any], bool]]] = {
     "bad_words_ids": ("a list of lists of token ids", _list_of(_is_phrase)),
     "sequence_bias": ("a list of [token ids, bias]", _list_of(_pair_of(_is_phrase, _is_number))),
     "exponential_decay_length_penalty": ("[start, factor]", _pair_of(_is_count, _is_number)),
+    "no_speech_threshold": _NUMBER,
+    "logprob_threshold": _NUMBER,
+    "no_timestamps_token_id": _COUNT,
+    "max_initial_timestamp_index": _COUNT,
     "remove_invalid_values": ("true or false", lambda value: isinstance(value, bool)),
     "stop_strings": (
         "a text or a list of them",

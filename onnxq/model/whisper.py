@@ -48,14 +48,14 @@ class Whisper:
     def _forced_tokens(self) -> Opening:
         """forced_decoder_ids is a list of [position, token], where a null language is detected."""
         pairs = as_list(self._forced)
-        tokens = [pair[-1] if isinstance(pair, list) and pair else "" for pair in pairs]
+        tokens: list[Any] = [pair[-1] if isinstance(pair, list) and pair else "" for pair in pairs]
         is_in_order = pairs == [[at, token] for at, token in enumerate(tokens, 1)]
         if not is_in_order or not all(isinstance(token, int | None) for token in tokens):
             raise InputError(
                 "the model's forced_decoder_ids must be [position, token] pairs from position 1 "
                 f"on; got {self._forced!r:.60}"
             )
-        detected = [None] if tokens[0] is None and self.languages else []
+        detected: Opening = [None] if tokens[0] is None and self.languages else []
         return detected + [t for t in tokens if t is not None and t != self._untimed]
 
     def _language_token(self, language: Any) -> int:

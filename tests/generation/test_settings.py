@@ -59,7 +59,7 @@ def test_every_field_of_transformers_is_accounted_for():
     fields = {name for name in vars(transformers.GenerationConfig()) if not name.startswith("_")}
     harmless = " ".join(NOT_FOR_GREEDY.values()).split()
     assert not fields - {*OBEYED, *REFUSED, *harmless}
-    assert OBEYED.keys() - RULES.keys() == {"max_length", "max_new_tokens", "stop_strings"}
+    assert fields & OBEYED.keys() - RULES.keys() == {"max_length", "max_new_tokens", "stop_strings"}
 
 
 def test_the_rules_give_the_scores_that_transformers_does(monkeypatch):
@@ -127,7 +127,7 @@ def test_a_preference_for_beams_is_told(tmp_path):
 
 
 @pytest.mark.parametrize("key", OBEYED)
-@pytest.mark.parametrize("value", [-1, [[]], {"a": 1}, float("nan")])
+@pytest.mark.parametrize("value", [[-1], [[]], {"a": 1}, float("nan")])
 def test_a_malformed_setting_is_named(key, value, tmp_path):
     with pytest.raises(InputError, match=f"{key} must be"):
         config_of(tmp_path, generation_config={key: value}).check_supported()

@@ -172,6 +172,8 @@ def test_an_endless_template_is_stopped_and_the_next_one_runs(monkeypatch):
         ([user("\udcff")], {}, "not valid UTF-8"),
         ([user(object())], {}, "holds a object"),
         ([user(json.loads("[" * 200 + "]" * 200))], {}, "nested over"),
+        ([user("a")], {"tools": 5}, "must be a list"),
+        ([user("é" * 2_000_001)], {}, "over 4 MB"),
         ([user("a")], {"tools": [len]}, "must be a JSON schema"),
         ([user("a")], {"arguments": {"messages": []}}, "no template argument"),
     ],

@@ -63,6 +63,17 @@ def test_a_silent_window_adds_no_text_and_does_not_choose_the_language(peak, wri
     assert (alone["text"], alone["language"], alone["segments"]) == ("", None, [])
 
 
+def test_steady_noise_needs_less_doubt_than_a_lone_word_does(tmp_path):
+    def text(first, *parts):
+        model = whisper(tmp_path, SPEECH, [first, "transcribe", "untimed", "w9"])
+        return transcribe(model, *parts)["text"]
+
+    even, doubtful = {"no_speech": 0, "en": 0}, {"no_speech": 1, "en": 0}
+    word = tone(0.7, FAINT), tone(0.3, SOFT)
+    assert (text(even, tone(1, SOFT)), text(even, *word), text(doubtful, *word)) == ("", "w9", "w9")
+    assert text("en", tone(1, SOFT)) == "w9"
+
+
 def test_sure_speech_is_kept_though_the_model_doubts_that_anyone_speaks(tmp_path):
     model = whisper(tmp_path, SPEECH, [*NO_SPEECH, *WORDS[:20]])
     result = transcribe(model, tone(1, SOFT), tone(1))
