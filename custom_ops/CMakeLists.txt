@@ -53,11 +53,19 @@ set(architectures "")
 if(with_cuda)  # before any target that links CUDA code is made, since it takes these as defaults
   if(NOT DEFINED CMAKE_CUDA_ARCHITECTURES AND "$ENV{CUDAARCHS}" STREQUAL "")
     set(CMAKE_CUDA_ARCHITECTURES 75-real 80-real 90a-real 90-virtual)  # PTX is for newer cards
+    set(default_architectures ON)
   endif()
   set(CMAKE_CUDA_RUNTIME_LIBRARY Static)  # so that the library loads on a machine with no driver
   enable_language(CUDA)
   list(JOIN CMAKE_CUDA_ARCHITECTURES " " architectures)
   add_subdirectory(cuda)
+  if(default_architectures AND CMAKE_CUDA_COMPILER_VERSION VERSION_GREATER_EQUAL 12.8)
+    # Blackwell runs the same kernels as that PTX, so assembling it is enough, and far quicker.
+    foreach(capability 100 120)
+      target_compile_options(onnxq_cuda PRIVATE --generate-code=arch=compute_90,code=sm_${capability})
+      string(APPEND architectures " ${capability}-real")
+    endforeach()
+  endif()
 endif()
 
 file(GLOB sources CONFIGURE_DEPENDS entry/*.cc ort/*.cc)

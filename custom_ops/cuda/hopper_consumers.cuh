@@ -119,10 +119,7 @@ __device__ __forceinline__ void multiply_tile(const HopperProduct& job, const Ho
       for (int i = 0; i < 2 * kBatchLength / kStep; ++i) {
         rows[i % 2].dequantize(k / kStep + i / 2, i % 2, batch + i / 2 * 2);
       }
-      if (k + kBatchLength == kSliceLength) {
-        __syncwarp();  // the slice is free; the lanes meet anyway
-        weights.release(weights.stage());
-      }
+      if (k + kBatchLength == kSliceLength) weights.release_after_loads();
       const int in_stage = k % (kStagePanels * kPanelLength);
       if (in_stage == 0) tokens.wait_until_filled();
       const int panel = tokens.stage() * kStagePanels + in_stage / kPanelLength;

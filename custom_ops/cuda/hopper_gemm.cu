@@ -26,7 +26,7 @@ __global__ void __launch_bounds__(kMostThreads<kTokens>, is_narrow(kTokens) ? 2 
   Ring tokens(job.layout.token_barriers, job.tiling.token_stages);
   weights.initialize(kArrivalsOfWeights, consumers);
   tokens.initialize(1, consumers);
-  ptx::publish_barriers();
+  ptx::fence_bulk_copies();
   __syncthreads();  // the barriers are ready
 
   if (warp >= consumers) {
@@ -60,9 +60,14 @@ __global__ void __launch_bounds__(kMostThreads<kTokens>, is_narrow(kTokens) ? 2 
 decltype(&cuTensorMapEncodeTiled) find_map_encoder() {
   void* function = nullptr;
   cudaDriverEntryPointQueryResult found;
-  check(cudaGetDriverEntryPointByVersion("cuTensorMapEncodeTiled", &function, 12000,
-                                         cudaEnableDefault, &found),
-        "looking for cuTensorMapEncodeTiled");
+  const char* name = "cuTensorMapEncodeTiled";
+#if CUDART_VERSION >= 13000
+  const cudaError_t status =
+      cudaGetDriverEntryPointByVersion(name, &function, 12000, cudaEnableDefault, &found);
+#else  // toolkits before 12.5 have only this one, which CUDA 13 retired
+  const cudaError_t status = cudaGetDriverEntryPoint(name, &function, cudaEnableDefault, &found);
+#endif
+  check(status, "looking for cuTensorMapEncodeTiled");
   if (!function) throw std::runtime_error("the CUDA driver has no cuTensorMapEncodeTiled");
   return reinterpret_cast<decltype(&cuTensorMapEncodeTiled)>(function);
 }

@@ -5,6 +5,7 @@
 #include <stdexcept>
 #include <string>
 
+#include "../entry/guard.h"
 #include "launch.cuh"
 
 namespace onnxq::cuda {
@@ -28,19 +29,39 @@ Card describe(int device) {
   cudaFuncAttributes probe = {};
   check(cudaFuncGetAttributes(&probe, reinterpret_cast<const void*>(architecture_probe)),
         "loading the kernels");
-  return {probe.ptxVersion,
-          probe.ptxVersion >= 90,
+  const int capability = 10 * attribute(cudaDevAttrComputeCapabilityMajor) +
+                         attribute(cudaDevAttrComputeCapabilityMinor);
+  const bool copies_call_driver = CUDART_VERSION < ONNXQ_BLACKWELL_TOOLKIT && capability >= 120;
+  return {capability,
+          probe.ptxVersion >= 80,
+          probe.ptxVersion >= 90 && !copies_call_driver,
           probe.maxThreadsPerBlock == kBoundWithWgmma,
           attribute(cudaDevAttrMultiProcessorCount),
           attribute(cudaDevAttrMaxSharedMemoryPerBlockOptin),
           attribute(cudaDevAttrMaxSharedMemoryPerMultiprocessor)};
 }
 
-bool keeps_to_basic_kernels() {
-  const char* setting = std::getenv("ONNXQ_CUDA_KERNELS");
-  const std::string kernels = setting ? setting : "";
-  if (kernels.empty() || kernels == "basic") return !kernels.empty();
-  throw std::runtime_error("ONNXQ_CUDA_KERNELS must be basic or empty, not " + kernels);
+// Each set holds the one before it.
+enum class KernelSet { kGeneral, kBasic, kAll };
+
+KernelSet kernel_set(const std::string& name) {
+  if (name == "general") return KernelSet::kGeneral;
+  if (name == "basic") return KernelSet::kBasic;
+  if (name == "all") return KernelSet::kAll;
+  throw std::runtime_error("ONNXQ_CUDA_KERNELS must be all, basic or general, not " + name);
+}
+
+std::mutex mutex;                       // for the next, and for the descriptions of the cards
+std::map<int, KernelSet> checked_sets;  // by device: what passed the Python package's check
+
+KernelSet choose_kernels(int device, const Card& card) {
+  const char* asked = std::getenv("ONNXQ_CUDA_KERNELS");
+  const bool was_asked = asked && *asked;
+  const KernelSet most = was_asked ? kernel_set(asked) : KernelSet::kAll;
+  const auto checked = checked_sets.find(device);
+  if (checked != checked_sets.end()) return std::min(most, checked->second);
+  // What sm_90 added was designed on sm_90. On later cards it needs a check, or the user's word.
+  return was_asked || card.capability <= 90 ? most : KernelSet::kBasic;
 }
 
 }  // namespace
@@ -53,14 +74,15 @@ void check(cudaError_t status, const char* what) {
 }
 
 Card current_card() {
-  static std::mutex mutex;
   static std::map<int, Card> cards;
   int device = 0;
   check(cudaGetDevice(&device), "finding the GPU");
   const std::lock_guard<std::mutex> lock(mutex);
   const auto known = cards.find(device);
   Card card = known != cards.end() ? known->second : cards[device] = describe(device);
-  if (keeps_to_basic_kernels()) card.has_clusters = card.has_wgmma = false;
+  const KernelSet kernels = choose_kernels(device, card);
+  if (kernels < KernelSet::kAll) card.has_clusters = card.has_wgmma = false;
+  if (kernels < KernelSet::kBasic) card.has_tensor_cores = false;
   return card;
 }
 
@@ -107,3 +129,14 @@ cudaLaunchConfig_t configure(const char* name, const void* kernel, const Geometr
 }
 
 }  // namespace onnxq::cuda
+
+// For the Python package, and no part of the C interface: that set passed its check on that device.
+extern "C" [[gnu::visibility("default")]] const char* onnxq_cuda_trust(int device,
+                                                                       const char* kernels) {
+  using namespace onnxq::cuda;
+  return onnxq::guarded([&] {
+    const KernelSet trusted = kernel_set(kernels);
+    const std::lock_guard<std::mutex> lock(mutex);
+    checked_sets[device] = trusted;
+  });
+}

@@ -8,11 +8,10 @@
 namespace onnxq::cuda {
 
 struct Card {
-  // What the code that runs here was compiled for, such as 80. The card itself may be newer.
-  int architecture;
-  // The first is from sm_90 on, with bulk copies and overlapping kernels; the second is sm_90a's
-  // alone. ONNXQ_CUDA_KERNELS=basic turns both off.
-  bool has_clusters, has_wgmma;
+  int capability;  // such as 86
+  // What the kernels may use: those things that the code which runs here was compiled with, and
+  // that the kernel set allows. Clusters come with bulk copies and overlapping kernels.
+  bool has_tensor_cores, has_clusters, has_wgmma;
   int multiprocessors;
   int shared_bytes_per_block, shared_bytes_per_multiprocessor;
 

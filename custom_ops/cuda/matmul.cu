@@ -1,5 +1,6 @@
 // The products: the choice of kernel, the workspace, and the sum over splits of K.
 #include <algorithm>
+#include <cstdio>
 #include <cstdlib>
 #include <string>
 
@@ -79,37 +80,49 @@ Plan best_plan(const OnnxqQuantMatMul& op, const Card& card) {
   return {method, method.plan(op, card)};
 }
 
+// Every method that can compute the op, with whether its M makes that one worth timing.
+std::vector<std::pair<Method, bool>> able_methods(const OnnxqQuantMatMul& op, const Card& card) {
+  if (!suits_tensor_cores(op, card)) return {{general_method(op), true}};
+  std::vector<std::pair<Method, bool>> methods;
+  if (suits_row_gemv(op, card)) methods.push_back({row_gemv(), true});
+  if (suits_folded_gemv(op)) methods.push_back({folded_gemv(), true});
+  methods.push_back({tensor_gemv(), op.m <= 64});
+  if (suits_hopper_gemm(op, card)) methods.push_back({hopper_gemm(), op.m >= 4});
+  methods.push_back({tensor_gemm(), op.m >= 32});
+  return methods;
+}
+
 // The best plan, and then the others that are worth timing beside it.
-std::vector<Plan> list_plans(const OnnxqQuantMatMul& op, const Card& card) {
-  std::vector<Plan> plans = {best_plan(op, card)};
-  const auto add = [&](const Method& method) {
+std::vector<std::string> list_plans(const OnnxqQuantMatMul& op, const Card& card) {
+  std::vector<std::string> plans = {best_plan(op, card).describe()};
+  for (const auto& [method, worth_timing] : able_methods(op, card)) {
+    if (!worth_timing) continue;
     std::vector<Tiling> tilings;
     if (method.alternatives) tilings = method.alternatives(op, card);
     tilings.insert(tilings.begin(), method.plan(op, card));
     for (const Tiling& tiling : tilings) {
-      const Plan plan = {method, tiling};
-      const auto is_same = [&](const Plan& other) { return other.describe() == plan.describe(); };
-      if (std::none_of(plans.begin(), plans.end(), is_same)) plans.push_back(plan);
+      const std::string plan = Plan{method, tiling}.describe();
+      if (std::find(plans.begin(), plans.end(), plan) == plans.end()) plans.push_back(plan);
     }
-  };
-  if (!suits_tensor_cores(op, card)) return plans;
-  if (suits_row_gemv(op, card)) add(row_gemv());
-  if (suits_folded_gemv(op)) add(folded_gemv());
-  if (op.m <= 64) add(tensor_gemv());
-  if (op.m >= 4 && suits_hopper_gemm(op, card)) add(hopper_gemm());
-  if (op.m >= 32) add(tensor_gemm());
+  }
   return plans;
 }
 
-// ONNXQ_CUDA_PLAN is for sweeps and tests: an index into the list of onnxq_cuda_plans.
+// ONNXQ_CUDA_PLAN is for checks and sweeps: a line of onnxq_cuda_plans, for an op of the same K and
+// format. M and N may be smaller, so that a large layer's plan is quick to check.
 Plan choose_plan(const OnnxqQuantMatMul& op) {
   const Card card = current_card();
   const char* forced = std::getenv("ONNXQ_CUDA_PLAN");
   if (!forced) return best_plan(op, card);
-  const std::vector<Plan> plans = list_plans(op, card);
-  const size_t index = std::strtoul(forced, nullptr, 10);
-  if (index >= plans.size()) throw std::runtime_error("ONNXQ_CUDA_PLAN names no plan");
-  return plans[index];
+  char name[32] = "";
+  Tiling tiling = {};
+  const int fields =
+      std::sscanf(forced, "%31s %d %d %d %d %d %d", name, &tiling.tokens, &tiling.features,
+                  &tiling.splits, &tiling.warps, &tiling.stages, &tiling.token_stages);
+  for (const auto& able : able_methods(op, card)) {
+    if (fields == 7 && std::string(name) == able.first.name) return {able.first, tiling};
+  }
+  throw std::runtime_error("ONNXQ_CUDA_PLAN names no plan for this op");
 }
 
 // The type of the copy of A' that the method needs, if it needs one.
@@ -135,7 +148,7 @@ Workspace lay_out(const OnnxqQuantMatMul& op, const Plan& plan) {
 bool suits_tensor_cores(const OnnxqQuantMatMul& op, const Card& card) {
   constexpr int64_t kLongestRow = 1 << 23;  // offsets within a tile are 32-bit
   // Codes are copied in aligned chunks, of which none may overhang.
-  return card.architecture >= 80 && op.weight.k <= kLongestRow && op.weight.k % kStep == 0 &&
+  return card.has_tensor_cores && op.weight.k <= kLongestRow && op.weight.k % kStep == 0 &&
          is_aligned(op.weight.codes, kChunkBytes) &&
          op.weight.n * code_bytes_per_row(op.weight) % kChunkBytes == 0;
 }
@@ -205,7 +218,7 @@ void matmul(const OnnxqQuantMatMul& op, const Launch& on) {
 
 }  // namespace onnxq::cuda
 
-// For sweeps and tests, and no part of the C interface. Gives a line for each plan of a valid op:
+// For checks and sweeps, and no part of the C interface. Gives a line for each plan of a valid op:
 // its kernel, tokens, features, splits, warps, stages, and stages of tokens.
 extern "C" [[gnu::visibility("default")]] const char* onnxq_cuda_plans(const OnnxqQuantMatMul* op,
                                                                        const char** lines) {
@@ -213,7 +226,7 @@ extern "C" [[gnu::visibility("default")]] const char* onnxq_cuda_plans(const Onn
   thread_local std::string text;
   return onnxq::guarded([&] {
     text.clear();
-    for (const Plan& plan : list_plans(*op, current_card())) text += plan.describe() + "\n";
+    for (const std::string& plan : list_plans(*op, current_card())) text += plan + "\n";
     *lines = text.c_str();
   });
 }

@@ -8,6 +8,9 @@
 #include <cstdint>
 #include <type_traits>
 
+// The first CUDART_VERSION that knows sm_100 and sm_120.
+#define ONNXQ_BLACKWELL_TOOLKIT 12080
+
 namespace onnxq::cuda {
 
 // Plain bits: the toolkit's own 16-bit types would bring inline PTX of their own.

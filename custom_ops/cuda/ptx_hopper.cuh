@@ -26,8 +26,9 @@ __device__ __forceinline__ void initialize_barrier(Barrier* barrier, int arrival
                "r"(arrivals));
 }
 
-// Lets bulk copies see the barriers that this thread initialized. A block barrier must follow.
-__device__ __forceinline__ void publish_barriers() {
+// Bulk copies reach shared memory by another path than loads and stores. This puts the thread's
+// earlier accesses ahead of them: the barriers that it initialized, and its reads of a stage.
+__device__ __forceinline__ void fence_bulk_copies() {
   asm volatile("fence.proxy.async.shared::cta;" ::: "memory");
 }
 
@@ -66,14 +67,22 @@ __device__ __forceinline__ void wait_for_all_copies() {
   asm volatile("cp.async.wait_all;" ::: "memory");
 }
 
+// On sm_120, a copy to shared::cluster is a call into the driver, which then reserves gigabytes for
+// stacks. Older toolkits have no other spelling, so launch.cu keeps their code from running there.
+#if CUDART_VERSION >= ONNXQ_BLACKWELL_TOOLKIT
+#define ONNXQ_OWN_SHARED "shared::cta"
+#else
+#define ONNXQ_OWN_SHARED "shared::cluster"
+#endif
+
 // From global to shared memory. Both addresses and the size are multiples of 16.
 __device__ __forceinline__ void copy_bulk(void* destination, const void* source, int bytes,
                                           Barrier* barrier) {
-  asm volatile(
-      "cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes [%0], [%1], %2, [%3];" ::
-          "r"(shared_address(destination)),
-      "l"(source), "r"(bytes), "r"(shared_address(barrier))
-      : "memory");
+  asm volatile("cp.async.bulk." ONNXQ_OWN_SHARED
+               ".global.mbarrier::complete_tx::bytes [%0], [%1], %2, [%3];" ::"r"(
+                   shared_address(destination)),
+               "l"(source), "r"(bytes), "r"(shared_address(barrier))
+               : "memory");
 }
 
 // The map's box at that corner, with zeros where it overhangs the matrix. Those bytes count too.

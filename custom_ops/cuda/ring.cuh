@@ -18,7 +18,7 @@ class Ring {
   __device__ __forceinline__ Ring(uint32_t barriers, int stages)
       : barriers_(barriers), stages_(stages) {}
 
-  // For the whole block, which must then publish the barriers and synchronize.
+  // For the whole block, which must then fence bulk copies and synchronize.
   __device__ __forceinline__ void initialize(int arrivals_to_fill, int consuming_warps) const {
     if (static_cast<int>(threadIdx.x) >= stages_) return;
     ptx::initialize_barrier(filled(threadIdx.x), arrivals_to_fill);
@@ -41,6 +41,14 @@ class Ring {
 
   __device__ __forceinline__ void wait_until_filled() const {
     ptx::wait_for_phase(filled(stage_), parity_);
+  }
+
+  // For a whole warp that has read the current stage with ordinary loads. Without the fence, the
+  // next copy could overtake a load that is still in flight.
+  __device__ __forceinline__ void release_after_loads() const {
+    ptx::fence_bulk_copies();
+    __syncwarp();  // the lanes meet anyway
+    release(stage_);
   }
 
   // For a whole warp, all of which is done with that stage. -1 is no stage.

@@ -36,7 +36,7 @@ __global__ void __launch_bounds__((kMostWarps + kHelperWarps) * kWarpSize, kResi
   const int warp = uniform_warp();
   const Ring ring(job.barriers, job.stages);
   ring.initialize(1, job.warps);
-  ptx::publish_barriers();
+  ptx::fence_bulk_copies();
   __syncthreads();  // the barriers are ready
   wait_unless_weight_is_constant(product);
 

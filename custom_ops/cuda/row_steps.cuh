@@ -247,8 +247,7 @@ __device__ __forceinline__ void multiply_rows(const RowProduct& job, Ring ring, 
         ptx::store(locate_sum(job, part, row + own_row + lane() / kLanesPerRow), total);
       }
     }
-    __syncwarp();  // the slice is free; the lanes meet anyway
-    ring.release(ring.stage());
+    ring.release_after_loads();
   }
 }
 

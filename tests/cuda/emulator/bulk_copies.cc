@@ -13,6 +13,12 @@ constexpr int kBoxRowBytes = 128;
 void spoil(void* destination, size_t bytes) {
   if (!simt::is_shared(destination)) simt::fail("a bulk copy must write shared memory");
   simt::check_range(destination, bytes, simt::Access::kWrite);
+  const size_t start = onnxq::cuda::ptx::shared_address(destination);
+  for (size_t line = start / simt::kLineBytes; line * simt::kLineBytes < start + bytes; ++line) {
+    if (simt::thread_state().unfenced_reads_of_others[line]) {
+      simt::fail("a bulk copy overwrote what was read with no proxy fence");
+    }
+  }
   std::memset(destination, simt::kGarbage, bytes);
 }
 

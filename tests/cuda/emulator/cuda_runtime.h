@@ -8,6 +8,8 @@
 
 #include "simt.h"
 
+#define CUDART_VERSION 13000
+
 #define __global__
 #define __device__
 #define __forceinline__ inline
@@ -68,6 +70,8 @@ enum cudaDeviceAttr {
   cudaDevAttrMultiProcessorCount,
   cudaDevAttrMaxSharedMemoryPerBlockOptin,
   cudaDevAttrMaxSharedMemoryPerMultiprocessor,
+  cudaDevAttrComputeCapabilityMajor,
+  cudaDevAttrComputeCapabilityMinor,
 };
 enum cudaFuncAttribute {
   cudaFuncAttributeMaxDynamicSharedMemorySize,

@@ -9,8 +9,8 @@ inline void initialize_barrier(Barrier* barrier, int arrivals) {
   simt::initialize_mbarrier(barrier, arrivals);
 }
 
-inline void publish_barriers(simt::Line line = {}) {
-  if (!simt::is_omitted(line)) simt::publish_mbarriers();
+inline void fence_bulk_copies(simt::Line line = {}) {
+  if (!simt::is_omitted(line)) simt::fence_async_proxy();
 }
 
 inline void wait_for_phase(Barrier* barrier, int parity, simt::Line line = {}) {

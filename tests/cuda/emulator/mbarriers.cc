@@ -24,6 +24,8 @@ struct Mbarrier {
   int parity = 0;     // of the current phase
   std::vector<Copy> copies = {};
   uint64_t events = 0;  // for the threads that wait
+  // What the warps that arrived had read with no fence: in this phase, and in the one before.
+  SharedLines unfenced = {}, unfenced_before = {};
 
   void count(int arrived, int64_t more_bytes) {
     missing -= arrived;
@@ -34,6 +36,7 @@ struct Mbarrier {
     if (missing != 0 || bytes != 0) return;
     missing = arrivals;
     parity ^= 1;
+    unfenced_before = std::exchange(unfenced, {});
   }
 
   void expect(Copy copy) {
@@ -58,13 +61,19 @@ void initialize_mbarrier(const void* address, int arrivals) {
   mbarriers.insert_or_assign(address, Mbarrier{arrivals, arrivals, &thread_state()});
 }
 
-void publish_mbarriers() {
+void fence_async_proxy() {
+  thread_state().unfenced_reads.reset();
+  thread_state().unfenced_reads_of_others.reset();
   for (auto& [address, mbarrier] : mbarriers) {
     if (mbarrier.unpublished_by == &thread_state()) mbarrier.unpublished_by = nullptr;
   }
 }
 
-void arrive(const void* address, int64_t expected_bytes) { find(address).count(1, expected_bytes); }
+void arrive(const void* address, int64_t expected_bytes) {
+  Mbarrier& mbarrier = find(address);
+  mbarrier.unfenced |= unfenced_reads_of_warp();
+  mbarrier.count(1, expected_bytes);
+}
 
 void wait_for_phase(const void* address, int parity) {
   Mbarrier& mbarrier = find(address);
@@ -79,6 +88,7 @@ void wait_for_phase(const void* address, int parity) {
     copy.land();
     mbarrier.count(copy.arrivals, -copy.bytes);
   }
+  thread_state().unfenced_reads_of_others = mbarrier.unfenced_before;
 }
 
 void complete_bytes_later(const void* address, int64_t bytes, std::function<void()> land) {

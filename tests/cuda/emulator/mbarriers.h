@@ -10,8 +10,9 @@ namespace simt {
 
 void initialize_mbarrier(const void* address, int arrivals);
 
-// Those that the running thread initialized may now be given to bulk copies.
-void publish_mbarriers();
+// Bulk copies may now use the barriers that the running thread initialized, and overwrite what it
+// has read, or has learnt through a barrier that others read.
+void fence_async_proxy();
 
 void arrive(const void* address, int64_t expected_bytes);
 void wait_for_phase(const void* address, int parity);

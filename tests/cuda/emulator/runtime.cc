@@ -5,8 +5,10 @@
 //   ONNXQ_EMULATED_ORDER  forward (default), reverse or shuffled
 //   ONNXQ_EMULATED_BANKS  if set, a bank conflict fails the launch
 //   ONNXQ_EMULATED_OMIT   FILE:LINE of a barrier, wait or fence to leave out, as a planted fault
-//   ONNXQ_EMULATED_TAIL   if set, only the last cluster of a grid runs, so that its shape can be
-//   vast
+//   ONNXQ_EMULATED_HANGS  if set, a deadlock never returns, as on a card
+//   ONNXQ_EMULATED_TAIL   if set, only a grid's last cluster runs, so that its shape can be vast
+#include <unistd.h>
+
 #include <cstdlib>
 #include <cstring>
 #include <map>
@@ -20,16 +22,17 @@ namespace {
 
 struct Card {
   const char* name;
-  int architecture, multiprocessors, shared_kib_per_block, shared_kib_per_multiprocessor;
+  int capability, multiprocessors, shared_kib_per_block, shared_kib_per_multiprocessor;
 };
 
 // On the "small" cards, shapes that are quick to emulate fill the chip as large ones would. On the
 // "vast" one, no block has a second tile.
 constexpr Card kCards[] = {
     {"h100", 90, 132, 227, 228},     {"a100", 80, 108, 163, 164},
-    {"a10", 80, 72, 99, 100},        {"t4", 75, 40, 64, 64},
+    {"a10", 86, 72, 99, 100},        {"t4", 75, 40, 64, 64},
     {"small-h100", 90, 1, 227, 228}, {"small-a100", 80, 1, 163, 164},
-    {"small-a10", 80, 2, 99, 100},   {"vast-h100", 90, 1 << 24, 227, 228},
+    {"small-a10", 86, 2, 99, 100},   {"vast-h100", 90, 1 << 24, 227, 228},
+    {"b200", 100, 148, 227, 228},    {"rtx5090", 120, 170, 99, 100},
 };
 constexpr size_t kDefaultSharedBytes = 48 << 10;
 
@@ -56,7 +59,8 @@ const Card& current_card() {
 
 // The basic kernels must do without them on any card.
 bool has_hopper_features() {
-  return current_card().architecture >= 90 && setting("ONNXQ_CUDA_KERNELS", "") != "basic";
+  const std::string kernels = setting("ONNXQ_CUDA_KERNELS", "");
+  return current_card().capability >= 90 && kernels != "basic" && kernels != "general";
 }
 
 }  // namespace
@@ -76,15 +80,17 @@ cudaError_t cudaGetDevice(int* device) {
 cudaError_t cudaDeviceGetAttribute(int* value, cudaDeviceAttr attribute, int device) {
   const Card& card = kCards[device];
   const int values[] = {card.multiprocessors, card.shared_kib_per_block << 10,
-                        card.shared_kib_per_multiprocessor << 10};
+                        card.shared_kib_per_multiprocessor << 10, card.capability / 10,
+                        card.capability % 10};
   *value = values[attribute];
   return cudaSuccess;
 }
 
 cudaError_t cudaFuncGetAttributes(cudaFuncAttributes* attributes, const void*) {
   // Launch bounds are not emulated. This is the one by which launch.cu's probe shows sm_90a.
-  const int architecture = current_card().architecture;
-  *attributes = {architecture, architecture == 90 ? 128 : 1024};
+  const int capability = current_card().capability;
+  const int compiled_for = capability >= 90 ? 90 : capability >= 80 ? 80 : 75;
+  *attributes = {compiled_for, capability == 90 ? 128 : 1024};
   return cudaSuccess;
 }
 
@@ -139,6 +145,7 @@ cudaError_t simt::launch(const cudaLaunchConfig_t& config, const void* kernel,
                      skipped,
                      setting("ONNXQ_EMULATED_OMIT", "")};
   const Outcome outcome = run(grid, thread);
+  while (outcome.fault.rfind("deadlock", 0) == 0 && std::getenv("ONNXQ_EMULATED_HANGS")) pause();
   if (!outcome.fault.empty()) return refuse(outcome.fault);
   if (outcome.bank_conflicts) {
     return refuse(std::to_string(outcome.bank_conflicts) + " bank conflicts");

@@ -24,7 +24,6 @@ namespace {
 constexpr size_t kStackBytes = 64 << 10;
 // An address up to this far outside shared memory is taken for an overrun of it.
 constexpr size_t kSharedGuardBytes = 256 << 10;
-constexpr size_t kLargestSharedBytes = 256 << 10;
 
 constexpr unsigned kLargestCluster = 8, kBlockBarriers = 16;
 
@@ -175,6 +174,7 @@ void run_cluster() {
     fiber.state = State::kReady;
     fiber.awaited_previous_grid = !grid->starts_early;
     fiber.unfenced_registers = false;
+    fiber.unfenced_reads = fiber.unfenced_reads_of_others = {};
   });
   blocks.assign(grid->cluster, {{}, false, grid->threads.x});
   cluster_meeting = {};
@@ -320,11 +320,19 @@ void check_range(const void* address, size_t bytes, Access kind) {
 void access(const void* address, size_t bytes, Access kind, const void* site) {
   if (uintptr_t(address) & (bytes - 1)) fail("misaligned address");
   check_range(address, bytes, kind);
-  if (grid->count_conflicts && site && is_shared(address)) {
-    banks.record(site, in_cluster(), static_cast<const uint8_t*>(address) - shared_memory(), bytes);
-  }
+  if (!is_shared(address)) return;
+  const size_t offset = static_cast<const uint8_t*>(address) - shared_memory();
+  if (kind == Access::kRead) current().unfenced_reads[offset / kLineBytes] = true;
+  if (grid->count_conflicts && site) banks.record(site, in_cluster(), offset, bytes);
 }
 
 ThreadState& thread_state() { return current(); }
+
+SharedLines unfenced_reads_of_warp() {
+  const Fiber* const members = &fibers[in_cluster() / kWarpSize * kWarpSize];
+  SharedLines lines;
+  for (int lane = 0; lane < kWarpSize; ++lane) lines |= members[lane].unfenced_reads;
+  return lines;
+}
 
 }  // namespace simt

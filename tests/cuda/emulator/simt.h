@@ -5,6 +5,7 @@
 // barrier gives a wrong result in at least one of the orders. When none can go on, that is a fault.
 #pragma once
 
+#include <bitset>
 #include <cstddef>
 #include <cstdint>
 #include <functional>
@@ -127,12 +128,20 @@ class AsyncQueue {
   size_t groups_ = 0;
 };
 
+// A bit for each line of a block's shared memory.
+constexpr size_t kLargestSharedBytes = 256 << 10, kLineBytes = 128;
+using SharedLines = std::bitset<kLargestSharedBytes / kLineBytes>;
+
 struct ThreadState {
   AsyncQueue copies, wgmmas;
   bool awaited_previous_grid;
   bool handed_over_copies;  // and has not waited for them since
   bool unfenced_registers;  // which would make a wgmma undefined
+  // Loads that no proxy fence has followed. The second are those of the warps that completed the
+  // mbarrier which this thread last waited for.
+  SharedLines unfenced_reads, unfenced_reads_of_others;
 };
 ThreadState& thread_state();
+SharedLines unfenced_reads_of_warp();
 
 }  // namespace simt
