@@ -21,7 +21,7 @@ import numpy as np
 import torch
 from cuda_timing import TYPES, Card, Timer, Weight, print_row, wall_timer
 
-from onnxq.diagnosis.cuda_plans import forced_plan, list_plans
+from onnxq.diagnosis.cuda_plans import Plan, forced_plan, list_plans
 from onnxq.quant.packing import KERNEL_BITS
 
 RIVALS = ("cuBLAS", "torch INT4", "MatMulNBits")
@@ -67,7 +67,7 @@ def time_copies(card: Card, call: Callable[..., object], tensors: list[torch.Ten
     return card.timer(run, len(copies))
 
 
-def ours(card: Card, problem: Problem, plan: int) -> Timer:
+def ours(card: Card, problem: Problem, plan: Plan) -> Timer:
     y = torch.empty_like(problem.expected, dtype=problem.a.dtype)
 
     def run() -> None:
@@ -170,7 +170,7 @@ def measure(
     """Microseconds, by plan and by rival. Why a rival did not run goes into `absent`."""
     plans = list_plans(card.library, problem.weight.product(problem.a, problem.expected))
     plans = plans if sweep else plans[:1]
-    timers = {plan: ours(card, problem, index) for index, plan in enumerate(plans)}
+    timers = {str(plan): ours(card, problem, plan) for plan in plans}
     for name, rival in zip(RIVALS, (cublas, torch_int4, matmul_nbits), strict=True):
         try:
             if name in rivals and (rival is cublas or problem.weight.bits == 4):
@@ -178,7 +178,7 @@ def measure(
         except Exception as error:  # whatever another library raises, ours is still timed
             absent[name] = str(error).strip().split("\n")[0]
     times = card.time_in_turns(timers, 5 if sweep else timing.ROUNDS)
-    return {"plans": {plan: times.pop(plan) for plan in plans}, "rivals": times}
+    return {"plans": {name: times.pop(name) for name in map(str, plans)}, "rivals": times}
 
 
 def main() -> None:

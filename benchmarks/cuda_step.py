@@ -7,6 +7,7 @@ one CUDA graph. Its logits are first checked against float32. This is the kernel
 end_to_end.py for what `onnxq generate` takes.
 """
 
+from contextlib import nullcontext
 from dataclasses import dataclass
 from typing import Any
 
@@ -15,7 +16,7 @@ import torch
 from cuda_timing import TYPES, Card, Timer, Weight, address, print_row
 from torch.nn import functional
 
-from onnxq.diagnosis.cuda_plans import forced_plan, list_plans
+from onnxq.diagnosis.cuda_plans import Plan, forced_plan, list_plans
 from onnxq.running import binding
 
 EPSILON = 1e-5
@@ -123,12 +124,12 @@ class Step:
         pointers = map(address, (self._logits, self._picked))
         self.ops.append(("pick", binding.Greedy(*pointers, 1, shape.vocabulary, element)))
 
-    def timer(self, card: Card, plans: dict[str, int]) -> tuple[Timer, float]:
+    def timer(self, card: Card, plans: dict[str, Plan]) -> tuple[Timer, float]:
         """With those plans for those kinds of product. Also gives the logits' relative error."""
 
         def run() -> None:
             for kind, op in self.ops:
-                with forced_plan(plans.get(kind, 0)):
+                with forced_plan(plans[kind]) if kind in plans else nullcontext():
                     card.run(op)
 
         timer = card.timer(run)
@@ -180,8 +181,8 @@ def sweep(card: Card, step: Step) -> dict[str, dict[str, float]]:
     products = {kind: op for kind, op in step.ops if isinstance(op, binding.QuantMatMul)}
     times = {}
     for kind, op in products.items():
-        plans = enumerate(list_plans(card.library, op))
-        timers = {plan: step.timer(card, {kind: index})[0] for index, plan in plans}
+        plans = list_plans(card.library, op)
+        timers = {str(plan): step.timer(card, {kind: plan})[0] for plan in plans}
         times[kind] = card.time_in_turns(timers, 5)
     return times
 

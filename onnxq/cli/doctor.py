@@ -40,7 +40,7 @@ def _show(report: dict[str, Any]) -> None:
         say(f"Note: {note}")
     for problem in report["problems"]:
         say(f"Problem: {problem}")
-    say("Every check passed." if report["ok"] else "This installation does not work.")
+    say("Every check passed." if report["ok"] else "Not every check passed.")
 
 
 def _show_checks(checks: list[dict[str, Any]]) -> None:
@@ -48,8 +48,8 @@ def _show_checks(checks: list[dict[str, Any]]) -> None:
     for row in checks:
         score = f"{row['cases'] - len(row['failures'])} of {row['cases']}"
         passed.setdefault(row["op"], {})[f"{row['device']} {row['route']}"] = score
-    routes = list(next(iter(passed.values())))
-    rows = [[op, *scores.values()] for op, scores in passed.items()]
+    routes = list(dict.fromkeys(f"{row['device']} {row['route']}" for row in checks))
+    rows = [[op, *(scores.get(route, "") for route in routes)] for op, scores in passed.items()]
     print_table(["cases passed", *routes], rows, right=routes)
     say()
     for row in checks:

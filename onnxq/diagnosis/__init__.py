@@ -1,4 +1,4 @@
-"""`onnxq doctor`, and the case list that every back end must pass.
+"""`onnxq doctor`, the checks of a GPU, and the case list that every back end must pass.
 
-All but `nodes` needs only numpy, so that it runs on a bare GPU machine.
+All but `nodes` and `tiny_decoder` needs only numpy, so that it runs on a bare GPU machine.
 """

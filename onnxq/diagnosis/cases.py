@@ -5,11 +5,11 @@ so that a few hundred cases meet in many combinations.
 """
 
 import itertools
-from collections.abc import Iterator
+from collections.abc import Callable, Hashable, Iterable, Iterator
 from dataclasses import replace
 from functools import cache, partial
 from random import Random
-from typing import Any
+from typing import Any, TypeVar
 
 from onnxq.diagnosis.attention.cases import attention_cases
 from onnxq.diagnosis.case import Case, some
@@ -20,6 +20,8 @@ from onnxq.quant.packing import COMMON_BITS, KERNEL_BITS
 BLOCK_SIZES = (16, 32, 64, 128)
 _OTHER_BITS = tuple(bits for bits in KERNEL_BITS if bits not in COMMON_BITS)
 _ACTIVATIONS = ("relu", "silu", "gelu", "gelu_tanh")
+
+Item = TypeVar("Item")
 
 
 @cache
@@ -37,6 +39,18 @@ def all_cases() -> tuple[Case, ...]:
         expert_cases,
     )
     return tuple({case.name: case for family in families for case in family(draw)}.values())
+
+
+def first_of_each(items: Iterable[Item], kind: Callable[[Item], Hashable]) -> list[Item]:
+    found: dict[Hashable, Item] = {}
+    for item in items:
+        found.setdefault(kind(item), item)
+    return list(found.values())
+
+
+def session_cases() -> list[Case]:
+    """A session's check is about the way to the kernels, so one of each op and type will do."""
+    return first_of_each(all_cases(), lambda case: (case.op, case.dtype))
 
 
 def _weight_traits(draw: Random) -> list[str]:

@@ -1,26 +1,23 @@
 """`onnxq doctor`: what is installed, and whether each kernel is right on this hardware."""
 
-import os
 import platform
 from collections import defaultdict
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
+from dataclasses import asdict
 from functools import partial
 from typing import Any
-from unittest import mock
 
 from onnxq import __version__
 from onnxq.diagnosis.case import Case
-from onnxq.diagnosis.cases import all_cases
-from onnxq.diagnosis.checking import verify
-from onnxq.diagnosis.harness import Host, Memory, check_case
+from onnxq.diagnosis.cases import all_cases, session_cases
+from onnxq.diagnosis.harness import Host, check_case
 from onnxq.errors import CheckFailed, InputError, require
-from onnxq.running import runtime
+from onnxq.running import cuda_trial, cuda_verdict, runtime
 from onnxq.running.binding import Library
+from onnxq.running.cuda_trial import Result
 from onnxq.running.driver import Gpu
 
 _PACKAGES = ("numpy", "onnx", "onnxruntime", "onnxruntime-gpu", "torch", "transformers")
-# Each route's name, and its value of ONNXQ_CUDA_KERNELS.
-_KERNEL_SETS = {"cpu": {"kernel": ""}, "cuda": {"kernel": "", "basic kernel": "basic"}}
 
 
 def doctor() -> dict[str, Any]:
@@ -36,6 +33,7 @@ def doctor() -> dict[str, Any]:
         "cuda_architectures": [],
         "providers": [],
         "gpu": None,
+        "cuda_verdict": None,
         "checks": [],
         "problems": [],
         "notes": [],
@@ -48,15 +46,18 @@ def doctor() -> dict[str, Any]:
     except (InputError, CheckFailed) as error:
         report["problems"].append(str(error))
         return report
-    for memory in _devices(report):
-        check = partial(check_case, library, memory=memory, threads=2)
-        for route, kernel_set in _KERNEL_SETS[memory.device].items():
-            with mock.patch.dict(os.environ, ONNXQ_CUDA_KERNELS=kernel_set):
-                report["checks"] += _tally(memory.device, route, all_cases(), check)
-    for device in _session_devices(report):
-        # The kernels were checked above. This is about the way to them, so one of each will do.
-        cases = {(case.op, case.dtype): case for case in reversed(all_cases())}.values()
-        report["checks"] += _tally(device, "session", cases, partial(_check_session, device=device))
+    gpu = _find_gpu()
+    report["gpu"] = gpu and gpu.describe()
+    devices = _session_devices(report)
+    on_cpu = partial(check_case, library, memory=Host(), threads=2)
+    report["checks"] += _tally("cpu", "kernel", _run_each(all_cases(), on_cpu))
+    if "cpu" in devices:
+        from onnxq.diagnosis.nodes import check_in_session  # it needs onnx
+
+        in_session = partial(check_in_session, device="cpu")
+        report["checks"] += _tally("cpu", "session", _run_each(session_cases(), in_session))
+    if gpu and report["cuda_architectures"]:
+        _check_gpu(report, gpu, sessions="cuda" in devices)
     report["ok"] = not report["problems"] and not any(row["failures"] for row in report["checks"])
     return report
 
@@ -66,13 +67,11 @@ def _versions() -> dict[str, str]:
     return ours | runtime.installed_versions(*_PACKAGES)
 
 
-def _devices(report: dict[str, Any]) -> list[Memory]:
+def _find_gpu() -> Gpu | None:
     try:
-        gpu = Gpu()
+        return Gpu()
     except InputError:
-        return [Host()]
-    report["gpu"] = gpu.describe()
-    return [Host(), gpu] if report["cuda_architectures"] else [Host()]
+        return None
 
 
 def _session_devices(report: dict[str, Any]) -> list[str]:
@@ -88,25 +87,43 @@ def _session_devices(report: dict[str, Any]) -> list[str]:
     return ["cpu"] if obstacles else ["cpu", "cuda"]
 
 
-def _check_session(case: Case, device: str) -> None:
-    from onnxq.diagnosis.nodes import case_model
-
-    model, feeds = case_model(case)
+def _check_gpu(report: dict[str, Any], gpu: Gpu, sessions: bool) -> None:
+    trials = {
+        kernels: cuda_trial.run_trial(
+            report["library"], 0, kernels, thorough=True, sessions=sessions
+        )
+        for kernels in cuda_trial.kernel_sets(gpu)
+    }
+    for kernels, results in trials.items():
+        report["checks"] += _tally("cuda", kernels, results)
+    if not sessions:  # a verdict covers the decoding loop too
+        return
     try:
-        outputs = runtime.session(model, device, threads=2).run(None, feeds)
-    except Exception as error:  # whatever stops a session is a finding here
-        raise CheckFailed(f"{case.name}: {runtime.error_text(error)}") from error
-    verify(case, outputs, device=device)
+        verdict = cuda_verdict.keep_verdict(report["library"], 0, trials)
+    except InputError as error:
+        report["problems"].append(str(error))
+        return
+    report["cuda_verdict"] = asdict(verdict)
+    if not verdict.kernels:
+        report["notes"].append("no set of CUDA kernels passed, so CUDA will be refused")
+    elif verdict.failures:
+        report["notes"].append(f"CUDA stays usable: from Python, {verdict.cost()}")
 
 
-def _tally(
-    device: str, route: str, cases: Iterable[Case], check: Callable[[Case], None]
-) -> list[dict[str, Any]]:
-    rows: dict[str, dict[str, Any]] = defaultdict(lambda: {"cases": 0, "failures": []})
+def _run_each(cases: Iterable[Case], check: Callable[[Case], None]) -> Iterator[Result]:
     for case in cases:
-        rows[case.op]["cases"] += 1
         try:
             check(case)
         except CheckFailed as error:
-            rows[case.op]["failures"].append(str(error))
+            yield Result(case.op, case.name, str(error))
+        else:
+            yield Result(case.op, case.name)
+
+
+def _tally(device: str, route: str, results: Iterable[Result]) -> list[dict[str, Any]]:
+    rows: dict[str, dict[str, Any]] = defaultdict(lambda: {"cases": 0, "failures": []})
+    for result in results:
+        rows[result.subject]["cases"] += 1
+        if result.failure:
+            rows[result.subject]["failures"].append(result.failure)
     return [{"device": device, "route": route, "op": op, **rows[op]} for op in sorted(rows)]

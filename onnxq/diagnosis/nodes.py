@@ -1,4 +1,4 @@
-"""A kernel case as an ONNX model."""
+"""A kernel case as an ONNX model, and its check in a session."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -8,7 +8,10 @@ import onnx
 from onnx import TensorProto, helper, numpy_helper
 
 from onnxq.diagnosis.case import Case, Inputs, is_typed
+from onnxq.diagnosis.checking import verify
 from onnxq.diagnosis.elements import ONNX_TYPES, encode
+from onnxq.errors import CheckFailed
+from onnxq.running import runtime
 
 # The other inputs are initializers.
 _FED = {"A", "X", "indices", "residual", "logits", "query", "key", "value"}
@@ -52,3 +55,12 @@ def node_model(
 def case_model(case: Case) -> tuple[onnx.ModelProto, dict[str, np.ndarray]]:
     outputs = [f"y{i}" for i in range(len(case.output_shapes()))]
     return node_model(case.op, case.dtype, case.inputs(), case.attributes, outputs)
+
+
+def check_in_session(case: Case, device: str) -> None:
+    model, feeds = case_model(case)
+    try:
+        outputs = runtime.session(model, device, threads=2).run(None, feeds)
+    except Exception as error:  # whatever stops a session is a finding here
+        raise CheckFailed(f"{case.name}: {runtime.error_text(error)}") from error
+    verify(case, outputs, device=device)

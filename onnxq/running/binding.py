@@ -167,6 +167,10 @@ class Library:
     def cuda_architectures(self) -> list[str]:
         return self._text("onnxq_cuda_architectures").split()
 
+    def trust_cuda_kernels(self, device: int, kernels: str) -> None:
+        """From now on that card runs that kernel set, unless ONNXQ_CUDA_KERNELS asks for less."""
+        self.call("onnxq_cuda_trust", device, kernels.encode())
+
     def _text(self, function: str) -> str:
         text = c_char_p()
         self.call(function, byref(text))

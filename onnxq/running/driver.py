@@ -6,6 +6,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from ctypes import byref, c_char_p, c_int, c_size_t, c_ubyte, c_uint64, c_void_p
 from functools import cached_property
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -14,6 +15,8 @@ from onnxq.errors import CheckFailed, InputError
 
 DRIVER = "nvcuda.dll" if sys.platform == "win32" else "libcuda.so.1"
 _CAPABILITY_ATTRIBUTES = (75, 76)  # CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MAJOR and _MINOR
+_MULTIPROCESSOR_COUNT = 16  # another attribute
+_DRIVER_BUILD = Path("/proc/driver/nvidia/version")
 _OUT_OF_MEMORY = 2
 
 
@@ -47,6 +50,14 @@ class Gpu:
             "capability": f"{major}.{minor}",
             "driver": f"{version // 1000}.{version % 1000 // 10}",
         }
+
+    @property
+    def multiprocessors(self) -> int:
+        return self._integer("cuDeviceGetAttribute", _MULTIPROCESSOR_COUNT, self._card)
+
+    def driver_build(self) -> str:
+        """Tells apart the drivers of one CUDA version, on Linux. It is empty elsewhere."""
+        return _DRIVER_BUILD.read_text() if _DRIVER_BUILD.exists() else ""
 
     def make_current(self) -> None:
         """The library's kernels then run on this card when this thread calls them."""

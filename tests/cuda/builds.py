@@ -49,6 +49,14 @@ def sanitized_library():
     return folder / "emulated_cuda" / "libonnxq_without_cpu.so"
 
 
+def fake_driver():
+    source, library = ROOT / "tests" / "running" / "fake_driver.c", FOLDER / "libfake_driver.so"
+    with FileLock(FOLDER / "fake_driver.lock"):
+        if not library.exists() or library.stat().st_mtime < source.stat().st_mtime:
+            run("cc", "-shared", "-fPIC", source, "-o", library)
+    return library
+
+
 def sanitizer_environment():
     """Python is not instrumented, so the runtimes go in first."""
     runtimes = [

@@ -1,7 +1,7 @@
 """Check and time the CUDA kernels on a real GPU: `make gpu-check`.
 
-It builds the library for this card, runs the checks side by side, and then the benchmarks one at a
-time. It needs nvcc, CMake, numpy, filelock and a CUDA torch, and no network.
+It builds the library for this card. Its first two steps then say whether the kernels are right and
+how fast a step is. It needs nvcc, CMake, numpy, filelock and a CUDA torch, and no network.
 """
 
 import argparse
@@ -12,20 +12,34 @@ import subprocess
 import sys
 import tempfile
 import time
-from concurrent.futures import ThreadPoolExecutor
-from dataclasses import dataclass, field
-from importlib.util import find_spec
+from concurrent.futures import ThreadPoolExecutor, as_completed
+from dataclasses import dataclass
 from pathlib import Path
 
+from onnxq.errors import InputError
 from onnxq.quant.packing import KERNEL_BITS
-from tests.cuda import builds
+from onnxq.running.cuda_trial import kernel_sets
+from onnxq.running.driver import Gpu
+from tests.cuda import builds, pretend
+from tests.cuda.run_trial import why_no_sessions
 
-CHECKS = ("cases", "sanitizer", "sessions")
-BENCHMARKS = ("products", "widths", "experts", "step", "commands")
+# In order of worth, as a loan may end at any time. The steps of a stage run side by side, so each
+# benchmark has a stage to itself.
+STAGES = (
+    ("quick",),
+    ("speed",),
+    ("model", "cases", "sessions"),
+    ("products",),
+    ("step",),
+    ("commands",),
+    ("sanitizer",),
+    ("widths",),
+    ("experts",),
+)
 # Each tool runs one case in this many. racecheck is the slowest by far.
 SANITIZERS = {"memcheck": 7, "synccheck": 11, "initcheck": 13, "racecheck": 37}
-SHARDS = 4  # of the cases, which take their time on the CPU
 SECONDS_ALLOWED = 240  # a command that takes longer has most likely hung the card
+REHEARSAL = {"ONNXQ_EMULATED_CARD": "small-h100", "FAKE_CAPABILITY": "90", "PRETEND_EVERY": "150"}
 
 
 class Skipped(Exception):
@@ -35,7 +49,6 @@ class Skipped(Exception):
 @dataclass
 class Command:
     arguments: list
-    environment: dict = field(default_factory=dict)
     has_figures: bool = False
 
     def run(self):
@@ -46,7 +59,6 @@ class Command:
             done = subprocess.run(
                 ["timeout", str(SECONDS_ALLOWED), *map(str, arguments)],
                 cwd=builds.ROOT,
-                env=os.environ | self.environment,
                 stdout=subprocess.PIPE,
                 stderr=subprocess.STDOUT,
                 text=True,
@@ -59,23 +71,13 @@ class Command:
             }
 
 
-def find_card():
-    if not find_spec("torch"):
-        raise RuntimeError("needs a CUDA build of torch")
-    import torch
-
-    if not torch.cuda.is_available():
-        raise RuntimeError("torch finds no GPU (--emulate rehearses these steps without one)")
-    return torch.cuda.get_device_properties(0)
-
-
 def build_for(card):
     for tool in ("nvcc", "cmake"):
         if not shutil.which(tool):
             raise RuntimeError(f"needs {tool} on the PATH")
-    capability = f"{card.major}{card.minor}"
+    capability = card["capability"].replace(".", "")
     architecture = os.environ.get("CUDAARCHS") or f"{capability}{'a' * (capability == '90')}-real"
-    print(f"{card.name}: building for {architecture}", flush=True)
+    print(f"{card['name']}: building for {architecture}", flush=True)
     options = ("-DONNXQ_CUDA=ON", f"-DCMAKE_CUDA_ARCHITECTURES={architecture}")
     return builds.build("gpu-check", "onnxq", *options) / "libonnxq.so"
 
@@ -88,29 +90,25 @@ def compute_sanitizer():
 
 
 def require_cuda_sessions(*packages):
-    if missing := [name for name in ("onnx", "onnxruntime", *packages) if not find_spec(name)]:
-        raise Skipped(f"needs {', '.join(missing)}")
-    from onnxq.running.runtime import cuda_obstacles
-
-    if obstacles := cuda_obstacles():
-        raise Skipped(obstacles[0])
+    if reason := why_no_sessions(*packages):
+        raise Skipped(reason)
 
 
-def commands(step, library, emulate):
+def commands(step, library, options):
     """The step's commands, by title."""
-    python = sys.executable
+    python, emulate = sys.executable, options.emulate
     cases = [python, "-m", "tests.cuda.run_cases", library]
+    trial, sets = [python, "-m", "tests.cuda.run_trial"], kernel_sets(Gpu())
+    if step == "quick":
+        return {step: Command([*trial, sets[0]])}
+    if step == "model":
+        require_cuda_sessions()
+        model = options.model or ("tiny" if emulate else "1B")
+        return {step: Command([python, "-m", "tests.cuda.run_model", model], has_figures=True)}
     if step == "cases":
-        shards = 1 if emulate else SHARDS
-        every = f"--every={60 if emulate else shards}"
-        return {
-            f"{kernels or 'default'} kernels, cases {shard + 1}/{shards}": Command(
-                [*cases, every, f"--from={shard}", *["--torch"] * (not kernels)],
-                {"ONNXQ_CUDA_KERNELS": kernels, "OMP_NUM_THREADS": "1"},
-            )
-            for kernels in ("", "basic")
-            for shard in range(shards)
-        }
+        by_torch = Command([*cases, f"--every={300 if emulate else 7}", "--torch"])
+        thorough = {f"{name} kernels": Command([*trial, name, "--thorough"]) for name in sets}
+        return thorough | {"cases against torch": by_torch}
     if step == "sanitizer":
         if emulate:
             raise Skipped("compute-sanitizer needs a GPU")
@@ -120,12 +118,10 @@ def commands(step, library, emulate):
             for tool, every in SANITIZERS.items()
         }
     if step == "sessions":
-        require_cuda_sessions("pytest")
-        pytest = [python, "-m", "pytest", "-q"]
-        return {
-            "sessions": Command([*pytest, "tests/diagnosis/test_cuda_session.py"]),
-            "loop": Command([*pytest, "tests/running/test_loop_cuda.py", "-k", "card"]),
-        }
+        require_cuda_sessions("pytest", "transformers")
+        files = ["tests/diagnosis/test_cuda_session.py", "tests/decoding/test_loop_cuda.py"]
+        chosen = ["-k", "test_cuda_session or on_a_card", *["--collect-only"] * emulate]
+        return {step: Command([python, "-m", "pytest", "-q", *files, *chosen])}
     if step == "products":
         sizes = ["--shapes", "256x64", "--rows", "1", "20"] * emulate
         script = ["benchmarks/cuda_matmul.py", library, "--sweep", "--rivals", "cuBLAS", *sizes]
@@ -137,28 +133,30 @@ def commands(step, library, emulate):
     elif step == "experts":
         sizes = ["--models", "tiny", "--tokens", "1", "20"] * emulate
         script = ["benchmarks/cuda_experts.py", library, *sizes]
-    elif step == "step":
-        sizes = ["--models", "tiny", "--contexts", "3"] * emulate
-        script = ["benchmarks/cuda_step.py", library, "--sweep", *sizes]
+    elif step in ("speed", "step"):
+        script = ["benchmarks/cuda_step.py", library]
+        script += ["--sweep"] if step == "step" else ["--models", "1B", "--contexts", "128"]
+        script += ["--models", "tiny", "--contexts", "3"] * emulate
     else:
         require_cuda_sessions("onnxruntime_genai", "transformers")
         script = ["benchmarks/end_to_end.py", builds.FOLDER / "gpu-models", "--provider", "cuda"]
+        if emulate:  # its parser is all that can run
+            return {step: Command([python, *script, "--help"])}
     return {step: Command([python, *script], has_figures=True)}
 
 
-def run_steps(steps, library, emulate):
-    """Runs their commands at the same time, and gives each one's result by its title."""
-    results, chosen = {}, {}
-    for step in steps:
-        try:
-            chosen |= commands(step, library, emulate)
-        except Skipped as reason:
-            results[step] = {"verdict": f"skipped: {reason}"}
+def run_steps(steps, library, options):
+    """Runs their commands at the same time, and yields each one's title and result as it ends."""
     with ThreadPoolExecutor(os.cpu_count()) as pool:
-        for title, result in zip(chosen, pool.map(Command.run, chosen.values()), strict=True):
-            print(f"\n== {title}\n{result['output']}", end="", flush=True)
-            results[title] = result
-    return results
+        titles = {}
+        for step in steps:
+            try:
+                for title, command in commands(step, library, options).items():
+                    titles[pool.submit(command.run)] = title
+            except Skipped as reason:
+                yield step, {"verdict": f"skipped: {reason}"}
+        for ended in as_completed(titles):
+            yield titles[ended], ended.result()
 
 
 def commit():
@@ -170,34 +168,42 @@ def commit():
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
-    steps = CHECKS + BENCHMARKS
+    steps = [step for stage in STAGES for step in stage]
     parser.add_argument("--steps", nargs="+", choices=steps, default=steps)
     parser.add_argument("--library", type=Path, help="check this one, and build none")
+    parser.add_argument("--model", help="for the step of that name: a rewritten causal model")
     parser.add_argument("--json", type=Path, default=builds.FOLDER / "gpu-check.json")
     parser.add_argument("--emulate", action="store_true", help="rehearse under the emulator")
     options = parser.parse_args()
     start = time.monotonic()
     try:
         if options.emulate:
-            os.environ["ONNXQ_EMULATED_CARD"] = "small-h100"
+            os.environ.update(REHEARSAL)
             name, library = "emulated: nothing ran on a GPU", builds.emulated_library()
         else:
-            card = find_card()
-            name, library = card.name, options.library or build_for(card)
-    except RuntimeError as error:
-        print(f"gpu-check: {error}", file=sys.stderr)
+            card = Gpu().describe()
+            name, library = card["name"], options.library or build_for(card)
+    except (InputError, RuntimeError) as error:
+        print(f"gpu-check: {error} (--emulate rehearses with no GPU)", file=sys.stderr)
         return 2
-    os.environ["ONNXQ_LIBRARY"] = library = str(library.resolve())
+    library = str(library.resolve())
     paths = filter(None, [str(builds.ROOT), os.environ.get("PYTHONPATH")])
     os.environ["PYTHONPATH"] = os.pathsep.join(paths)  # onnxq need not be installed
+    # Every step is to see the kernels as they are, with nothing turned off for it.
+    os.environ.update(ONNXQ_LIBRARY=library, ONNXQ_CUDA_CHECK="off")
+    os.environ.setdefault("ONNXQ_CUDA_KERNELS", "all")
+    pretend.install()
 
-    results = {}
+    results, seconds = {}, 0
+    report = {"card": name, "commit": commit(), "steps": results}
     options.json.parent.mkdir(parents=True, exist_ok=True)
-    for group in (CHECKS, *([step] for step in BENCHMARKS)):
-        results |= run_steps([s for s in group if s in options.steps], library, options.emulate)
-        seconds = round(time.monotonic() - start)
-        report = {"card": name, "commit": commit(), "seconds": seconds, "steps": results}
-        options.json.write_text(json.dumps(report, indent=1))  # so an early end loses little
+    for stage in STAGES:
+        for title, result in run_steps([s for s in stage if s in options.steps], library, options):
+            seconds = round(time.monotonic() - start)
+            results[title] = result
+            options.json.write_text(json.dumps(report | {"seconds": seconds}, indent=1))
+            print(f"\n== {title}, at {seconds} s: {result['verdict']}")
+            print(result.get("output", ""), end="", flush=True)
     print(f"\n== summary ({name}; {seconds} s; all of it is in {options.json})")
     for title, result in results.items():
         took = f" in {result['seconds']} s" if "seconds" in result else ""

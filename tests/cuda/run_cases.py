@@ -9,12 +9,12 @@ from importlib.util import find_spec
 
 from onnxq.diagnosis import checking, oracle
 from onnxq.diagnosis.cases import all_cases
+from onnxq.diagnosis.cuda_cases import planned_cases, routed_cases, split_cases
+from onnxq.diagnosis.cuda_plans import check_every_plan
 from onnxq.diagnosis.harness import Host, check_case
 from onnxq.errors import CheckFailed
 from onnxq.running.binding import Library
 from onnxq.running.driver import Gpu
-from tests.cuda.plans import check_every_plan
-from tests.cuda.shapes import planned_cases, routed_cases, split_cases
 
 
 def main():

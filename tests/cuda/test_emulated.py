@@ -6,22 +6,25 @@ import re
 import numpy as np
 import pytest
 
+from onnxq.diagnosis import cuda_worker
 from onnxq.diagnosis.attention.cases import attention
 from onnxq.diagnosis.cases import all_cases
 from onnxq.diagnosis.checking import torch_outputs, verify
-from onnxq.diagnosis.harness import Buffers, Host, check_case, run_case
-from onnxq.running.binding import Context
-from tests.cuda import builds, tools
-from tests.cuda.plans import check_every_plan
-from tests.cuda.shapes import (
+from onnxq.diagnosis.cuda_cases import (
     OTHER_BITS,
     decode,
     experts,
+    matmul,
     planned_cases,
-    product,
     routed_cases,
     split_cases,
 )
+from onnxq.diagnosis.cuda_plans import check_every_plan
+from onnxq.diagnosis.harness import Buffers, Host, check_case, run_case
+from onnxq.running import driver
+from onnxq.running.binding import Context
+from onnxq.running.cuda_trial import Trial
+from tests.cuda import builds, tools
 from tests.cuda.turbomind import TURBOMIND_SHAPES, check_turbomind
 
 SORTED = ("sort_choices", "stage_rows", "write_choices")
@@ -80,7 +83,7 @@ def test_every_kernel_is_right(emulated, emulate, monkeypatch, kernels, launched
     for case in [*all_cases(), *split_cases(), *routed_cases()]:
         check_case(emulated, case, Host("cuda"), judge=torch_outputs)
     check_turbomind(emulated, Host("cuda"), *TURBOMIND_SHAPES[0])
-    check_with_only_a_misaligned(emulated, product(3, 96, 40, "bias", dtype="bfloat16"))
+    check_with_only_a_misaligned(emulated, matmul(3, 96, 40, "bias", dtype="bfloat16"))
     emulate(card="small-h100", order="reverse")
     for case in planned_cases():
         check_every_plan(emulated, case, Host("cuda"), judge=torch_outputs)
@@ -104,9 +107,27 @@ def test_other_cards_in_other_thread_orders(emulated, emulate, card, order, firs
         check_case(emulated, case, Host("cuda"))
 
 
+@pytest.mark.parametrize(
+    ("card", "absent"),
+    [("h100", {"merge_parts"}), ("a100", {"multiply_token", "wgmma_gemm"})],
+)
+def test_the_check_at_first_use_launches_all_that_the_card_can_run(
+    emulated_path, emulate, monkeypatch, kernels, launched, card, absent
+):
+    emulate(card=card)
+    monkeypatch.setenv("ONNXQ_LIBRARY", str(emulated_path))
+    monkeypatch.setattr(driver, "DRIVER", str(builds.fake_driver()))
+    for check in cuda_worker.checks(Trial(thorough=False, sessions=False, seconds=0)):
+        check.run()
+    # No session gives tensor cores a misaligned A.
+    missed = set(kernels.values()) - launched() - {"stage_rows<Float16, false>"}
+    missed = {name.split("<")[0] for name in missed}
+    assert missed == {"make_items", *absent}  # TurboMind's, which no model runs
+
+
 def test_the_order_of_threads_and_blocks_changes_no_bit(emulated, emulate):
     routed = experts((150, 2), 5, 64, 16, epilogue="weights")
-    for case in [*split_cases(), product(70, 1056, 200), product(9, 4096, 64), routed]:
+    for case in [*split_cases(), matmul(70, 1056, 200), matmul(9, 4096, 64), routed]:
         results = set()
         for order in ("forward", "reverse", "shuffled"):
             emulate(order=order)
@@ -119,14 +140,14 @@ def test_shared_memory_has_no_bank_conflicts(emulated, emulate):
     for bits in (4, 8):
         for block_size in (16, 32):
             for m, n in [(8, 32), (16, 32), (130, 64)]:
-                case = product(m, 256, n, "zeros", bits=bits, block_size=block_size)
+                case = matmul(m, 256, n, "zeros", bits=bits, block_size=block_size)
                 check_every_plan(emulated, case, Host("cuda"))
     for bits in OTHER_BITS:
-        check_case(emulated, product(1, 1152, 16, bits=bits), Host("cuda"))
+        check_case(emulated, matmul(1, 1152, 16, bits=bits), Host("cuda"))
     for bits, m in [(2, 8), (3, 130), (5, 16)]:  # at 6 bits, a row's step is wider than its banks
-        check_every_plan(emulated, product(m, 256, 32, "zeros", bits=bits), Host("cuda"))
+        check_every_plan(emulated, matmul(m, 256, 32, "zeros", bits=bits), Host("cuda"))
     for m in (4, 64):
-        check_case(emulated, product(m, 264, 64), Host("cuda"))
+        check_case(emulated, matmul(m, 264, 64), Host("cuda"))
     for dtype in ("float16", "float32"):
         check_case(emulated, attention((1, 70), None, (2, 1, 64), dtype=dtype), Host("cuda"))
 
@@ -134,12 +155,12 @@ def test_shared_memory_has_no_bank_conflicts(emulated, emulate):
 @pytest.mark.parametrize(
     ("card", "case", "expected"),
     [
-        ("h100", product(1, 576, 192, "gain", norm="rms"), {"multiply_token"}),
-        ("h100", product(4, 576, 192, dtype="bfloat16"), {"mma_gemv"}),
-        ("h100", product(4, 576, 192, dtype="float32"), {"stage_rows", "mma_gemv"}),
-        ("h100", product(64, 8192, 64), {"wgmma_gemm"}),
-        ("a100", product(1, 8192, 512), {"mma_gemv", "add_splits"}),
-        ("h100", product(1, 576, 192, bits=3), {"multiply_token"}),
+        ("h100", matmul(1, 576, 192, "gain", norm="rms"), {"multiply_token"}),
+        ("h100", matmul(4, 576, 192, dtype="bfloat16"), {"mma_gemv"}),
+        ("h100", matmul(4, 576, 192, dtype="float32"), {"stage_rows", "mma_gemv"}),
+        ("h100", matmul(64, 8192, 64), {"wgmma_gemm"}),
+        ("a100", matmul(1, 8192, 512), {"mma_gemv", "add_splits"}),
+        ("h100", matmul(1, 576, 192, bits=3), {"multiply_token"}),
         ("h100", experts((1, 2), 8, 64, 8, epilogue="silu"), {"mma_gemv", "write_choices"}),
         ("t4", experts((1, 2), 8, 64, 8, epilogue="weights"), {"plain_gemv", "add_choices"}),
         ("h100", experts((8, 2), 8, 64, 8), {*SORTED, "mma_gemv"}),

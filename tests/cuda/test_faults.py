@@ -8,14 +8,14 @@ import pytest
 
 from onnxq.diagnosis.attention.cases import attention
 from onnxq.diagnosis.cases import all_cases
+from onnxq.diagnosis.cuda_cases import decode, experts, matmul, rounding
+from onnxq.diagnosis.cuda_plans import check_every_plan
 from onnxq.diagnosis.harness import Host, check_case
 from onnxq.errors import CheckFailed
 from tests.cuda import builds
-from tests.cuda.plans import check_every_plan
-from tests.cuda.shapes import decode, experts, product, rounding
 
 SYNCHRONIZATION = re.compile(
-    r"__sync(threads|warp)\(|ptx::(wait_for_|commit_|begin_|publish_|sync_|arrive)\w*\b.*[;,]"
+    r"__sync(threads|warp)\(|ptx::(wait_for_|commit_|begin_|fence_|sync_|arrive)\w*\b.*[;,]"
 )
 # A warp-wide instruction nearby makes the warp meet anyway, here and on today's cards. The
 # barrier is there because PTX promises no ordering of memory across those instructions.
@@ -28,14 +28,14 @@ def first_of(op):
 
 # A probe is a card, a case, and for a product how the plans to try begin.
 GEMMS = [
-    ("small-h100", product(128, 800, 256, "constant", bits=bits), "tensor-gemm") for bits in (4, 8)
+    ("small-h100", matmul(128, 800, 256, "constant", bits=bits), "tensor-gemm") for bits in (4, 8)
 ]
-FOLDED = [("h100", product(8, 5120, 32, "constant", "zeros"), "folded-gemv")]
+FOLDED = [("h100", matmul(8, 5120, 32, "constant", "zeros"), "folded-gemv")]
 HOPPER = [
-    ("small-h100", product(64, 1568, 400, "constant", "zeros"), "hopper-gemm 64 192 1 12 2"),
-    ("h100", product(64, 2048, 64, "constant", "zeros"), "hopper-gemm"),
+    ("small-h100", matmul(64, 1568, 400, "constant", "zeros"), "hopper-gemm 64 192 1 12 2"),
+    ("h100", matmul(64, 2048, 64, "constant", "zeros"), "hopper-gemm"),
 ]
-ROWS = [("small-h100", product(1, 4096, 256, "constant", "residual", norm="layer"), "row-gemv")]
+ROWS = [("small-h100", matmul(1, 4096, 256, "constant", "residual", norm="layer"), "row-gemv")]
 EXPERTS = [
     ("h100", experts((1, 2), 8, 64, 8), None),
     ("h100", experts((70, 2), 3, 32, 8, epilogue="weights"), None),
@@ -57,19 +57,19 @@ PROBES = {
     "folded_slices.cuh": FOLDED,
     "gather.cu": [("h100", first_of("QuantGather"), None)],
     "gemm_pipeline.cuh": GEMMS,
-    "general_matmul.cu": [("h100", product(m, 1000, 8), None) for m in (1, 64)],
+    "general_matmul.cu": [("h100", matmul(m, 1000, 8), None) for m in (1, 64)],
     "greedy.cu": [("h100", first_of("Greedy"), None)],
     "hopper_consumers.cuh": HOPPER,
     "hopper_gemm.cu": HOPPER,
     "hopper_producers.cuh": HOPPER,
-    "matmul.cu": [("h100", product(2, 8192, 32), None)],
-    "product.cuh": [("h100", product(2, 256, 32), None), *EXPERTS[:1]],
+    "matmul.cu": [("h100", matmul(2, 8192, 32), None)],
+    "product.cuh": [("h100", matmul(2, 256, 32), None), *EXPERTS[:1]],
     "ring.cuh": HOPPER,
     "rounding.cu": [("small-h100", rounding((130, 516), scope="token"), None)],
     "row_gemv.cu": ROWS,
     "row_steps.cuh": ROWS,
-    "staging.cu": [("h100", product(2, 256, 32, "constant", norm="rms"), None)],
-    "tensor_gemv.cu": [("small-h100", product(8, 6432, 64, "constant"), None)],
+    "staging.cu": [("h100", matmul(2, 256, 32, "constant", norm="rms"), None)],
+    "tensor_gemv.cu": [("small-h100", matmul(8, 6432, 64, "constant"), None)],
     "threads.cuh": ROWS,
 }
 
@@ -83,6 +83,12 @@ def synchronizing_lines():
         if SYNCHRONIZATION.search(line.split("//")[0])
         and FOLLOWS_A_WARP_WIDE_INSTRUCTION not in line
     }
+
+
+def line_of(file, text):
+    lines = synchronizing_lines().items()
+    [line] = [place for place, code in lines if place.startswith(file) and text in code]
+    return line
 
 
 def run_probes(library, emulate, file):
@@ -111,15 +117,14 @@ def test_omitting_any_barrier_wait_arrival_or_fence_is_caught(emulated, emulate,
     ("file", "text", "symptom"),
     [
         ("ring.cuh", "arrive_if", "deadlock"),
+        ("ring.cuh", "fence_bulk_copies", "read with no proxy fence"),
         ("hopper_producers.cuh", "wait_for_previous_kernel", "read before the previous kernel"),
         ("hopper_gemm.cu", "wait_for_previous_kernel", "written before the previous kernel"),
         ("product.cuh", "!product.op.constant_weight", "read before the previous kernel"),
     ],
 )
 def test_a_fault_is_named(emulated, emulate, file, text, symptom):
-    lines = synchronizing_lines().items()
-    [line] = [place for place, code in lines if place.startswith(file) and text in code]
-    emulate(omit=line)
+    emulate(omit=line_of(file, text))
     with pytest.raises(CheckFailed, match=symptom):
         run_probes(emulated, emulate, file)
 

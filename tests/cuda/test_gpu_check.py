@@ -31,16 +31,37 @@ def gpu_check(*arguments, **settings):
     )
 
 
+def rehearse(folder, *arguments, **settings):
+    done = gpu_check("--emulate", "--json", folder / "out.json", *arguments, **settings)
+    assert done.returncode == 0, done.stdout + done.stderr
+    report = json.loads((folder / "out.json").read_text())
+    assert "nothing ran on a GPU" in report["card"]
+    return report["steps"]
+
+
+def test_the_steps_that_need_onnxruntime_are_rehearsed(emulated_path, tmp_path):
+    steps = rehearse(tmp_path, "--steps", "model", "sessions", "commands")
+    assert steps["model"]["verdict"] == steps["sessions"]["verdict"] == "passed"
+    assert 0 < max(steps["model"]["figures"]["errors"].values()) < 0.01
+    assert "on_a_card" in steps["sessions"]["output"]
+
+
+def test_a_failure_is_written_down_and_the_rest_still_runs(emulated_path, tmp_path):
+    arguments = ("--emulate", "--json", tmp_path / "out.json", "--steps", "quick", "sanitizer")
+    assert gpu_check(*arguments, ONNXQ_EMULATED_ORDER="none").returncode == 1
+    steps = json.loads((tmp_path / "out.json").read_text())["steps"]
+    assert list(steps) == ["quick", "sanitizer"]
+    assert steps["quick"]["verdict"] == "FAILED" and "thread order" in steps["quick"]["output"]
+
+
 def test_the_rehearsal_needs_no_onnx_package_and_writes_one_report(emulated_path, tmp_path):
     hide = f"import sys; sys.modules.update(dict.fromkeys({ABSENT}))"
     (tmp_path / "sitecustomize.py").write_text(hide)
-    done = gpu_check("--emulate", "--json", tmp_path / "out.json", PYTHONPATH=str(tmp_path))
-    assert done.returncode == 0, done.stdout + done.stderr
-    report = json.loads((tmp_path / "out.json").read_text())
-    assert "nothing ran on a GPU" in report["card"]
-    steps = report["steps"]
+    steps = rehearse(tmp_path, PYTHONPATH=str(tmp_path))
+    assert list(steps)[:2] == ["quick", "speed"]
     skipped = [title for title, step in steps.items() if step["verdict"].startswith("skipped")]
-    assert skipped == ["sanitizer", "sessions", "commands"]
+    assert skipped == ["model", "sessions", "commands", "sanitizer"]
+    assert steps.keys() >= {"all kernels", "basic kernels", "general kernels"}
     assert all(len(row["plans"]) > 1 for row in steps["products"]["figures"]["microseconds"])
     widths = {row["bits"] for row in steps["widths"]["figures"]["microseconds"]}
     assert widths == set(KERNEL_BITS)
@@ -62,4 +83,4 @@ def test_the_benchmark_agrees_with_every_rival(emulated_path):
 def test_without_a_gpu_it_says_so():
     done = gpu_check()
     assert done.returncode == 2
-    assert "finds no GPU" in done.stderr
+    assert "NVIDIA driver" in done.stderr

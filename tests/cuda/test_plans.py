@@ -1,23 +1,17 @@
 """Which kernel takes which product, and in which shape."""
 
+import itertools
+import shutil
 from pathlib import Path
 
 import pytest
 
-from onnxq.diagnosis.cuda_plans import list_plans
-from onnxq.diagnosis.elements import ONNX_TYPES
+from onnxq.diagnosis.cuda_cases import matmul
+from onnxq.diagnosis.cuda_plans import layer_plans, plans_for_shape, without_row_count
 from onnxq.diagnosis.harness import Host, run_case
-from onnxq.running.binding import KernelError, QuantMatMul, Weight
-from tests.cuda.shapes import product
+from onnxq.running.binding import KernelError, Library
 
 SWEEPS = Path(__file__).with_name("hopper_sweeps.txt").read_text().splitlines()
-ALIGNED = 4096  # planning reads no memory
-
-
-def plans(library, m, k, n, block_size=32, scales="float16", dtype="float16", bits=4):
-    weight = Weight(ALIGNED, ALIGNED, ALIGNED, n, k, bits, block_size, ONNX_TYPES[scales])
-    op = QuantMatMul(weight, ALIGNED, None, None, (ALIGNED,), (n,), m, ONNX_TYPES[dtype])
-    return [plan.split() for plan in list_plans(library, op)]
 
 
 @pytest.mark.parametrize("row", [row for row in SWEEPS if not row.startswith("#")])
@@ -25,8 +19,12 @@ def test_the_cost_model_picks_one_of_the_five_best(emulated, row):
     sizes, best = row.split("|")
     k, n, block_size, m = map(int, sizes.split())
     # The kernel's own choice comes first among its plans, even where another kernel is preferred.
-    plan = next(plan for plan in plans(emulated, m, k, n, block_size) if plan[0] == "hopper-gemm")
-    assert "/".join(plan[1:]) in [timed.split("=")[0] for timed in best.split()]
+    plan = next(
+        plan
+        for plan in plans_for_shape(emulated, m, k, n, block_size=block_size)
+        if plan.kernel == "hopper-gemm"
+    )
+    assert "/".join(map(str, plan[1:])) in [timed.split("=")[0] for timed in best.split()]
 
 
 @pytest.mark.parametrize(
@@ -59,13 +57,60 @@ def test_the_cost_model_picks_one_of_the_five_best(emulated, row):
 )
 def test_real_shapes_take_the_intended_kernel(emulated, emulate, card, sizes, options, kernel):
     emulate(card=card)
-    assert plans(emulated, *sizes, **options)[0][0] == kernel
+    assert plans_for_shape(emulated, *sizes, **options)[0].kernel == kernel
 
 
-def test_the_basic_kernels_are_those_of_older_cards(emulated, monkeypatch):
-    monkeypatch.setenv("ONNXQ_CUDA_KERNELS", "basic")
-    assert plans(emulated, 1, 4096, 4096)[0][0] == "folded-gemv"
-    assert plans(emulated, 2048, 4096, 4096)[0][0] == "tensor-gemm"
+def kernels_in_use(library):
+    return [plans_for_shape(library, m, 4096, 4096)[0].kernel for m in (1, 2048)]
+
+
+BASIC, GENERAL = ["folded-gemv", "tensor-gemm"], ["general-gemv", "general-gemm"]
+
+
+@pytest.mark.parametrize(
+    ("card", "asked", "kernels"),
+    [
+        ("h100", "", ["row-gemv", "hopper-gemm"]),
+        ("h100", "basic", BASIC),
+        ("h100", "general", GENERAL),
+        ("b200", "", BASIC),
+        ("rtx5090", "", BASIC),
+        ("rtx5090", "all", ["row-gemv", "tensor-gemm"]),
+        ("a100", "all", BASIC),
+    ],
+)
+def test_a_host_that_loads_the_library_alone(emulated, emulate, monkeypatch, card, asked, kernels):
+    emulate(card=card)
+    monkeypatch.setenv("ONNXQ_CUDA_KERNELS", asked)
+    assert kernels_in_use(emulated) == kernels
+
+
+def test_a_checked_set_holds_for_its_own_card(emulated_path, emulate, monkeypatch, tmp_path):
+    library = Library(shutil.copy(emulated_path, tmp_path))  # trust lasts as long as a library
+    h100, rtx5090 = 0, 9  # the emulator's devices
+    library.trust_cuda_kernels(rtx5090, "all")
+    library.trust_cuda_kernels(h100, "general")
+    for card, kernel in [("rtx5090", "row-gemv"), ("b200", BASIC[0]), ("h100", GENERAL[0])]:
+        emulate(card=card)
+        assert kernels_in_use(library)[0] == kernel
+    monkeypatch.setenv("ONNXQ_CUDA_KERNELS", "all")
+    assert kernels_in_use(library) == GENERAL
+
+
+# K and N of the layers of Llama 3.2 1B and Llama 3.1 8B; then of others, which doctor never names.
+LAYERS = [(2048, 3072), (2048, 2048), (2048, 16384), (8192, 2048)]
+LAYERS += [(4096, 6144), (4096, 4096), (4096, 28672), (14336, 4096)]
+OTHER_LAYERS = [(896, 9728), (3584, 4608), (5120, 27648), (11008, 4096), (2560, 151936)]
+
+
+@pytest.mark.parametrize("card", ["h100", "a100", "a10"])
+def test_doctor_has_the_plans_of_real_layers(emulated, emulate, card):
+    emulate(card=card)
+    checked = {without_row_count(plan) for plan, case in layer_plans(emulated) if case.bits == 4}
+    tiles = {plan[:3] for plan in checked}
+    for (k, n), m in itertools.product(LAYERS + OTHER_LAYERS, (1, 24, 64, 128, 256, 512, 2048)):
+        plan = without_row_count(plans_for_shape(emulated, m, k, n)[0])
+        assert plan in checked if (k, n) in LAYERS else plan[:3] in tiles, (m, k, n, plan)
 
 
 @pytest.mark.parametrize(
@@ -74,4 +119,4 @@ def test_the_basic_kernels_are_those_of_older_cards(emulated, monkeypatch):
 def test_a_wrong_setting_is_named(emulated, monkeypatch, name, value):
     monkeypatch.setenv(name, value)
     with pytest.raises(KernelError, match=name):
-        run_case(emulated, product(1, 64, 8), Host("cuda"))
+        run_case(emulated, matmul(1, 64, 8), Host("cuda"))

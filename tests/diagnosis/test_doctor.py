@@ -67,18 +67,16 @@ def test_a_gpu_that_cannot_be_used_is_explained(few_cases, fake_driver, monkeypa
     assert "built without CUDA" in report["notes"][0]
 
 
-def test_a_gpu_is_checked_with_both_kernel_sets(few_cases, fake_driver, monkeypatch):
-    def fail_on_cuda(library, case, memory, threads):
-        if memory.device == "cuda":
-            raise onnxq.CheckFailed(os.environ["ONNXQ_CUDA_KERNELS"])
-
-    monkeypatch.setenv("ONNXQ_CUDA_KERNELS", "basic")
-    monkeypatch.setattr(binding.Library, "cuda_architectures", lambda _: ["90a"])
-    monkeypatch.setattr(diagnosis, "check_case", fail_on_cuda)
-    checks = onnxq.doctor()["checks"]
-    used = {(row["route"], kernel_set) for row in checks for kernel_set in row["failures"]}
-    assert used == {("kernel", ""), ("basic kernel", "basic")}
-    assert os.environ["ONNXQ_CUDA_KERNELS"] == "basic"
+def test_a_card_whose_kernels_cannot_run_is_a_failure(few_cases, fake_driver, monkeypatch, capsys):
+    """The child process finds no driver. tests/cuda has doctor on an emulated card."""
+    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "-1")
+    monkeypatch.setattr(binding.Library, "cuda_architectures", lambda _: ["80"])
+    with pytest.raises(SystemExit) as stop:
+        main(["doctor"])
+    assert stop.value.code == 1
+    printed = capsys.readouterr().out
+    assert "cuda basic  cuda general" in printed
+    assert "First failure, cuda basic:" in printed and "NVIDIA driver" in printed
 
 
 def test_tensors_travel_through_the_driver(fake_driver):

@@ -1,7 +1,9 @@
-"""Cases on top of the shared list, for the paths that depend on the card and on a plan."""
+"""CUDA cases on top of the shared list, for the paths that depend on the card and on a plan."""
 
 import itertools
+from collections.abc import Iterator, Sequence
 from random import Random
+from typing import Any
 
 from onnxq.diagnosis.attention.cases import attention
 from onnxq.diagnosis.case import Case
@@ -12,8 +14,18 @@ _EPILOGUES = ("", "residual", "silu", "split", "gelu")
 OTHER_BITS = [bits for bits in KERNEL_BITS if bits not in COMMON_BITS]
 
 
-def product(m, k, n, *traits, dtype="float16", bits=4, block_size=32, epilogue="", norm=""):
-    attributes = {"K": k, "N": n, "block_size": block_size, "compute": "float"}
+def matmul(
+    m: int,
+    k: int,
+    n: int,
+    *traits: str,
+    dtype: str = "float16",
+    bits: int = 4,
+    block_size: int = 32,
+    epilogue: str = "",
+    norm: str = "",
+) -> Case:
+    attributes: dict[str, Any] = {"K": k, "N": n, "block_size": block_size, "compute": "float"}
     if epilogue == "residual":
         traits += ("residual",)
     elif epilogue == "split":
@@ -28,22 +40,24 @@ def product(m, k, n, *traits, dtype="float16", bits=4, block_size=32, epilogue="
     return Case("QuantMatMul", dtype, (m,), attributes, traits)
 
 
-def experts(shape, count, k, n, *traits, **options):
+def experts(
+    shape: tuple[int, int], count: int, k: int, n: int, *traits: str, **options: Any
+) -> Case:
     """`shape` is tokens and choices. The optional inputs that are not named are drawn."""
     options = {"dtype": "float16", "bits": 4, "block_size": 32, "epilogue": ""} | options
     draw = Random(f"{shape} {count} {k} {n} {options}")
     return expert_case(draw, shape, count, k, n, *traits, compute="float", **options)
 
 
-def decode(context, heads, *traits, **options):
+def decode(context: int, heads: tuple[int, int, int], *traits: str, **options: Any) -> Case:
     return attention((1, 1), context, heads, "tables", "last", "in_place", *traits, **options)
 
 
-def rounding(shape, dtype="float16", **attributes):
+def rounding(shape: tuple[int, ...], dtype: str = "float16", **attributes: Any) -> Case:
     return Case("QuantizeDequantize", dtype, shape, attributes, ("outliers",))
 
 
-def planned_cases():
+def planned_cases() -> Iterator[Case]:
     """Each tensor-core kernel in each format, with ragged ends and several turns of its loop.
 
     They are meant to be run in each of their plans.
@@ -69,6 +83,7 @@ def planned_cases():
             ("zeros", "constant"),
         ]
     )
+    options: dict[str, Any]
     for (dtype, scales), bits, short in itertools.product(elements, (4, 8), (True, False)):
         if short and dtype == "float32":  # it is staged, and then just like float16
             continue
@@ -77,7 +92,7 @@ def planned_cases():
         for m, n, k in shapes if dtype == "float16" else shapes[:-2]:
             traits = next(optional)
             norm = "layer" if "shift" in traits else "rms" if "gain" in traits else ""
-            yield product(m, k, n, *scales, *traits, epilogue=next(epilogues), norm=norm, **options)
+            yield matmul(m, k, n, *scales, *traits, epilogue=next(epilogues), norm=norm, **options)
     for m, n, block_size, traits in [
         (1, 37, 32, ("zeros", "bias", "constant")),
         (3, 74, 128, ("zeros", "outliers")),
@@ -85,27 +100,31 @@ def planned_cases():
         (8, 68, 32, ("bias",)),
     ]:  # rows of whole slices, for the folded GEMV
         options = {"block_size": block_size, "norm": "rms" * ("gain" in traits)}
-        yield product(m, 5120, n, *traits, epilogue=next(epilogues) * (n % 2 == 0), **options)
+        yield matmul(m, 5120, n, *traits, epilogue=next(epilogues) * (n % 2 == 0), **options)
     for m in (1, 20):  # an activation, in every kernel
-        yield product(m, 512, 48, "bias", epilogue="relu")
-    yield product(40, 256, 37, "bias", epilogue="relu")
+        yield matmul(m, 512, 48, "bias", epilogue="relu")
+    yield matmul(40, 256, 37, "bias", epilogue="relu")
     yield from _planned_widths(elements[:3], epilogues)
 
 
-def _planned_widths(elements, epilogues):
+def _planned_widths(
+    elements: Sequence[tuple[str, tuple[str, ...]]], epilogues: Iterator[str]
+) -> Iterator[Case]:
     """Rows of an odd number of steps start at every word of a chunk."""
     for bits in OTHER_BITS:  # the row GEMV is compiled for each
-        yield product(
-            1, 2080, 112, "zeros", "gain", bits=bits, norm="rms", epilogue=next(epilogues)
-        )
+        yield matmul(1, 2080, 112, "zeros", "gain", bits=bits, norm="rms", epilogue=next(epilogues))
     widths = itertools.cycle((*OTHER_BITS, 3))
     for (dtype, scales), block_size in itertools.product(elements, (16, 32)):
         for m, n, k in [(5, 36, 1312), (11, 36, 800), (70, 44, 416)]:
-            options = {"dtype": dtype, "bits": next(widths), "block_size": block_size}
-            yield product(m, k, n, *scales, "zeros", epilogue=next(epilogues), **options)
+            options: dict[str, Any] = {
+                "dtype": dtype,
+                "bits": next(widths),
+                "block_size": block_size,
+            }
+            yield matmul(m, k, n, *scales, "zeros", epilogue=next(epilogues), **options)
 
 
-def routed_cases():
+def routed_cases() -> Iterator[Case]:
     """ExpertMatMul on each kernel, with choices that are sorted and that are not."""
     for bits, dtype, block_size in [(4, "float16", 32), (3, "bfloat16", 16), (8, "float32", 128)]:
         options = {"bits": bits, "dtype": dtype, "block_size": block_size}
@@ -120,7 +139,7 @@ def routed_cases():
         yield experts((343, 3), 2, 32, 8, *traits, epilogue=epilogue)
 
 
-def split_cases():
+def split_cases() -> Iterator[Case]:
     """Work so narrow and deep that blocks share it: K, a group to round, or a context."""
     for m, dtype, epilogue in [
         (1, "float16", "residual"),
@@ -128,10 +147,10 @@ def split_cases():
         (3, "float32", "split"),
         (20, "float32", "gelu_tanh"),
     ]:
-        yield product(m, 8480, 42, "zeros", "bias", dtype=dtype, epilogue=epilogue)
-    yield product(260, 1312, 36, "zeros", "bias", epilogue="residual")
+        yield matmul(m, 8480, 42, "zeros", "bias", dtype=dtype, epilogue=epilogue)
+    yield matmul(260, 1312, 36, "zeros", "bias", epilogue="residual")
     for dtype, size in itertools.product(("float32", "float16", "bfloat16"), (64, 128, 256)):
         yield decode(600, (4, 2, size), dtype=dtype)
     for dtype, columns in itertools.product(("float32", "float16", "bfloat16"), (40000, 40001)):
-        noise = {"stochastic": 1, "seed": 5, "site": 2}
+        noise: dict[str, Any] = {"stochastic": 1, "seed": 5, "site": 2}
         yield rounding((2, columns), dtype, scope="group", group_size=30000, **noise)
