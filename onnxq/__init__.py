@@ -9,7 +9,9 @@ if TYPE_CHECKING:
     from onnxq.comparison import compare
     from onnxq.diagnosis.doctor import doctor
     from onnxq.exporting import export
-    from onnxq.generation import Chat, generate
+    from onnxq.generation import Chat, generate, generate_many
+    from onnxq.hosts.embedder import Embedder
+    from onnxq.hosts.sentence_transformers import sentence_transformer
     from onnxq.quant import QuantizedWeight, quantize
     from onnxq.rewriter import rewrite
     from onnxq.running.runtime import library_path, session, session_options
@@ -21,6 +23,7 @@ __version__ = "0.3.0"
 __all__ = [
     "Chat",
     "CheckFailed",
+    "Embedder",
     "InputError",
     "OnnxqWarning",
     "QuantizedWeight",
@@ -29,9 +32,11 @@ __all__ = [
     "doctor",
     "export",
     "generate",
+    "generate_many",
     "library_path",
     "quantize",
     "rewrite",
+    "sentence_transformer",
     "session",
     "session_options",
     "sites",
@@ -40,15 +45,18 @@ __all__ = [
 # Loaded on first use, so that `onnxq --help` is quick and each job needs only its own extras.
 _HOMES = {
     "Chat": "generation",
+    "Embedder": "hosts.embedder",
     "QuantizedWeight": "quant",
     "bench": "timing",
     "compare": "comparison",
     "doctor": "diagnosis.doctor",
     "export": "exporting",
     "generate": "generation",
+    "generate_many": "generation",
     "library_path": "running.runtime",
     "quantize": "quant",
     "rewrite": "rewriter",
+    "sentence_transformer": "hosts.sentence_transformers",
     "session": "running.runtime",
     "session_options": "running.runtime",
     "sites": "tagging",
