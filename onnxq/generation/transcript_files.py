@@ -15,13 +15,16 @@ class TranscriptFiles:
     def __init__(self, audio: Path, output: Path, subtitles: str | None) -> None:
         self.recordings, self.subtitles = recordings(audio), subtitles
         self._files: dict[str, Path] = {}
-        if not audio.is_dir() and not output.is_dir():
-            named = output.suffix.lower().removeprefix(".")
+        named = output.suffix.lower().removeprefix(".")
+        if named in (*FORMATS, "txt") and not output.is_dir():
+            if audio.is_dir():
+                raise InputError(f"{audio} is a folder, so --output must be one too")
             self.subtitles = subtitles or (named if named in FORMATS else None)
             self._files[str(audio)] = output
             check_outputs([output], [audio])
             return
-        root, sources = audio if audio.is_dir() else audio.parent, dict[Path, Path]()
+        root = audio if audio.is_dir() else audio.parent
+        sources: dict[Path, Path] = {}
         for path in map(Path, self.recordings):
             file = output / path.relative_to(root).with_suffix(f".{subtitles or 'txt'}")
             # We chose this name, and such a file may well be a transcript made by hand.

@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -28,6 +29,9 @@ class ChatTemplate:
     ) -> None:
         self._templates, self._special_tokens = templates, special_tokens
         self._control = ControlTokens(tokenizer, "\0".join(templates.values()))
+        # An endless template is refused here, and not once for each of many conversations.
+        with suppress(RenderError):
+            _render(templates[_DEFAULT], {"messages": [{"role": "user", "content": "a"}]})
 
     def encode(
         self,
@@ -52,12 +56,17 @@ class ChatTemplate:
             variables[name] = value if is_token else self._control.hide(value, hidden)
         try:
             turns = _in_the_form_that_is_read(template, turns, variables)
-            text = render(template, variables | {"messages": turns})
-        except LimitError as error:
-            raise InputError(f"the chat template {error}") from error
+            text = _render(template, variables | {"messages": turns})
         except RenderError as error:
             raise InputError(f"the chat template failed: {error}") from error
         return self._control.encode(text, hidden)
+
+
+def _render(template: str, variables: Mapping[str, Any]) -> str:
+    try:
+        return render(template, variables)
+    except LimitError as error:
+        raise InputError(f"the chat template {error}") from error
 
 
 def _checked_arguments(
@@ -103,7 +112,7 @@ def _in_the_form_that_is_read(
         """The messages that are not shown; None if the template fails."""
         probes = {at: f"{_PROBE}{at:06}" if text else "" for at, text in texts.items()}
         try:
-            text = render(template, variables | {"messages": with_contents(probes, in_parts)})
+            text = _render(template, variables | {"messages": with_contents(probes, in_parts)})
         except RenderError:
             return None
         shown = set(re.findall(rf"(?<!'text': '){_PROBE}\d{{6}}", text))

@@ -52,17 +52,19 @@ OBEYED: dict[str, tuple[str, Callable[[Any], bool]]] = {
     "bad_words_ids": ("a list of lists of token ids", _list_of(_is_phrase)),
     "sequence_bias": ("a list of [token ids, bias]", _list_of(_pair_of(_is_phrase, _is_number))),
     "exponential_decay_length_penalty": ("[start, factor]", _pair_of(_is_count, _is_number)),
-    "no_speech_threshold": _NUMBER,
-    "logprob_threshold": _NUMBER,
-    "no_timestamps_token_id": _COUNT,
-    "max_initial_timestamp_index": _COUNT,
     "remove_invalid_values": ("true or false", lambda value: isinstance(value, bool)),
     "stop_strings": (
         "a text or a list of them",
         lambda value: all(isinstance(text, str) and text for text in as_list(value)),
     ),
 }
-# Those that change it and are refused, each with the value at which it does nothing.
+_WHISPER_FORMS = {
+    "no_speech_threshold": _NUMBER,
+    "logprob_threshold": _NUMBER,
+    "no_timestamps_token_id": _COUNT,
+    "max_initial_timestamp_index": _COUNT,
+}
+# Settings that change greedy output and are refused, each with the value at which it does nothing.
 REFUSED = {
     "constraints": None,
     "dola_layers": None,
@@ -73,7 +75,9 @@ REFUSED = {
     "token_healing": False,
     "watermarking_config": None,
 }
-_TEXT_PARTS = ("decoder", "generator", "text_config")  # of a config.json that has several models
+# Where a config.json of several models keeps the one that writes.
+_TEXT_PARTS = ("decoder", "generator", "text_config", "llm_config", "language_config")
+_TOKENIZER_CONFIGS = ("special_tokens_map.json", "tokenizer_config.json")  # the last one wins
 _OLD_DEFAULT_MAX_LENGTH = 20  # older config.json files list it though nobody chose it
 
 
@@ -126,7 +130,7 @@ class GenerationConfig:
                 own["forced_bos_token_id"] = own["bos_token_id"]
         # genai's max_length is the size of its cache, and no limit that the model asks for.
         settings = {key: value for key, value in self._genai.items() if key != "max_length"} | own
-        for key, (form, fits) in OBEYED.items():
+        for key, (form, fits) in (OBEYED | _WHISPER_FORMS).items():
             if key in settings and not fits(settings[key]):
                 raise InputError(f"the model's {key} must be {form}; got {settings[key]!r:.60}")
         return settings
@@ -143,7 +147,7 @@ class GenerationConfig:
             warn(f"{file} prefers beam search (num_beams); onnxq decodes with one beam")
 
     def tokenizer_config(self) -> dict[str, Any]:
-        files = (self._json(name) for name in ("special_tokens_map.json", "tokenizer_config.json"))
+        files = (self._json(name) for name in _TOKENIZER_CONFIGS)
         return {key: value for file in files for key, value in (file or {}).items()}
 
     def special_tokens(self) -> dict[str, str]:
@@ -155,10 +159,13 @@ class GenerationConfig:
 
     def end_tokens(self, tokenizer: Tokenizer) -> set[int]:
         """Every end token that any file names: one may end a document, and another a turn."""
-        ids = [token for value in self._named("eos_token_id") for token in as_list(value)]
-        for name in ("special_tokens_map.json", "tokenizer_config.json"):
-            if text := _token_text((self._json(name) or {}).get("eos_token")):
-                ids.append(tokenizer.token_to_id(text))
+        ids = []
+        for place in self.places:
+            named = GenerationConfig([place])._named("eos_token_id")
+            ids += [token for value in named for token in as_list(value)]
+            for name in _TOKENIZER_CONFIGS:
+                if text := _token_text(read_config(place, name).get("eos_token")):
+                    ids.append(tokenizer.token_to_id(text))
         return set(filter(_is_count, ids))
 
     def stop_strings(self) -> list[str]:

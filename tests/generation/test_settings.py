@@ -59,7 +59,7 @@ def test_every_field_of_transformers_is_accounted_for():
     fields = {name for name in vars(transformers.GenerationConfig()) if not name.startswith("_")}
     harmless = " ".join(NOT_FOR_GREEDY.values()).split()
     assert not fields - {*OBEYED, *REFUSED, *harmless}
-    assert fields & OBEYED.keys() - RULES.keys() == {"max_length", "max_new_tokens", "stop_strings"}
+    assert OBEYED.keys() - RULES.keys() == {"max_length", "max_new_tokens", "stop_strings"}
 
 
 def test_the_rules_give_the_scores_that_transformers_does(monkeypatch):
@@ -153,6 +153,11 @@ def test_every_files_end_tokens_count(tmp_path):
         special_tokens_map={"eos_token": {"content": BEGIN}},
     )
     assert config.end_tokens(tiny_tokenizer().backend_tokenizer) == {0, 1, 5, 6, 7, 8, 9}
+    (other := tmp_path / "other").mkdir()
+    config_of(other, generation_config={"eos_token_id": 4})
+    assert {4, 5} < GenerationConfig([other, tmp_path]).end_tokens(
+        tiny_tokenizer().backend_tokenizer
+    )
 
 
 @pytest.mark.parametrize(

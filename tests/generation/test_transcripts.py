@@ -131,7 +131,10 @@ def test_the_command_writes_subtitles(tmp_path, capsys):
     assert (code, printed.out) == (0, srt)
     assert run(capsys, model, "--audio", clip, "-o", tmp_path / "a.srt")[0] == 0
     assert (tmp_path / "a.srt").read_text() == srt
-    code, printed = run(capsys, model, "--audio", clip, "-o", clip)
+    assert run(capsys, model, "--audio", clip, "-o", tmp_path / "new")[0] == 0
+    assert (tmp_path / "new" / "a.txt").read_text() == "w1 w2 w3\n"
+    (tmp_path / "link.txt").symlink_to(clip)
+    code, printed = run(capsys, model, "--audio", clip, "-o", tmp_path / "link.txt")
     assert code == 2 and "would overwrite the input" in printed.err
 
 
