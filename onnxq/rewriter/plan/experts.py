@@ -10,7 +10,7 @@ from dataclasses import replace
 
 from onnxq.analysis.activation_functions import GATES, Activation, find_activation
 from onnxq.analysis.probes import Prober
-from onnxq.analysis.shapes import have_one_shape
+from onnxq.analysis.shapes import has_rows_of_choices, have_one_shape
 from onnxq.graph import Model, Tensor, ops
 from onnxq.graph.constants import stored_proto
 from onnxq.graph.ir import only_reader, producer
@@ -34,7 +34,7 @@ def plan_experts(
     """The nodes, and notes."""
     model = prober.model
     job_of = {use: job for job in jobs for use in job.uses if use.routed}
-    linears = dict.fromkeys(use.routed for use in job_of if use.routed)
+    linears = list(dict.fromkeys(use.routed for use in job_of if use.routed))
     if settings.target.EXPERT_OP is None:
         return [], []
     stacks, reasons = {}, {}
@@ -43,6 +43,8 @@ def plan_experts(
         stack = StackJobs(_without_broadcast_sum(prober, routed), own_jobs)
         if reason := _why_not_stacked(stack, rounded):
             reasons[stack] = reason
+        elif not has_rows_of_choices(prober, routed, linears):
+            reasons[stack] = "their input may have another shape than their choices"
         else:
             stacks[routed] = stack
     layers = _layers(model, list(stacks.values()), rounded)
@@ -72,16 +74,6 @@ def _without_broadcast_sum(prober: Prober, routed: RoutedLinear) -> RoutedLinear
     return replace(routed, nodes=routed.nodes[:-2], weighing=None)
 
 
-def _has_rows_of_choices(routed: RoutedLinear) -> bool:
-    """The routing flattens its input, and so takes shapes that the ops do not."""
-    rows, choices = routed.input.shape, routed.chosen.shape
-    if rows is None or choices is None:
-        return True
-    wanted = (*(choices if routed.per_choice else choices[:-1]), routed.stack.k)
-    sizes = [pair for pair in zip(rows, wanted, strict=False) if set(map(type, pair)) == {int}]
-    return len(rows) == len(wanted) and all(size == other for size, other in sizes)
-
-
 def _why_not_stacked(stack: StackJobs, rounded: Container[Tensor]) -> str | None:
     routed, jobs = stack.routed, stack.jobs
     if len(jobs) < len(routed.uses):
@@ -92,8 +84,6 @@ def _why_not_stacked(stack: StackJobs, rounded: Container[Tensor]) -> str | None
         return "their formats differ"
     if any(tensor in rounded for node in routed.nodes[:-1] for tensor in node.outputs):
         return "a tensor among them is rounded"
-    if not _has_rows_of_choices(routed):
-        return "their input is not shaped as their choices are"
     if len({node.graph for node in routed.nodes}) > 1:
         return "their nodes lie in several graphs"
     return None

@@ -160,7 +160,7 @@ def _can_absorb(model: Model, group: WeightGroup, edges: Edges) -> bool:
 def _with_residual(
     prober: Prober, member: Member, edges: Edges, skip_norms: Container[Node | None]
 ) -> WeightGroup | None:
-    layer_scale = find_layer_scale(prober.model, member.job, member.last.outputs[0])
+    layer_scale = find_layer_scale(prober.model, member)
     last = layer_scale.mul if layer_scale else member.last
     following = _next_add(last.outputs[0], last, edges, skip_norms)
     if not following or not have_one_shape(prober, last.outputs[0], following[1]):

@@ -4,18 +4,20 @@ It can go into the weight's scales and the bias, which lets the linear take in i
 """
 
 import numpy as np
+from ml_dtypes import finfo
 
-from onnxq.graph import Model, Tensor
+from onnxq.graph import Model
 from onnxq.graph.ir import only_reader, other_input
 from onnxq.quant.weight import row_chunks
-from onnxq.rewriter.plan.records import LayerScale, WeightJob
+from onnxq.rewriter.plan.records import LayerScale, Member, WeightJob
 
 _LEAST_TYPICAL_SCALE = 2.0**-15  # float16 holds ten significant bits of it
 _FLOAT16_STEP = 2.0**-24  # between its smallest values
 
 
-def find_layer_scale(model: Model, job: WeightJob, output: Tensor) -> LayerScale | None:
-    """The Mul by a scalar, or by a vector along the last axis, that alone reads `output`."""
+def find_layer_scale(model: Model, member: Member) -> LayerScale | None:
+    """The Mul by a scalar, or by a vector along the last axis, that alone reads a linear."""
+    job, output = member.job, member.last.outputs[0]
     mul, n = only_reader(output), job.weight.n
     if mul is None or not mul.is_op("Mul") or job.ready or job.format.block_size == "tensor":
         return None
@@ -25,6 +27,9 @@ def find_layer_scale(model: Model, job: WeightJob, output: Tensor) -> LayerScale
     if values.size != 1 and not values.shape[-1] == values.size == n:
         return None
     factors = np.broadcast_to(values.reshape(-1), n).astype(np.float32)
+    bias = model.constants.fixed_value(member.bias)
+    if bias is not None and np.any(abs(bias.astype(float) * factors) > finfo(bias.dtype).max):
+        return None
     scales = _largest_scales(job) * np.abs(factors)
     if np.median(scales) < _LEAST_TYPICAL_SCALE:  # training starts some factors at 1e-5
         return None

@@ -29,7 +29,7 @@ class Planter:
         self.rank = len(self.leading) + 1
         self.nodes, self.constants, self.count, self.layer = [], [], 0, 0
         self.expected = Counter()
-        self.knows_ranks = True  # until ONNX can no longer infer shapes
+        self.is_inferred = True  # until ONNX can no longer infer types and shapes
         self.is_exact = self.dtype == np.float32
 
     def model(self, blocks):
@@ -86,7 +86,7 @@ class Planter:
         return self.rng.standard_normal(width)
 
     def last_axis(self):
-        return self.pick([-1, self.rank - 1]) if self.knows_ranks else -1
+        return self.pick([-1, self.rank - 1]) if self.is_inferred else -1
 
     def linear(self, x, k, n, site):
         y = self.op("MatMul", x, self.weight(k, n), site=site)
@@ -105,7 +105,7 @@ class Planter:
         gain, shift = self.vector(WIDTH), self.vector(WIDTH)
         forms = ["rms", "layer", "SimplifiedLayerNormalization", "skip"]
         form = self.pick(forms + ["LayerNormalization"] * (self.opset >= 17))
-        self.knows_ranks &= form in ("rms", "layer", "LayerNormalization")
+        self.is_inferred &= form in ("rms", "layer", "LayerNormalization")
         if form == "skip" and self.rank == 3:
             op = f"{MICROSOFT}.SkipLayerNormalization"
             y = self.op(op, x, self.op("Abs", x), gain, shift, epsilon=0.25)
@@ -126,7 +126,7 @@ class Planter:
         return self.either_way("Mul", x, self.op("Reciprocal", self.op("Sqrt", variance)))
 
     def in_float32(self, x, function):
-        if self.dtype == np.float32 or self.chance():
+        if self.dtype == np.float32 or not self.is_inferred or self.chance():
             return function(x, float)
         y = function(self.op("Cast", x, to=TensorProto.FLOAT), np.float32)
         return self.op("Cast", y, to=self.element)
@@ -223,7 +223,7 @@ class Planter:
         attributes = dict(zip(("transA", "transB"), flags[::step], strict=True)) | factors
         y = self.op("Gemm", *operands[::step], *addend, site="other", **attributes)
         y = self.op("Transpose", y) if on_left else y
-        self.knows_ranks = False
+        self.is_inferred = False
         return self.op(
             "Reshape", y, self.op("Shape", x), **({"allowzero": 1} if self.opset > 13 else {})
         )
@@ -256,7 +256,7 @@ class Planter:
         if self.chance(0.2):
             shares = self.op("Slice", shares, [0], [1], [self.pick([0, -1])])  # they broadcast
         self.expected["experts"] += 2
-        self.knows_ranks = False
+        self.is_inferred = False
         y = routing.weighted_sum(self, project(hidden, WIDTH, INNER, True), shares)
         return self.op("Add", x, y)
 
@@ -264,7 +264,7 @@ class Planter:
         _, chosen = self.choices("x")
         matrices = self.op("Gather", self.weight(EXPERTS, WIDTH, WIDTH), chosen)
         each = self.op("MatMul", self.op("Unsqueeze", x, [-2, -3]), matrices)
-        self.expected["experts"] += 1 if self.knows_ranks else 0
+        self.expected["experts"] += 1 if self.is_inferred else 0
         return self.op("ReduceSum", each, [-2, -3], keepdims=0)
 
     def in_subgraph(self, block, x):
@@ -272,7 +272,7 @@ class Planter:
         outer, start = self.nodes, len(self.constants)
         is_loop = self.chance()
         step, go, carried = (self.fresh_name() for _ in range(3))
-        self.nodes, self.knows_ranks = [], False
+        self.nodes, self.is_inferred = [], False
         body = helper.make_graph([], "body", [], [self.declare(block(carried if is_loop else x))])
         body.node.extend(self.nodes)
         self.nodes = outer

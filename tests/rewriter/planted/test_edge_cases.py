@@ -9,7 +9,16 @@ from onnxq.graph import storage
 from tests import graphs
 from tests.graphs import LEVELS, LOSSLESS, TARGETS, node, normal, ternary
 from tests.rewriter.experts import layers
-from tests.rewriter.test_epilogues import BIASED, CUTS, INTEGERS, K, build, scaled_branch, sliced
+from tests.rewriter.test_epilogues import (
+    BIASED,
+    CONSTANTS,
+    CUTS,
+    INTEGERS,
+    K,
+    build,
+    scaled_branch,
+    sliced,
+)
 from tests.rewriter.test_fusion import SILU
 from tests.rewriter.test_prologues import SKIP, spelled
 
@@ -210,3 +219,36 @@ def test_a_search_op_with_two_decoders_runs(is_shared, target, tmp_path):
     stored = storage.stored_tensors(onnx.load(tmp_path / "q.onnx", load_external_data=False))
     places = {storage.extent(t) for t, _ in stored if storage.is_external(t)}
     assert not is_shared or sum(place.length for place in places) < 2 * 64 * (32 + 32 + 64)
+
+
+@pytest.mark.parametrize("dtype", [np.float32, np.float16])
+@pytest.mark.parametrize(
+    "options",
+    [{"compute": "int8"}, {"bits": 6}, {"target": "ort", "compute": "int8"}],
+    ids=str,
+)
+def test_every_use_of_a_weight_takes_empty_inputs(options, dtype):
+    nodes = [
+        node("Gather", ["table", "ids"], "x"),
+        node("Einsum", ["x", "heads"], "h", equation="btk,khd->bthd"),
+        node("Einsum", ["h", "merge"], "m", equation="bthd,hdk->btk"),
+        node("MatMul", ["m", "batched"], "g"),
+        node("MatMul", "gw", "y"),
+    ]
+    shapes = {"table": (40, K), "heads": (K, 2, 16), "merge": (2, 16, K), "batched": (1, K, 48)}
+    weights = {name: ternary(*shape, dtype=dtype) for name, shape in shapes.items()}
+    weights["w"] = ternary(48, 32, dtype=dtype)
+    original = graphs.model(nodes, {"ids": np.zeros((1, 1), int)}, weights, dtype=dtype)
+    summary = graphs.rewrite(free_sizes(original, "batch", "tokens"), **options)
+    assert len(summary["weights"]) == len(weights)
+    for shape in ((2, 0), (0, 3)):
+        for library in (False, True):
+            (y,) = graphs.run(summary.model, {"ids": np.zeros(shape, int)}, library=library)
+            assert y.shape == (*shape, 32)
+
+
+def test_a_layer_scale_stays_if_float16_cannot_hold_the_scaled_bias():
+    factors = np.ones(K)
+    factors[np.abs(CONSTANTS["back_bias"]).argmax()] = 6e4
+    original, _ = scaled_branch(factors, np.float16)
+    assert not graphs.rewrite(original)["fusions"]["residual"]

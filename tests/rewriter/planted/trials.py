@@ -13,8 +13,8 @@ from tests import graphs
 from tests.rewriter.planted.mutations import lengths_around, mutate
 from tests.rewriter.planted.patterns import BLOCKS, WIDTH, Planter
 
-MUTANTS = 4  # of each graph
-_SIZES = (1, 1, 40, 3e3, 1e6)  # of the input's values
+MUTANTS = 6  # of each graph
+_SIZES = (1, 8, 40, 3e3, 1e6)  # of the input's values; in float16 a gate overflows after 8
 _ROUNDING = {"sites": "weights,linear_in", "act_bits": 16, "act_group": 24}
 _NUDGES = 3
 
@@ -23,10 +23,11 @@ def trial(seed):
     """Raises AssertionError at a fault. Returns counts of what was fused and compared."""
     rng = np.random.default_rng(seed)
     planter = Planter(rng)
-    others = [planter.pick(BLOCKS) for _ in range(rng.integers(2))]
-    planted = planter.model([BLOCKS[seed % len(BLOCKS)], *others])
+    blocks = [BLOCKS[seed % len(BLOCKS)], *(planter.pick(BLOCKS) for _ in range(rng.integers(2)))]
+    planted = planter.model(blocks)
     options = {"bits": 4, "target": planter.pick(["onnxq"] * 4 + ["ort", "qdq"]), **graphs.LOSSLESS}
-    options |= _ROUNDING if planter.chance(0.1) else {}
+    if planter.chance(0.1) and "gathered_experts" not in blocks:  # which may have no linear
+        options |= _ROUNDING
     tolerance = 1e-4 if planter.is_exact and "sites" not in options else 5e-4
     tolerance = 4e-3 if planter.dtype == np.float16 else tolerance
 
@@ -88,7 +89,7 @@ def _float_results(model, planter, tolerance):
 
 def _inputs(model, planter):
     lengths = lengths_around(model, most=140)
-    sizes = [size for size in _SIZES if planter.dtype == np.float32 or size < 100]
+    sizes = [size for size in _SIZES if planter.dtype == np.float32 or size < 10]
     shapes = [(2, 0), (0, 3), (1, 1), (2, lengths[-1])]
     shapes += [(planter.pick([1, 3]), planter.pick(lengths)) for _ in sizes]
     for shape, size in zip(shapes, [1, 1, 1, 1, *sizes], strict=True):
