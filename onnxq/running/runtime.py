@@ -222,11 +222,14 @@ def cuda_obstacles(device: int = 0) -> list[str]:
 
 
 def _prepare_cuda(ort: Any, device: int) -> None:
+    from onnxq.running import cuda_verdict  # which a session on the CPU need not wait for
+
     if obstacles := cuda_obstacles(device):
         raise InputError(f"CUDA cannot be used: {'; '.join(obstacles)}")
     if hasattr(ort, "preload_dlls"):  # pip puts cuBLAS and cuDNN where the loader does not look
         with redirect_stdout(sys.stderr):
             ort.preload_dlls()
+    cuda_verdict.enforce(library_path(), device)
 
 
 def provider_options(providers: Any) -> dict[str, dict[str, Any]]:

@@ -51,7 +51,7 @@ def test_plain_registration_works_and_may_be_repeated():
 
 
 def test_session_options_carry_the_library():
-    session = onnxruntime.InferenceSession(MODEL.SerializeToString(), runtime.session_options())
+    session = onnxruntime.InferenceSession(MODEL.SerializeToString(), onnxq.session_options())
     verify(CASE, session.run(None, FEEDS))
 
 
@@ -157,6 +157,7 @@ def cuda_machine(fake_driver, monkeypatch):
     monkeypatch.setattr(onnxruntime, "get_available_providers", lambda: [runtime.CUDA, runtime.CPU])
     monkeypatch.setattr(Library, "cuda_architectures", lambda _: ["80"])
     monkeypatch.setattr(onnxruntime, "preload_dlls", lambda: print("preloaded"))
+    monkeypatch.setenv("ONNXQ_CUDA_CHECK", "off")
     assert runtime.cuda_obstacles() == []
 
 
