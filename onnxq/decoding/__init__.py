@@ -1,6 +1,6 @@
 """The one decoding loop, over [batch, tokens]. See docs/decoding.md."""
 
-from onnxq.decoding.continuations import Continuation, decode, decode_one
+from onnxq.decoding.continuations import Continuation, decode, decode_one, log_probability
 from onnxq.decoding.loop import NOT_FINITE, Loop
 from onnxq.decoding.opening import CACHES, loop_on, open_loop
 
@@ -11,6 +11,7 @@ __all__ = [
     "Loop",
     "decode",
     "decode_one",
+    "log_probability",
     "loop_on",
     "open_loop",
 ]

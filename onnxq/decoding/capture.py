@@ -16,6 +16,8 @@ _LAYERS = (
     "SkipSimplifiedLayerNormalization"
 )
 _REPLAYABLE = {*f"{_ARITHMETIC} {_ACTIVATIONS} {_MOVES} {_LAYERS}".split()}
+# This optimizer would turn Slices, which can be replayed, into an uneven Split, which cannot.
+SLICE_FUSION = "GatherSliceToSplitFusion"
 
 
 def is_replayable(model: Model) -> bool:

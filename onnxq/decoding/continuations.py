@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
+from onnxq.decoding.lookup import Lookup
 from onnxq.decoding.loop import NOT_FINITE, Loop
 from onnxq.errors import CheckFailed, InputError
 from onnxq.model.interface import Sample
@@ -36,6 +37,7 @@ class Continuation:
 
     def __post_init__(self) -> None:
         self.text = list(self.prompt)  # and then the tokens
+        self.lookup = Lookup(self.text)
 
     def stop(self) -> None:
         self.finished = True
@@ -61,7 +63,8 @@ def decode(
 ) -> Iterator[Continuation]:
     """Yield a continuation after each new token, or once with its `error`, as the others go on.
 
-    The next is taken from `continuations` only when one of the `rows` is free.
+    The next is taken from `continuations` only when one of the `rows` is free. With `lookup`,
+    a text that is alone in the batch has its next tokens guessed and checked in one pass.
     """
     waiting = iter(continuations)
     upcoming: Continuation | None = None
@@ -76,7 +79,13 @@ def decode(
             _drop_finished(loop, batch)
         if not batch:
             return
-        yield from _step(loop, batch)
+        first = batch[0]
+        may_guess = lookup and len(batch) == 1 and loop.checks_guesses
+        guesses = first.lookup.guess(first.limit - len(first.tokens) - 1) if may_guess else []
+        if guesses and loop.append_guesses([first.text[-1], *guesses]):
+            yield from _accept(loop, first, guesses)
+        else:
+            yield from _step(loop, batch)
         _drop_finished(loop, batch)
 
 
@@ -128,33 +137,51 @@ def _step(loop: Loop, batch: list[Continuation]) -> Iterator[Continuation]:
         yield each
 
 
+def _accept(loop: Loop, continuation: Continuation, guesses: list[int]) -> Iterator[Continuation]:
+    """Pick each token as a step would, for as long as the guess before it was right."""
+    right = 0
+    while True:
+        _pick(loop, continuation, 0)
+        yield continuation
+        length = len(continuation.text)
+        if continuation.finished or loop.tokens[length - 1 : length] != continuation.text[-1:]:
+            break
+        right += 1
+    continuation.lookup.learn(len(guesses), right)
+    loop.rewind(length - 1)
+
+
 def _pick(loop: Loop, continuation: Continuation, row: int) -> None:
     """Add the next token to a continuation, or fail it."""
-    token = _choice(loop, continuation, row)
+    at = len(continuation.text) - loop.length(row) - 1  # -1, unless the row ends in guesses
+    token = _choice(loop, continuation, row, at)
     # A key or value may be too large for the type that we chose in place of the model's.
-    if token == NOT_FINITE and loop.widen_cache():
-        token = _choice(loop, continuation, row)
+    if token == NOT_FINITE and loop.wider_steps:
+        loop.rewind(len(continuation.text), row=row)
+        loop.widen_cache()
+        _pick(loop, continuation, row)
+        return
     if token == NOT_FINITE:
         continuation.fail(CheckFailed("the model's logits hold NaN or infinity"))
         return
     if continuation.logprobs:
-        continuation.log_probabilities.append(_log_probability(loop.logits(row), token))
+        continuation.log_probabilities.append(log_probability(loop.logits(row, at), token))
     continuation.text.append(token)
     continuation.tokens.append(token)
     if token in continuation.ends or len(continuation.tokens) == continuation.limit:
         continuation.stop()
 
 
-def _choice(loop: Loop, continuation: Continuation, row: int) -> int:
+def _choice(loop: Loop, continuation: Continuation, row: int, at: int) -> int:
     if continuation.choose is None:
-        return loop.greedy(row)
-    scores = loop.logits(row).astype(np.float32)
+        return loop.greedy(row, at)
+    scores = loop.logits(row, at).astype(np.float32)
     if not np.isfinite(scores.max()):
         return NOT_FINITE
     return continuation.choose(scores, continuation.text)
 
 
-def _log_probability(logits: np.ndarray, token: int) -> float:
+def log_probability(logits: np.ndarray, token: int) -> float:
     scores = logits.astype(np.float32)
     scores -= scores.max()
     return float(scores[token] - np.log(np.exp(scores).sum(dtype=np.float64)))

@@ -5,13 +5,15 @@ from typing import Any
 import numpy as np
 from numpy.typing import ArrayLike
 
+from onnxq.decoding.memory import OnDevice
 from onnxq.errors import InputError, some
 from onnxq.model.interface import ENCODED, ENCODER_MASK, MASK, Interface, Sample
 from onnxq.running import runtime
 
 
-class Encoder:
+class Encoder(OnDevice):
     def __init__(self, session: Any, interface: Interface) -> None:
+        super().__init__(runtime.device_of(session))
         self._session, self._ports = session, interface.ports
         self.source_port, *others = (port for port in self._ports.values() if port.name != MASK)
         if others:
@@ -27,7 +29,7 @@ class Encoder:
             name: np.ascontiguousarray(known[name], port.dtype)
             for name, port in self._ports.items()
         }
-        with runtime.ort_errors("the encoder failed on this input"):
+        with self._turn, runtime.ort_errors("the encoder failed on this input"):
             hidden = self._session.run(None, feeds, runtime.quiet_run_options())[0]
         seen = np.ones(hidden.shape[:2], np.int64) if mask is None else np.asarray(mask)
         return {ENCODED: hidden, ENCODER_MASK: seen}

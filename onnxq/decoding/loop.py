@@ -34,16 +34,14 @@ class Loop:
         self.vocabulary, self.longest = steps.vocabulary, steps.longest
         # If the cache is narrower than the model's, unasked: opens steps with the model's own.
         self.wider_steps: Callable[[], Steps] | None = None
+        self.checks_guesses = steps.checks_guesses
+        self._proved_passes: set[int] = set()  # by their count of tokens
         self._rows = [Row()]
 
     @property
     def cache_type(self) -> str | None:
         state = self.steps.inputs.state
         return next((each.past.dtype.name for each in state if each.kind == "cache"), None)
-
-    @property
-    def narrowed(self) -> bool:
-        return self.wider_steps is not None
 
     @property
     def source_port(self) -> Port | None:
@@ -107,6 +105,35 @@ class Loop:
         for part in self._chunks(list(ids), held, chunk):
             self._run(row, [part], min(scored, len(part)))
 
+    def append_guesses(self, ids: list[int]) -> bool:
+        """Score each of `ids` in one pass of the first row, if it gives the bits that steps would.
+
+        Otherwise this returns False, and leaves the text as it was. Not every kernel does give
+        them, so the first pass of each size is held against a step.
+        """
+        held, lengths = len(self.tokens), self.steps.lengths
+        end = held + len(ids)
+        if self.longest and end > self.longest:
+            return False
+        if lengths:
+            runs = [(held, end), *((at, at + 1) for at in range(held, end))]
+            if len({self._rows[0].behaviour, *(lengths.behaviour(*run) for run in runs)}) > 1:
+                return False
+        try:
+            if len(ids) not in self._proved_passes:
+                self._run(0, [ids[:1]], 1)
+                alone = self.logits().copy()
+                self.rewind(held)
+            self._run(0, [ids], len(ids))
+            if len(ids) in self._proved_passes or np.array_equal(self.logits(at=0), alone):
+                self._proved_passes.add(len(ids))
+                return True
+        except InputError:
+            pass  # if the fault is not the pass's, the step that follows meets it too
+        self.checks_guesses = False
+        self.rewind(held)
+        return False
+
     def step(self, tokens: Sequence[int]) -> None:
         """Feed a token to each of the first rows, in as few runs as the graph allows."""
         if len(tokens) == 1:
@@ -134,9 +161,12 @@ class Loop:
 
     def logits(self, row: int = 0, at: int = -1) -> np.ndarray:
         """The scores that follow one of the row's scored tokens, valid until the next run."""
+        return self.scored_logits(row)[at]
+
+    def scored_logits(self, row: int = 0) -> np.ndarray:
         held = self._rows[row]
         assert held.scores is not None
-        return held.scores.logits(held.index)[at]
+        return held.scores.logits(held.index)
 
     def greedy(self, row: int = 0, at: int = -1) -> int:
         """The token that the `logits` favour, or NOT_FINITE if the largest is not."""
@@ -152,8 +182,7 @@ class Loop:
         scores = []
         for part in self._chunks([*map(int, ids)], 0, min(step, self.steps.chunk or step)):
             self._run(0, [part], len(part))
-            assert self._rows[0].scores is not None
-            scores.append(self._rows[0].scores.logits(0).astype(np.float32))
+            scores.append(self.scored_logits().astype(np.float32))
         if sum(map(len, scores)) != len(ids):
             raise InputError("the model scores only the last token of a step")
         return np.concatenate(scores)
@@ -163,10 +192,9 @@ class Loop:
         assert isinstance(self.steps, GraphSteps) and not self.steps.cache
         return self.steps.feeds(self._rows[0], list(ids))
 
-    def widen_cache(self) -> bool:
-        """Read every text again with the model's own type of cache. False if it has that."""
-        if self.wider_steps is None:
-            return False
+    def widen_cache(self) -> None:
+        """Read every text again with the model's own type of cache."""
+        assert self.wider_steps
         warn("the logits are not finite with a float16 cache, so the model's own type is used")
         rows, self._rows = self._rows, [Row()]
         self.steps, self.wider_steps = self.wider_steps(), None
@@ -174,7 +202,6 @@ class Loop:
             self._rows[number:] = [Row()]
             if row.tokens:
                 self.begin(row.tokens, source=row.source, row=number)
-        return True
 
     def _run(self, first: int, ids: list[list[int]], scored: int) -> None:
         rows = self._rows[first : first + len(ids)]

@@ -1,8 +1,10 @@
 """Tensors at fixed addresses, on the host or on a GPU."""
 
 import math
+import threading
 import weakref
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
 import numpy as np
@@ -14,6 +16,33 @@ from onnxq.running.runtime import Device
 Layout = Mapping[str, tuple[np.dtype, Sequence[int]]]
 
 _ALIGNMENT = 256  # as cudaMalloc's, which kernels may count on
+
+
+# While ONNX Runtime captures a CUDA graph, an allocation or a copy in any other thread fails, and
+# spoils the capture. So the loops of a process take turns at their GPUs.
+_GPU_TURN = threading.RLock()
+
+
+def turn_at(device_kind: str) -> AbstractContextManager:
+    return _GPU_TURN if device_kind == "cuda" else nullcontext()
+
+
+class OnDevice:
+    """A holder of sessions, which it runs in its `_turn`, and closes in one."""
+
+    _turn: AbstractContextManager = nullcontext()
+
+    def __init__(self, device: Device) -> None:
+        self._turn = turn_at(device.kind)
+
+    def __del__(self) -> None:
+        with self._turn:
+            vars(self).clear()
+
+
+def _in_turn(call: Callable[..., Any], *arguments: Any) -> Any:
+    with _GPU_TURN:
+        return call(*arguments)
 
 
 class Block:
@@ -39,8 +68,8 @@ class Block:
         self._start = self._host_start = self._bytes.ctypes.data
         if device.kind == "cuda" and self._bytes.size:
             self._gpu = Gpu(device.number)
-            self._start = self._gpu.allocate(self._bytes.size)
-            weakref.finalize(self, self._gpu.free, self._start).atexit = False
+            self._start = _in_turn(self._gpu.allocate, self._bytes.size)
+            weakref.finalize(self, _in_turn, self._gpu.free, self._start).atexit = False
 
     @classmethod
     def of(cls, device: Device, arrays: Mapping[str, np.ndarray]) -> "Block":
@@ -59,11 +88,11 @@ class Block:
         """Returns once the copy has landed, so a run on any stream may follow."""
         if self._gpu:
             part = self._bytes if view is None else view.reshape(-1).view(np.uint8)
-            self._gpu.write(self._address(part), part)
+            _in_turn(self._gpu.write, self._address(part), part)
 
     def download(self) -> None:
         if self._gpu:
-            self._gpu.read(self._start, self._bytes)
+            _in_turn(self._gpu.read, self._start, self._bytes)
 
     def copy(self, target: np.ndarray, other: "Block", source: np.ndarray) -> None:
         """Copy a view of `other` to one of this block. Each is contiguous past its first axis."""
@@ -71,7 +100,7 @@ class Block:
             target[...] = source
             return
         for to, part in zip(target, source, strict=True):
-            self._gpu.copy(self._address(to), other._address(part), part.nbytes)
+            _in_turn(self._gpu.copy, self._address(to), other._address(part), part.nbytes)
 
     def _address(self, view: np.ndarray) -> int:
         return self._start + view.ctypes.data - self._host_start

@@ -3,6 +3,7 @@
 import copy
 from contextlib import suppress
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any
 
 import onnx
@@ -16,6 +17,7 @@ from onnxq.decoding.kv_cache import KvCache
 from onnxq.decoding.last_token import score_chosen_tokens
 from onnxq.decoding.lengths import Lengths, read_lengths
 from onnxq.decoding.loop import Loop
+from onnxq.decoding.narrowing import bears_float16
 from onnxq.decoding.sessions import open_session
 from onnxq.decoding.steps import Graph, GraphSteps, decoding_ports
 from onnxq.errors import InputError, check_choice, some, warn
@@ -24,10 +26,11 @@ from onnxq.model.bundle import DECODER, ENCODER, MODEL, WITH_PAST, Bundle
 from onnxq.model.interface import ENCODED, ENCODER_MASK, Interface
 from onnxq.model.ports import keep_outputs, proto_with_ports
 from onnxq.model.state import find_state
-from onnxq.running import runtime
+from onnxq.running import cuda_verdict, runtime
 
 _CHOSEN_TYPES = ("float16", "int8")
-# auto: float16 in place of float32, where that is faster. model: as the file declares.
+# auto: float16 in place of float32, where that is faster and harmless.
+# model: as the file declares.
 CACHES = ("auto", "model", *_CHOSEN_TYPES)
 
 _CAPTURE_REFUSED = "cannot use the graph capture feature"
@@ -43,14 +46,13 @@ class _Settings:
 
 
 def open_loop(
-    bundle: Bundle | Model,
+    bundle: Bundle,
     provider: str = "cpu",
     *,
     threads: int | None = None,
     cache: str = "auto",
     in_place: bool = True,
     capture: bool = True,
-    every_token: bool = False,
 ) -> Loop:
     """A loop over a causal model or an encoder-decoder.
 
@@ -59,7 +61,7 @@ def open_loop(
     """
     check_choice("cache", cache, CACHES)
     (provider,) = runtime.provider_options(provider)
-    models = bundle.steps if isinstance(bundle, Bundle) else {MODEL: bundle}
+    models = bundle.steps
     interfaces = {role: Interface(model.proto.graph) for role, model in models.items()}
     _check_inputs(interfaces)
     settings = _Settings(provider, threads, cache, in_place, capture)
@@ -82,7 +84,11 @@ def open_loop(
 
     loop = Loop(open_steps(settings), interfaces, encoder)
     if cache == "auto" and loop.cache_type == "float16" and _is_wide(interfaces[role]):
-        loop.wider_steps = lambda: open_steps(replace(settings, cache="model"))
+        wider_steps = partial(open_steps, replace(settings, cache="model"))
+        if not bears_float16(loop):
+            del loop  # so that its session is closed before the next is opened
+            return Loop(wider_steps(), interfaces)
+        loop.wider_steps = wider_steps
     return loop
 
 
@@ -103,7 +109,12 @@ def loop_on(session: Any, cache: str = "auto") -> Loop:
             kv_cache = KvCache(runtime.device_of(session), interface.state, {}, longest)
     seen = model or _model_of(session)
     lengths = read_lengths(seen, decoding_ports(interface)[0]) if seen else Lengths()
-    steps = GraphSteps(Graph(session, interface), cache=kv_cache, longest=longest, lengths=lengths)
+    steps = GraphSteps(
+        Graph(session, interface),
+        cache=kv_cache,
+        longest=longest,
+        lengths=lengths,
+    )
     return Loop(steps, {MODEL: interface})
 
 
@@ -196,7 +207,9 @@ def _in_place_steps(
         warn("part of this graph runs on the CPU, so each step copies the model's own cache")
         return None
     longest = step_graph.rope_rows(step)
-    cache = KvCache(runtime.device_of(session), edited.state, tables, longest)
+    device = runtime.device_of(session)
+    cache = KvCache(device, edited.state, tables, longest)
+    captures = captures and device.kind == "cuda" and cuda_verdict.may_capture(device.number)
     return GraphSteps(
         Graph(session, edited),
         opening,
@@ -214,4 +227,5 @@ def _suits_in_place(model: Model, interface: Interface) -> bool:
 
 
 def _is_wide(interface: Interface) -> bool:
-    return all(each.past.dtype == "float32" for each in interface.state if each.kind == "cache")
+    """Whether its state is a float32 KV cache and nothing else."""
+    return all(each.kind == "cache" and each.past.dtype == "float32" for each in interface.state)

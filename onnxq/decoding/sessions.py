@@ -6,6 +6,8 @@ from typing import Any
 
 import onnx
 
+from onnxq.decoding.capture import SLICE_FUSION
+from onnxq.decoding.memory import turn_at
 from onnxq.errors import require
 from onnxq.graph import storage
 from onnxq.running import runtime
@@ -17,7 +19,11 @@ def open_session(proto: onnx.ModelProto, provider: runtime.Provider, threads: in
     if folder := _locate_weights(proto):
         key = "session.model_external_initializers_file_folder_path"
         options.add_session_config_entry(key, str(folder))
-    return runtime.session(proto, provider, threads=threads, options=options)
+    is_cuda = runtime.CUDA in runtime.provider_options(provider)
+    if is_cuda:
+        options.add_session_config_entry("optimization.disable_specified_optimizers", SLICE_FUSION)
+    with turn_at("cuda" if is_cuda else "cpu"):
+        return runtime.session(proto, provider, threads=threads, options=options)
 
 
 def _locate_weights(model: onnx.ModelProto) -> Path | None:

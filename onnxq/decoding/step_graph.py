@@ -43,6 +43,12 @@ def is_ours(model: Model) -> bool:
     return all(node.key == _OURS for node in attention_nodes(model))
 
 
+def steps_alike(model: Model) -> bool:
+    """Whether attention gives each of a few new tokens what it would give that token alone."""
+    nodes = attention_nodes(model)
+    return bool(nodes) and all(node.key == _OURS and node.attrs.get("causal") for node in nodes)
+
+
 def appends_in_place(model: Model, state: tuple[State, ...]) -> bool:
     """Whether one roomy buffer can be both past and present, for all of the model's KV cache.
 

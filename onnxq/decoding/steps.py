@@ -16,6 +16,7 @@ import numpy as np
 from onnxq.decoding.fixed_step import FixedStep
 from onnxq.decoding.kv_cache import KvCache, as_cache_type
 from onnxq.decoding.lengths import Lengths
+from onnxq.decoding.memory import OnDevice
 from onnxq.errors import InputError
 from onnxq.model.interface import Interface, Sample
 from onnxq.model.ports import Port
@@ -79,6 +80,7 @@ class Steps:
     cache: KvCache | None = None
     lengths: Lengths | None = None  # if what the graph does to a token depends on the run's length
     can_rewind = False  # to any length, and not just to none
+    checks_guesses = False  # whether a pass of a few tokens may give each the bits of a step
     mixes_lengths = False  # whether texts of several lengths can take a token in one run
 
     def __init__(self, interface: Interface, chunk: int, longest: int | None = None) -> None:
@@ -113,10 +115,11 @@ class Graph(NamedTuple):
     interface: Interface
 
 
-class GraphSteps(Steps):
+class GraphSteps(Steps, OnDevice):
     """An encoder-decoder has a graph of its own for the `opening` tokens, which starts the state.
 
-    `replays` says that a fixed step may be captured on CUDA.
+    `replays` says that a fixed step may be captured on CUDA, and `steps_alike` that attention
+    treats a few tokens together as it would each alone.
     """
 
     def __init__(
@@ -128,8 +131,10 @@ class GraphSteps(Steps):
         longest: int | None = None,
         lengths: Lengths | None = None,
         replays: bool = False,
+        steps_alike: bool = False,
     ) -> None:
         self._device = runtime.device_of(graph.session)
+        OnDevice.__init__(self, self._device)
         # optimum's decoders take one token at a time after a past.
         super().__init__(graph.interface, 1 if opening else CHUNK[self._device.kind], longest)
         self._graph, self._opening, self.cache = graph, opening, cache
@@ -154,6 +159,9 @@ class GraphSteps(Steps):
         if self._is_fixed and positions and (len(positions.shape) == 1 or positions.size(0)):
             self.widest = 1
         self.mixes_lengths = self._is_fixed
+        takes_several = self.chunk != 1 and self.logits.size(1) != 1
+        is_on_cpu = self._device.kind == "cpu"
+        self.checks_guesses = steps_alike and is_on_cpu and self.can_rewind and takes_several
         ports = (self.logits, *(each.past for each in self.inputs.state))
         is_native = all(runtime.is_native(port.dtype) for port in ports)
         self._needs_binding = self._device.kind != "cpu" or not is_native
@@ -164,6 +172,10 @@ class GraphSteps(Steps):
             self._bindings.clear()
 
     def run(self, first: int, rows: Sequence[Row], ids: list[list[int]], scored: int) -> Scores:
+        with self._turn:
+            return self._run(first, rows, ids, scored)
+
+    def _run(self, first: int, rows: Sequence[Row], ids: list[list[int]], scored: int) -> Scores:
         numbers, start = range(first, first + len(rows)), len(rows[0].tokens)
         # GroupQueryAttention treats a first token as a prompt, which a fixed total would hide.
         if self._is_fixed and len(ids[0]) == 1 and start:

@@ -2,7 +2,7 @@
 
 import numpy as np
 import onnx
-from onnx import numpy_helper, parser
+from onnx import helper, numpy_helper, parser
 
 from onnxq.model.interface import Interface
 from onnxq.running.runtime import session
@@ -122,6 +122,64 @@ def decoder(form, loudness=1, ending="logits = MatMul(normed, head)", shared=Non
         if name in used:
             model.graph.initializer.append(numpy_helper.from_array(np.asarray(value), name))
     return model
+
+
+def save_encoder_decoder(folder):
+    """Three graphs, whose decoders attend to the source and then are `decoder("measured")`."""
+    encoder = parser.parse_model(
+        f"""{_HEADER} g (int64[b, n] input_ids) => (float[b, n, {WIDTH}] last_hidden_state) {{
+            last_hidden_state = Gather(table, input_ids) }}"""
+    )
+    crossing = """own = Gather(table, input_ids) turned = Transpose<perm = [0, 2, 1]>({keys})
+        scores = MatMul(own, turned) weights = Softmax(scores) seen = MatMul(weights, {keys})
+        x0 = Add(own, seen)"""
+    starting = """present_encoder = Tanh(encoder_hidden_states) batch = Shape<end = 1>(input_ids)
+        rest = Constant<value_ints = [1, 0, 16]>() empty = Concat<axis = 0>(batch, rest)"""
+    graphs = {"encoder_model": encoder}
+    for role, keys in (("decoder_model", "present"), ("decoder_with_past_model", "past")):
+        model = graphs[role] = decoder("measured")
+        graph, nodes = model.graph, crossing.format(keys=f"{keys}_encoder")
+        shape = ["b", "n", WIDTH]
+        graph.input[1].name = "decoder_attention_mask"
+        for node in graph.node:
+            node.input[:] = [n.replace("attention_mask", graph.input[1].name) for n in node.input]
+        if keys == "present":
+            nodes += (
+                " "
+                + starting
+                + "".join(f" {p.name} = ConstantOfShape(empty)" for p in graph.input[2:])
+            )
+            del graph.input[2:]
+            graph.output.append(helper.make_tensor_value_info("present_encoder", 1, shape))
+        source = "encoder_hidden_states" if keys == "present" else "past_encoder"
+        graph.input.append(helper.make_tensor_value_info(source, 1, shape))
+        graph.node.remove(next(node for node in graph.node if node.output == ["x0"]))
+        graph.node.extend(parser.parse_graph(f"g () => () {{ {nodes} }}").node)
+    encoder.graph.initializer.append(numpy_helper.from_array(5 * _weights(1)["table"], "table"))
+    for role, model in graphs.items():
+        onnx.save(model, folder / f"{role}.onnx")
+    return folder
+
+
+def whole_answer(folder, source, ids):
+    """Every token's logits from one run of the encoder and one of the decoder without a past."""
+    encoder, first = (
+        session(folder / f"{r}_model.onnx", threads=1) for r in ("encoder", "decoder")
+    )
+    (hidden,) = encoder.run(None, {"input_ids": [source]})
+    feeds = {"input_ids": [ids], "decoder_attention_mask": np.ones((1, len(ids)), np.int64)}
+    return first.run(["logits"], feeds | {"encoder_hidden_states": hidden})[0][0]
+
+
+def assert_answers(loop, folder, tolerance=1e-4):
+    """Sources of several lengths, past the cache's first size."""
+    for length, opening in ((9, 1), (4, 3)):
+        source, ids = text(length, seed=length), text(70)
+        expected = whole_answer(folder, source, ids)
+        loop.begin(ids[:opening], source=loop.encode([source]))
+        for at in range(opening, len(ids)):
+            assert_close(loop.logits(), expected[at - 1], tolerance)
+            loop.append([ids[at]])
 
 
 def save(model, folder):

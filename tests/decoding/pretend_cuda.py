@@ -5,6 +5,7 @@ ignore their binding: they use the captured shapes and addresses, and the host i
 """
 
 import ctypes
+import threading
 
 import numpy as np
 import onnx
@@ -19,6 +20,8 @@ class Card:
         self.copies = []  # "up" or "down", and the bytes
         self.sessions = []
         self.refuses_capture = False
+        self.during_capture = None  # called in the middle of each capture
+        self._capturer = None  # the thread that is capturing
         self.held = {}  # the bytes at each address that has not been freed
         self._allocations = []  # never given back, so that a stale address gives a wrong answer
         self._open_on_cpu = runtime.session
@@ -26,6 +29,7 @@ class Card:
         monkeypatch.setattr(memory, "Gpu", lambda number: self)
 
     def _open(self, proto, provider, **settings):
+        self.check_no_capture()
         (options,) = runtime.provider_options(provider).values()
         captures = options.get("enable_cuda_graph") == "1"
         if captures and self.refuses_capture:
@@ -33,21 +37,34 @@ class Card:
                 "This session cannot use the graph capture feature as requested by the user"
             )
         graph = onnx.GraphProto.FromString(proto.graph.SerializeToString())
-        self.sessions.append(Session(self._open_on_cpu(proto, **settings), graph, captures))
+        self.sessions.append(Session(self._open_on_cpu(proto, **settings), graph, captures, self))
         return self.sessions[-1]
+
+    def check_no_capture(self):
+        if self._capturer not in (None, threading.current_thread()):
+            raise RuntimeError("operation not permitted when stream is capturing")
+
+    def capture(self):
+        self._capturer = threading.current_thread()
+        if self.during_capture:
+            self.during_capture()
+        self._capturer = None
 
     # The card is its own `driver.Gpu`.
 
     def allocate(self, size):
+        self.check_no_capture()
         self._allocations.append(roomy := np.zeros(size + 256, np.uint8))
         address = roomy.ctypes.data + -roomy.ctypes.data % 256
         self.held[address] = size
         return address
 
     def free(self, address):
+        self.check_no_capture()
         del self.held[address]
 
     def write(self, address, data):
+        self.check_no_capture()
         self.copies.append(("up", data.nbytes))
         ctypes.memmove(address, data.ctypes.data, data.nbytes)
 
@@ -78,7 +95,8 @@ class Binding:
 
 
 class Session:
-    def __init__(self, session, graph, captures):
+    def __init__(self, session, graph, captures, card=None):
+        self._card = card
         self.graph, self.captures, self.replays = graph, {}, 0
         self._session, self._may_capture = session, captures
 
@@ -88,10 +106,15 @@ class Session:
     def get_provider_options(self):
         return {runtime.CUDA: {"device_id": "0"}}
 
+    def run(self, *arguments):
+        return self._session.run(*arguments)
+
     def io_binding(self):
         return Binding()
 
     def run_with_iobinding(self, binding, options):
+        if self._card:
+            self._card.check_no_capture()
         graph_id = int(options.get_run_config_entry("gpu_graph_id"))
         if graph_id == -1 or not self._may_capture:
             binding.results = self._run(self._bound(binding))
@@ -101,6 +124,8 @@ class Session:
         else:
             assert all(binding.outputs.values()), "an output would lie in the arena"
             self.captures[graph_id] = self._bound(binding)
+            if self._card:
+                self._card.capture()
             for _ in range(3):
                 self._run(self.captures[graph_id])
 

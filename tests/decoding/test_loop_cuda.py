@@ -1,14 +1,25 @@
 """The loop's CUDA path: against a stand-in for the provider, and on a card if there is one."""
 
+from concurrent.futures import ThreadPoolExecutor, wait
+
 import numpy as np
+import onnx
 import onnxruntime
 import pytest
 
 import onnxq
-from onnxq.decoding import NOT_FINITE, open_loop, steps
+from onnxq.decoding import NOT_FINITE, Continuation, decode, open_loop, steps
 from onnxq.model.bundle import open_bundle
 from onnxq.running import runtime
-from tests.decoding.decoders import FORMS, VOCABULARY, assert_follows, decoder, text
+from tests.decoding.decoders import (
+    FORMS,
+    VOCABULARY,
+    assert_answers,
+    assert_follows,
+    decoder,
+    save_encoder_decoder,
+    text,
+)
 from tests.decoding.pretend_cuda import Card
 from tests.exporting.helpers import exported
 
@@ -81,6 +92,79 @@ def test_only_ops_known_to_bear_a_replay_are_captured(card, tail, captures):
     assert loop.steps.cache and len(card.sessions[0].captures) == captures
 
 
+def test_a_cache_that_grows_gives_its_old_memory_back(card):
+    loop = opened(decoder("ours"))
+    loop.begin(text(5))
+    for length in (100, 200, 400, 800):
+        loop.begin(text(length))
+        loop.append([3])
+    needed = 801 * loop.steps.token_bytes
+    assert needed < sum(card.held.values()) < 2 * needed
+    del loop
+    assert not card.held
+
+
+@pytest.mark.parametrize("work", ["open", "prompt", "grow", "close"])
+def test_another_thread_waits_for_a_capture(card, work):
+    model = decoder("ours")
+    capturing, others = opened(model), [opened(model)]
+    for loop in (capturing, others[0]):
+        loop.begin(text(5))
+    del loop
+    job = {
+        "open": lambda: opened(model),
+        "prompt": lambda: others[0].append(text(3)),
+        "grow": lambda: others[0].reserve(500),
+        "close": others.clear,
+    }[work]
+    with ThreadPoolExecutor(1) as pool:
+        futures, ended_early = [], []
+
+        def meanwhile():
+            futures.append(pool.submit(job))
+            ended_early.extend(wait(futures, timeout=0.1).done)
+
+        card.during_capture = meanwhile
+        capturing.append([3])
+        futures[0].result()
+    assert not ended_early
+
+
+def test_slices_are_not_fused_into_a_split_that_cannot_be_replayed(card, tmp_path, monkeypatch):
+    ending = """y = MatMul(normed, head) start = Constant<value_ints = [0]>()
+        cut = Constant<value_ints = [100]>() end = Constant<value_ints = [320]>()
+        few = Slice(y, start, cut, two) many = Slice(y, cut, end, two)
+        kept = Relu(few) changed = Neg(many) logits = Concat<axis = 2>(kept, changed)"""
+    model = decoder("ours", ending=ending)
+    model.graph.value_info.append(onnx.helper.make_tensor_value_info("y", 1, ["b", "s", 320]))
+    options = onnxruntime.SessionOptions()
+    options.optimized_model_filepath = str(tmp_path / "optimized.onnx")
+    monkeypatch.setattr(onnxruntime, "SessionOptions", lambda: options)
+    opened(model)
+    kinds = [node.op_type for node in onnx.load(tmp_path / "optimized.onnx").graph.node]
+    assert kinds.count("Slice") == 2 and "Split" not in kinds
+
+
+def test_a_batch_on_the_device_follows_the_cpu(monkeypatch):
+    prompts = [text(9) + text(length, seed=length) for length in (3, 70, 1, 20, 8)]
+
+    def written(provider):
+        loop = open_loop(open_bundle(decoder("ours")), provider, threads=1, cache="model")
+        texts = [Continuation(ids, 4 + at) for at, ids in enumerate(prompts)]
+        list(decode(loop, texts, rows=3))
+        return [each.tokens for each in texts]
+
+    expected = written("cpu")
+    Card(monkeypatch)
+    assert written("cuda") == expected and all(expected)
+
+
+def test_an_encoder_decoder_keeps_its_caches_on_the_device(card, tmp_path):
+    loop = opened(save_encoder_decoder(tmp_path))
+    assert_answers(loop, tmp_path)
+    assert loop.steps.cache and card.held
+
+
 @pytest.fixture(scope="module", params=["float32", "float16"])
 def rewritten(request, tmp_path_factory):
     output = tmp_path_factory.mktemp("rewritten") / "model.onnx"
@@ -128,3 +212,8 @@ def test_a_rewritten_export_on_a_card_follows_the_cpu(rewritten, cache):
     difference = np.linalg.norm(loop.score(ids) - expected) / np.linalg.norm(expected)
     assert difference < 0.1  # the CPU rounds activations to 8 bits
     assert loop.greedy() == loop.logits().argmax()
+
+
+@needs_card
+def test_an_encoder_decoder_on_a_card_equals_one_run(tmp_path):
+    assert_answers(opened(save_encoder_decoder(tmp_path)), tmp_path, tolerance=0.02)

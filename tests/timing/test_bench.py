@@ -8,6 +8,7 @@ import onnxq
 from onnxq import InputError
 from onnxq.cli import main
 from onnxq.timing.rounds import take_turns
+from tests.decoding.decoders import save_encoder_decoder
 
 LANGUAGE = """
 <ir_version: 9, opset_import: ["" : 19]>
@@ -52,6 +53,17 @@ def test_a_model_that_cannot_run_on_made_up_inputs_takes_given_ones():
         onnxq.bench(model, rounds=1, threads=1)
     result = onnxq.bench([model], rounds=1, threads=1, inputs={"x": np.ones((1, 2))})
     assert result["models"][0]["latency_ms"] > 0
+
+
+def test_a_folder_is_an_encoder_decoder_or_else_its_rewritten_model(tmp_path):
+    for name in ("pair", "both"):
+        (tmp_path / name).mkdir()
+    save_encoder_decoder(tmp_path / "pair")
+    for name in ("model.onnx", "model.int4.onnx"):
+        onnx.save(onnx.parser.parse_model(LANGUAGE), tmp_path / "both" / name)
+    pair, both = onnxq.bench(tmp_path / "pair", tmp_path / "both", rounds=1, threads=1)["models"]
+    assert pair["latency_ms"] > 0 < pair["decode_tokens_per_second"]
+    assert both["model"] == str(tmp_path / "both" / "model.int4.onnx")
 
 
 @pytest.mark.parametrize(
