@@ -17,8 +17,8 @@ import numpy as np
 import soundfile
 from huggingface_hub import hf_hub_download
 
+from onnxq import generate_many
 from onnxq.data.audio import audio_blocks
-from onnxq.generation import generate_many
 from onnxq.terminal import print_table, size_text
 
 VOICE = "rhasspy/piper-voices", "en/en_US/ljspeech/medium/en_US-ljspeech-medium.onnx"

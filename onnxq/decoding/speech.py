@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from onnxq.decoding import Continuation, decode_one
+from onnxq.decoding import Continuation, decode_one, log_probability
 from onnxq.decoding.generator import Generator, Options
 from onnxq.decoding.logits_rules import Rule
 from onnxq.model.interface import IDS
@@ -70,11 +70,6 @@ class Window:
         if self.hears_no_speech:
             self.confidences.append(log_probability(scores, token))
         return token
-
-
-def log_probability(scores: np.ndarray, token: int) -> float:
-    shifted = scores - scores.max()
-    return float(shifted[token] - np.log(np.exp(shifted).sum()))
 
 
 class Answer(NamedTuple):

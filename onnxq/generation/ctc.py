@@ -8,7 +8,7 @@ import numpy as np
 from tokenizers import Tokenizer, decoders, models
 
 from onnxq.data.audio import AudioFeatures
-from onnxq.decoding.speech import log_probability
+from onnxq.decoding import log_probability
 from onnxq.errors import CheckFailed, InputError, some
 from onnxq.generation.jobs import Failure, Result
 from onnxq.generation.request import Request, SpeechRequest

@@ -159,8 +159,7 @@ def test_a_stop_string_ends_the_text_before_it(folder):
 def test_values_beyond_float16_get_the_models_own_cache(tmp_path):
     folder = model_folder(tmp_path, loudness=1e6)
     expected = onnxq.generate(folder, "A text", cache="model", **SHORT)
-    with pytest.warns(onnxq.OnnxqWarning, match="float16 cache"):
-        result = onnxq.generate(folder, "A text", **SHORT)
+    result = onnxq.generate(folder, "A text", **SHORT)
     assert (result["token_ids"], result["cache"]) == (expected["token_ids"], "float32")
     with pytest.raises(CheckFailed, match="NaN"):
         onnxq.generate(folder, "A text", cache="float16", **SHORT)

@@ -7,10 +7,10 @@ import pytest
 from scipy.special import log_softmax
 
 import onnxq
-from onnxq import InputError, OnnxqWarning
+from onnxq import InputError, OnnxqWarning, generate_many
 from onnxq.cli import main
 from onnxq.decoding import open_loop
-from onnxq.generation import each_result, generate_many
+from onnxq.generation import each_result
 from onnxq.model.bundle import open_bundle
 from tests.generation.test_chat import SHORT, model_folder
 from tests.hub_models import TEXT, tiny_tokenizer
