@@ -72,7 +72,8 @@ def compare(
         max_word_error_rate=max_word_error_rate,
     )
     whole, original = (None, None) if is_torch_source(reference) else _open_reference(reference)
-    quantized = open_bundle(candidate, rewritten=True, other_than=original and original.entry.path)
+    original_file = original.entry.path if original else None
+    quantized = open_bundle(candidate, rewritten=True, other_than=original_file)
     if not quantized.is_single and (pooling or task != "auto"):
         raise InputError("--task and --pooling do not apply to an encoder-decoder")
     if html is not None:
@@ -80,7 +81,7 @@ def compare(
     if (by_site or html is not None) and original is None:
         raise InputError("--by-site and --html need the ONNX file that was rewritten as REFERENCE")
 
-    paths = quantized.entry.path, original.entry.path if original else str(reference)
+    paths = quantized.entry.path, original_file if original else str(reference)
     places = [path for path in paths if path]
     answering_tokenizer = None if quantized.is_single else data.tokenizer_place(places)
     pair = open_pair(original or str(reference), quantized, provider, cache, answering_tokenizer)

@@ -36,7 +36,7 @@ class GraphPair:
 
     @property
     def cache_type(self) -> str | None:
-        return self._candidate.loop and self._candidate.loop.cache_type
+        return self._candidate.loop.cache_type if self._candidate.loop else None
 
     def run(self, sample: Sample) -> dict[str, np.ndarray]:
         """The reference's values of the outputs that both models have."""

@@ -1,6 +1,7 @@
 """A model's own image processor, which transformers runs with Pillow and NumPy."""
 
 import math
+import os
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from typing import Any
@@ -65,6 +66,7 @@ def find_image_processor(places: Iterable[Source]) -> ImageProcessor | None:
 
 
 def _load(place: Source, config: dict[str, Any], model: dict[str, Any]) -> Any:
+    os.environ.setdefault("TRANSFORMERS_NO_ADVISORY_WARNINGS", "1")  # such as that torch is absent
     transformers = require("transformers", "images")
     if not config:
         return _plain_processor(_timm_steps(model["pretrained_cfg"]))

@@ -122,12 +122,13 @@ def open_samples(
     configs are those beside the first of `places` to have them, or else beside the bundle.
     """
     places = [*places, *filter(None, [bundle.entry.path])]
+    reader = _Reader(data, bundle, interface, run, places, calibrating)
     if bundle.is_single or not is_decoder(interface.ports) or _suits_decoder(data):
-        return _read(data, bundle, interface, run, places, calibrating)
+        return reader.samples()
 
     # A decoder reads what its encoder has made of the data, and the model's own answers to it.
     answerer = Answerer(bundle, data.tokenizer_place(places), provider)
-    read = _read(replace(data, task="other"), bundle, answerer.encoder, run, places, calibrating)
+    read = replace(reader, data=replace(data, task="other"), interface=answerer.encoder).samples()
     seed = data.seed if calibrating else None
     feed = partial(decoder_samples, answerer, interface, seed=seed)
     return replace(read, interface=interface, feed=feed, is_answered=True)
@@ -137,78 +138,93 @@ def _suits_decoder(data: Data) -> bool:
     return data.kind == "random" or (data.kind == "inputs" and is_decoder(array_names(data.source)))
 
 
-def _read(
-    data: Data,
-    bundle: Bundle,
-    interface: Interface,
-    run: Run,
-    places: Sequence[PathLike],
-    calibrating: bool,
-) -> Samples:
-    def task_of(probe: Sample) -> Task | None:
-        is_known = data.task == "other" or (data.task == "auto" and interface.decodes_with_state)
-        outputs = {} if is_known else run(probe)
-        return find_task(interface, probe, outputs, data.task, data.pooling, places)
+@dataclass(frozen=True)
+class _Reader:
+    """Reads data for the graph that takes the user's input."""
 
-    def is_causal() -> bool:
-        return bundle.is_single and interface.is_causal(run)
+    data: Data
+    bundle: Bundle
+    interface: Interface
+    run: Run
+    places: Sequence[PathLike]
+    calibrating: bool
 
-    if data.kind != "text":
-        unit, items = _untokenized(data, interface, places)
-        if calibrating:  # which needs no task, and may have too large a model to run for one
-            return Samples(interface, unit, items)
-        first, items = _peek(items, data)
-        causal = data.kind == "inputs" and is_causal()
-        return Samples(interface, unit, items, task=task_of(first), is_causal=causal)
+    def samples(self) -> Samples:
+        if self.data.kind == "text":
+            return self._text_samples()
+        unit, items = self._untokenized()
+        if self.calibrating:  # which needs no task, and may have too large a model to run for one
+            return Samples(self.interface, unit, items)
+        first, items = _peek(items, self.data)
+        is_causal = unit == "array" and self._is_causal()
+        return Samples(self.interface, unit, items, task=self._task(first), is_causal=is_causal)
 
-    if reads_audio(interface):
-        raise InputError("the model reads audio: give it a recording, or a folder, with --audio")
-    fixed, length = interface.text_inputs().fixed_length, data.window_length
-    if length and fixed and length > fixed:
-        raise InputError(f"the model takes {fixed} tokens, so a window cannot have {length}")
-    tokenizer_place = data.tokenizer_place(places)
-    tokenizer = load_tokenizer(tokenizer_place)
-    if length is None:
-        length = longest_window(interface, run) if bundle.is_single else longest_source(bundle)
+    def _untokenized(self) -> tuple[Unit, Iterable[Sample]]:
+        data, interface = self.data, self.interface
+        if data.kind == "audio":
+            return "clip", audio_samples(data.source, interface, self.places, data.seed, data.part)
+        if data.kind == "images":
+            return "image", ImageSamples(data.source, interface, self.places, data.seed, data.part)
+        if data.kind == "inputs":
+            return "array", array_samples(data.source, interface, data.part)
+        length = data.window_length or _RANDOM_LENGTH
+        return "random", random_samples(interface, sys.maxsize, length, data.seed)
 
-    # Calibration wants many rows and not whole examples, so it keeps only pairs apart.
-    task = None
-    if not calibrating or (bundle.is_single and _starts_with_pair(data.source, interface)):
-        task = task_of(text_probe(interface))
-        task = None if calibrating and task and task.kind == "embedder" else task
-    if task or not bundle.is_single:
-        lines = example_samples(data.source, tokenizer, length, interface, task, data.part)
-        _, items = _peek(lines, data)
-        return Samples(interface, "line", items, task=task)
+    def _text_samples(self) -> Samples:
+        data, interface, length = self.data, self.interface, self._window_length()
+        tokenizer_place = data.tokenizer_place(self.places)
+        tokenizer, task = load_tokenizer(tokenizer_place), self._text_task()
+        if task or not self.bundle.is_single:
+            lines = example_samples(data.source, tokenizer, length, interface, task, data.part)
+            _, items = _peek(lines, data)
+            return Samples(interface, "line", items, task=task)
 
-    causal = is_causal()
-    documents = read_documents(data.source, blank_lines=not calibrating, part=data.part)
-    # Published perplexities use no special tokens, whereas an encoder is lost without its own.
-    windows = token_windows(
-        documents,
-        tokenizer,
-        length,
-        special_tokens=calibrating or not causal,
-        chat_tokens=_chat_encoder(tokenizer, [tokenizer_place, *places]) if causal else None,
-    )
-    if not calibrating:  # a lone token has none to predict
-        windows = (window for window in windows if len(window) > 1)
-    feed = partial(token_samples, interface=interface)
-    _, items = _peek(windows, data)
-    return Samples(interface, "window", items, feed, is_causal=causal, window_length=length)
+        is_causal = self._is_causal()
+        chat_tokens = _chat_encoder(tokenizer, [tokenizer_place, *self.places])
+        windows = token_windows(
+            read_documents(data.source, blank_lines=not self.calibrating, part=data.part),
+            tokenizer,
+            length,
+            # Published perplexities use none, whereas an encoder is lost without its own.
+            special_tokens=self.calibrating or not is_causal,
+            chat_tokens=chat_tokens if is_causal else None,
+        )
+        if not self.calibrating:  # a lone token has none to predict
+            windows = (window for window in windows if len(window) > 1)
+        _, items = _peek(windows, data)
+        feed = partial(token_samples, interface=interface)
+        return Samples(interface, "window", items, feed, is_causal=is_causal, window_length=length)
 
+    def _window_length(self) -> int:
+        if reads_audio(self.interface):
+            raise InputError(
+                "the model reads audio: give it a recording, or a folder, with --audio"
+            )
+        fixed, wanted = self.interface.text_inputs().fixed_length, self.data.window_length
+        if wanted and fixed and wanted > fixed:
+            raise InputError(f"the model takes {fixed} tokens, so a window cannot have {wanted}")
+        if self.bundle.is_single:
+            return wanted or longest_window(self.interface, self.run)
+        return wanted or fixed or longest_source(self.bundle)
 
-def _untokenized(
-    data: Data, interface: Interface, places: Sequence[PathLike]
-) -> tuple[Unit, Iterable[Sample]]:
-    if data.kind == "audio":
-        return "clip", audio_samples(data.source, interface, places, data.seed, data.part)
-    if data.kind == "images":
-        return "image", ImageSamples(data.source, interface, places, data.seed, data.part)
-    if data.kind == "inputs":
-        return "array", array_samples(data.source, interface, data.part)
-    length = data.window_length or _RANDOM_LENGTH
-    return "random", random_samples(interface, sys.maxsize, length, data.seed)
+    def _text_task(self) -> Task | None:
+        """Calibration wants many rows and not whole examples, so it keeps only pairs apart."""
+        if not self.calibrating:
+            return self._task(text_probe(self.interface))
+        if not self.bundle.is_single or self.interface.state:
+            return None
+        has_pairs = len(next(read_records(self.data.source, tabs=True), [])) > 1
+        task = self._task(text_probe(self.interface)) if has_pairs else None
+        return task if task and task.kind != "embedder" else None
+
+    def _task(self, probe: Sample) -> Task | None:
+        wanted = self.data.task
+        has_none = wanted == "other" or (wanted == "auto" and self.interface.decodes_with_state)
+        outputs = {} if has_none else self.run(probe)
+        return find_task(self.interface, probe, outputs, wanted, self.data.pooling, self.places)
+
+    def _is_causal(self) -> bool:
+        return self.bundle.is_single and self.interface.is_causal(self.run)
 
 
 def _chat_encoder(tokenizer: Tokenizer, places: list[PathLike]) -> Callable[[ChatLog], list[int]]:
@@ -225,10 +241,6 @@ def _chat_encoder(tokenizer: Tokenizer, places: list[PathLike]) -> Callable[[Cha
             raise InputError(f"{log.place}: {error}") from error
 
     return encode
-
-
-def _starts_with_pair(path: PathLike, interface: Interface) -> bool:
-    return not interface.state and len(next(read_records(path, tabs=True), [])) > 1
 
 
 def _peek(items: Iterable[Any], data: Data) -> tuple[Any, Iterable[Any]]:

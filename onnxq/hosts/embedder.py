@@ -3,27 +3,24 @@
 import os
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import nullcontext
-from functools import cache, cached_property
-from pathlib import Path, PurePosixPath
+from functools import cached_property
+from pathlib import PurePosixPath
 from typing import Any
 
 import numpy as np
-from tokenizers import Tokenizer, normalizers
 
-from onnxq.data.windows import leading_text
+from onnxq.arguments import checked_arguments
 from onnxq.errors import InputError, suggestion, warn
 from onnxq.hosts.sentence_head import SentenceHead, normalized
+from onnxq.hosts.sentence_tokenizer import NO_LIMIT, SentenceTokenizer
 from onnxq.hosts.text_session import POOLED, TextSession
 from onnxq.model.config_files import read_config
 from onnxq.model.interface import IDS, MASK
 from onnxq.model.sentence_modules import Step, read_steps
-from onnxq.model.tokenizer import load_tokenizer, tokenizer_errors
 from onnxq.terminal import progress
 
 _BATCHES_SORTED = 64  # at a time, so that the tokens in memory do not go with the number of texts
 _QUIET_BATCHES = 8  # so few show no progress unless it is asked for
-_NO_LIMIT = 1 << 30  # transformers saves a huge number for a tokenizer without one
-_OLDER_CONFIGS = ("roberta", "distilbert", "camembert", "albert", "xlm-roberta", "xlnet")
 
 
 class Embedder:
@@ -32,6 +29,7 @@ class Embedder:
     `prompts`, `default_prompt_name`, `max_seq_length` and `truncate_dim` may be read and set.
     """
 
+    @checked_arguments
     def __init__(
         self, model: str | os.PathLike[str], *, provider: str = "cpu", threads: int | None = None
     ) -> None:
@@ -51,13 +49,14 @@ class Embedder:
         )
         self.default_prompt_name: str | None = settings.get("default_prompt_name")
         self.truncate_dim: int | None = settings.get("truncate_dim")
-        self._graph_width = self.truncate_dim or _NO_LIMIT  # an export cuts its vectors to this
-        self._texts = _Texts(session.path)
-        self.max_seq_length = min(self._texts.longest, session.inputs.fixed_length or _NO_LIMIT)
+        self._graph_width = self.truncate_dim or NO_LIMIT  # an export cuts its vectors to this
+        self._tokenizer = SentenceTokenizer(session.path)
+        self.max_seq_length = min(self._tokenizer.longest, session.inputs.fixed_length or NO_LIMIT)
 
+    @checked_arguments
     def encode(
         self,
-        texts: str | Iterable[str],
+        texts: str | Iterable[Any],
         *,
         prompt_name: str | None = None,
         prompt: str | None = None,
@@ -68,14 +67,17 @@ class Embedder:
     ) -> np.ndarray:
         """float32 [texts, width], in the order given; or [width] for a lone string."""
         listed = [texts] if isinstance(texts, str) else list(texts)
-        if wrong := next((n for n, text in enumerate(listed, 1) if not isinstance(text, str)), 0):
-            raise InputError(f"text {wrong} is a {type(listed[wrong - 1]).__name__}, not a string")
+        for number, text in enumerate(listed, start=1):
+            if not isinstance(text, str):
+                raise InputError(f"text {number} is a {type(text).__name__}, not a string")
         width = self.truncate_dim if truncate_dim is None else truncate_dim
         if batch_size < 1 or (width is not None and width < 1):
             raise InputError("batch_size and truncate_dim must be at least 1")
         prompt = self._prompt(prompt_name) if prompt is None else prompt
         includes_prompt = not self._steps or self._steps[0].config.get("include_prompt", True)
-        skipped = 0 if includes_prompt else self._texts.prompt_length(prompt, self.max_seq_length)
+        skipped = (
+            0 if includes_prompt else self._tokenizer.prompt_length(prompt, self.max_seq_length)
+        )
         if show_progress_bar is None:
             show_progress_bar = len(listed) > _QUIET_BATCHES * batch_size
 
@@ -84,7 +86,7 @@ class Embedder:
         with shown as advance:
             # With no texts, one is run all the same, to learn the width.
             for numbers, rows in self._batches(listed or ["a"], prompt, batch_size):
-                batch = self._vectors(rows, skipped, width or _NO_LIMIT)
+                batch = self._vectors(rows, skipped, width or NO_LIMIT)
                 if vectors is None:
                     vectors = np.empty((len(listed) or 1, batch.shape[1]), np.float32)
                 vectors[numbers] = normalized(batch) if normalize_embeddings else batch
@@ -95,11 +97,13 @@ class Embedder:
 
     def encode_query(self, texts: str | Iterable[str], **options: Any) -> np.ndarray:
         """`encode`, with the model's prompt for queries."""
-        return self.encode(texts, **{"prompt_name": "query"} | options)
+        options.setdefault("prompt_name", "query")
+        return self.encode(texts, **options)
 
     def encode_document(self, texts: str | Iterable[str], **options: Any) -> np.ndarray:
         """`encode`, with the model's prompt for documents."""
-        return self.encode(texts, **{"prompt_name": "document"} | options)
+        options.setdefault("prompt_name", "document")
+        return self.encode(texts, **options)
 
     def _prompt(self, name: str | None) -> str:
         name = self.default_prompt_name if name is None else name
@@ -113,7 +117,7 @@ class Embedder:
         """The texts' numbers and tokens. A batch's texts are of like length, to spare padding."""
         for first in range(0, len(texts), size * _BATCHES_SORTED):
             group = [prompt + text for text in texts[first : first + size * _BATCHES_SORTED]]
-            rows = self._texts.tokens(group, self.max_seq_length)
+            rows = self._tokenizer.tokens(group, self.max_seq_length)
             order = sorted(range(len(rows)), key=lambda index: -len(rows[index]))
             for start in range(0, len(order), size):
                 chosen = order[start : start + size]
@@ -122,7 +126,7 @@ class Embedder:
     def _vectors(self, rows: list[list[int]], skipped: int, width: int) -> np.ndarray:
         session, lengths = self._session, [len(row) for row in rows]
         mask = np.arange(max(*lengths, 1)) < np.array(lengths)[:, None]
-        ids = np.full(mask.shape, self._texts.padding)
+        ids = np.full(mask.shape, self._tokenizer.padding)
         ids[mask] = [token for row in rows for token in row]
         sample = {IDS: ids, MASK: mask}
         if POOLED in session.interface.results and not skipped and width <= self._graph_width:
@@ -136,59 +140,3 @@ class Embedder:
     @cached_property
     def _head(self) -> SentenceHead:
         return SentenceHead(self._session.path, self._steps)
-
-
-class _Texts:
-    """Tokenizes as sentence-transformers' Transformer module does."""
-
-    def __init__(self, model: Path) -> None:
-        names = (f"sentence_{family}_config.json" for family in ("bert", *_OLDER_CONFIGS))
-        module = next(filter(None, (read_config(model, name) for name in names)), {})
-        _check_plain(module)
-        overrides = module.get("processor_kwargs") or module.get("tokenizer_args") or {}
-        config = read_config(model, "tokenizer_config.json") | overrides
-        positions = read_config(model, "config.json").get("max_position_embeddings")
-        limits = [n for n in (config.get("model_max_length"), positions) if n and n > 0]
-        stated = overrides.get("model_max_length") or module.get("max_seq_length")
-        self.longest = int(stated or min([*limits, _NO_LIMIT]))
-
-        self._tokenizer = tokenizer = load_tokenizer(model)
-        if module.get("do_lower_case"):
-            steps = filter(None, (normalizers.Lowercase(), tokenizer.normalizer))
-            tokenizer.normalizer = normalizers.Sequence(list(steps))
-        pad = config.get("pad_token")
-        self.padding = tokenizer.token_to_id(pad) or 0 if isinstance(pad, str) else 0
-        self._side = config.get("truncation_side", "right")
-        self._cutting = cache(self._new_cutting)
-
-    def _new_cutting(self, length: int) -> Tokenizer:
-        tokenizer = Tokenizer.from_str(self._tokenizer.to_str())
-        tokenizer.enable_truncation(length, direction=self._side)
-        return tokenizer
-
-    def tokens(self, texts: list[str], length: int) -> list[list[int]]:
-        if self._side == "right":
-            texts = [leading_text(self._tokenizer, text, length) for text in texts]
-        with tokenizer_errors():
-            return [encoding.ids for encoding in self._cutting(length).encode_batch_fast(texts)]
-
-    def prompt_length(self, prompt: str, length: int) -> int:
-        """With the special tokens before it, and without one after it."""
-        (ids,) = self.tokens([prompt], length) if prompt else ([],)
-        last = self._tokenizer.get_added_tokens_decoder().get(ids[-1]) if ids else None
-        return len(ids) - bool(last and last.special)
-
-
-def _check_plain(module: dict[str, Any]) -> None:
-    """Refuse the settings that would give other tokens than ours."""
-    keys = ("processing_kwargs", "query_expansion", "query_length", "document_length")
-    unusual = [key for key in keys if module.get(key)]
-    if "message" in (module.get("modality_config") or {}):
-        unusual.append("a chat template")
-    if module.get("transformer_task", "feature-extraction") != "feature-extraction":
-        unusual.append(f"the task {module['transformer_task']}")
-    if unusual:
-        raise InputError(
-            f"the model uses {unusual[0]}, which Embedder does not follow: "
-            "try onnxq.sentence_transformer"
-        )

@@ -47,12 +47,12 @@ class SentenceHead:
 
     def __call__(self, states: np.ndarray, lengths: Sequence[int], skipped: int) -> np.ndarray:
         """`states` are padded on the right. The first `skipped` of each text are not pooled."""
-        vectors = np.zeros((len(states), len(self._modes), states.shape[2]), np.float32)
+        pooled = np.zeros((len(states), len(self._modes), states.shape[2]), np.float32)
         for row, length in enumerate(lengths):
             if length > skipped:
                 real, positions = states[row, skipped:length], np.arange(skipped, length) + 1
-                vectors[row] = [_POOLINGS[mode](real, positions) for mode in self._modes]
-        vectors = vectors.reshape(len(states), -1)
+                pooled[row] = [_POOLINGS[mode](real, positions) for mode in self._modes]
+        vectors = pooled.reshape(len(states), -1)
         for layer in self._layers:
             vectors = layer(vectors)
         return vectors

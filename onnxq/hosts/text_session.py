@@ -55,7 +55,7 @@ class TextSession:
             (result,) = self._session.run([output], self.interface.feeds(fitted))
         if result.ndim != 3:
             return result[:rows]
-        states = np.zeros((rows, len(is_used), result.shape[2]), result.dtype)
+        states = np.zeros((rows, sample[MASK].shape[1], result.shape[2]), result.dtype)
         states[:, is_used] = result[:rows, :used]
         return states
 

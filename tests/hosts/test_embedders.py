@@ -10,13 +10,12 @@ import onnx
 import pytest
 
 import onnxq
-from onnxq.hosts.embedder import Embedder
-from onnxq.hosts.sentence_transformers import sentence_transformer
+from onnxq import Embedder
 from tests.graphs import parsed
 from tests.samples import prose
 
 TEXTS = ["Short.", "", "  Größe, 行 and SPACES \n", prose(40), *prose(5, seed=1).splitlines()]
-HOSTS = [Embedder, sentence_transformer]
+HOSTS = ["Embedder", "sentence_transformer"]
 
 
 def assert_same(actual, expected):
@@ -26,7 +25,7 @@ def assert_same(actual, expected):
 
 @pytest.mark.parametrize("host", HOSTS)
 def test_an_export_gives_the_librarys_vectors(library, exported, host):
-    theirs, ours = library.SentenceTransformer(str(exported[0])), host(exported[1])
+    theirs, ours = library.SentenceTransformer(str(exported[0])), getattr(onnxq, host)(exported[1])
     for method, texts, options in [
         ("encode", TEXTS, {"batch_size": 4}),
         ("encode", TEXTS[0], {}),
@@ -77,7 +76,7 @@ def test_each_module_and_setting_is_followed(library, exported, bare_graph, tmp_
     (tmp_path / "model.safetensors").unlink()
     onnx.save(bare_graph, tmp_path / "model.onnx")
     for host in HOSTS:
-        assert_same(host(tmp_path).encode(TEXTS[2:], batch_size=3), expected)
+        assert_same(getattr(onnxq, host)(tmp_path).encode(TEXTS[2:], batch_size=3), expected)
 
 
 @pytest.mark.filterwarnings("ignore::onnxq.OnnxqWarning")
@@ -86,7 +85,7 @@ def test_a_rewritten_model_runs_on_our_kernels_and_in_an_evaluator(exported, tmp
 
     folder = shutil.copytree(exported[1], tmp_path / "model")
     onnxq.rewrite(folder / "model.onnx", bits=4)
-    exact, model = Embedder(folder / "model.onnx").encode(TEXTS), sentence_transformer(folder)
+    exact, model = Embedder(folder / "model.onnx").encode(TEXTS), onnxq.sentence_transformer(folder)
     rounded = Embedder(folder).encode(TEXTS)
     assert 0.9 < (exact * rounded).sum(axis=1).min() < 0.9999
     np.testing.assert_allclose(model.encode(TEXTS), rounded, atol=0.01)
@@ -99,7 +98,7 @@ def test_a_rewritten_model_runs_on_our_kernels_and_in_an_evaluator(exported, tmp
 
 def test_embedder_loads_no_torch(exported):
     program = (
-        "import sys; from onnxq.hosts.embedder import Embedder; "
+        "import sys; from onnxq import Embedder; "
         "print(Embedder(sys.argv[1]).encode(['a']).shape, 'torch' in sys.modules)"
     )
     printed = subprocess.check_output([sys.executable, "-c", program, exported[1]], text=True)

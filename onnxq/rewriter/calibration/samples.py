@@ -170,7 +170,7 @@ def piecewise_runner(model: Model, provider: str = "cpu") -> Run:
     weights = {operand(use) for stage in stages for use in stage.uses}
     pieces = cut_graph(model, [*stops, results], weights, provider)
 
-    def run(sample: Sample) -> Values:
+    def run(sample: Sample) -> dict[str, np.ndarray]:
         outputs = run_through(pieces, interface.feeds(sample), close=True)
         return {name: value for name, value in outputs.items() if isinstance(value, np.ndarray)}
 
@@ -211,7 +211,7 @@ def _take_tokens(samples: Iterator[Sample], wanted: int) -> list[Sample]:
             chosen.append(sample)
             size += sum(array.nbytes for array in sample.values() if id(array) not in counted)
             counted.update(map(id, sample.values()))
-            count = np.count_nonzero(sample[MASK]) if MASK in sample else sample[IDS].size
+            count = int(np.count_nonzero(sample[MASK])) if MASK in sample else sample[IDS].size
             tokens += count
             advance(count)
             has_most = is_decoder(sample) and len(chosen) == _MOST_DECODER_SAMPLES
