@@ -32,6 +32,16 @@ def test_a_narrow_cache_is_measured_in_steps_whether_asked_for_or_stored(tmp_pat
     assert 10 * exact < errors["float16"] < errors["int8"] / 5 < 0.01
 
 
+def test_an_encoder_decoder_steps_through_the_cache_that_is_asked_for():
+    folder = Path(__file__).parents[1] / "released" / "0.2.0" / "t5"
+    own, narrow = (
+        onnxq.compare(folder, folder, inputs={"input_ids": IDS[:1, :9]}, cache=cache)
+        for cache in (None, "int8")
+    )
+    assert (own["cache"], narrow["cache"]) == (None, "int8")
+    assert 10 * own["relative_error"] < narrow["relative_error"] < 0.2
+
+
 def test_a_model_without_a_cache_is_refused():
     with pytest.raises(onnxq.InputError, match="that has a cache"):
         onnxq.compare(square_product(), square_product(), cache="int8")
