@@ -51,8 +51,8 @@ def uneven(tmp_path):
         ({**ROUNDED, "act_format": "e4m3"}, None),
         ({**ROUNDED, "act_bits": 12}, "INT16"),
         ({**ROUNDED, "act_format": "e5m2"}, "E5M2"),
-        ({**ROUNDED, "act_static": False}, "straight to the product"),
-        ({**ROUNDED, "channel_scales": True}, "straight to the product"),
+        ({**ROUNDED, "act_static": False}, "straight to the linear"),
+        ({**ROUNDED, "channel_scales": True}, "straight to the linear"),
     ],
     ids=str,
 )
