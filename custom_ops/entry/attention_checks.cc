@@ -107,7 +107,6 @@ void check_contents(const OnnxqAttention& op, int64_t row) {
 }  // namespace
 
 void check_settings(const OnnxqAttention& op) {
-  check_struct_size(op);
   check_type(op.type);
   require(is_one_of(op.cache, {ONNXQ_CACHE_SAME, ONNXQ_CACHE_FLOAT16, ONNXQ_CACHE_INT8}),
           "cache is unknown");

@@ -166,7 +166,6 @@ OnnxqAttention bind_attention(OnnxqAttention op, bool cached, Run& run) {
 
 Compute read_attention(const Attributes& attributes, OnnxqType type) {
   OnnxqAttention op{};
-  op.size = sizeof op;
   op.type = type;
   op.heads = attributes.small_integer("heads");
   op.kv_heads = attributes.small_integer("kv_heads");

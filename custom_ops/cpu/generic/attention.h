@@ -11,10 +11,18 @@ namespace {
 // With few queries, the slots are divided too: into parts of about this many, until there are
 // enough tasks. Shorter contexts than kFewestSplitSlots stay whole.
 constexpr int64_t kSplitSlots = 384, kFewestSplitSlots = 48, kEnoughTasks = 32;
+// With a cache, up to this many tokens get the very bits that a step for each would give, so that
+// checking guessed tokens in one pass cannot change a text.
+constexpr int64_t kMostGuessedTokens = 4;
 
 class Attention {
  public:
-  Attention(const OnnxqAttention& op, const Cache& cache) : op_(op), cache_(cache) {}
+  // For `tokens` of the op's new tokens, from `first_token` on.
+  Attention(const OnnxqAttention& op, const Cache& cache, int64_t first_token, int64_t tokens)
+      : op_(op),
+        cache_(cache),
+        first_query_(first_token * (op.heads / op.kv_heads)),
+        head_queries_(tokens * (op.heads / op.kv_heads)) {}
 
   void run(const ThreadPool& pool) const {
     parallel_for(pool, units_ * parts_,
@@ -39,7 +47,8 @@ class Attention {
   Share whole_share(int64_t unit) const {
     const int64_t head = unit / blocks_, first = (blocks_ - 1 - unit % blocks_) * kMostTiledQueries;
     const int queries = smaller<int64_t>(kMostTiledQueries, head_queries_ - first);
-    Share share = {op_, cache_, head / op_.kv_heads, head % op_.kv_heads, first, queries};
+    Share share = {op_,    cache_, head / op_.kv_heads, head % op_.kv_heads, first_query_ + first,
+                   queries};
     share.slots = {share.visible(0).first, share.visible(queries - 1).end};
     return share;
   }
@@ -91,7 +100,7 @@ class Attention {
 
   const OnnxqAttention& op_;
   const Cache& cache_;
-  const int64_t head_queries_ = op_.tokens * (op_.heads / op_.kv_heads);
+  const int64_t first_query_, head_queries_;
   // A unit is one block of the queries of one KV head.
   const int64_t blocks_ = ceil_div(head_queries_, kMostTiledQueries);
   const int64_t units_ = op_.batch * op_.kv_heads * blocks_;
@@ -105,7 +114,11 @@ class Attention {
 void run_attention(const OnnxqAttention& op, const ThreadPool& pool) {
   const Cache cache(op);
   cache.update(pool);
-  Attention(op, cache).run(pool);
+  const bool one_by_one = op.present_slots > 0 && op.tokens <= kMostGuessedTokens;
+  const int64_t together = one_by_one ? 1 : op.tokens;
+  for (int64_t token = 0; token < op.tokens; token += together) {
+    Attention(op, cache, token, together).run(pool);
+  }
 }
 
 }  // namespace

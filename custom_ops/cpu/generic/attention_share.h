@@ -13,6 +13,9 @@ namespace {
 // The most slots that are scored before the softmax is brought up to date.
 constexpr int kSlotTile = 64;
 
+// A slot whose bias is this far under that of one that the query sees has a weight of exactly 0.
+constexpr float kHidingBias = 30000;
+
 // A query's result over some slots is head_size weighted sums, and then these.
 struct PartialTail {
   float largest, total;
@@ -87,6 +90,36 @@ struct Share {
     const int64_t row = batch * op.bias_strides[0] + head(query) * op.bias_strides[1] +
                         token(query) * op.bias_strides[2];
     return view_floats(op.bias, op.type, row + tile.first, tile.end - tile.first, buffer);
+  }
+
+  // The bias of the query's own slot, which most biases leave visible. It lets the tiles before
+  // that slot be skipped, when no score is known yet.
+  float own_bias(int query) const {
+    if (!op.bias) return kLowestScore;
+    const int64_t own = new_slots(op, batch).first + token(query);
+    if (own >= visible(query).end || !shows(own)) return kLowestScore;
+    float buffer[kSlotTile];
+    return *bias(query, {own, own + 1}, buffer);
+  }
+
+  bool shows(int64_t slot) const {
+    if (!op.mask) return true;
+    const auto* flag =
+        static_cast<const uint8_t*>(op.mask) + (batch * op.total + slot) * op.mask_bytes;
+    if (op.mask_bytes == 8) return load<int64_t>(flag) != 0;
+    return op.mask_bytes == 4 ? load<int32_t>(flag) != 0 : *flag != 0;
+  }
+
+  // Whether a tile can add nothing to a query that sees a score or a bias of `level`. That is
+  // relative, since a query whose every slot has the same huge negative bias sees them all.
+  bool bias_hides(int query, Slots tile, float level) const {
+    float buffer[kSlotTile];
+    const float* values = bias(query, tile, buffer);
+    const float limit = level - kHidingBias;
+    if (!(values[0] < limit)) return false;
+    int hidden = 0;
+    for (int i = 0; i < tile.end - tile.first; ++i) hidden += values[i] < limit;
+    return hidden == tile.end - tile.first;
   }
 
   // Overwrites `sums`.

@@ -136,13 +136,14 @@ class StreamedAttention {
     for (int query = 0; query < share.queries; ++query) {
       visible_[query] = share_.visible(query);
       tails_[query] = {kLowestScore, 0};
+      own_biases_[query] = share_.own_bias(query);
     }
   }
 
   void run() {
     for (Slots tile = share_.next_tile(share_.slots.first); tile.first < tile.end;
          tile = share_.next_tile(tile.end)) {
-      attend(tile);
+      if (!share_.op.bias || !bias_hides(tile)) attend(tile);
     }
     for (int query = 0; query < share_.queries; ++query) {
       share_.deliver(query, sums_ + query * size_, tails_[query]);
@@ -150,6 +151,14 @@ class StreamedAttention {
   }
 
  private:
+  bool bias_hides(Slots tile) const {
+    for (int query = 0; query < share_.queries; ++query) {
+      const float level = larger(own_biases_[query], tails_[query].largest);
+      if (!share_.bias_hides(query, tile, level)) return false;
+    }
+    return true;
+  }
+
   void attend(Slots tile) {
     const int count = tile.end - tile.first;
     const int64_t row_bytes = share_.cache.row_bytes();
@@ -231,6 +240,7 @@ class StreamedAttention {
   const HeadKernels& kernels_ = head_kernels(share_.op);
   Slots visible_[kMostStreamedQueries];
   PartialTail tails_[kMostStreamedQueries];
+  float own_biases_[kMostStreamedQueries];
   Floats scores_[kMostStreamedQueries][kSlotTile / kLanes] = {};
   alignas(kCacheLine) float queries_[kMostStreamedQueries * kLargestHead];
   alignas(kCacheLine) float sums_[kMostStreamedQueries * kLargestHead];

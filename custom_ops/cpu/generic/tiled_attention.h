@@ -51,6 +51,7 @@ struct Band {
   Floats *query, *sums;
   Ints first[kBandVectors], end[kBandVectors];
   Floats step[kBandVectors], largest[kBandVectors], total[kBandVectors];
+  float own_biases[kBandQueries];
 };
 
 // What a band's sums so far, and those of the tile in hand, are multiplied by to be added.
@@ -69,13 +70,13 @@ class TiledAttention {
   void run() {
     for (Slots tile = share_.next_tile(share_.slots.first); tile.first < tile.end;
          tile = share_.next_tile(tile.end)) {
-      const HeadRows rows = share_.cache.rows(share_.batch, share_.kv_head, tile.first);
-      const int count = tile.end - tile.first;
-      keys_ = reader_.keys(rows.keys, count);
-      values_ = reader_.values(rows.values, count);
-      next_keys_ = address_of(rows.keys) + count * share_.cache.row_bytes();
-      next_values_ = address_of(rows.values) + count * share_.cache.row_bytes();
-      for (int i = 0; i < band_count_; ++i) attend(bands_[i], tile);
+      bool is_read = false;
+      for (int i = 0; i < band_count_; ++i) {
+        if (share_.op.bias && bias_hides(bands_[i], tile)) continue;
+        if (!is_read) read(tile);
+        is_read = true;
+        attend(bands_[i], tile);
+      }
     }
     for (int i = 0; i < band_count_; ++i) deliver(bands_[i]);
   }
@@ -98,6 +99,7 @@ class TiledAttention {
       latest = share_.visible(band.first_query + i);
       band.first[i / kLanes][i % kLanes] = latest.first;
       band.end[i / kLanes][i % kLanes] = latest.end;
+      band.own_biases[i] = share_.own_bias(band.first_query + i);
     }
     band.any = {earliest.first, latest.end};
     band.all = {latest.first, earliest.end};
@@ -109,6 +111,24 @@ class TiledAttention {
       band.largest[v] = splat(kLowestScore);
       if (kPairs) band.step[v] = round_queries(band.query + v, band.vectors, size_);
     }
+  }
+
+  bool bias_hides(const Band& band, Slots tile) const {
+    for (int i = 0; i < band.queries; ++i) {
+      const float largest = band.largest[i / kLanes][i % kLanes];
+      const float level = larger(band.own_biases[i], largest);
+      if (!share_.bias_hides(band.first_query + i, tile, level)) return false;
+    }
+    return true;
+  }
+
+  void read(Slots tile) {
+    const HeadRows rows = share_.cache.rows(share_.batch, share_.kv_head, tile.first);
+    const int count = tile.end - tile.first;
+    keys_ = reader_.keys(rows.keys, count);
+    values_ = reader_.values(rows.values, count);
+    next_keys_ = address_of(rows.keys) + count * share_.cache.row_bytes();
+    next_values_ = address_of(rows.values) + count * share_.cache.row_bytes();
   }
 
   void attend(Band& band, Slots tile) {

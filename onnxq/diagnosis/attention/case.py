@@ -18,6 +18,7 @@ BIASES = {
     "shared_bias": (False, True, True),
 }
 ROPES = ("tables", "positions", "shared_positions", "angles", "shared_angles")
+_CHUNK = 100  # slots
 _DEFAULTS = {"causal": 0, "window": 0, "softcap": 0, "interleaved": 0, "epsilon": 1e-6, "cache": ""}
 
 
@@ -130,9 +131,24 @@ def _bias(rng: np.random.Generator, case: AttentionCase) -> np.ndarray | None:
     # Exporters hide a slot with either of these.
     lowest = -65504 if case.dtype == "float16" else -(2.0**128 - 2.0**120)
     bias[rng.random(bias.shape) < 0.1] = rng.choice([-np.inf, lowest])
+    if "chunks" in case.traits:
+        _hide_other_chunks(rng, case, bias, lowest)
     if "blind" in case.traits:
         bias[-1, -1, -1] = -np.inf
     return bias
+
+
+def _hide_other_chunks(
+    rng: np.random.Generator, case: AttentionCase, bias: np.ndarray, lowest: float
+) -> None:
+    """Whole tiles, which a kernel may skip. Some queries lose their own chunk too, or all slots."""
+    slots = np.arange(case.total)
+    own = slots[-case.shape[1] :, None]
+    is_other = own // _CHUNK != slots // _CHUNK
+    bias[..., is_other] = lowest
+    bias[-1, 0] = np.where(is_other, rng.normal(size=is_other.shape), lowest)
+    # In float16 the lowest number is too small to swallow a score, as it does in the other types.
+    bias[0, -1, ::50] = -np.inf if case.dtype == "float16" else lowest
 
 
 def _rope(rng: np.random.Generator, case: AttentionCase) -> Inputs:

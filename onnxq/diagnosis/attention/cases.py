@@ -93,6 +93,9 @@ def attention_cases(draw: Random) -> Iterator[AttentionCase]:
         yield attention(
             (4, tokens), 10, (4, 2, 64), "last", "tables", "spare", causal=1, cache=cache
         )
+    for (tokens, context), dtype in itertools.product(((1, 420), (210, 130)), DTYPES):
+        padding = ("mask8",) if dtype == "bfloat16" else ()
+        yield attention((2, tokens), context, (2, 2, 32), "bias", "chunks", *padding, dtype=dtype)
     yield attention((0, 3), 4, (2, 1, 16))
     yield attention((2, 0), 4, (2, 1, 16))
     yield attention((2, 0), None, (2, 1, 16))

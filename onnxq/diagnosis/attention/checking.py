@@ -88,7 +88,9 @@ def _output_tolerance(
     score_error = relative * (1 + scale * np.sqrt(query**2 @ keys.swapaxes(2, 3) ** 2))
     score_error += scale * np.abs(query) @ oracle.as_read(case, inputs, key_doubt).swapaxes(2, 3)
     if inputs["bias"] is not None:
-        score_error += 4 * ROUNDOFF["float32"] * np.nan_to_num(np.abs(inputs["bias"]))
+        sizes = np.abs(inputs["bias"].astype(np.float64))
+        # A huge bias swallows the score, on every back end alike.
+        score_error += 4 * ROUNDOFF["float32"] * np.where(sizes < 1e30, sizes, 0)
     error = SUMMING_ERROR * (weights @ np.abs(values))
     if device == "cpu" and case.cache_type != "float32" and weights.size:
         score_error += scale * _integer_score_error(query, keys)

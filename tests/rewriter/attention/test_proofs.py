@@ -34,7 +34,7 @@ def test_the_exporters_masks_are_dropped(triangle, real):
 @pytest.mark.parametrize(("number", "quirk"), list(enumerate(forms.MASK_QUIRKS)))
 def test_any_other_mask_is_a_bias_with_the_same_meaning(number, quirk):
     hiding, low = (("where", -1e9), ("add", planted.LOWEST), ("fill", -3e4))[number % 3]
-    assert outcome(Form(quirk=quirk, hiding=hiding, low=low)) == "bias"
+    assert outcome(Form(quirk=quirk, hiding=hiding, low=low), (1, 6, 150)) == "bias"
 
 
 @pytest.mark.parametrize("hiding", ["add", "where"])
