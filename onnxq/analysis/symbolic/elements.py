@@ -414,6 +414,8 @@ def _span(start: Size, end: Size, step: int, length: Size) -> Span:
     if isinstance(start, int) and isinstance(end, int) and isinstance(length, int) and step > 0:
         taken = range(length)[start:end:step]
         return Span(taken.start, step, len(taken))
+    if (start, step) == (-1, -1) and most(end) <= -ENDLESS:
+        return Span(length - 1, step, length)
     start = 0 if most(start) <= -ENDLESS else _from_start(start, length)
     end = length if least(end) >= ENDLESS else _from_start(end, length)
     end = length if least(end - length) >= 0 else end

@@ -142,17 +142,25 @@ class Shapes:
             lengths = self._lengths(node, tensor)
         if len(lengths) != len(probed):
             lengths = [None] * len(probed)
-        return tuple(
-            self._declared(tensor, axis) if length is None else length
-            for axis, length in enumerate(lengths)
-        )
+        return tuple(self._settled(node, tensor, *each) for each in enumerate(lengths))
 
-    def _declared(self, tensor: Tensor, axis: int) -> Size:
-        """What the file says of an inner tensor, which ONNX Runtime relies on too."""
-        declared = tensor.shape[axis] if tensor.shape and not tensor.is_output else None
-        if isinstance(declared, int) and declared >= 0:
-            return declared
-        return self._named.get(declared) or self._symbol((tensor, axis))
+    def _settled(self, node: Node, tensor: Tensor, axis: int, length: Size | None) -> Size:
+        """Without a formula, a length is what the file declares, which ONNX Runtime relies on too.
+
+        What it declares of an output often holds only for the inputs that it was exported with.
+        """
+        is_declared = axis < len(tensor.shape or ()) and not tensor.is_output
+        declared = tensor.shape[axis] if is_declared else None
+        if not isinstance(declared, str) or declared == "?":
+            if length is None and isinstance(declared, int) and declared >= 0:
+                return declared
+            return self._symbol((tensor, axis)) if length is None else length
+        name = declared if declared in self._named else (node.graph, declared)
+        if length is None:
+            length = self._named.get(name, self._symbol((tensor, axis)))
+        if length not in self._asked:
+            self._named.setdefault(name, length)
+        return length
 
     def _lengths(self, node: Node, tensor: Tensor) -> Lengths:
         if node.is_op("If"):
