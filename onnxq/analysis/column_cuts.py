@@ -8,6 +8,7 @@ from onnxq.analysis.unproved import Unproved
 from onnxq.graph import Node, Tensor
 from onnxq.graph.constants import Constants
 
+CUTS = ("Split", "Slice")
 _FREE = -1  # stands for the size of a leading axis
 
 

@@ -25,14 +25,13 @@ from operator import add
 import numpy as np
 from onnx import helper
 
-from onnxq.analysis.column_cuts import cut_columns
+from onnxq.analysis.column_cuts import CUTS, cut_columns
 from onnxq.analysis.unproved import Unproved
 from onnxq.graph import Model, Node, Tensor
 from onnxq.graph.ir import producer
 from onnxq.graph.ops import ELEMENTWISE, MICROSOFT
 
 MOST_NODES = 24
-_CUTS = ("Split", "Slice")
 _MOST_TERMS, _MOST_FACTORS = 8, 4
 _LARGEST_COEFFICIENT = 256  # and its reciprocal is the smallest
 
@@ -211,11 +210,11 @@ class FormulaReader:
         node = producer(tensor)
         if (
             node is None
-            or node.op not in (*ELEMENTWISE, *_CUTS)
+            or node.op not in (*ELEMENTWISE, *CUTS)
             or depth + len(self.nodes) > MOST_NODES
         ):
             raise Unproved("it is not made from the sources alone")
-        operands = node.inputs[:1] if node.is_op(*_CUTS) else node.inputs
+        operands = node.inputs[:1] if node.is_op(*CUTS) else node.inputs
         formulas = [self.read(t, depth + 1) if t.name else None for t in operands]
         dtype, *_ = (self.types[t] for t in operands if t in self.types)  # constants have none
         if node.is_op("Cast"):
@@ -233,7 +232,7 @@ class FormulaReader:
     def _apply(self, node: Node, x: Formula | None, *others: Formula | None) -> list[Formula]:
         if x is None:
             raise Unproved("an input is absent")
-        if node.is_op(*_CUTS):
+        if node.is_op(*CUTS):
             columns = x.columns()
             parts = cut_columns(self._constants, node, columns.indices, self._rank)
             return [Formula.of(replace(columns, indices=part)) for part in parts]

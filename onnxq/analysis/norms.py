@@ -40,9 +40,11 @@ def find_norm(model: Model, output: Tensor, dtype: np.dtype) -> Norm | None:
     tensor = reader.peel_gain_and_shift(output)
     node = producer(tensor)
     found = node and (reader.fused(node, tensor) or reader.spelled_out(node))
-    if not node or not found or reader.shifts_cancel():
+    if not node or not found:
         return None
     kind, epsilon, source = found
+    if reader.shifts_cancel() or not 0 <= epsilon < np.inf:
+        return None
     skip = node if node.domain else None
     copies = [source] if skip else list(_copies(source))
     source = next((t for t in reversed(copies) if t.dtype == dtype), source)
@@ -179,7 +181,7 @@ class _Reader:
             for mean, constant in _either_way(add) if add else ():
                 epsilon, squares = self.number(constant), self.averaged(mean)
                 squared = squares and self.base(squares, 2)
-                if epsilon is None or epsilon < 0 or squared is None:
+                if epsilon is None or squared is None:
                     continue
                 uncentered = self.uncentered(x)
                 if uncentered and self.uncentered(squared) is uncentered:

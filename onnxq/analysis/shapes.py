@@ -3,7 +3,7 @@
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
 
-from onnxq.analysis.column_cuts import cut_columns
+from onnxq.analysis.column_cuts import CUTS, cut_columns
 from onnxq.analysis.probes import Prober
 from onnxq.analysis.unproved import MISFITS, Unproved
 from onnxq.graph import Tensor, ops
@@ -72,9 +72,9 @@ def _width(
     widths[tensor] = None
     if node is None or not steps or constants.is_constant(tensor):
         return None
-    if node.op not in (*ops.ELEMENTWISE, "Split", "Slice"):
+    if node.op not in (*ops.ELEMENTWISE, *CUTS):
         return None
-    if node.is_op("Split", "Slice"):
+    if node.is_op(*CUTS):
         if whole := _width(prober, node.inputs[0], widths, rank, steps - 1):
             parts = cut_columns(constants, node, range(whole), rank)
             widths.update(zip(node.outputs, map(len, parts), strict=True))

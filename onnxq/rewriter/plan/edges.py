@@ -1,6 +1,5 @@
 """The tensors that a plan rounds."""
 
-from collections.abc import Container
 from dataclasses import dataclass, field
 
 import numpy as np
@@ -18,16 +17,3 @@ class RoundedEdge:
     tensor: Tensor
     dtype: np.dtype
     chains: dict[Reader, list[Rounding]] = field(default_factory=dict)
-
-
-def is_read_alike(edge: RoundedEdge | None, nodes: Container[Node]) -> bool:
-    """Whether these nodes all see one rounding of a tensor, so that one node can replace them."""
-    if edge is None:
-        return True
-    seen = {
-        tuple(edge.chains.get((node, slot), ()))
-        for node in edge.tensor.outputs
-        for slot, tensor in enumerate(node.inputs)
-        if tensor is edge.tensor and node in nodes
-    }
-    return len(seen) <= 1

@@ -15,6 +15,7 @@ from collections import defaultdict
 from collections.abc import Container, Hashable, Sequence
 
 from onnxq.analysis.activation_functions import GATES, Activation, find_activation, with_own_bias
+from onnxq.analysis.column_cuts import CUTS
 from onnxq.analysis.probes import Prober
 from onnxq.analysis.shapes import have_one_shape, rank_of
 from onnxq.graph import Linear, Model, Node, Tensor
@@ -45,7 +46,7 @@ def plan_linears(
     as_members = {job: _as_member(prober.model, job, edges) for job in jobs}
     uses = [use for job in jobs for use in job.uses if is_direct(use)]
     hosts = {job.uses[0].node for job in jobs if as_members[job] and _can_return_norm(job)}
-    norms = plan_prologues(prober.model, uses, edges, hosts)
+    norms = plan_prologues(prober, uses, edges, hosts)
     skip_norms = {fused.norm.skip for fused in norms}
 
     groups = []
@@ -173,8 +174,8 @@ def _function_of(prober: Prober, sources: list[Tensor], job: WeightJob) -> Activ
     dtype, readers = job.uses[0].dtype, sources[0].outputs
     assert dtype is not None
     # Only a cut needs the rank, which may take work to find.
-    is_known = sources[0].shape is not None or any(n.is_op("Split", "Slice") for n in readers)
-    rank = rank_of(prober, sources[0]) if is_known else None
+    wants_rank = sources[0].shape is not None or any(n.is_op(*CUTS) for n in readers)
+    rank = rank_of(prober, sources[0]) if wants_rank else None
     return find_activation(prober.model, sources, job.weight.n, dtype, rank)
 
 
@@ -200,6 +201,6 @@ def _activated(prober: Prober, member: Member) -> WeightGroup | None:
     view = reader if reader and reader.is_op("Reshape") and reader.input(1) else None
     found = _function_of(prober, [view.outputs[0] if view else output], job)
     # After a Reshape, the last axis may be another than the linear's columns.
-    if not found or found.rows is not None or any(n.is_op("Split", "Slice") for n in found.nodes):
+    if not found or found.rows is not None or any(n.is_op(*CUTS) for n in found.nodes):
         return None
     return WeightGroup([job], [member], tail=found.nodes, activation=found.name, view=view)

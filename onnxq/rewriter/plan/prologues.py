@@ -9,12 +9,13 @@ from collections.abc import Container, Mapping, Sequence
 from dataclasses import dataclass
 
 from onnxq.analysis.norms import Norm, find_norm
-from onnxq.graph import Model, Node, Tensor, Use
+from onnxq.analysis.probes import Prober
+from onnxq.graph import Node, Tensor, Use
 from onnxq.graph.ir import producer
 from onnxq.graph.ops import SHAPE_READERS
-from onnxq.rewriter.plan.edges import RoundedEdge, is_read_alike
+from onnxq.rewriter.plan.edges import RoundedEdge
 
-_VIEWS = ("Reshape", "Flatten")
+_FLATTENING = ("Reshape", "Flatten")  # as exporters put before a Gemm
 
 
 @dataclass(frozen=True, eq=False)
@@ -25,7 +26,7 @@ class FusedNorm:
 
 
 def plan_prologues(
-    model: Model,
+    prober: Prober,
     uses: Sequence[Use],
     edges: Mapping[Tensor, RoundedEdge],
     hosts: Container[Node],
@@ -39,8 +40,8 @@ def plan_prologues(
         linears = only or [
             node for node in _beside(output) if node in hosts and planned[node].input is output
         ]
-        norm = linears and find_norm(model, output, use.dtype)
-        if not norm or not _is_private(norm, edges):
+        norm = linears and find_norm(prober.model, output, use.dtype)
+        if not norm or not _is_private(prober, norm, edges):
             continue
         if all(_has_width(norm, planned[linear]) for linear in linears):
             fused.append(FusedNorm(norm, linears, is_shared=not only))
@@ -54,7 +55,7 @@ def _beside(tensor: Tensor) -> list[Node]:
 
 
 def _unviewed(tensor: Tensor) -> Tensor:
-    while (node := producer(tensor)) and node.is_op(*_VIEWS):
+    while (node := producer(tensor)) and node.is_op(*_FLATTENING):
         tensor = node.inputs[0]
     return tensor
 
@@ -69,7 +70,7 @@ def _only_linears(
     for node in tensor.outputs:
         if node in planned and planned[node].input is tensor and node.inputs.count(tensor) == 1:
             linears.append(node)
-        elif node.is_op(*_VIEWS):
+        elif node.is_op(*_FLATTENING):
             further = _only_linears(node.outputs[0], planned, edges)
             if further is None:
                 return None
@@ -79,7 +80,7 @@ def _only_linears(
     return linears
 
 
-def _is_private(norm: Norm, edges: Mapping[Tensor, RoundedEdge]) -> bool:
+def _is_private(prober: Prober, norm: Norm, edges: Mapping[Tensor, RoundedEdge]) -> bool:
     """Whether no value inside the norm is returned, rounded, or lost to a node that needs it."""
     inside = [tensor for node in norm.nodes for tensor in node.outputs]
     if norm.skip:
@@ -91,7 +92,7 @@ def _is_private(norm: Norm, edges: Mapping[Tensor, RoundedEdge]) -> bool:
             return False
     if any(tensor.is_output or tensor in edges for tensor in inside):
         return False
-    return bool(norm.skip) or is_read_alike(edges.get(norm.input), norm.nodes)
+    return bool(norm.skip) or prober.is_read_alike(norm.input, norm.nodes)
 
 
 def _has_width(norm: Norm, use: Use) -> bool:

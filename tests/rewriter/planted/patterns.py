@@ -255,7 +255,7 @@ class Planter:
             hidden = self.op("Mul", self.function(gate, ["silu", "silu", "gelu"]), up)
         if self.chance(0.2):
             shares = self.op("Slice", shares, [0], [1], [self.pick([0, -1])])  # they broadcast
-        self.expected["experts"] += 2
+        self.expected["experts"] += 2 if self.is_inferred else 0
         self.is_inferred = False
         y = routing.weighted_sum(self, project(hidden, WIDTH, INNER, True), shares)
         return self.op("Add", x, y)
@@ -265,6 +265,7 @@ class Planter:
         matrices = self.op("Gather", self.weight(EXPERTS, WIDTH, WIDTH), chosen)
         each = self.op("MatMul", self.op("Unsqueeze", x, [-2, -3]), matrices)
         self.expected["experts"] += 1 if self.is_inferred else 0
+        self.is_inferred = False
         return self.op("ReduceSum", each, [-2, -3], keepdims=0)
 
     def in_subgraph(self, block, x):

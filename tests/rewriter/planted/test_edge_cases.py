@@ -110,6 +110,7 @@ NEARLY_NORMS = {
         node("Cast", "n", "i", to=TensorProto.BFLOAT16),
         node("Cast", "i", "a", to=TensorProto.FLOAT),
     ],
+    "a negative epsilon": [node("LayerNormalization", ["x", "gain"], "a", epsilon=-0.01)],
     "read after a skip norm": [
         node("SkipLayerNormalization", ["x", "skip", "gain"], **SKIP | {"outputs": "n"}),
         node("Mul", ["n", "gain"], "i"),

@@ -14,9 +14,9 @@ from tests.rewriter.planted.mutations import lengths_around, mutate
 from tests.rewriter.planted.patterns import BLOCKS, WIDTH, Planter
 
 MUTANTS = 6  # of each graph
-_SIZES = (1, 8, 40, 3e3, 1e6)  # of the input's values; in float16 a gate overflows after 8
+_SIZES = (1, 8, 40, 3e3, 1e6)  # of the input's values
 _ROUNDING = {"sites": "weights,linear_in", "act_bits": 16, "act_group": 24}
-_NUDGES = 3
+_NUDGES = 16
 
 
 def trial(seed):
@@ -49,42 +49,46 @@ def trial(seed):
 
 def _compare(model, planter, options, tolerance):
     """What was fused, and on how many inputs the results agreed."""
-    cases = list(_float_results(model, planter, tolerance))
+    try:
+        original = _session(model)
+    except Exception:  # ONNX Runtime's errors have no common base
+        return {}, 0
+    cases = list(_float_results(original, _inputs(model, planter)))
     if not cases:
         return {}, 0
     summary = graphs.rewrite(model, **options)
     for library in {False, options["target"] == "onnxq"}:
         rewritten = _session(summary.model, library)
-        for feeds, expected, allowed in cases:
+        for feeds, expected in cases:
             actual = rewritten.run(None, feeds)
             where = f"library={library}, shape {feeds['x'].shape}, size {_norm(feeds['x']):.0e}"
             assert [y.shape for y in actual] == [y.shape for y in expected], where
             errors = _errors(actual, expected)
-            assert np.all(errors <= allowed), f"{where}: errors {errors}, not {allowed}"
+            if not np.all(errors <= tolerance):
+                allowed = tolerance + 3 * _effect_of_nudges(original, feeds, expected, tolerance)
+                assert np.all(errors <= allowed), f"{where}: errors {errors}, not {allowed}"
     return summary["fusions"], len(cases)
 
 
-def _float_results(model, planter, tolerance):
-    """For each input that the float graph takes: its outputs, and the error that each may have.
-
-    A mutant may be ill-conditioned, so that error grows with the effect of a nudge to the input.
-    """
-    try:
-        session = _session(model)
-    except Exception:  # ONNX Runtime's errors have no common base
-        return
-    for feeds in _inputs(model, planter):
-        x = feeds["x"]
-        nudges = 1 + planter.rng.standard_normal((_NUDGES, *x.shape)) * tolerance / 2
+def _float_results(session, inputs):
+    """The inputs that the float graph takes, with their results."""
+    for feeds in inputs:
         try:
             expected = session.run(None, feeds)
-            nudged = [session.run(None, feeds | {"x": (x * n).astype(x.dtype)}) for n in nudges]
         except Exception:
             continue
-        if all(np.isfinite(y).all() for y in expected):
-            effect = np.max([_errors(outputs, expected) for outputs in nudged], axis=0)
-            if np.all(effect < 0.1):
-                yield feeds, expected, tolerance + 3 * effect
+        # The CPU provider works in float32, and so hides that a float16 graph overflows inside.
+        largest = 2e3 if feeds["x"].dtype == np.float16 else 1e30
+        if all(np.all(np.abs(y) < largest) for y in expected):
+            yield feeds, expected
+
+
+def _effect_of_nudges(session, feeds, expected, size):
+    """A mutant may be ill-conditioned or round its values, which magnifies any slight error."""
+    x = feeds["x"]
+    nudges = 1 + np.random.default_rng(0).standard_normal((_NUDGES, *x.shape)) * size / 2
+    nudged = (session.run(None, feeds | {"x": (x * nudge).astype(x.dtype)}) for nudge in nudges)
+    return np.nanmax([_errors(outputs, expected) for outputs in nudged], axis=0)
 
 
 def _inputs(model, planter):
