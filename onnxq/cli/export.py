@@ -68,6 +68,8 @@ def _print_summary(result: dict[str, Any]) -> None:
             f"  {checkpoint['weights']} {checkpoint['format']} weights carried over "
             f"to the {checkpoint['target']} target"
         )
+    if adapter := result["adapter"]:
+        say(f"  The LoRA adapter in {adapter['source']} is merged into {adapter['base']}")
     cases = ", ".join(dict.fromkeys(check["case"] for check in result["checks"]))
     worst = max(check["error"] for check in result["checks"])
     say(f"  Matches torch within {worst:.1e}: {cases}")

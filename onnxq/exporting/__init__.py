@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from onnxq.errors import InputError, check_choice, require
+from onnxq.exporting.adapters import find_adapter
 from onnxq.model.config_files import read_config
 from onnxq.model.hub import is_hub_id
 from onnxq.rewriter.targets import TARGETS
@@ -28,9 +29,9 @@ def export(
     """Write `output`/model.onnx, check it against torch, and return what was written.
 
     `source` is a Hugging Face id, folder or loaded model, or any torch module with
-    `example_inputs` (a tensor, a tuple or a dict). `target` and `compute` apply to 4-bit
-    checkpoints, and `revision` to a hub id. If the check fails, `CheckFailed` is raised and nothing
-    is written.
+    `example_inputs` (a tensor, a tuple or a dict). A LoRA adapter is merged into its base model.
+    `target` and `compute` apply to 4-bit checkpoints, and `revision` to a hub id. If the check
+    fails, `CheckFailed` is raised and nothing is written.
     """
     started = time.perf_counter()
     check_choice("dtype", dtype, ("float32", "float16"))
@@ -42,12 +43,19 @@ def export(
         raise InputError("dynamic_axes goes with example_inputs")
     if revision is not None:
         source = _at_revision(source, revision)
+    adapter = None
     if isinstance(source, str | os.PathLike):
         if example_inputs is not None:
             raise InputError("example_inputs goes with a torch module, not with a folder or id")
         # A Path is never a hub id.
         source = source if isinstance(source, str) else os.path.abspath(source)
-        _check_source(source)
+        # A wrong id or a missing network shows here, before the slow import of torch.
+        if os.path.isfile(source):
+            raise InputError(f"{source} is a file; give a model's folder or its hub id")
+        read_config(source, "config.json")  # brings the hub's cache up to date
+        if adapter := find_adapter(source):
+            source = adapter.base
+        _check_config(source)
 
     require("onnxruntime", "cpu")
     for module in ("torch", "transformers", "onnxscript", "safetensors"):
@@ -56,7 +64,16 @@ def export(
 
     axes = None if dynamic_axes is None else dict(dynamic_axes)
     request = Request(
-        source, Path(output), example_inputs, dtype, cache, axes, target, compute, trust_remote_code
+        source,
+        adapter,
+        Path(output),
+        example_inputs,
+        dtype,
+        cache,
+        axes,
+        target,
+        compute,
+        trust_remote_code,
     )
     return run(request) | {"seconds": time.perf_counter() - started}
 
@@ -69,10 +86,7 @@ def _at_revision(source: Any, revision: str) -> str:
     return f"{source}@{revision}"
 
 
-def _check_source(source: str) -> None:
-    """A wrong id or a missing network shows here, before the slow import of torch."""
-    if os.path.isfile(source):
-        raise InputError(f"{source} is a file; give a model's folder or its hub id")
+def _check_config(source: str) -> None:
     config = read_config(source, "config.json")
     if not isinstance(config.get("model_type"), str):
         lack = "model_type in its config.json" if config else "config.json"

@@ -1,13 +1,18 @@
 """Running the written file against torch."""
 
 import math
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
 import numpy as np
+import torch
 
 from onnxq.errors import CheckFailed, InputError, require
-from onnxq.exporting.subject import Subject, Trial
+from onnxq.exporting.lengths import Case
+from onnxq.exporting.rope import forgetting_lengths
+from onnxq.exporting.subject import Subject, Trial, resized, run_both
 from onnxq.running.runtime import library_path, ort_errors
 
 # Limits on the relative error. In float16, rounding alone takes a 30-layer model to about 0.02.
@@ -28,19 +33,83 @@ def stock_session(path: Path, library: bool = False) -> Any:
     return runtime.InferenceSession(path, options, providers=["CPUExecutionProvider"])
 
 
+class FrozenBranch(CheckFailed):
+    """The graph is right at the traced shapes, but not at those of `case`."""
+
+    def __init__(self, case: Case, detail: str) -> None:
+        super().__init__(detail)
+        self.case = case
+
+
 def check(
-    path: Path, subject: Subject, dtype: str, *, library: bool = False
+    path: Path,
+    subject: Subject,
+    dtype: str,
+    frozen: Sequence[Case],
+    kept: Iterable[Case],
+    *,
+    library: bool = False,
 ) -> list[dict[str, Any]]:
-    """The worst error of each case. One that rounding cannot explain raises CheckFailed."""
-    tolerance = _TOLERANCES[dtype]
+    """The worst error of each case. One that rounding cannot explain raises CheckFailed.
+
+    `frozen` and `kept` are cases on both sides of the model's branches on a length.
+    """
     errors: dict[str, float] = {}
+
+    def run(trials: Iterable[Trial]) -> None:
+        with _running():
+            for trial in trials:
+                error = _judge(trial, _TOLERANCES[dtype])
+                errors[trial.case] = max(errors.get(trial.case, 0.0), error)
+
+    with _running():
+        session = stock_session(path, library)
+    with forgetting_lengths(subject.module):
+        # First at the traced shapes, so that a fault of another kind is not blamed on a branch.
+        run(run_both(session, subject, "the example", subject.inputs))
+        for case in frozen:
+            try:
+                run(_trials_at(session, subject, case))
+            except CheckFailed as failure:
+                raise FrozenBranch(case, str(failure)) from failure
+        run(subject.trials(session))
+        for case in kept:
+            run(_trials_at(session, subject, case))
+    return [{"case": case, "error": error} for case, error in errors.items()]
+
+
+@contextmanager
+def _running() -> Iterator[None]:
     try:
         with ort_errors("the exported model does not run"):
-            for trial in subject.trials(stock_session(path, library)):
-                errors[trial.case] = max(errors.get(trial.case, 0.0), _judge(trial, tolerance))
+            yield
     except InputError as error:  # the fault is the export's, and not the user's
         raise CheckFailed(str(error)) from error
-    return [{"case": case, "error": error} for case, error in errors.items()]
+
+
+def _trials_at(session: Any, subject: Subject, case: Case) -> Iterator[Trial]:
+    """On varied values, since an example of ones may give the same result in either branch."""
+    repeated = resized(subject.inputs, case.shapes)
+    if (positions := repeated.get("position_ids")) is not None:
+        length = repeated.get("attention_mask", positions).shape[-1]
+        end = length if case.last_position is None else case.last_position + 1
+        positions[...] = torch.arange(end - positions.shape[-1], end)
+    varied = {name: _varied(name, tensor) for name, tensor in repeated.items()}
+    trials = list(run_both(session, subject, case.name, varied))
+    is_valid = trials and not any(np.isnan(trial.expected).any() for trial in trials)
+    yield from trials if is_valid else run_both(session, subject, case.name, repeated)
+
+
+def _varied(name: str, tensor: torch.Tensor) -> torch.Tensor:
+    """Other values within the example's range."""
+    if "mask" in name or name == "position_ids" or tensor.dtype == torch.bool or not tensor.ndim:
+        return tensor
+    generator = torch.Generator().manual_seed(tensor.numel())
+    if tensor.is_floating_point():
+        factors = 0.5 + torch.rand(tensor.shape, generator=generator) / 2
+        return (tensor * factors if tensor.any() else factors).to(tensor.dtype)
+    highest = max(int(tensor.max()), 1)
+    return torch.randint(highest + 1, tensor.shape, generator=generator).to(tensor.dtype)
 
 
 def _judge(trial: Trial, tolerance: float) -> float:

@@ -8,23 +8,23 @@ import transformers
 from transformers.modeling_outputs import BaseModelOutput
 
 from onnxq.exporting import pretrained
-from onnxq.exporting.pretrained import BATCH, LENGTH, PAST
+from onnxq.exporting.pretrained import BATCH, LENGTH, PAST, SAMPLES_A_STEP
 from onnxq.exporting.quiet import first_line
-from onnxq.exporting.state import Tensors, TracedCache
-from onnxq.exporting.subject import Subject, Trial, to_numpy
+from onnxq.exporting.state import TracedCache
+from onnxq.exporting.subject import Subject, Tensors, Trial, to_numpy
 from onnxq.exporting.substitutes import substituted
 from onnxq.exporting.support import check_layers, check_rehearsal, refuse
 from onnxq.model.interface import ENCODED, ENCODER_MASK
 
 _SOURCE_LENGTH = 9  # when traced; like the other traced sizes, it is no checked size
 _SOURCE_AXES = {0: "batch", 1: "encoder_sequence"}
-_SAMPLES_A_STEP, _FRAMES_A_STEP = 1000, 8  # about what makes one of an audio encoder's positions
+_FRAMES_A_STEP = 8  # about what makes one of an audio encoder's positions
 
 
-def subjects(model: Any, preprocessor: dict[str, Any], cache: bool) -> list[Subject]:
+def subjects(model: Any, source: str | None, cache: bool) -> list[Subject]:
     """The encoder, the decoder and, with a cache, the decoder with past."""
     check_layers(model)
-    sources = _Sources(model, preprocessor)
+    sources = _Sources(model, source)
 
     def rehearse(length: int) -> None:
         try:
@@ -42,14 +42,14 @@ def subjects(model: Any, preprocessor: dict[str, Any], cache: bool) -> list[Subj
 class _Sources:
     """Random inputs for the encoder."""
 
-    def __init__(self, model: Any, preprocessor: dict[str, Any]) -> None:
+    def __init__(self, model: Any, source: str | None) -> None:
         self._model, self._encoder = model, model.get_encoder()
         self.name: str = getattr(self._encoder, "main_input_name", model.main_input_name)
         self._config = getattr(self._encoder, "config", model.config)
         self._is_whisper = self._config.model_type == "whisper"  # it takes 30 s, and bins first
         self.has_length = self.name != "pixel_values" and not self._is_whisper
         if self.name == "pixel_values":
-            self._size = pretrained.image_size(self._encoder, preprocessor)
+            self._size = pretrained.input_image_size(self._encoder, source)
 
     def inputs(self, batch: int, length: int) -> Tensors:
         """Of a batch of three texts, two are padded."""
@@ -60,10 +60,10 @@ class _Sources:
             return {"input_ids": ids, "attention_mask": mask.long()}
         if self.name == "pixel_values":
             return pretrained.image_inputs(self._encoder, batch, self._size)
+        if self.name == "input_values":
+            return pretrained.waveform_inputs(self._model, batch, length * SAMPLES_A_STEP)
         if self._is_whisper:
-            shape: tuple[int, ...] = (config.num_mel_bins, 2 * config.max_source_positions)
-        elif self.name == "input_values":
-            shape = (length * _SAMPLES_A_STEP,)
+            shape = (config.num_mel_bins, 2 * config.max_source_positions)
         else:
             shape = (length * _FRAMES_A_STEP, config.input_feat_per_channel * config.input_channels)
         sound = torch.randn((batch, *shape), generator=torch.Generator().manual_seed(length))

@@ -11,10 +11,9 @@ import torch
 
 from onnxq.errors import InputError, warn
 from onnxq.exporting.quiet import first_line
-from onnxq.exporting.subject import Subject, Trial, to_numpy
+from onnxq.exporting.subject import Subject, Tensors, Trial, resized, run_both
 
 Axes = dict[str, dict[int, str]]
-Tensors = dict[str, torch.Tensor]
 
 
 def in_dtype(module: torch.nn.Module, dtype: torch.dtype) -> torch.nn.Module:
@@ -43,35 +42,25 @@ def module_subject(
     def call(values: list[torch.Tensor]) -> list[torch.Tensor]:
         return list(run(dict(zip(inputs, values, strict=True))).values())
 
-    try:
-        outputs = [f"{name}_out" if name in inputs else name for name in run(_copies(inputs))]
+    try:  # on copies, since a module may write to its inputs
+        outputs = [f"{name}_out" if name in inputs else name for name in run(resized(inputs, {}))]
     except Exception as error:  # the module's own code
         raise InputError(f"the module fails on example_inputs: {first_line(error)}") from error
     if not outputs:
         raise InputError("the module returns no tensor")
 
     def trials(session: Any) -> Iterator[Trial]:
-        resized = 0
+        is_resized = False
         for case, tensors in _cases(inputs, session):
-            try:
-                expected = call(list(_copies(tensors).values()))
-            except (AssertionError, IndexError, RuntimeError, ValueError):
-                continue  # torch itself does not take this size
-            resized += tensors is not inputs
-            feeds = {port.name: to_numpy(tensors[port.name]) for port in session.get_inputs()}
-            actual = session.run(outputs, feeds)
-            for name, ours, theirs in zip(outputs, actual, expected, strict=True):
-                yield Trial(case, name, ours, to_numpy(theirs))
-        if not resized and dynamic_axes != {}:
+            for trial in run_both(session, subject, case, tensors):
+                is_resized = True
+                yield trial
+        if not is_resized and dynamic_axes != {}:
             warn("the module fixes every axis, so it was checked at the example's shapes only")
 
     axes = _usual_axes(inputs) if dynamic_axes is None else _checked_axes(dynamic_axes, inputs)
-    return Subject(module, inputs, outputs, call, trials, axes, dynamic_axes is not None)
-
-
-def _copies(tensors: Tensors) -> Tensors:
-    """A module may write to its inputs."""
-    return {name: value.clone() for name, value in tensors.items()}
+    subject = Subject(module, inputs, outputs, call, trials, axes, dynamic_axes is not None)
+    return subject
 
 
 def _named_arguments(module: torch.nn.Module, example: Any) -> tuple[list[str], dict[str, Any]]:
@@ -146,8 +135,7 @@ def _checked_axes(axes: Axes, inputs: Tensors) -> Axes:
 
 
 def _cases(inputs: Tensors, session: Any) -> Iterator[tuple[str, Tensors]]:
-    """The example, and the example with each free axis made shorter and longer."""
-    yield "the example", inputs
+    """The example with each free axis made shorter and longer."""
     places: dict[str, list[tuple[str, int]]] = {}
     for port in session.get_inputs():
         for axis, size in enumerate(port.shape):
@@ -156,8 +144,7 @@ def _cases(inputs: Tensors, session: Any) -> Iterator[tuple[str, Tensors]]:
     for label, uses in places.items():
         traced = inputs[uses[0][0]].shape[uses[0][1]]
         for size in sorted({1, max(traced - 1, 1), traced + 1, 2 * traced} - {traced}):
-            resized = dict(inputs)
+            shapes = {name: list(tensor.shape) for name, tensor in inputs.items()}
             for name, axis in uses:
-                # Reusing the example's own values keeps ids and masks valid.
-                resized[name] = resized[name].index_select(axis, torch.arange(size) % traced)
-            yield f"{label} = {size}", resized
+                shapes[name][axis] = size
+            yield f"{label} = {size}", resized(inputs, {n: tuple(s) for n, s in shapes.items()})

@@ -10,7 +10,6 @@ from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from functools import partial
-from itertools import chain
 from pathlib import Path
 from typing import Any
 from unittest.mock import patch
@@ -20,7 +19,6 @@ import onnx_ir as ir
 import torch
 from torch.nn import functional
 from transformers.conversion_mapping import get_model_conversion_mapping
-from transformers.core_model_loading import WeightRenaming, rename_source_key
 from transformers.pytorch_utils import Conv1D
 
 from onnxq.errors import InputError
@@ -41,6 +39,7 @@ _UNUSED_SCALES = ("input_scale", "output_scale", "k_scale", "v_scale", "q_scale"
 class PackedModel:
     model: torch.nn.Module
     format: str
+    unused: list[str]  # the stored tensors that the model has no place for
     weights: dict[str, ReadyWeight]  # by the name of the initializer that stands for each
 
     @property
@@ -60,7 +59,7 @@ def load_packed(
 
     tensors, weights, biases = dict(checkpoint.floats), {}, {}
     transforms = get_model_conversion_mapping(skeleton)
-    renamings = [each for each in transforms if isinstance(each, WeightRenaming)]
+    find = sources.module_finder(skeleton)
     expert_layers = {}
     for layer in checkpoint.layers:
         if place := packed_experts.find_place(skeleton, layer, transforms):
@@ -70,7 +69,7 @@ def load_packed(
             if (bias := tensors.pop(f"{layer}.bias", None)) is not None and bias.any():
                 raise InputError(f"unsupported architecture: {layer} is an expert with a bias")
             continue
-        name, module = _find_linear(skeleton, layer, renamings)
+        name, module = _checked_linear(skeleton, layer, find(layer))
         rows, columns = module.weight.shape
         if packed_experts.is_router(skeleton, name):
             tensors[f"{layer}.weight"] = _in_float(checkpoint.read(layer, rows, columns), dtype)
@@ -97,19 +96,12 @@ def load_packed(
         if bias.any():
             model.get_submodule(name).bias = torch.nn.Parameter(bias.to(dtype))
     _check_loaded(model, hollow, unused)
-    return PackedModel(model, checkpoint.format.name, weights)
+    return PackedModel(model, checkpoint.format.name, unused, weights)
 
 
-def _find_linear(skeleton: Any, layer: str, renamings: list[WeightRenaming]) -> tuple[str, Any]:
-    """The module into which transformers loads the checkpoint's `layer`, and its name."""
-    renamed = rename_source_key(f"{layer}.weight", renamings, [])[0].removesuffix(".weight")
-    prefix = f"{skeleton.base_model_prefix}."
-    forms = ((name, prefix + name, name.removeprefix(prefix)) for name in (renamed, layer))
-    for name in chain.from_iterable(forms):
-        try:
-            module = skeleton.get_submodule(name)
-        except AttributeError:
-            continue
+def _checked_linear(skeleton: Any, layer: str, found: tuple[str, Any] | None) -> tuple[str, Any]:
+    if found is not None:
+        name, module = found
         if isinstance(module, torch.nn.Linear | Conv1D) or packed_experts.is_router(skeleton, name):
             return name, module
     raise InputError(

@@ -2,10 +2,11 @@
 
 from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
+import onnx_ir as ir
 import onnxruntime
 import torch
 import transformers
@@ -15,13 +16,17 @@ from onnxq.exporting import (
     checking,
     encoder_decoder,
     folder,
+    lengths,
+    lora,
     modules,
     pretrained,
     sentences,
     source,
     support,
 )
+from onnxq.exporting.adapters import Adapter
 from onnxq.exporting.checkpoints import Checkpoint, recognise
+from onnxq.exporting.left_out import report_left_out
 from onnxq.exporting.packed import (
     PackedModel,
     dequantizing,
@@ -30,9 +35,9 @@ from onnxq.exporting.packed import (
     with_float_compute,
 )
 from onnxq.exporting.quiet import no_library_warnings
-from onnxq.exporting.subject import FUSED_OPSET, PLAIN_OPSET, Subject
+from onnxq.exporting.subject import FUSED_OPSET, PLAIN_OPSET, Subject, resized
 from onnxq.exporting.substitutes import with_stand_ins
-from onnxq.exporting.tracing import trace
+from onnxq.exporting.tracing import trace, weights_read
 from onnxq.model.bundle import (
     DECODER,
     ENCODER,
@@ -41,18 +46,20 @@ from onnxq.model.bundle import (
     check_no_other_graphs,
     open_bundle,
 )
-from onnxq.model.config_files import preprocessor_config, read_config
+from onnxq.model.config_files import find_file, read_config
 from onnxq.model.shared_data import SharedStore, staged_graphs
 from onnxq.terminal import progress
 
 _FUSED_RUNTIME = (1, 24)
+_MOST_TRACES = 3
 
 
 @dataclass(frozen=True)
 class Request:
     """The arguments of `export`."""
 
-    source: Any
+    source: Any  # with an adapter, its base model
+    adapter: Adapter | None
     output: Path
     example_inputs: Any
     dtype: str
@@ -62,6 +69,12 @@ class Request:
     compute: str | None
     trust_remote_code: bool
 
+    def holder_of(self, *names: str) -> Any:
+        """The adapter's folder or id if it has one of these files, or else `source`."""
+        if self.adapter and any(find_file(self.adapter.source, name) for name in names):
+            return self.adapter.source
+        return self.source
+
 
 def run(request: Request) -> dict[str, Any]:
     with no_library_warnings(), torch.no_grad():
@@ -70,18 +83,23 @@ def run(request: Request) -> dict[str, Any]:
         if len(names) > 1:
             check_no_other_graphs(request.output, names)
         with staged_graphs(request.output, names) as (scratch, store):
-            model, checkpoint = _load(request, config, cls, format)
-            folder.save_companions(
-                request.source, scratch, request.output, request.trust_remote_code
-            )
-            checks = []
+            _stage_files(request, scratch)
+            model, checkpoint, unused = _load(request, config, cls, format)
+            checks, read = [], set()
             with _evaluating(model), progress("Exporting", len(names)) as advance:
                 subjects = dict(zip(names, _subjects(model, request, len(names) > 1), strict=True))
                 for name, subject in subjects.items():
-                    results = _export_graph(subject, scratch / name, store, checkpoint, request)
+                    path = scratch / name
+                    results, program = _export_graph(subject, path, store, checkpoint, request)
                     checks += [check | {"graph": name} for check in results]
+                    read |= weights_read(subject, program)
                     advance(1)
-            staged = [path.name for path in scratch.iterdir() if path.suffix != ".data"]
+            staged = [
+                path.relative_to(scratch).as_posix()
+                for path in scratch.rglob("*")
+                if path.is_file() and path.suffix != ".data"
+            ]
+        left_out = report_left_out(model, read, unused)
 
     bundle = open_bundle(request.output / names[0], whole=True)
     first, *decoders = subjects.values()
@@ -100,6 +118,8 @@ def run(request: Request) -> dict[str, Any]:
             for name, subject in subjects.items()
         },
         "checkpoint": checkpoint and _checkpoint_facts(checkpoint, request),
+        "adapter": request.adapter and {"source": request.adapter.source, "base": request.source},
+        "left_out": left_out,
         "checks": checks,
     }
 
@@ -110,6 +130,11 @@ def _roles(request: Request, config: Any, cls: Any, format: Any) -> list[str]:
         raise InputError(
             "--target and --compute are for 4-bit checkpoints, and this model is float. "
             "Export it, then quantize it with onnxq rewrite"
+        )
+    if format and request.adapter:
+        raise InputError(
+            f"cannot merge the adapter in {request.adapter.source} into the 4-bit weights of "
+            f"{request.source}. Export it with the float model as its base, then use onnxq rewrite"
         )
     if request.example_inputs is not None or not support.is_encoder_decoder(config, cls):
         return [MODEL]
@@ -124,9 +149,11 @@ def _subjects(model: Any, request: Request, is_encoder_decoder: bool) -> list[Su
     if request.example_inputs is not None:
         dtype = getattr(torch, request.dtype)
         return [modules.module_subject(model, request.example_inputs, request.dynamic_axes, dtype)]
-    opset = PLAIN_OPSET
+    opset, processor_source = PLAIN_OPSET, None
+    if isinstance(request.source, str):
+        processor_source = request.holder_of("preprocessor_config.json", "processor_config.json")
     if is_encoder_decoder:
-        subjects = encoder_decoder.subjects(model, _preprocessor(request), request.cache)
+        subjects = encoder_decoder.subjects(model, processor_source, request.cache)
     elif source.is_causal(model):
         pretrained.check_causal(model)
         build = pretrained.cached_subject if request.cache else pretrained.causal_subject
@@ -134,9 +161,18 @@ def _subjects(model: Any, request: Request, is_encoder_decoder: bool) -> list[Su
         if request.cache and _runtime_has_attention():
             opset = FUSED_OPSET
     else:
-        encoder = pretrained.encoder_subject(model, _preprocessor(request))
-        subjects = [sentences.with_sentence_embedding(encoder, request.source)]
-    return [with_stand_ins(subject, opset) for subject in subjects]
+        encoder = pretrained.encoder_subject(model, processor_source)
+        subjects = [sentences.with_sentence_embedding(encoder, request.holder_of("modules.json"))]
+    longest = pretrained.context_length(model) or lengths.LONGEST_CHECKED
+    return [with_stand_ins(replace(subject, longest=longest), opset) for subject in subjects]
+
+
+def _stage_files(request: Request, scratch: Path) -> None:
+    if isinstance(request.source, str):
+        trust = request.trust_remote_code
+        folder.copy_own_files(request.source, request.adapter, scratch, request.output, trust)
+    else:
+        folder.save_configs(request.source, scratch)
 
 
 def _export_graph(
@@ -145,16 +181,50 @@ def _export_graph(
     store: SharedStore,
     checkpoint: PackedModel | None,
     request: Request,
-) -> list[dict[str, Any]]:
-    """Trace, write and check one graph. Returns the check's results."""
-    graph = trace(subject, hollow=checkpoint.weights if checkpoint else ())
+) -> tuple[list[dict[str, Any]], Any]:
+    """Trace, write and check one graph. Returns the check's results, and torch's program.
+
+    If the trace froze a branch, the other one is tried, as it is often right at every length:
+    `if n > 64: x = x[-64:]` changes nothing when n is less.
+    """
+    failures: list[checking.FrozenBranch] = []
+    while len(failures) < _MOST_TRACES:
+        graph, program = trace(subject, hollow=checkpoint.weights if checkpoint else ())
+        frozen = lengths.frozen_branches(subject, program)
+        kept = list(lengths.kept_branches(subject, program, graph.graph))
+        try:
+            with _written(graph, path, store, checkpoint, request) as (file, library):
+                checks = checking.check(file, subject, request.dtype, frozen, kept, library=library)
+            return checks, program
+        except checking.FrozenBranch as failure:
+            failures.append(failure)
+            # torch cannot trace a free axis at the size 1.
+            if failure.case.size == 1:
+                break
+            subject = replace(subject, inputs=resized(subject.inputs, failure.case.shapes))
+    raise lengths.refusal(subject, failures[0].case, f"where {failures[0]}")
+
+
+@contextmanager
+def _written(
+    graph: ir.Model,
+    path: Path,
+    store: SharedStore,
+    checkpoint: PackedModel | None,
+    request: Request,
+) -> Iterator[tuple[Path, bool]]:
+    """Yields the file to check, and whether it needs the op library."""
+    if store.file and not store.shares:  # an earlier trace's weights would be there twice
+        store.size = store.file.seek(0)
+        store.file.truncate()
     if checkpoint is None:
         folder.save_graph(graph, path, store)
-        return checking.check(path, subject, request.dtype)
+        yield path, False
+        return
     facts = _checkpoint_facts(checkpoint, request)
     save_packed(graph, path, store, checkpoint.weights, facts["target"], facts["compute"])
     with dequantizing(checkpoint), with_float_compute(path, facts["compute"]) as exact:
-        return checking.check(exact, subject, request.dtype, library=checkpoint.needs_library)
+        yield exact, checkpoint.needs_library
 
 
 def _checkpoint_facts(checkpoint: PackedModel, request: Request) -> dict[str, Any]:
@@ -176,19 +246,23 @@ def _describe(request: Request) -> tuple[Any, Any, Any]:
     format = recognise(name, raw)
     config = source.load_config(name, raw, request.trust_remote_code)
     cls = source.model_class(name, config, request.trust_remote_code)
-    return config, sentences.headless_class(name, config, cls), format
+    return config, sentences.headless_class(request.holder_of("modules.json"), config, cls), format
 
 
 def _load(
     request: Request, config: Any, cls: Any, format: Any
-) -> tuple[torch.nn.Module, PackedModel | None]:
+) -> tuple[torch.nn.Module, PackedModel | None, list[str]]:
+    """The model, its 4-bit weights if it has any, and the stored tensors that it has no use for."""
     dtype, name = getattr(torch, request.dtype), request.source
     if not isinstance(name, str):
-        return modules.in_dtype(name, dtype), None
-    if format is None:
-        return source.load_model(cls, name, config, dtype)[0], None
-    checkpoint = load_packed(cls, name, config, dtype, Checkpoint(name, format))
-    return checkpoint.model, checkpoint
+        return modules.in_dtype(name, dtype), None, []
+    if format:
+        checkpoint = load_packed(cls, name, config, dtype, Checkpoint(name, format))
+        return checkpoint.model, checkpoint, checkpoint.unused
+    model, unused = source.load_model(cls, name, config, dtype)
+    if request.adapter:
+        lora.merge(model, request.adapter)
+    return model, None, unused
 
 
 def _check_module(module: Any, example_inputs: Any) -> None:
@@ -201,7 +275,7 @@ def _check_module(module: Any, example_inputs: Any) -> None:
         if not isinstance(module, transformers.PreTrainedModel):
             raise InputError("a torch module needs example_inputs")
         support.check_config(module.config)
-        support.check_class(module.config, module)
+        support.check_class(module.config, type(module))
 
 
 @contextmanager
@@ -213,11 +287,6 @@ def _evaluating(model: torch.nn.Module) -> Iterator[None]:
     finally:
         for module, training in modes:
             module.training = training
-
-
-def _preprocessor(request: Request) -> dict[str, Any]:
-    named = isinstance(request.source, str)
-    return preprocessor_config(request.source, "image_processor") if named else {}
 
 
 def _runtime_has_attention() -> bool:

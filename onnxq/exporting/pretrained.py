@@ -2,23 +2,28 @@
 
 import inspect
 from collections.abc import Iterator
-from contextlib import suppress
 from functools import partial
+from itertools import accumulate
 from typing import Any
 
 import numpy as np
 import torch
+from PIL import Image
 
-from onnxq.decoding.decoder import Decoder
+from onnxq.data.image_processor import PIXELS, find_image_processor
+from onnxq.errors import InputError, warn
+from onnxq.exporting import rope
 from onnxq.exporting.quiet import first_line
-from onnxq.exporting.state import KEY, VALUE, Tensors, TracedCache, part_of
-from onnxq.exporting.subject import Subject, Trial, to_numpy
+from onnxq.exporting.state import KEY, VALUE, TracedCache, part_of
+from onnxq.exporting.subject import Subject, Tensors, Trial, to_numpy
 from onnxq.exporting.substitutes import substituted
 from onnxq.exporting.support import check_layers, check_rehearsal, refuse
 
 # The traced sizes differ from each other and from every checked size, so none is pinned unseen.
 BATCH, LENGTH, PAST = 2, 5, 4
 _LONG_TEXT = 37
+_USUAL_SIDE = 224
+SAMPLES_A_STEP = 1000  # about what makes one of an audio encoder's positions
 TOKEN_AXES = {0: "batch", 1: "sequence"}
 _CACHE_ARGUMENTS = ("cache", "past_key_values", "cache_params")
 
@@ -41,10 +46,17 @@ def cache_argument(model: Any) -> str:
     return next((name for name in _CACHE_ARGUMENTS if name in parameters), "cache")
 
 
-def long_text(model: Any) -> int:
+def context_length(model: Any) -> int | None:
+    """The most tokens that the config says the model is made for."""
+    configs = (model.config, model.config.get_text_config())
     names = ("max_position_embeddings", "max_target_positions")
-    limit = min(filter(None, (getattr(model.config, name, None) for name in names)), default=0)
-    return min(_LONG_TEXT, limit - 2) if limit > 2 else _LONG_TEXT
+    limits = [getattr(config, name, None) or 0 for config in configs for name in names]
+    return min((limit for limit in limits if limit > 2), default=None)
+
+
+def long_text(model: Any) -> int:
+    limit = context_length(model)
+    return min(_LONG_TEXT, limit - 2) if limit else _LONG_TEXT
 
 
 def padded_mask(length: int, steps: int = 0) -> torch.Tensor:
@@ -73,7 +85,7 @@ def _causal_inputs(model: Any, ids: torch.Tensor, mask: torch.Tensor) -> Tensors
     return _accepted(model, inputs)
 
 
-def _causal_trials(model: Any, session: Any) -> Iterator[Trial]:
+def _causal_trials(model: Any, past: Tensors, session: Any) -> Iterator[Trial]:
     """torch always reads the whole text at once, so no cache code is checked against itself."""
     long = long_text(model)
     texts = (
@@ -81,15 +93,28 @@ def _causal_trials(model: Any, session: Any) -> Iterator[Trial]:
         (padded_mask(7, 3), {"padded batch": 7, "cached step": 1, "two-token step": 2}),
     )
     for mask, steps in texts:
+        if not past or mask.shape[1] > (rope.first_change(model) or mask.shape[1]):
+            # Keys that were cached before RoPE's frequencies changed would rightly differ.
+            steps = {"padded batch" if len(mask) > 1 else "long text": mask.shape[1]}
         ids = _random_ids(model, *mask.shape)
         expected = _run(model, _causal_inputs(model, ids, mask) | {"use_cache": False})["logits"]
-        decoder = Decoder(session)
-        for case, count in steps.items():
-            new = np.s_[:, decoder.length : decoder.length + count]
+        state = {name: _empty_state(name, tensor, len(ids)) for name, tensor in past.items()}
+        for (case, count), end in zip(steps.items(), accumulate(steps.values()), strict=True):
+            new = np.s_[:, end - count : end]
+            tokens = _causal_inputs(model, ids[new], mask[:, :end])
+            feeds = {name: to_numpy(tensor) for name, tensor in tokens.items()}
+            feeds |= {f"past_key_values.{name}": array for name, array in state.items()}
+            actual, *presents = session.run(None, feeds)
+            state = dict(zip(state, presents, strict=True))
             real = to_numpy(mask[new]) == 1
-            actual = decoder.step(to_numpy(ids[new]), real.astype(np.int64))
-            case = case if decoder.inputs.cache else case.replace("cached", "further")
             yield Trial(case, "logits", actual[real], to_numpy(expected[new])[real])
+
+
+def _empty_state(name: str, example: torch.Tensor, batch: int) -> np.ndarray:
+    shape = [batch, *example.shape[1:]]
+    if part_of(name) in (KEY, VALUE):
+        shape[2] = 0
+    return to_numpy(example.new_zeros(shape))
 
 
 def check_causal(model: Any) -> None:
@@ -112,7 +137,7 @@ def causal_subject(model: Any) -> Subject:
         return [_run(model, dict(zip(inputs, values, strict=True), use_cache=False))["logits"]]
 
     axes = dict.fromkeys([*inputs, "logits"], TOKEN_AXES)
-    return Subject(model, inputs, ["logits"], call, lambda s: _causal_trials(model, s), axes)
+    return Subject(model, inputs, ["logits"], call, partial(_causal_trials, model, {}), axes)
 
 
 def cached_subject(model: Any) -> Subject:
@@ -138,7 +163,7 @@ def cached_subject(model: Any) -> Subject:
             axes[f"{stem}.{name}"] = {0: "batch", 2: length} if name in growing else {0: "batch"}
     pasts = {f"past_key_values.{name}": value for name, value in past.items()}
     outputs = ["logits", *(f"present.{name}" for name in past)]
-    return Subject(model, tokens | pasts, outputs, call, lambda s: _causal_trials(model, s), axes)
+    return Subject(model, tokens | pasts, outputs, call, partial(_causal_trials, model, past), axes)
 
 
 def _example_state(model: Any, argument: str) -> Tensors:
@@ -171,15 +196,16 @@ def _text_inputs(model: Any, mask: torch.Tensor) -> Tensors:
     return _accepted(model, inputs)
 
 
-def image_size(model: Any, preprocessor: dict[str, Any]) -> tuple[int, int]:
-    """What the preprocessor makes, if the model takes it; DINOv2's config names a larger size."""
-    cropped = preprocessor.get("do_center_crop") and preprocessor.get("crop_size")
-    made: Any = cropped or preprocessor.get("size")
-    with suppress(KeyError, RuntimeError, TypeError, ValueError):
-        size = (made, made) if isinstance(made, int) else (made["height"], made["width"])
-        _run(model, image_inputs(model, 1, size))
-        return size
-    named = getattr(model.config, "image_size", None) or 224
+def input_image_size(model: Any, source: str | None) -> tuple[int, int]:
+    """What the model's own processor makes of a square image; else the size in its config."""
+    try:
+        if processor := find_image_processor([source] if source else []):
+            square = Image.new("RGB", (_USUAL_SIDE, _USUAL_SIDE))
+            height, width = processor(square)[PIXELS].shape[-2:]
+            return height, width
+    except InputError as error:
+        warn(f"the export takes images of the size in config.json: {error}")
+    named = getattr(model.config, "image_size", None) or _USUAL_SIDE
     return (named, named) if isinstance(named, int) else (named[0], named[1])
 
 
@@ -189,12 +215,24 @@ def image_inputs(model: Any, batch: int, size: tuple[int, int]) -> Tensors:
     return {"pixel_values": pixels.to(model.dtype)}
 
 
-def encoder_subject(model: Any, preprocessor: dict[str, Any]) -> Subject:
-    """A text or image model that runs once over its input."""
+def waveform_inputs(model: Any, batch: int, samples: int) -> Tensors:
+    sound = torch.randn(batch, samples, generator=torch.Generator().manual_seed(samples))
+    return {"input_values": sound.to(model.dtype)}
+
+
+def encoder_subject(model: Any, source: str | None) -> Subject:
+    """A model that runs once over a text, an image or a sound. `source` has its processor."""
     if model.main_input_name == "pixel_values":
-        images = partial(image_inputs, model, size=image_size(model, preprocessor))
+        images = partial(image_inputs, model, size=input_image_size(model, source))
         inputs, free = images(BATCH), {0: "batch"}
         cases = {"one image": images(1), "three images": images(3)}
+    elif model.main_input_name == "input_values":
+        sounds = partial(waveform_inputs, model)
+        inputs, free = sounds(BATCH, 9 * SAMPLES_A_STEP), {0: "batch", 1: "samples"}
+        cases = {
+            "long sound": sounds(1, 37 * SAMPLES_A_STEP),
+            "batch": sounds(3, 7 * SAMPLES_A_STEP),
+        }
     else:
         inputs, free = _text_inputs(model, torch.ones(BATCH, LENGTH).long()), TOKEN_AXES
         cases = {

@@ -1,9 +1,14 @@
 """Loading a Hugging Face model, with a plain reason when that cannot be done."""
 
+from collections.abc import Callable
+from contextlib import AbstractContextManager
 from typing import Any
+from unittest.mock import patch
 
 import torch
 import transformers
+from transformers.conversion_mapping import get_model_conversion_mapping
+from transformers.core_model_loading import WeightRenaming, rename_source_key
 from transformers.models.auto import modeling_auto
 
 from onnxq.errors import InputError, warn
@@ -74,28 +79,53 @@ def load_model(
     support.check_class(config, cls)
     place, options = hub.locate(source) if tensors is None else (None, {})
     try:
-        model, info = cls.from_pretrained(
-            place,
-            config=config,
-            state_dict=tensors,
-            dtype=dtype,
-            output_loading_info=True,
-            ignore_mismatched_sizes=True,  # reported below, by name
-            **options,
-        )
+        with ignoring_adapters():
+            model, info = cls.from_pretrained(
+                place,
+                config=config,
+                state_dict=tensors,
+                dtype=dtype,
+                output_loading_info=True,
+                ignore_mismatched_sizes=True,  # reported below, by name
+                **options,
+            )
     except Exception as error:  # from the hub client, safetensors, pickle or the model's code
         raise InputError(f"cannot load the weights of {source}: {first_line(error)}") from error
 
     if info["mismatched_keys"]:
         name, stored, wanted = min(info["mismatched_keys"])
         raise InputError(f"{source}: {name} is {list(stored)}, but the config says {list(wanted)}")
-    missing = sorted(info["missing_keys"])
+    # Wav2Vec2's mask vector is for training alone, and many checkpoints lack it.
+    missing = sorted(name for name in info["missing_keys"] if "masked_spec_embed" not in name)
     if missing and all(name.startswith("pooler.") for name in missing):
         warn(f"{source} has no pooler weights, so the export has no pooler_output")
         model.pooler = None
     elif missing:
         raise InputError(f"{source} lacks {len(missing)} of its weights, such as {missing[0]}")
     return model, sorted(info["unexpected_keys"])
+
+
+def ignoring_adapters() -> AbstractContextManager[Any]:
+    """If peft is installed, transformers applies an adapter by itself. `lora.merge` does that."""
+    return patch("transformers.integrations.peft.is_peft_available", return_value=False)
+
+
+def module_finder(model: Any) -> Callable[[str], tuple[str, Any] | None]:
+    """Finds the module into which transformers loads a stored layer, and its name in `model`."""
+    transforms = get_model_conversion_mapping(model)
+    renamings = [each for each in transforms if isinstance(each, WeightRenaming)]
+    modules = dict(model.named_modules(remove_duplicate=False))
+    prefix = f"{model.base_model_prefix}."
+
+    def find(layer: str) -> tuple[str, Any] | None:
+        renamed = rename_source_key(f"{layer}.weight", renamings, [])[0].removesuffix(".weight")
+        for stem in (renamed, layer):
+            for name in (stem, prefix + stem, stem.removeprefix(prefix)):
+                if name in modules:
+                    return name, modules[name]
+        return None
+
+    return find
 
 
 def is_causal(model: Any) -> bool:

@@ -6,7 +6,7 @@ import torch
 import transformers
 from transformers.cache_utils import DynamicLayer
 
-Tensors = dict[str, torch.Tensor]
+from onnxq.exporting.subject import Tensors
 
 KEY, VALUE, CONVOLUTION, RECURRENT = "key", "value", "conv_state", "recurrent_state"
 
@@ -55,6 +55,9 @@ class TracedCache(transformers.DynamicCache):
 
     def is_recording_past(self, layer_idx: int) -> bool:
         return False
+
+    def increase_count(self, layer_idx: int, state_idx: int) -> None:
+        """Lengths are read from the keys, so there is nothing to count."""
 
     def get_conv_state(self, layer_idx: int, state_idx: int = 0) -> torch.Tensor | None:
         return self._fixed.get(_name(layer_idx, CONVOLUTION, state_idx))

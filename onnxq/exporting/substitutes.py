@@ -21,7 +21,7 @@ from torch.nn import functional
 from transformers.masking_utils import eager_mask
 from transformers.pytorch_utils import Conv1D
 
-from onnxq.exporting import experts, recurrences, support
+from onnxq.exporting import experts, recurrences, rope, support
 from onnxq.exporting.subject import FUSED_OPSET, Subject
 
 _IMPLEMENTATION = "onnxq"
@@ -115,6 +115,12 @@ def _conv1d(module: Conv1D, x: torch.Tensor) -> torch.Tensor:
     return x @ module.weight + module.bias
 
 
+def _block_sums(states: Any, block_ids: Any, count: Any) -> torch.Tensor:
+    """LongT5's sum of each block's tokens, without `one_hot`, which fixes the number of blocks."""
+    members = torch.arange(count)[:, None] == block_ids[:, None, :]
+    return members.to(states.dtype) @ states
+
+
 def _clamps_on_overflow(module: Any) -> bool:
     """BART's layers ask with an `if`, which cannot be traced. T5's ask with a `where`."""
     code = getattr(inspect.unwrap(type(module).forward), "__code__", None)
@@ -152,9 +158,10 @@ def substituted(model: Any, rehearse: Callable[[], Any] | None = None) -> Iterat
     Given `rehearse`, which runs the model once, attention, RoPE and RMSNorm become single nodes.
     """
     fused = rehearse is not None
+    functions = recurrences.STAND_INS | {"_create_global_aggregates": _block_sums}
     with ExitStack() as undo:
         for home in support.homes(model):
-            for name, stand_in in recurrences.STAND_INS.items():
+            for name, stand_in in functions.items():
                 if hasattr(home, name):
                     undo.enter_context(patch.object(home, name, stand_in))
         for module in filter(experts.is_stacked_experts, model.modules()):
@@ -165,6 +172,9 @@ def substituted(model: Any, rehearse: Callable[[], Any] | None = None) -> Iterat
         for module in model.modules():
             if isinstance(module, Conv1D):
                 undo.enter_context(patch.object(module, "forward", partial(_conv1d, module)))
+            elif rope.is_dynamic(module):
+                forward = partial(rope.stateless_forward, module)
+                undo.enter_context(patch.object(module, "forward", forward))
             elif model.dtype == torch.float16 and _clamps_on_overflow(module):
                 clamping = partial(_always_clamping, module.forward)
                 undo.enter_context(patch.object(module, "forward", clamping))

@@ -2,7 +2,7 @@
 
 import sys
 from collections import Counter
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from itertools import pairwise
 from typing import Any, NoReturn
 
@@ -14,14 +14,14 @@ from onnxq.errors import InputError
 from onnxq.exporting.experts import is_stacked_experts
 from onnxq.exporting.recurrences import SCANS
 
-_OTHER_EXPORTER = "Export it to ONNX with another tool; onnxq rewrite takes any ONNX file"
+OTHER_EXPORTER = "Export it to ONNX with another tool; onnxq rewrite takes any ONNX file"
 
 _MAIN_INPUTS = ("input_ids", "pixel_values")
 _LAYER_TYPES_WITH_A_SCAN = {"linear_attention", "hybrid", "hybrid_sliding", "mamba"}
 _REHEARSED_LENGTHS = (3, 5, 7)
 
 
-def refuse(config: Any, reason: str, advice: str = _OTHER_EXPORTER) -> NoReturn:
+def refuse(config: Any, reason: str, advice: str = OTHER_EXPORTER) -> NoReturn:
     raise InputError(f"unsupported architecture '{config.model_type}': {reason}. {advice}")
 
 
@@ -32,20 +32,16 @@ def check_config(config: Any) -> None:
     for kind in _layer_types(config):
         if "indexed" in kind or "compressed" in kind:
             refuse(config, f"its {kind} layers pick or merge the tokens that they attend to")
-    if "dynamic" in _rope_types(config.get_text_config()):
-        refuse(
-            config,
-            "dynamic RoPE scaling changes its frequencies as the text grows",
-            "Set the RoPE type to 'default' in its config.json, which changes nothing "
-            "within max_position_embeddings tokens",
-        )
 
 
 def _check_encoder_decoder(config: Any) -> None:
     if getattr(config, "attention_window", None):
         refuse(config, "its encoder cuts attention into chunks by the input's length")
     if getattr(config, "attention_type", None) == "block_sparse":
-        advice = "To attend to every token, set attention_type to 'original_full' in config.json"
+        advice = (
+            "With attention_type set to 'original_full' in its config.json it attends to every "
+            "token and can be exported, but long inputs then give other results"
+        )
         refuse(config, "its encoder chooses sparse attention by the input's length", advice)
     if getattr(config, "ngram", None):
         refuse(config, "its decoder predicts several tokens ahead, in streams of their own")
@@ -55,20 +51,14 @@ def _layer_types(config: Any) -> set[str]:
     return set(getattr(config.get_text_config(), "layer_types", None) or ())
 
 
-def _rope_types(config: Any) -> Iterator[str]:
-    parameters = getattr(config, "rope_parameters", None) or {}
-    for each in (parameters, *parameters.values()):  # they may be given for each type of layer
-        if isinstance(each, dict) and "rope_type" in each:
-            yield each["rope_type"]
-
-
 def is_encoder_decoder(config: Any, cls: Any) -> bool:
     """One that writes text. With another head, such as a classifier's, it is a single graph."""
     return bool(getattr(config, "is_encoder_decoder", False)) and cls.can_generate()
 
 
 def check_class(config: Any, cls: Any) -> None:
-    if cls.main_input_name not in _MAIN_INPUTS and not is_encoder_decoder(config, cls):
+    is_ctc = cls.main_input_name == "input_values" and cls.__name__.endswith("ForCTC")
+    if cls.main_input_name not in _MAIN_INPUTS and not (is_ctc or is_encoder_decoder(config, cls)):
         refuse(config, f"it reads {cls.main_input_name}")
 
 

@@ -17,7 +17,7 @@ from onnxq.exporting import experts, recurrences
 from onnxq.exporting.attention import simplify_attention
 from onnxq.exporting.placeholders import expand_placeholders
 from onnxq.exporting.quiet import first_line, no_output, root_cause
-from onnxq.exporting.subject import Subject
+from onnxq.exporting.subject import Shapes, Subject
 
 _ROOT = "root"
 
@@ -34,9 +34,13 @@ class _Flat(torch.nn.Module):
         return tuple(self._call(inputs))
 
 
-def trace(subject: Subject, hollow: Collection[str] = ()) -> ir.Model:
-    """`hollow` names weights whose values mean nothing, so that nothing may fold them."""
-    model = _capture(subject)
+def trace(subject: Subject, hollow: Collection[str] = ()) -> tuple[ir.Model, Any]:
+    """The ONNX model, and torch's ExportedProgram that it was translated from.
+
+    `hollow` names weights whose values mean nothing, so that nothing may fold them.
+    """
+    program = _translate(subject)
+    model = program.model
     graph = model.graph
     passes.InlinePass()(model)
     for value in list(graph.initializers.values()):
@@ -59,12 +63,40 @@ def trace(subject: Subject, hollow: Collection[str] = ()) -> ir.Model:
     _name_axes(graph, subject.axes)
     _clear_metadata(model)
     model.producer_name, model.producer_version = "onnxq", __version__
-    return model
+    return model, program.exported_program
 
 
-def _capture(subject: Subject) -> ir.Model:
+def capture_program(subject: Subject, shapes: Shapes) -> Any:
+    """torch's program at other shapes, without its translation; None if the model refuses them."""
+    try:
+        inputs = [torch.empty(shapes[name], dtype=t.dtype) for name, t in subject.inputs.items()]
+        axes = _free_axes(subject, torch.export.Dim.AUTO)
+        # As torch.onnx.export does, or each axis would get a guard against the size 1.
+        oblivious = torch.fx.experimental._config.patch(backed_size_oblivious=True)
+        with subject.stand_ins(), no_output(), oblivious:
+            return torch.export.export(
+                _Flat(subject).eval(),
+                (inputs,),
+                dynamic_shapes=axes,
+                prefer_deferred_runtime_asserts_over_guards=True,
+            )
+    except Exception:  # the model's own code
+        return None
+
+
+def weights_read(subject: Subject, program: Any) -> set[int]:
+    """The `id` of each parameter that the program uses."""
+    names = program.graph_signature.inputs_to_parameters
+    used = (names[node.name] for node in program.graph.nodes if node.name in names and node.users)
+    return {id(subject.module.get_parameter(name.removeprefix(f"{_ROOT}."))) for name in used}
+
+
+def _free_axes(subject: Subject, free: Any) -> tuple[list[dict[int, Any]]]:
+    return ([dict.fromkeys(subject.axes.get(name, ()), free) for name in subject.inputs],)
+
+
+def _translate(subject: Subject) -> Any:
     free = torch.export.Dim.DYNAMIC if subject.axes_required else torch.export.Dim.AUTO
-    shapes = [dict.fromkeys(subject.axes.get(name, ()), free) for name in subject.inputs]
     try:
         with subject.stand_ins(), no_output():
             program = torch.onnx.export(
@@ -72,7 +104,7 @@ def _capture(subject: Subject) -> ir.Model:
                 (list(subject.inputs.values()),),
                 input_names=list(subject.inputs),
                 output_names=subject.outputs,
-                dynamic_shapes=(shapes,),
+                dynamic_shapes=_free_axes(subject, free),
                 opset_version=subject.opset,
                 dynamo=True,
                 optimize=False,
@@ -83,8 +115,7 @@ def _capture(subject: Subject) -> ir.Model:
         raise InputError(
             f"unsupported architecture: torch cannot trace {name}: {reason}"
         ) from error
-    assert program is not None
-    return program.model
+    return program
 
 
 def _name_nodes(graph: ir.Graph) -> None:

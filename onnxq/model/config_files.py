@@ -133,13 +133,18 @@ def own_files(source: Source) -> dict[str, Path]:
     files = _existing(source, [*_USUAL, *filter(_RARE.fullmatch, listed)])
     if files:  # otherwise this is no model's folder, and its README is about something else
         usual = _USUAL_DOCUMENTS if hub.is_hub_id(source) else ()
-        files |= _existing(source, [*usual, *filter(_DOCUMENTS.fullmatch, listed)])
+        files |= _existing(source, [*usual, *filter(is_document, listed)])
     for index, (_, folder) in enumerate(listed_modules(source)):
         names = ("config.json",) if index else _USUAL  # the first module is the model itself
         files |= _existing(source, [str(folder / name) for name in names if folder.parts])
         if index and folder.parts and (weights := module_weights(source, folder)):
             files[str(folder / weights.name)] = weights
     return {name: path for name, path in sorted(files.items()) if not _leads_away(name, path)}
+
+
+def is_document(name: str) -> bool:
+    """Whether one of `own_files` is a model card or a licence."""
+    return _DOCUMENTS.fullmatch(name) is not None
 
 
 def _list_folders(source: Source) -> list[str]:

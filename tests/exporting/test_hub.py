@@ -1,14 +1,10 @@
 """Hub ids, against a stand-in for the hub on this machine."""
 
-import hashlib
-import http.server
 import json
 import os
 import socket
 import subprocess
 import sys
-import threading
-from contextlib import contextmanager
 
 import pytest
 
@@ -16,36 +12,7 @@ import onnxq
 from onnxq import InputError
 from tests.exporting.checkpoints.build import save_checkpoint
 from tests.exporting.helpers import assert_same_logits
-
-
-@contextmanager
-def hub_with(files):
-    """Serves the repository a/b, whose only revision is v2. Yields the port."""
-
-    class Hub(http.server.BaseHTTPRequestHandler):
-        def do_HEAD(self):
-            place, _, name = self.path.rpartition("/")
-            content = files.get(name) if place == "/a/b/resolve/v2" else None
-            if content is None:
-                missing = "Entry" if place == "/a/b/resolve/v2" else "Revision"
-                missing = missing if place.startswith("/a/b/") else "Repo"
-                self.send_response(404)
-                self.send_header("X-Error-Code", f"{missing}NotFound")
-            else:
-                self.send_response(200)
-                self.send_header("ETag", hashlib.sha256(content).hexdigest())
-            self.send_header("X-Repo-Commit", "2" * 40)
-            self.send_header("Content-Length", str(len(content or b"")))
-            self.end_headers()
-            return content
-
-        def do_GET(self):
-            self.wfile.write(self.do_HEAD() or b"")
-
-    with http.server.ThreadingHTTPServer(("127.0.0.1", 0), Hub) as hub:
-        threading.Thread(target=hub.serve_forever, daemon=True).start()
-        yield hub.server_port
-        hub.shutdown()
+from tests.exporting.mock_hub import files_in, serving
 
 
 def export(port, folder, *arguments, offline="0"):
@@ -63,10 +30,10 @@ def export(port, folder, *arguments, offline="0"):
 
 def test_a_revision_whose_weights_have_autogptqs_name(tmp_path):
     model, _ = save_checkpoint(tmp_path / "in", "gptq")
-    files = {path.name: path.read_bytes() for path in (tmp_path / "in").iterdir()}
+    files = files_in(tmp_path / "in")
     files["gptq_model-4bit-32g.safetensors"] = files.pop("model.safetensors")
-    with hub_with(files) as port:
-        code, result = export(port, tmp_path, "a/b", "--revision", "v2")
+    with serving({"a/b": files}, "v2") as hub:
+        code, result = export(hub.server_port, tmp_path, "a/b", "--revision", "v2")
     assert code == 0, result
     assert_same_logits(onnxq.session(result["output"]), model, "float32")
 
@@ -80,8 +47,8 @@ def test_a_revision_whose_weights_have_autogptqs_name(tmp_path):
     ],
 )
 def test_what_is_missing_is_named(tmp_path, arguments, offline, message):
-    with hub_with({}) as port:
-        code, result = export(port, tmp_path, *arguments, offline=offline)
+    with serving({"a/b": {}}, "v2") as hub:
+        code, result = export(hub.server_port, tmp_path, *arguments, offline=offline)
     assert code == 2 and message in result["error"]
 
 

@@ -73,6 +73,7 @@ def test_the_folder_has_the_tokenizer_and_configs_but_no_stack_traces():
     source, _, result = exported("llama")
     assert sorted(os.listdir(os.path.dirname(result["output"]))) == result["files"]
     assert set(os.listdir(source)) - set(result["files"]) == {"model.safetensors"}
+    assert result["left_out"] == [] and result["adapter"] is None
     with open(result["output"], "rb") as file:
         content = file.read()
     assert not [word for word in (b".py", b"pkg.torch", b"stack_trace") if word in content]
@@ -108,7 +109,7 @@ def test_an_image_processor_inside_a_processors_config_is_followed_and_kept(tmp_
     sizes = {"hidden_size": 16, "num_attention_heads": 1, "image_size": 32, "patch_size": 8}
     config = transformers.Dinov2Config(**sizes, num_hidden_layers=1)
     transformers.Dinov2Model(config).save_pretrained(tmp_path / "source")
-    processor = {"image_processor": {"size": {"height": 16, "width": 16}}}
+    processor = {"image_processor": {"size": {"shortest_edge": 20}, "crop_size": 16}}
     (tmp_path / "source" / "processor_config.json").write_text(json.dumps(processor))
     result = onnxq.export(tmp_path / "source", tmp_path / "out")
     assert onnxq.session(result["output"]).get_inputs()[0].shape[2:] == [16, 16]

@@ -62,6 +62,10 @@ def test_an_export_pools_projects_and_normalizes(tmp_path, texts):
     result = onnxq.export(source, tmp_path / "out")
     assert result["outputs"] == ["last_hidden_state", "pooler_output", "sentence_embedding"]
 
+    for name in ("modules.json", "1_Pooling/config.json", "2_Dense/model.safetensors"):
+        assert (tmp_path / "out" / name).read_bytes() == (source / name).read_bytes()
+        assert name in result["files"]
+
     ids = RANDOM.integers(300, size=MASK.shape)
     feeds = {"input_ids": ids, "attention_mask": MASK, "token_type_ids": 0 * ids}
     states = model(**{k: torch.tensor(v) for k, v in feeds.items()})[0].detach().numpy()

@@ -6,12 +6,15 @@ import os
 import pytest
 import safetensors.torch
 import torch
+import transformers
 from transformers import dynamic_module_utils
 
 import onnxq
 from onnxq import InputError, OnnxqWarning
 from onnxq.exporting import folder
+from onnxq.model.tokenizer import load_tokenizer
 from tests.exporting.helpers import assert_close
+from tests.exporting.mock_hub import files_in
 from tests.hub_models import save_tiny_model
 
 REMOTE_CODE = """
@@ -103,3 +106,45 @@ def test_a_renamed_export_keeps_its_weights(tmp_path, monkeypatch):
     for name, layer in layers.items():
         (actual,) = onnxq.session(tmp_path / name).run(None, {"input": x.numpy()})
         assert_close(actual, layer(x).detach(), "float32")
+
+
+def test_the_sources_own_files_arrive_byte_for_byte_and_nothing_else(tmp_path):
+    source, output = tmp_path / "in", tmp_path / "out"
+    (source / "1_Pooling").mkdir(parents=True)
+    transformers.BertConfig(vocab_size=6).save_pretrained(source)
+    modules = [{"type": "Transformer", "path": ""}, {"type": "Pooling", "path": "1_Pooling"}]
+    own = {
+        "vocab.txt": b"[PAD]\n[UNK]\n[CLS]\n[SEP]\n[MASK]\nword\n",
+        "tokenizer_config.json": b'{ "chat_template":"{{ messages }}"}\r\n',
+        "modules.json": json.dumps(modules).encode(),
+        "1_Pooling/config.json": b"{}",
+        "LICENSE": b"\xa9 terms",
+    }
+    for name, content in (own | {".env": b"", "model.safetensors": b"", "README.md": b""}).items():
+        (source / name).write_bytes(content)
+    output.mkdir()
+    (output / "README.md").write_text("the user's notes")
+    (output / "chat_template.jinja").write_text("another model's")
+    (scratch := tmp_path / "scratch").mkdir()
+
+    with pytest.warns(OnnxqWarning) as caught:
+        folder.copy_own_files(str(source), None, scratch, output, False)
+    kept, stale = (str(warning.message) for warning in caught.list)
+    assert "README.md" in kept and "chat_template.jinja" in stale
+    staged = files_in(scratch)
+    assert set(staged) == {*own, "config.json", "tokenizer.json"}
+    assert {name: staged[name] for name in own} == own
+    assert load_tokenizer(scratch).encode("Word").ids == [2, 5, 3]
+
+
+def test_what_is_left_out_is_named(tmp_path):
+    source = tmp_path / "in"
+    save_tiny_model(source, "llama", num_hidden_layers=2)
+    edit_config(source, num_hidden_layers=0)
+    with pytest.warns(OnnxqWarning, match=r"leaves out .*model\.layers\.0, model\.layers\.1"):
+        onnxq.export(source, tmp_path / "out", cache=False)
+
+    both = torch.nn.ModuleDict({"text": torch.nn.Linear(2, 2), "vision": torch.nn.Linear(2, 2)})
+    both.forward = lambda x: both["text"](x)
+    with pytest.warns(OnnxqWarning, match="leaves out vision,"):
+        assert onnxq.export(both, tmp_path / "both", torch.ones(3, 2))["left_out"] == ["vision"]

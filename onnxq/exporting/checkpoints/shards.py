@@ -18,7 +18,7 @@ def map_tensors(source: str) -> dict[str, torch.Tensor]:
         path = find_file(source, name)
         if path is None:
             raise InputError(f"{source} lacks its shard {name}")
-        tensors |= _map_file(path)
+        tensors |= map_file(path)
     return tensors
 
 
@@ -55,7 +55,7 @@ def _indexed_names(source: str, weight_map: object) -> list[str]:
     return names
 
 
-def _map_file(path: Path) -> dict[str, torch.Tensor]:
+def map_file(path: Path) -> dict[str, torch.Tensor]:
     try:
         if path.suffix == ".safetensors":
             return safetensors.torch.load_file(path)
