@@ -1,6 +1,7 @@
 """Fixtures that several folders share. torch and onnx load only for the tests that ask for them."""
 
 import subprocess
+from dataclasses import replace
 from pathlib import Path
 
 import pytest
@@ -54,3 +55,28 @@ def fake_driver(fake_driver_file, monkeypatch):
 @pytest.fixture
 def no_driver(monkeypatch, tmp_path):
     monkeypatch.setattr(driver, "DRIVER", str(tmp_path / "libcuda.so.1"))
+
+
+@pytest.fixture(scope="session", autouse=True)
+def _plain_int4():
+    """A rewrite in a test is plain INT4 and unchecked, unless it has a limit or asks for `checked`.
+
+    Otherwise the check would mend the very faults that tests of the passes look for.
+    """
+    from onnxq.rewriter import rewriting
+
+    real = rewriting._rewrite
+
+    def plain(source, output, settings, *rest, dry_run, check):
+        settings = replace(settings, chooses_widths=False)
+        return real(source, output, settings, *rest, dry_run=dry_run, check=bool(settings.limits))
+
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(rewriting, "_rewrite", plain)
+        yield real
+
+
+@pytest.fixture
+def checked(_plain_int4, monkeypatch):
+    """`rewrite` as users have it: it checks its result, and chooses widths."""
+    monkeypatch.setattr("onnxq.rewriter.rewriting._rewrite", _plain_int4)

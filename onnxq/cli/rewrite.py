@@ -25,6 +25,9 @@ def command(
     dry_run: Annotated[
         bool, typer.Option("--dry-run", help="Print the plan and write nothing.")
     ] = False,
+    check: Annotated[
+        bool, typer.Option("--check/--no-check", help="Run the result beside the float model.")
+    ] = True,
     provider: Provider = "cpu",
     json: Json = False,
     **options: Any,
@@ -35,7 +38,9 @@ def command(
 
     for name in SELECTOR_OPTIONS:
         options[name] = ",".join(options[name]) if options[name] else None
-    summary = rewrite(model, output, recipe=recipe, dry_run=dry_run, provider=provider, **options)
+    summary = rewrite(
+        model, output, recipe=recipe, dry_run=dry_run, check=check, provider=provider, **options
+    )
     (print_json if json else print_summary)(summary)
 
 

@@ -37,6 +37,13 @@ class SharedStore(Store):
     def total_size(self) -> int:
         return self.size + sum(proto.ByteSize() for proto in self.graphs.values())
 
+    def clear(self) -> None:
+        """Forget all that was stored, to start again in the same file."""
+        if self.file:
+            self.file.seek(0)
+            self.file.truncate()
+        self.size, self.graphs, self._extents = 0, {}, {}
+
     def _append(self, tensor: onnx.TensorProto, chunks: Iterable[bytes | memoryview]) -> None:
         if not self.shares:
             return super()._append(tensor, chunks)

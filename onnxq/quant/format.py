@@ -7,7 +7,7 @@ from onnxq.errors import InputError, check_choice
 from onnxq.quant.packing import KERNEL_BITS, Packing
 
 BLOCK_SIZES = (16, 32, 64, 128)
-METHODS = ("auto", "search", "rtn", "gptq")
+METHODS = ("auto", "search", "rtn", "quick", "gptq")
 _USUAL_CLIP_FROM = 95
 _FINE_BITS = 8
 # For `auto`: the block size of a weight with fewer than so many elements.
@@ -59,7 +59,7 @@ class WeightFormat:
     @property
     def needs_data(self) -> bool:
         """Whether the method chooses codes by calibration."""
-        return self.method == "gptq"
+        return self.method in ("quick", "gptq")
 
     def block_length(self, n: int, k: int) -> int:
         """How many values along K share a scale, in a weight of n by k."""

@@ -11,6 +11,7 @@ It also lets each block try several grids on the values that it is really asked 
 from __future__ import annotations
 
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 from scipy import linalg
@@ -26,7 +27,7 @@ _FINE_SPANS = np.array([1.01, 1.0])
 _LONG_BLOCK_SPANS = np.linspace(1.04, 0.68, 20)
 _MOST_GROWTH = 1.5  # of a block's range
 _TILE = 32  # channels rounded between two matrix products, where grids are fixed
-_ROWS_AT_ONCE = 1024
+_ROWS_AT_ONCE, _QUICK_ROWS_AT_ONCE = 1024, 4096
 
 
 @dataclass(frozen=True)
@@ -116,10 +117,11 @@ def gptq(
     tiles = [slice(start, stop) for start, stop in zip(starts, [*starts[1:], k], strict=True)]
 
     squared_error = squared_norm = 0.0
-    for first in range(0, n, _ROWS_AT_ONCE):
-        chunk = slice(first, first + _ROWS_AT_ONCE)
+    rows_at_once = _QUICK_ROWS_AT_ONCE if quick else _ROWS_AT_ONCE
+    for first in range(0, n, rows_at_once):
+        chunk = slice(first, first + rows_at_once)
         weights = np.ascontiguousarray(rows[chunk].T[factors.order], np.float32)
-        errors = np.empty_like(weights)
+        errors, chunk_codes = np.empty_like(weights), np.empty(weights.shape, np.uint8)
         every = np.arange(weights.shape[1])
         for tile in tiles:
             pull = factors.feedback[tile, : tile.start] @ errors[: tile.start]
@@ -136,14 +138,16 @@ def gptq(
             levels, misses, cost = _round_tile(
                 weights[tile], pull, feedback, factors.costs[tile], scale, zero, format.packing.top
             )
-            best = cost.argmin(axis=0)
-            errors[tile] = misses[:, best, every]
-            codes[chunk, factors.order[tile]] = (levels[:, best, every] + zero[:, best, every]).T
+            # Each row's best grid. With only one, a slice is far quicker than indexing.
+            best: Any = np.s_[:, 0] if len(cost) == 1 else np.s_[:, cost.argmin(axis=0), every]
+            errors[tile] = misses[best]
+            chunk_codes[factors.order[tile]] = levels[best] + zero[best]
             if not fixed:
-                scales[chunk, blocks[tile.start]] = scale[0, best, every]
-                zeros[chunk, blocks[tile.start]] = zero[0, best, every]
-        squared_error += np.square(errors, dtype=np.float64).sum()
-        squared_norm += np.square(weights, dtype=np.float64).sum()
+                scales[chunk, blocks[tile.start]] = scale[best][0]
+                zeros[chunk, blocks[tile.start]] = zero[best][0]
+        codes[chunk] = chunk_codes.T
+        squared_error += np.einsum("ij,ij->", errors, errors, dtype=np.float64)
+        squared_norm += np.einsum("ij,ij->", weights, weights, dtype=np.float64)
 
     return QuantizedWeight(
         codes=codes,

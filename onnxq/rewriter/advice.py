@@ -1,16 +1,17 @@
 """What the summary tells a user about a plan: where it is slow, and what to try instead."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any
 
 from onnxq.errors import some
 from onnxq.graph import Linear
-from onnxq.quant import WeightFormat
+from onnxq.model.interface import Interface
 from onnxq.rewriter.plan import Plan, WeightJob
-from onnxq.rewriter.plan.formats import TABLE_SITES
+from onnxq.rewriter.plan.formats import is_table
 from onnxq.rewriter.plan.records import needs_matrix
 from onnxq.rewriter.targets.ort import is_expanded
 
-_ENCODER_BITS = 6
+_LEAST_SHARE = 0.25
 
 
 def slow_paths(plan: Plan) -> Iterator[str]:
@@ -23,7 +24,7 @@ def slow_paths(plan: Plan) -> Iterator[str]:
                 f"The nodes of {_names(opaque)} need a float matrix, which is rebuilt on every "
                 "run. That is slower than float; --exclude leaves them as they are."
             )
-    elif tables := [job for job in jobs if _is_table(job)]:
+    elif tables := [job for job in jobs if is_table(job)]:
         yield (
             f"ONNX Runtime dequantizes all of {_names(tables)} on every run, which is slower than "
             "float. Use another --target there."
@@ -47,7 +48,7 @@ def _slow_products(plan: Plan, products: list[WeightJob]) -> Iterator[str]:
             "as it loads, to the float model's speed and memory."
         )
     wide = [job for job in products if not job.format.packing.common.shares_bytes]
-    if any(job.compute == "int8" and not _is_table(job) for job in wide):
+    if _weighs_much([j for j in wide if j.compute == "int8" and not is_table(j)], [plan]):
         yield (
             f"{runtime} multiplies weights of over 4 bits as 8-bit ones. For many tokens at a "
             "time, that is slower than float on a processor with only AVX2."
@@ -56,16 +57,37 @@ def _slow_products(plan: Plan, products: list[WeightJob]) -> Iterator[str]:
         yield f"{runtime} may run an encoder's long inputs no faster than the float model."
 
 
-def encoder_advice(plan: Plan) -> str | None:
-    """Unless the user chose the width, the one that suits an encoder."""
-    settings, linears = plan.settings, [job for job in plan.matrix_jobs if not _is_table(job)]
-    is_chosen = settings.given.keys() & {"bits", "max_size"} or any(
-        job.pinned or job.ready for job in linears
-    )
-    if is_chosen or not linears or not _is_encoder(plan):
-        return None
-    bits = settings.target.packing(WeightFormat(_ENCODER_BITS)).bits
-    return f"An encoder is sensitive to 4 bits: --bits {bits} loses far less."
+def advice(plans: Sequence[Plan], check: Mapping[str, Any]) -> Iterator[str]:
+    """What to try next, of the things that apply to this model. `check` is the summary's entry."""
+    settings, matrices = plans[0].settings, [job for plan in plans for job in plan.matrix_jobs]
+    rounds = any(plan.edges for plan in plans)
+    if check.get("meets_floor") is False and not (
+        settings.chooses_widths or check["limits"] or rounds
+    ):
+        yield (
+            f"That is under the floor for its kind, {check['kind']}. With no recipe and no option "
+            "for the weights' format, onnxq chooses widths that meet it."
+        )
+    linears = [job for job in matrices if not is_table(job) and not job.ready]
+    can_gain = any(job.format.method != "gptq" and not job.format.is_fine for job in linears)
+    if can_gain and _weighs_much(linears, plans):
+        interface = Interface(plans[0].model.proto.graph)
+        writes = check.get("kind") == "language model" and interface.decodes_with_state
+        own = ", or --calibration self" if writes else ""
+        yield f"To lose less in the same size, add --calibration with data of your own{own}."
+    has_cache = any("past_key" in each.feeds for plan in plans for each in plan.attention.fused)
+    if has_cache and {str(use.dtype) for job in matrices for use in job.uses} == {"float32"}:
+        yield (
+            "For a GPU, start from float16 (onnxq export --dtype float16): activations and the "
+            "KV cache then take half the memory and bandwidth that they do in float32."
+        )
+
+
+def _weighs_much(jobs: Sequence[WeightJob], plans: Sequence[Plan]) -> bool:
+    """Whether these are a real part of a model, and not, say, the last layer after its Convs."""
+    filters = (job for plan in plans for job in plan.jobs if job.expanded)
+    own, others = (sum(job.weight.n * job.weight.k for job in part) for part in (jobs, filters))
+    return own > others * _LEAST_SHARE
 
 
 def _is_encoder(plan: Plan) -> bool:
@@ -80,10 +102,6 @@ def _is_encoder(plan: Plan) -> bool:
 def _is_product(job: WeightJob) -> bool:
     """Experts have ops of their own."""
     return any(isinstance(u, Linear) and not (u.routed or needs_matrix(u)) for u in job.uses)
-
-
-def _is_table(job: WeightJob) -> bool:
-    return any(site.name in TABLE_SITES for site in job.sites)
 
 
 def _names(jobs: list[WeightJob]) -> str:

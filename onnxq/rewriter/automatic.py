@@ -37,7 +37,7 @@ def weighed_jobs(plan: Plan) -> list[WeightJob]:
 
 def freely_scaled(plan: Plan, jobs: list[WeightJob]) -> set[WeightJob]:
     """The weights whose MatMul applies a norm's gain, which takes channel scales at no cost."""
-    normed = {node for fused in plan.norms if not fused.is_shared for node in fused.products}
+    normed = {node for fused in plan.norms if not fused.is_shared for node in fused.linears}
     return {job for job in jobs if plan.channel_scales and job.uses[0].node in normed}
 
 

@@ -33,6 +33,7 @@ class Emitted:
     own_jobs: Sequence[WeightJob]  # those that no earlier graph had quantized
     statistics: quantizing.Statistics  # empty if the weights are blank
     left_in_float: list[dict[str, Any]]
+    steps: list[str]  # how the codes were chosen, for the summary
 
 
 def plain_graphs(bundle: Bundle, settings: Settings) -> list[tuple[str, Model]]:
@@ -71,17 +72,18 @@ def emit(
         model, remaining = plan.model, shared.remaining(plan)
         floats, reasons = float_constants(model), weight_reasons(model, plan)
         statistics: quantizing.Statistics = {}
+        journal = calibration.journal_of(plan)
         if blank:
             samples, new = [], shared.told_apart(blank(remaining))
         else:
-            samples, journal = calibration.samples(remaining), calibration.journal_of(plan)
+            samples = calibration.samples(remaining)
             new = quantizing.quantized_weights(remaining, samples, statistics, journal)
         ranges = quantizing.static_ranges(plan, samples)
         results = shared.results(plan, remaining, new, statistics)
         proto = apply_plan(model, plan, results, ranges, store)
         left = list(left_in_float(model, floats, reasons))
         file = names[role_of[model.path]]
-        emitted.append(Emitted(plan, file, proto, remaining.jobs, statistics, left))
+        emitted.append(Emitted(plan, file, proto, remaining.jobs, statistics, left, journal.steps))
 
     with_past = next((each.proto for each in emitted if each.plan.role == WITH_PAST), None)
 

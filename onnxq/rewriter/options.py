@@ -58,9 +58,14 @@ class _Graph(TypedDict, total=False):
 
 class _Weights(TypedDict, total=False):
     method: Annotated[
-        str | None, Option("Default: auto, or gptq when calibrating.", "auto|search|rtn|gptq")
+        str | None, Option("Default: auto, or gptq when calibrating.", "auto|search|rtn|quick|gptq")
     ]
-    bits: Annotated[int | None, Option("For the linears. Default: 4.", "2|3|4|5|6|8")]
+    bits: Annotated[
+        int | None,
+        Option(
+            "For the linears. Default: 4, or more where the check finds 4 too few.", "2|3|4|5|6|8"
+        ),
+    ]
     block_size: Annotated[
         int | str | None, Option("32 (default), 16, 64, 128, auto, channel or tensor.", "SIZE")
     ]
@@ -89,12 +94,25 @@ class _Calibration(TypedDict, total=False):
     tokenizer: Annotated[
         PathLike | None, Option("For calibration text. Default: the one beside MODEL.", "SOURCE")
     ]
+    hold_out: Annotated[
+        bool | None, Option("Keep a fifth of the data for the check. Default: if it picks widths.")
+    ]
     channel_scales: Annotated[
-        bool | None, Option("Let calibration scale a product's input channels (default).")
+        bool | None, Option("Let calibration scale a MatMul's input channels (default).")
     ]
     max_size: Annotated[
         int | str | None, Option("Spend a budget, such as 106MB, where it helps most.", "SIZE")
     ]
+
+
+class _Limits(TypedDict, total=False):
+    max_kl: Annotated[float | None, Option("Make the smallest file within this KL.", "X")]
+    min_cosine: Annotated[float | None, Option("Or within another of compare's limits.", "X")]
+    min_pooled_cosine: Annotated[float | None, Option("For an embedder.", "X")]
+    min_neighbour_overlap: Annotated[float | None, Option("For an embedder.", "X")]
+    min_agreement: Annotated[float | None, Option("For a model that chooses or ranks.", "X")]
+    min_rank_correlation: Annotated[float | None, Option("For a classifier or reranker.", "X")]
+    max_word_error_rate: Annotated[float | None, Option("For an encoder-decoder.", "X")]
 
 
 class _Activations(TypedDict, total=False):
@@ -115,7 +133,7 @@ class _Seed(TypedDict, total=False):
     seed: Annotated[int | None, Option("For stochastic rounding and calibration. Default: 0.", "N")]
 
 
-class Keywords(_Selection, _Graph, _Weights, _Calibration, _Activations, _Seed):
+class Keywords(_Selection, _Graph, _Weights, _Calibration, _Limits, _Activations, _Seed):
     """None means the recipe's value, or else the default."""
 
 
@@ -137,6 +155,7 @@ MODEL_OPTIONS = _declared(Keywords)
 RULE_OPTIONS = _declared(_RuleKeys)
 WEIGHT_OPTIONS = _declared(_Weights)
 ACTIVATION_OPTIONS = _declared(_Activations)
+LIMIT_OPTIONS = _declared(_Limits)
 SELECTOR_OPTIONS = _declared(_Selection)
 PATH_OPTIONS = [name for name, option in MODEL_OPTIONS.items() if os.PathLike in option.types]
 

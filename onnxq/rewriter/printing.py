@@ -3,7 +3,7 @@
 import math
 import shlex
 from collections import defaultdict
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Hashable, Iterator
 from typing import Any
 
 from onnxq.graph.matrices import MIN_ELEMENTS
@@ -11,9 +11,18 @@ from onnxq.terminal import print_table, say, size_text
 
 Entry = dict[str, Any]
 _MOST_NAMES = 8
+_FIGURES = {"kl": "KL", "top1_agreement": "top-1 agreement"}
 
 
 def print_summary(summary: Entry) -> None:
+    before, after = summary["input_bytes"], summary["output_bytes"]
+    change = f" ({before / after:.1f}× smaller)" if before > 1.05 * after else ""
+    bits = summary["bits_per_weight"]
+    rate = f", {bits:.2f} bits a weight" if bits else ""
+    say(f"Size: {size_text(before)} to {size_text(after)}{change}{rate}")
+    for line in _check_lines(summary["check"]):
+        say(line)
+    say()
     _print_weights(summary["weights"])
     _print_expanded(summary["weights"])
     _print_activations(summary["activations"])
@@ -22,12 +31,7 @@ def print_summary(summary: Entry) -> None:
     fused = [f"{count} {kind}" for kind, count in summary["fusions"].items() if count]
     if fused:
         say(f"Fused: {', '.join(fused)}")
-    before, after = summary["input_bytes"], summary["output_bytes"]
-    change = f" ({before / after:.1f}× smaller)" if before > 1.05 * after else ""
-    bits = summary["bits_per_weight"]
-    rate = f", {bits:.2f} bits a weight" if bits else ""
-    say(f"Size: {size_text(before)} to {size_text(after)}{change}{rate}")
-    for line in (*summary.get("steps", []), *summary["slow_paths"], *summary["advice"]):
+    for line in (*summary["steps"], *summary["slow_paths"], *summary["advice"]):
         say(line)
     if summary["dry_run"]:
         say(f"Dry run: {summary['output']} was not written.")
@@ -39,15 +43,21 @@ def print_summary(summary: Entry) -> None:
         say(f"To make the same file again: --recipe {shlex.quote(summary['recipe'])}")
     if summary["weights"]:
         paths = shlex.join([summary["input"], summary["output"]])
-        say(f"See what it cost: onnxq compare {paths}")
-        matrices = [entry for entry in summary["weights"] if not entry["expanded"]]
-        if matrices and not any(entry["calibrated"] for entry in matrices):
-            say("To lose less, add --calibration FILE, or --calibration self for a causal model.")
-    if summary["float_types"] == ["float32"]:
-        say(
-            "For a GPU, start from float16 (onnxq export --dtype float16): activations and the "
-            "cache then take half the memory and bandwidth that they do in float32."
-        )
+        say(f"See what it cost on your own data: onnxq compare {paths}")
+
+
+def _check_lines(check: Entry) -> Iterator[str]:
+    if not check["checked"]:
+        yield f"Loss: not checked, because {check['reason']}."
+        return
+    name = _FIGURES.get(check["figure"], check["figure"].replace("_", " "))
+    goal = "limit" if check["limits"] else f"floor ({check['kind']})"
+    bound = next(iter((check["limits"] or check["floor"]).values()))
+    yield f"Loss: {name} {check[check['figure']]:.4g} on {check['data']}; the {goal} is {bound:g}"
+    if check["plain_int4"] is not None:
+        yield f"Plain INT4 missed the floor, with {name} {check['plain_int4']:.4g}."
+    for retreat in check["retreats"]:
+        yield f"To pass the check, onnxq {retreat}."
 
 
 def _grouped(entries: list[Entry], key: Callable[[Entry], Hashable]) -> dict[Any, list[Entry]]:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import zlib
 from collections.abc import Container, Iterable, Iterator, Sequence
 from typing import TYPE_CHECKING, Any
 
@@ -18,6 +19,8 @@ from onnxq.rewriter.journal import Journal
 from onnxq.rewriter.passes.activations import Ranges
 from onnxq.rewriter.passes.storing import Quantized
 from onnxq.rewriter.plan import Plan, WeightJob
+from onnxq.rewriter.recipes import recipe_text
+from onnxq.rewriter.settings import BUILT_IN, Settings
 from onnxq.terminal import progress
 
 if TYPE_CHECKING:
@@ -34,7 +37,13 @@ class Calibration:
         self._samples: dict[str, list[Sample]] = {}
 
     def journal_of(self, plan: Plan) -> Journal:
-        return self.journal.part(plan.name)
+        """For choosing its codes. The steps are its own, since the check may discard the result."""
+        return self.journal_of_attempt(plan.settings).part(plan.name)
+
+    def journal_of_attempt(self, settings: Settings) -> Journal:
+        journal = self.journal.part(f"{zlib.crc32(recipe_text(settings).encode()):08x}")
+        journal.steps = []
+        return journal
 
     def samples(self, plan: Plan) -> list[Sample]:
         """Empty if nothing in the plan needs any."""
@@ -49,10 +58,13 @@ class Calibration:
 
     def _load(self, plan: Plan, *, check_only: bool) -> list[Sample]:
         from onnxq.rewriter.calibration import load_samples
+        from onnxq.rewriter.calibration.quick import built_in_samples
 
         settings = plan.settings
         assert settings.calibration is not None
         _check_finite(plan.jobs)  # else it would surface much later, as NaN in some activation
+        if settings.calibration == BUILT_IN:
+            return built_in_samples(plan.model, settings.tokenizer)
         return load_samples(
             plan.model,
             settings.calibration,
@@ -61,7 +73,8 @@ class Calibration:
             check_only=check_only,
             blend=settings.blend,
             provider=settings.provider,
-            journal=self.journal_of(plan),
+            journal=self.journal.part(plan.name),
+            part="fitted" if settings.hold_out else "all",
         )
 
 
@@ -113,7 +126,16 @@ def _results(plan: Plan, samples: Sequence[Sample], journal: Journal) -> Iterato
                 yield _quantized(job, weighed.get(job))
             advance(weight.n * weight.k)
     calibrated = [job for job in plan.jobs if job.calibrated]
-    if calibrated:
+    if quick := [job for job in calibrated if job.format.method == "quick"]:
+        from onnxq.rewriter.calibration.quick import quickly_fitted
+
+        source = "built-in" if plan.settings.calibration == BUILT_IN else "calibration"
+        journal.note(f"Fitted the codes to the {source} text, by the quick method.")
+        provider = plan.settings.provider
+        yield from quickly_fitted(
+            plan.model, quick, samples, channel_scales=plan.channel_scales, provider=provider
+        )
+    if calibrated := [job for job in calibrated if job.format.method != "quick"]:
         from onnxq.rewriter.calibration import calibrated_weights
 
         yield from calibrated_weights(

@@ -5,6 +5,7 @@ import re
 import tomllib
 import zlib
 from collections.abc import Iterator, Mapping
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -24,7 +25,9 @@ def make_settings(
     """Options that are not None win over the recipe's own, and its rules win over both."""
     base, rules = read_recipe(Path(recipe)) if recipe is not None else ({}, [])
     given = dict(checked_option(k, v, MODEL_OPTIONS) for k, v in options.items() if v is not None)
-    return Settings(merge_options(base, given), tuple(rules), frozenset(given), provider)
+    settings = Settings(merge_options(base, given), tuple(rules), frozenset(given), provider)
+    # A recipe always gives the same formats, and where it names no width that is 4 bits.
+    return replace(settings, chooses_widths=recipe is None and not settings.names_format)
 
 
 def read_recipe(path: Path) -> tuple[dict[str, Any], list[Rule]]:

@@ -1,35 +1,39 @@
-"""`onnxq.rewrite`: open, plan, quantize, emit and save, for a model of one graph or several."""
+"""`onnxq.rewrite`: open, plan, quantize, emit, check and save, for one graph or several."""
 
 import inspect
 import time
 from collections.abc import Mapping, Sequence
 from contextlib import AbstractContextManager, nullcontext
+from dataclasses import replace
 from pathlib import Path
 from typing import Any, Unpack, get_type_hints
 
-from onnxq.errors import InputError, check_choice, suggestion, warn
+from onnxq.errors import CheckFailed, InputError, check_choice, suggestion, warn
 from onnxq.files import PathLike
 from onnxq.graph import ModelSource
 from onnxq.model.bundle import Bundle, open_bundle
 from onnxq.model.config_files import own_files
-from onnxq.model.shared_data import save_graphs
+from onnxq.model.shared_data import SharedStore
 from onnxq.rewriter import tensorrt
+from onnxq.rewriter.check import Unchecked
+from onnxq.rewriter.check.attempts import Draft, Planner
+from onnxq.rewriter.check.safe_widths import safe_settings
 from onnxq.rewriter.destination import (
     Destination,
     choose_destination,
     stage_own_files,
     stage_recipe,
 )
-from onnxq.rewriter.emitting import Emitted, emit, plain_graphs
+from onnxq.rewriter.emitting import Emitted, emit
 from onnxq.rewriter.journal import Journal, journal_for
-from onnxq.rewriter.notes import warnings_on
-from onnxq.rewriter.options import Keywords
-from onnxq.rewriter.plan import Plan, ReadyWeight, make_plans
+from onnxq.rewriter.options import Keywords, flag
+from onnxq.rewriter.plan import Plan, ReadyWeight
 from onnxq.rewriter.quantizing import Calibration, blank_weights
 from onnxq.rewriter.recipes import make_settings, recipe_text
 from onnxq.rewriter.settings import Settings
 from onnxq.rewriter.summary import Summary, describe
 from onnxq.running import runtime
+from onnxq.terminal import size_text
 
 _KEYWORDS = get_type_hints(Keywords)
 
@@ -40,6 +44,7 @@ def rewrite(
     *,
     recipe: PathLike | None = None,
     dry_run: bool = False,
+    check: bool = True,
     provider: str = "cpu",
     **options: Unpack[Keywords],
 ) -> Summary:
@@ -48,6 +53,7 @@ def rewrite(
     The options are those of `onnxq rewrite`; None means the recipe's value, or else the default.
     Without `output`, a file is written to `<stem>.int4.onnx` beside it, and a proto's result stays
     in memory. Either way it is the summary's `.model`. `provider` is where calibration runs.
+    A result that fails the check, or that cannot hold a limit, raises CheckFailed.
     """
     if "asymmetric" in options:  # the nearest name, act_asymmetric, would mislead
         raise TypeError("rewrite() has no argument 'asymmetric'. Write symmetric=False.")
@@ -57,7 +63,9 @@ def rewrite(
     check_choice("the provider", provider, ("cpu", "cuda"))
     if provider == "cuda" and (obstacles := runtime.cuda_obstacles()):
         raise InputError(f"CUDA cannot be used: {'; '.join(obstacles)}")
-    return _rewrite(model, output, settings, {}, recipe, bool(dry_run))
+    if settings.limits and not check:
+        raise InputError(f"{flag(next(iter(settings.limits)))} cannot be judged with --no-check")
+    return _rewrite(model, output, settings, {}, recipe, dry_run=bool(dry_run), check=bool(check))
 
 
 def _with_keywords(signature: inspect.Signature) -> inspect.Signature:
@@ -76,8 +84,12 @@ rewrite.__signature__ = _with_keywords(inspect.signature(rewrite))  # type: igno
 def rewrite_ready(
     model: ModelSource, output: PathLike, ready: Mapping[str, ReadyWeight], **options: Any
 ) -> Summary:
-    """Rewrite a model, taking the weights of the named initializers ready-made."""
-    return _rewrite(model, output, make_settings(options), ready, None, False)
+    """Rewrite a model, taking the weights of the named initializers ready-made.
+
+    The model has only stand-ins for those, so there is nothing to check the result against.
+    """
+    settings = replace(make_settings(options), chooses_widths=False)
+    return _rewrite(model, output, settings, ready, None, dry_run=False, check=False)
 
 
 def _rewrite(
@@ -86,7 +98,9 @@ def _rewrite(
     settings: Settings,
     ready: Mapping[str, ReadyWeight],
     recipe: PathLike | None,
+    *,
     dry_run: bool,
+    check: bool,
 ) -> Summary:
     started = time.perf_counter()
     bundle = open_bundle(source)
@@ -103,32 +117,103 @@ def _rewrite(
         copied=[],
         recipe=None,
     )
+    planner = Planner(bundle, ready)
+    plans = _first_plans(planner, settings, check)
     with _journal(bundle, destination, settings, dry_run) as journal:
         calibration = Calibration(journal)
-        plans = _final_plans(bundle, destination, settings, ready, calibration)
-        if dry_run:
-            for plan in plans:
-                calibration.check(plan)
-        if dry_run or not destination.path:
-            store = destination.unwritten_store(counting=dry_run)
-            blank = blank_weights if dry_run else None
-            emitted = emit(bundle, plans, destination.names, store, calibration, blank)
-            summary.in_memory = None if dry_run else store.graphs[destination.main.name]
-        else:
-            with destination.staged() as (scratch, store):
-                emitted = emit(bundle, plans, destination.names, store, calibration)
-                save_graphs(store, scratch)
-                if bundle.entry.path:
-                    summary["copied"] = stage_own_files(
-                        bundle.entry.path, destination.main, scratch
-                    )
-                if settings.max_size:
-                    chosen = recipe_text(plans[0].settings)
-                    summary["recipe"] = str(stage_recipe(chosen, destination, scratch))
-    _warn_of_tensorrt(emitted)
-    summary.update(describe(emitted), output_bytes=store.total_size, steps=journal.steps)
-    summary["seconds"] = round(time.perf_counter() - started, 2)
+        if settings.max_size and not settings.limits:
+            from onnxq.rewriter.size_budget import spend_budget  # late, as it is slow to load
+
+            plans = spend_budget(bundle, plans, destination, calibration)
+            planner.warn_of(plans)
+        with _files(destination, dry_run) as (scratch, store):
+            draft = Draft(planner, destination.names, store, scratch, calibration)
+            if dry_run:
+                summary["check"] = _rehearse(draft, plans, check)
+            else:
+                summary["check"] = _write_checked(draft, plans, check)
+            assert draft.settings
+            if settings.max_size and store.total_size > settings.max_size and not dry_run:
+                cause = "holds the limit" if settings.limits else "passes the check"
+                size = size_text(store.total_size)
+                raise CheckFailed(f"the smallest file that {cause} is {size}, over --max-size")
+            if scratch and bundle.entry.path:
+                summary["copied"] = stage_own_files(bundle.entry.path, destination.main, scratch)
+            if scratch and (settings.max_size or settings.limits):
+                chosen = recipe_text(draft.settings)
+                summary["recipe"] = str(stage_recipe(chosen, destination, scratch))
+    if not dry_run and not destination.path:
+        summary.in_memory = store.graphs[destination.main.name]
+    _warn_of_tensorrt(draft.emitted)
+    steps = [*journal.steps, *(step for each in draft.emitted for step in each.steps)]
+    summary.update(describe(draft.emitted, summary["check"]), output_bytes=store.total_size)
+    summary.update(
+        steps=list(dict.fromkeys(steps)), seconds=round(time.perf_counter() - started, 2)
+    )
     return summary
+
+
+def _first_plans(planner: Planner, settings: Settings, check: bool) -> list[Plan]:
+    """Plan, and warn as early as can be."""
+    given = dict(settings.given)
+    if settings.limits:  # a size budget is then one more limit, which the result is held to
+        given.pop("max_size", None)
+    if check and settings.calibration_data and (settings.limits or settings.chooses_widths):
+        given.setdefault("hold_out", True)  # written out, so that the file's recipe repeats it
+    plans = planner.plans(replace(settings, given=given))
+    if any(plan.edges for plan in plans):  # wider weights would hide what the rounding costs
+        plans = [replace(p, settings=replace(p.settings, chooses_widths=False)) for p in plans]
+    planner.warn_of(plans)
+    return plans
+
+
+def _files(
+    destination: Destination, dry_run: bool
+) -> AbstractContextManager[tuple[Path | None, SharedStore]]:
+    """The scratch folder, if anything is to be written, and the store for the weights."""
+    if dry_run or not destination.path:
+        return nullcontext((None, destination.unwritten_store(counting=dry_run)))
+    return destination.staged()
+
+
+def _rehearse(draft: Draft, plans: list[Plan], check: bool) -> dict[str, Any]:
+    """Size the plans with blank weights, and refuse the data that the real run would."""
+    settings = plans[0].settings
+    if not check and settings.chooses_widths:
+        plans = draft.planner.plans(safe_settings(plans))
+    for plan in plans:
+        draft.calibration.check(plan)
+    bundle = draft.planner.bundle
+    draft.emitted = emit(bundle, plans, draft.names, draft.store, draft.calibration, blank_weights)
+    may_change = check and (settings.chooses_widths or settings.limits)
+    outlook = ", and the real run may choose other widths" if may_change else ""
+    return {"checked": False, "reason": f"this is a dry run{outlook}"}
+
+
+def _write_checked(draft: Draft, plans: list[Plan], check: bool) -> dict[str, Any]:
+    """Returns the summary's entry on the check."""
+    settings, reason = plans[0].settings, "--no-check was given"
+    if not any(plan.changes_model for plan in plans):
+        draft.write(plans)
+        return {"checked": False, "reason": "nothing was changed"}
+    if check:
+        from onnxq.rewriter.check.checking import Check  # late, as it is slow to load
+
+        try:
+            return Check(draft, plans).run()
+        except Unchecked as cause:
+            reason = str(cause)
+        if settings.limits:
+            raise InputError(f"a limit cannot be judged: {reason}")
+    if draft.emitted:  # the check gave up after a first attempt, which used the plans up
+        plans = draft.planner.plans(settings)
+    if settings.chooses_widths:
+        plans = draft.planner.plans(safe_settings(plans))
+    if plans[0].settings != draft.settings:
+        draft.write(plans)
+    if settings.chooses_widths:
+        draft.calibration.journal.note("Took the widths that are safe for this kind of model.")
+    return {"checked": False, "reason": reason}
 
 
 def _journal(
@@ -138,28 +223,6 @@ def _journal(
     if settings.calibration and bundle.path and not dry_run:
         return journal_for(destination.main, recipe_text(settings), destination.inputs)
     return nullcontext(Journal())
-
-
-def _final_plans(
-    bundle: Bundle,
-    destination: Destination,
-    settings: Settings,
-    ready: Mapping[str, ReadyWeight],
-    calibration: Calibration,
-) -> list[Plan]:
-    """Plan, spend the size budget if there is one, and warn as early as can be."""
-    plans = make_plans(plain_graphs(bundle, settings), settings, ready)
-    warnings = warnings_on(plans)
-    for warning in warnings:
-        warn(warning)
-    if settings.max_size:
-        from onnxq.rewriter.size_budget import spend_budget  # late, as it needs ONNX Runtime
-
-        plans = spend_budget(bundle, plans, destination, calibration)
-        for warning in warnings_on(plans):
-            if warning not in warnings:
-                warn(warning)
-    return plans
 
 
 def _warn_of_tensorrt(emitted: Sequence[Emitted]) -> None:

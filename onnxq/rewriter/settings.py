@@ -2,7 +2,7 @@
 
 import os
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from decimal import Decimal
 from pathlib import Path
@@ -15,6 +15,7 @@ from onnxq.quant import WeightFormat
 from onnxq.quant.activation import ActivationFormat
 from onnxq.rewriter.options import (
     ACTIVATION_OPTIONS,
+    LIMIT_OPTIONS,
     MODEL_OPTIONS,
     PATH_OPTIONS,
     SELECTOR_OPTIONS,
@@ -27,6 +28,11 @@ from onnxq.tagging.table import DEFAULT_SITES
 
 Options = Mapping[str, Any]
 
+BUILT_IN = "built-in"  # as the calibration source: the text that onnxq ships
+
+# Whoever gives one of these has chosen the weights' format.
+_FORMAT_OPTIONS = ("bits", "block_size", "symmetric", "clip_percentile", "method", "max_size")
+_CONTROL_FORMAT = WeightFormat(bits=8, symmetric=True, method="rtn")
 # What each of these must be for a float8 format.
 _FLOAT8_NEEDS = {
     "act_bits": 8,
@@ -52,6 +58,8 @@ class Settings:
     rules: tuple[Rule, ...] = ()
     flags: frozenset[str] = field(default=frozenset(), compare=False)  # given outside a recipe
     provider: str = field(default="cpu", compare=False)  # of the machine, so in no recipe
+    chooses_widths: bool = field(default=False, compare=False)  # the check may, as the user did not
+    is_control: bool = False  # for the check's trials: weights are 8-bit, and nothing else rounds
 
     def __post_init__(self) -> None:
         self.weight_format({}, table=False)
@@ -100,8 +108,27 @@ class Settings:
 
     @property
     def calibration(self) -> str | None:
-        """The calibration source. A size budget cannot be spent without one."""
+        """The calibration source. A size budget and the quick method cannot do without one."""
+        if self.given.get("method") == "quick":
+            return self.given.get("calibration", BUILT_IN)
         return self.given.get("calibration", "self" if self.max_size else None)
+
+    @property
+    def calibration_data(self) -> str | None:
+        """The source, if it is the user's own file or folder."""
+        return None if self.calibration in ("self", BUILT_IN) else self.calibration
+
+    @property
+    def hold_out(self) -> bool:
+        return self.given.get("hold_out", False)
+
+    @property
+    def limits(self) -> dict[str, float]:
+        return {name: self.given[name] for name in LIMIT_OPTIONS if name in self.given}
+
+    @property
+    def names_format(self) -> bool:
+        return not self.given.keys().isdisjoint(_FORMAT_OPTIONS)
 
     @property
     def blend(self) -> bool | None:
@@ -140,8 +167,15 @@ class Settings:
         }
         return replace(self, given={**defaults, **self.given})
 
+    def with_rules(self, rules: Iterable[Rule]) -> "Settings":
+        """With the formats that were chosen to meet the limits, and without those limits."""
+        given = {k: v for k, v in self.with_defaults().given.items() if k not in LIMIT_OPTIONS}
+        return replace(self, given=given, rules=(*self.rules, *rules), flags=frozenset())
+
     def weight_format(self, overrides: Options, *, table: bool) -> WeightFormat:
         """The format of a weight site. `table` is true for the head and the embeddings."""
+        if self.is_control:
+            return _CONTROL_FORMAT
         options = merge_options(self.given, overrides)
         bits = overrides.get("bits", 8) if table else options.get("bits", 4)
         prefers_symmetric = self.target.FOLLOWS_TENSORRT or WeightFormat(bits).is_fine

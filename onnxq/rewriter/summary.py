@@ -9,7 +9,7 @@ import numpy as np
 import onnx
 
 from onnxq.model.bundle import DECODER, ENCODER, MODEL, WITH_PAST
-from onnxq.rewriter.advice import encoder_advice, slow_paths
+from onnxq.rewriter.advice import advice, slow_paths
 from onnxq.rewriter.emitting import Emitted
 from onnxq.rewriter.plan import Plan
 from onnxq.rewriter.plan.attention import describe_attention
@@ -32,7 +32,7 @@ class Summary(dict[str, Any]):
         return self.in_memory or onnx.load(self["output"])
 
 
-def describe(emitted: Sequence[Emitted]) -> Entry:
+def describe(emitted: Sequence[Emitted], check: Entry) -> Entry:
     """A weight is listed once, and a graph that is both a file and a branch counts once."""
     first_with_role = {each.plan.role: each for each in reversed(emitted)}
     roles = (MODEL, ENCODER, DECODER, WITH_PAST)
@@ -62,7 +62,7 @@ def describe(emitted: Sequence[Emitted]) -> Entry:
         "hidden": entries(distinct, _hidden),
         "attention": entries(distinct, lambda each: describe_attention(each.plan.attention)),
         "slow_paths": list(dict.fromkeys(text for plan in plans for text in slow_paths(plan))),
-        "advice": list(dict.fromkeys(filter(None, map(encoder_advice, plans)))),
+        "advice": list(advice(plans, check)),
         "fusions": dict(fusions),
         "skipped": entries(without_past, lambda each: each.left_in_float),
     }

@@ -45,7 +45,6 @@ def test_a_matrix_too_large_to_fold_is_expanded_in_parts(monkeypatch, tmp_path):
 def test_the_summary_names_a_slow_choice(tied_llama, options, said, capsys):
     summary = graphs.rewrite(tied_llama, dry_run=True, **{"compute": "int8"} | options)
     assert bool(summary["slow_paths"]) == bool(said)
-    assert not summary["advice"]
     print_summary(summary)
     assert not said or said in " ".join(capsys.readouterr().out.split())
 
@@ -56,16 +55,13 @@ def test_the_summary_names_a_node_that_needs_the_float_matrix():
     assert ["need a float matrix" in line for line in summary["slow_paths"]] == [True]
 
 
-@pytest.mark.parametrize(
-    ("options", "said"),
-    [({}, "--bits 6"), ({"target": "qdq", "block_size": 64}, "--bits 8"), ({"bits": 4}, None)],
-    ids=str,
-)
-def test_an_encoders_summary_points_to_a_wider_format(options, said):
+@pytest.mark.parametrize("options", [{}, {"target": "qdq", "block_size": 64}], ids=str)
+def test_an_encoder_is_told_only_what_applies_to_it(options):
     b = graphs.Builder()
     encoder = b.model(b.block("x"))
     encoder.graph.input[0].CopyFrom(graphs.declare("x", np.float32([]), ["b", "t", graphs.WIDTH]))
     summary = graphs.rewrite(encoder, dry_run=True, compute="int8", **options)
-    assert [said in line for line in summary["advice"]] == [True] * bool(said)
+    (advice,) = summary["advice"]
+    assert "--calibration" in advice and "self" not in advice
     is_warned = any("an encoder's long inputs" in line for line in summary["slow_paths"])
     assert is_warned == (summary["target"] != "qdq")

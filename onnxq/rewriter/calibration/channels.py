@@ -12,6 +12,7 @@ from typing import NamedTuple
 import numpy as np
 
 from onnxq.analysis.weights import find_weights
+from onnxq.data.made_up.texts import random_windows
 from onnxq.data.windows import token_samples
 from onnxq.errors import InputError
 from onnxq.graph import Lookup, Model, Use
@@ -26,7 +27,6 @@ from onnxq.terminal import progress
 from onnxq.threads import in_parallel
 
 _TEXTS, _LENGTH = 2, 128
-_COMMON_TOKENS = 200  # about equally likely; from there on, likelihood falls as 1 / id
 _FLOOR = 0.1  # of the mean, for channels that these tokens happen to leave idle
 _SAMPLED_ROWS = 256
 _SAME = 0.02  # a relative difference that rounding, even in float16, stays under
@@ -121,15 +121,10 @@ def _looked_up(use: Lookup, values: Values) -> np.ndarray:
 
 
 def _random_samples(interface: Interface) -> list[Sample]:
-    """Tokenizers tend to number their commonest tokens first, so ids follow Zipf's law.
-
-    The last sample is a short variant of the first, with only its first token the same.
-    """
+    """The last sample is a short variant of the first, with only its first token the same."""
     length = min(interface.text_inputs().fixed_length or _LENGTH, _LENGTH)
     if not interface.vocabulary:
         raise InputError("its tokens are not looked up in a table")
-    shares = np.random.default_rng(0).random((_TEXTS, length))
-    ids = _COMMON_TOKENS * ((1 + interface.vocabulary / _COMMON_TOKENS) ** shares - 1)
-    texts = ids.astype(np.int64)
-    variant = np.append(texts[0, :1], texts[1, 1:2])
+    texts = random_windows(interface.vocabulary, length, _TEXTS)
+    variant = np.append(texts[0][:1], texts[1][1:2])
     return [*token_samples(texts, interface), *token_samples([variant], interface)]

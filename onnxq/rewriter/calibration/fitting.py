@@ -58,7 +58,7 @@ def calibrated_weights(
     def fit(stage: Stage) -> list[Calibrated]:
         readers = [owners[use] for use in stage.uses]
         alone = [job for job in readers if len(job.uses) == 1]
-        rows = _stacked(alone, stage.uses[0].k)
+        rows = stacked_rows(alone, stage.uses[0].k)
         moments = stage_moments(stage, samples, drifted, exact if alone else None, rows)
         groups = [(alone, rows, moments)] if alone else []
         groups += _finished_shared(readers, moments, shared)
@@ -130,7 +130,7 @@ class _Swaps:
         return arrays
 
 
-def _stacked(jobs: list[WeightJob], k: int) -> np.ndarray:
+def stacked_rows(jobs: list[WeightJob], k: int) -> np.ndarray:
     matrices = [np.empty((0, k)), *(job.weight.values() for job in jobs)]
     return np.concatenate(matrices, dtype=np.float32, casting="unsafe")
 
@@ -188,4 +188,4 @@ def _finished_shared(
     for job in (job for job in readers if len(job.uses) > 1):
         shared[job].append(moments)
         if len(shared[job]) == len(_products(job)):
-            yield [job], _stacked([job], job.weight.k), pooled(shared.pop(job), job.weight.n)
+            yield [job], stacked_rows([job], job.weight.k), pooled(shared.pop(job), job.weight.n)

@@ -39,7 +39,7 @@ def solve(
     plain = [uncalibrated(job) for job in jobs]
     # Sizes are planned from the float weights, so their scales' type holds whatever drift does.
     scale_types = [result.weight.scales.dtype for result in plain]
-    fitted = _fit(jobs, rows, moments, scale_types, may_scale)
+    fitted = fit_weights(jobs, rows, moments, scale_types, may_scale)
     wins = _held_out_loss(fitted, rows, moments) <= _held_out_loss(plain, rows, moments)
     return (fitted if wins else plain), wins
 
@@ -60,12 +60,13 @@ def _held_out_loss(results: list[Calibrated], rows: np.ndarray, moments: Moments
     return loss
 
 
-def _fit(
+def fit_weights(
     jobs: list[WeightJob],
     rows: np.ndarray,
     moments: Moments,
     scale_types: list[np.dtype],
     may_scale: bool,
+    quick: bool = False,
 ) -> list[Calibrated]:
     if moments.correction is not None:
         rows = rows + moments.correction
@@ -81,7 +82,8 @@ def _fit(
         if input_scale is not None:
             scales = 1 / input_scale.astype(np.float32)
             part, own = part * scales, own.scaled(scales)
-        results.append(Calibrated(job, gptq(part, own, job.format, dtype), input_scale))
+        round_to = partial(gptq, quick=True) if quick else gptq
+        results.append(Calibrated(job, round_to(part, own, job.format, dtype), input_scale))
     return results
 
 

@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
-from onnxq.graph import Linear, Model, Node, Tensor, Use, ops
+from onnxq.graph import Filter, Linear, Model, Node, Tensor, Use, ops
 from onnxq.graph.ir import only_reader, producer
 from onnxq.model.interface import Sample, real_rows
 from onnxq.running.probing.pieces import Values
@@ -81,5 +81,8 @@ def operand(use: Use) -> Tensor:
 
 def as_operand(use: Use, matrix: np.ndarray) -> np.ndarray:
     """An [N, K] matrix in the shape and type that `use` reads in a piece."""
-    operand = np.ascontiguousarray(matrix.T if use.swapped else matrix, use.dtype)
-    return widened(operand).reshape(use.shape)
+    values = (matrix.T if use.swapped else matrix).reshape(use.shape)
+    if isinstance(weight := use.weight, Filter) and weight.transposed:
+        by_group = values.reshape(weight.groups, -1, *use.shape[1:]).swapaxes(1, 2)
+        values = by_group.reshape(-1, *by_group.shape[2:])
+    return widened(np.ascontiguousarray(values, use.dtype))

@@ -10,7 +10,7 @@ from onnxq.graph.matrices import MIN_ELEMENTS
 from onnxq.quant import WeightFormat
 from onnxq.quant.weight import row_chunks
 from onnxq.rewriter.plan.outliers import has_outlier_gains
-from onnxq.rewriter.plan.records import Note, ReadyWeight, WeightJob
+from onnxq.rewriter.plan.records import Note, Plan, ReadyWeight, WeightJob
 from onnxq.rewriter.plan.selection import Picked, is_weight_site
 from onnxq.rewriter.settings import Settings
 from onnxq.rewriter.targets import Target
@@ -76,6 +76,17 @@ def plan_weights(
     if missed:
         raise InputError(f"the graph has no product that can take the weight '{min(missed)}'")
     return jobs, skipped, notes
+
+
+def is_table(job: WeightJob) -> bool:
+    """Whether it is the head or an embedding."""
+    return any(site.name in TABLE_SITES for site in job.sites)
+
+
+def has_fast_odd_widths(plans: Sequence[Plan]) -> bool:
+    """Only our CPU kernels are fast at 2, 3, 5 and 6 bits, and float16 is meant for a GPU."""
+    uses = (use for plan in plans for job in plan.matrix_jobs for use in job.uses)
+    return plans[0].settings.target.HAS_OWN_OPS and all(use.dtype == np.float32 for use in uses)
 
 
 def _why_not(

@@ -38,6 +38,10 @@ def pick_sites(graphs: Sequence[TaggedGraph], settings: Settings) -> tuple[Picke
     remaining = {site: own for site, own in picked.items() if site not in excluded}
     if picked and not remaining:
         raise InputError("the selection matches nothing: every selected site is excluded")
+    if settings.is_control:
+        remaining = {
+            s: own for s, own in remaining.items() if is_weight_site(s) or s.kind == "filter"
+        }
     return remaining, excluded
 
 

@@ -11,22 +11,29 @@ from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Seq
 from dataclasses import dataclass
 from functools import partial
 from itertools import islice
-from typing import Any
+from operator import call
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from onnxq.model.interface import IDS, MASK, Interface, Sample, real_rows
 from onnxq.running.probing.metrics import Difference, Divergence
-from onnxq.running.probing.pieces import Values
+from onnxq.running.probing.pieces import Values, numbered
 from onnxq.threads import in_parallel
 
 # Runs the next piece of a model on one sample's tensors, with the errors of the given sites.
 Step = Callable[[list[Any], Values], Values]
 
 _PROBE_LENGTH = 128
-_BANDS = 40
-_HORIZON = 4  # steps that a site is followed for, which is a block of a transformer
 _TAIL = 2  # the last steps may hold logits, so only one lane at a time goes through them
+
+
+class Effort(NamedTuple):
+    bands: int = 40
+    horizon: int = 4  # steps that a site is followed for; 4 are a block of a transformer
+
+
+THOROUGH = Effort()
 
 
 def probe_samples(samples: Iterable[Sample], interface: Interface, count: int) -> list[Sample]:
@@ -51,8 +58,9 @@ def output_loss(
 ) -> float:
     """KL for a model with logits; otherwise the sum of its outputs' squared relative errors."""
     divergence = Divergence()
-    differences = {name: Difference() for name in expected[0]}
-    logits = interface.logits_name(expected[0])
+    outputs = {name: a for name, a in expected[0].items() if name in interface.results}
+    differences = {name: Difference() for name in outputs}
+    logits = interface.logits_name(outputs)
     for sample, first, second in zip(samples, expected, actual, strict=True):
         for name in [logits] if logits else differences:
             total = divergence if logits else differences[name]
@@ -67,9 +75,16 @@ class _Lane:
     sites: Sequence[Any]
     states: list[Values]
 
-    def advance(self, step: Step, entering: Sequence[Any]) -> None:
-        own = [site for site in entering if site in self.sites]
-        self.states = in_parallel(partial(step, own), self.states)
+
+def _advance(lanes: Sequence[_Lane], step: Step, entering: Sequence[Any]) -> None:
+    runs = [
+        partial(step, [site for site in entering if site in lane.sites], state)
+        for lane in lanes
+        for state in lane.states
+    ]
+    results = iter(in_parallel(call, runs))
+    for lane in lanes:
+        lane.states = list(islice(results, len(lane.states)))
 
 
 def site_effects(
@@ -78,12 +93,15 @@ def site_effects(
     kinds: Mapping[Any, Hashable],
     entries: Sequence[Sequence[Any]],
     steps: Iterator[Step],
+    effort: Effort = THOROUGH,
 ) -> dict[Any, float]:
     """The loss that each site of `kinds` causes. `entries` has each step's sites."""
     body = max(len(entries) - _TAIL, 0)
-    ends = _ends(entries[:body], {site for sites in entries[body:] for site in sites})
-    bands = _bands({site: kinds[site] for sites in entries for site in sites}, ends)
-    exact = _Lane((), [interface.feeds(sample) for sample in probes])
+    ends = _ends(
+        entries[:body], {site for sites in entries[body:] for site in sites}, effort.horizon
+    )
+    bands = _bands({site: kinds[site] for sites in entries for site in sites}, ends, effort.bands)
+    exact = _Lane((), numbered(map(interface.feeds, probes)))
     lanes: dict[tuple[Any, ...], _Lane] = {}
     distances = {site: 1.0 for site, band in bands.items() if len(band) == 1}
 
@@ -91,8 +109,7 @@ def site_effects(
         for site in entries[index]:
             for sites in (bands[site], (site,)):
                 lanes.setdefault(sites, _Lane(sites, exact.states))
-        for lane in (exact, *lanes.values()):
-            lane.advance(step, entries[index])
+        _advance([exact, *lanes.values()], step, entries[index])
         for site in [s[0] for s in lanes if s != bands[s[0]] and ends[s[0]] == index]:
             distances[site] = _distance(probes, exact.states, lanes.pop((site,)).states)
 
@@ -100,7 +117,7 @@ def site_effects(
 
     def finished(lane: _Lane) -> list[Values]:
         for step, entering in tail:
-            lane.advance(step, entering)
+            _advance([lane], step, entering)
         return lane.states
 
     expected, losses = finished(_Lane((), exact.states)), dict.fromkeys(kinds, 0.0)
@@ -113,25 +130,27 @@ def site_effects(
     return losses
 
 
-def _ends(entries: Sequence[Sequence[Any]], later: set[Any]) -> dict[Any, int]:
+def _ends(entries: Sequence[Sequence[Any]], later: set[Any], horizon: int) -> dict[Any, int]:
     """The step up to which each site is followed alone, unless it is too near the output.
 
     A site, such as a stack of experts, may take many steps. Only its last one counts.
     """
     last = {site: index for index, sites in enumerate(entries) for site in sites}
     marks = sorted(set(last.values()))
-    horizons = dict(zip(marks, marks[_HORIZON:], strict=False))
+    horizons = dict(zip(marks, marks[horizon:], strict=False))
     return {site: horizons[at] for site, at in last.items() if at in horizons and site not in later}
 
 
-def _bands(kinds: Mapping[Any, Hashable], ends: Mapping[Any, int]) -> dict[Any, tuple[Any, ...]]:
+def _bands(
+    kinds: Mapping[Any, Hashable], ends: Mapping[Any, int], most: int
+) -> dict[Any, tuple[Any, ...]]:
     """Each site's band. `kinds` is in the order that the sites run."""
     bands = {site: (site,) for site in kinds}
     alike = defaultdict(list)
     for site in filter(ends.__contains__, kinds):
         alike[kinds[site]].append(site)
     for sites in alike.values():
-        count = min(max(_BANDS * len(sites) // len(ends), 1), len(sites))
+        count = min(max(most * len(sites) // len(ends), 1), len(sites))
         for places in np.array_split(np.arange(len(sites)), count):
             band = tuple(sites[place] for place in places)
             bands |= dict.fromkeys(band, band)

@@ -1,9 +1,12 @@
-"""Run a graph a piece at a time, so that only one piece's weights are ever loaded."""
+"""Run a graph a piece at a time, so that only one piece's weights are ever loaded.
+
+A node that draws random numbers is seeded by the sample, so every run of a sample gets the same.
+"""
 
 import math
 import threading
 from collections import ChainMap
-from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from graphlib import TopologicalSorter
 from itertools import zip_longest
 from typing import Any
@@ -13,7 +16,7 @@ import onnx
 from onnx import helper
 
 from onnxq.errors import require
-from onnxq.graph import Constant, Model, Node, Tensor, node_to_proto, storage
+from onnxq.graph import Constant, Model, Node, Tensor, node_to_proto, ops, storage
 from onnxq.graph.ir import producer
 from onnxq.graph.serialize import value_info
 from onnxq.running import runtime
@@ -21,7 +24,38 @@ from onnxq.running.probing.sessions import open_loaded, widened
 
 Values = Mapping[str, Any]  # the tensors of one sample that are still needed, by name
 
+_NUMBER = "onnxq.sample"  # among those: which sample this is
+_SEED_STRIDE = 7919  # ONNX Runtime's generator starts alike for neighbouring seeds
 _LARGEST_INLINE = 1 << 26  # bytes; larger initializers are fed from their files, with no copy
+
+
+def numbered(feeds: Iterable[Values]) -> list[Values]:
+    """Tell samples apart, so that each gets random numbers of its own."""
+    return [{**values, _NUMBER: number} for number, values in enumerate(feeds)]
+
+
+def draws_numbers(proto: onnx.ModelProto) -> bool:
+    return any(_random_nodes(proto))
+
+
+def _random_nodes(proto: onnx.ModelProto) -> Iterator[onnx.NodeProto]:
+    for body in (proto.graph, *proto.functions):
+        for node in storage.all_nodes(body.node):
+            is_idle = node.op_type == "Dropout" and len(node.input) < 3  # it has no training mode
+            if node.op_type in ops.RANDOM and not is_idle:
+                yield node
+
+
+def _seeded(proto: onnx.ModelProto, number: int) -> onnx.ModelProto:
+    """A copy. Its nodes all get one seed, since a rewrite may rename and reorder them."""
+    copy, seed = onnx.ModelProto(), 1 + number * _SEED_STRIDE
+    copy.CopyFrom(proto)
+    for node in _random_nodes(copy):
+        others = [attribute for attribute in node.attribute if attribute.name != "seed"]
+        own = helper.make_attribute("seed", seed if node.op_type == "Dropout" else float(seed))
+        node.ClearField("attribute")
+        node.attribute.extend([*others, own])
+    return copy
 
 
 class Piece:
@@ -76,6 +110,7 @@ class Piece:
     def close(self) -> None:
         """Let go of the session and the weights. The next run loads them again."""
         self._session: Any = None
+        self._drawing: onnx.ModelProto | None = None  # the graph, if it draws random numbers
         self._constants: dict[str, np.ndarray] = {}
 
     def run(self, values: Values, swapped: Values | None = None) -> Values:
@@ -84,15 +119,26 @@ class Piece:
             feeds = {tensor.name: widened(values[tensor.name]) for tensor in self.inputs}
             names = [tensor.name for tensor in self.outputs]
             with runtime.ort_errors("ONNX Runtime cannot run the model"):
-                with self._lock:
-                    self._session = self._session or self._open(feeds)
+                session = self._session_for(feeds, values.get(_NUMBER, 0))
                 for name, value in self._constants.items():
                     feeds[name] = swapped.get(name, value) if swapped else value
-                results = self._session.run(names, feeds)
+                results = session.run(names, feeds)
             values = {**values, **dict(zip(names, results, strict=True))}
-        return {name: values[name] for name in self.carried}
+        number = [_NUMBER] if _NUMBER in values else []
+        return {name: values[name] for name in (*self.carried, *number)}
 
-    def _open(self, feeds: Values) -> Any:
+    def _session_for(self, feeds: Values, number: int) -> Any:
+        """A kernel's generator cannot be rewound, so a piece with one is opened for each run."""
+        with self._lock:
+            if not self._session and not self._drawing:
+                proto = self._proto(feeds)
+                if draws_numbers(proto):
+                    self._drawing = proto
+                else:
+                    self._session = self._open(proto)
+        return self._open(_seeded(self._drawing, number)) if self._drawing else self._session
+
+    def _proto(self, feeds: Values) -> onnx.ModelProto:
         model = self._model
         large = [c for c in self.initializers if _is_fed(c)]
         self._constants = {
@@ -108,12 +154,14 @@ class Piece:
             value_info=[value_info(tensor) for tensor in self._custom_outputs()],
         )
         graph.sparse_initializer.extend(model.proto.graph.sparse_initializer)
-        proto = helper.make_model(
+        return helper.make_model(
             graph,
             ir_version=max(model.ir_version, 4),
             opset_imports=model.proto.opset_import,
             functions=model.proto.functions,
         )
+
+    def _open(self, proto: onnx.ModelProto) -> Any:
         # Many pieces may be open at once, so none keeps threads or a pool of memory of its own.
         options = require("onnxruntime", "cpu").SessionOptions()
         options.intra_op_num_threads = 1

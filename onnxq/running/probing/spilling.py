@@ -11,7 +11,7 @@ from typing import IO
 
 import numpy as np
 
-from onnxq.running.probing.pieces import Values
+from onnxq.running.probing.pieces import Values, numbered
 from onnxq.threads import in_parallel
 
 _MOST_HELD_BYTES = 320 << 20  # what is over this waits in a temporary file
@@ -21,20 +21,22 @@ class States:
     """Each sample's tensors at one point of the model, which at first is its inputs."""
 
     def __init__(self, feeds: Sequence[Values]) -> None:
-        self._feeds = feeds  # never copied, as many samples may share one array
+        self._feeds = numbered(feeds)  # arrays are never copied, as samples may share one
         self._places: list[Values | int] = [{} for _ in feeds]
         self._lock = threading.Lock()
         self._room = _MOST_HELD_BYTES
         self._file: IO[bytes] | None = None
 
-    def after(self, run: Callable[[Values], Values]) -> "States":
+    def after(self, run: Callable[[Values], Values], *, in_turn: bool = False) -> "States":
+        """Samples run on several threads, or `in_turn` if `run` has threads of its own."""
         later = States(self._feeds)
 
         def advance(index: int) -> Values | int:
             values, given = run(self[index]), self._feeds[index]
             return later._keep({name: values[name] for name in values if name not in given})
 
-        later._places = in_parallel(advance, range(len(self._feeds)))
+        indices = range(len(self._feeds))
+        later._places = list(map(advance, indices)) if in_turn else in_parallel(advance, indices)
         return later
 
     def __iter__(self) -> Iterator[Values]:
@@ -55,7 +57,7 @@ class States:
                 return self._write(values)
             except OSError as error:
                 # Not an InputError, as that would discard the work that a rerun can resume.
-                remedy = f"{error.strerror}. Calibration keeps activations there; TMPDIR moves them"
+                remedy = f"{error.strerror}. onnxq keeps activations there; TMPDIR moves them"
                 raise OSError(error.errno, remedy, tempfile.gettempdir()) from error
 
     def _read(self, place: int) -> Values:

@@ -10,7 +10,7 @@ import pytest
 import onnxq
 from onnxq.graph import load
 from onnxq.model.interface import Interface
-from onnxq.rewriter import size_budget as budget
+from onnxq.rewriter import widths
 from onnxq.rewriter.calibration import solving
 from onnxq.running import runtime
 from onnxq.running.probing import effects
@@ -69,7 +69,7 @@ def interrupt(folder, monkeypatch, **options):
 def test_an_interrupted_run_resumes_and_makes_the_same_file(folder, monkeypatch, options):
     whole = rewrite(folder, "whole", **options)
     calls = interrupt(folder, monkeypatch, **options)
-    monkeypatch.setattr(budget, "measure_losses", None)
+    monkeypatch.setattr(widths, "measure_losses", None)
     resumed = rewrite(folder, "resumed", **options)
     assert len(calls) == STAGES - 2
     assert contents(folder / "resumed") == contents(folder / "whole")
