@@ -114,6 +114,7 @@ def loop_on(session: Any, cache: str = "auto") -> Loop:
         cache=kv_cache,
         longest=longest,
         lengths=lengths,
+        steps_alike=bool(model and step_graph.steps_alike(model)),
     )
     return Loop(steps, {MODEL: interface})
 
@@ -217,6 +218,7 @@ def _in_place_steps(
         longest=longest,
         lengths=read_lengths(step, decoding_ports(edited)[0]),
         replays=captures and is_replayable(step),
+        steps_alike=step_graph.steps_alike(step),
     )
 
 
