@@ -44,6 +44,20 @@ def _text(title, model_type, **settings):
     return Family(title, "text", lambda: models.tiny(model_type, **settings))
 
 
+def _bart_like(title, model_type, **settings):
+    settings = {"max_position_embeddings": 64} | settings
+    return Family(title, "text", lambda: _without_echo(models.tiny(model_type, **settings)))
+
+
+@torch.no_grad()
+def _without_echo(model):
+    """With a tied head, a random model repeats its last token, unless its norms flip some signs."""
+    for name, parameter in model.named_parameters():
+        if name.endswith("norm.weight"):
+            parameter[::2] *= -1
+    return model
+
+
 def _seeded(cls, config):
     torch.manual_seed(0)
     return randomize(cls(config))
@@ -55,7 +69,7 @@ def _moonshine():
     config = transformers.MoonshineConfig(
         vocab_size=VOCABULARY, hidden_size=72, intermediate_size=96, **sizes
     )
-    return _seeded(transformers.MoonshineForConditionalGeneration, config)
+    return _without_echo(_seeded(transformers.MoonshineForConditionalGeneration, config))
 
 
 def _trocr():
@@ -121,18 +135,20 @@ FAMILIES = {
     "gpt_oss": _causal("GPT-OSS", "gpt_oss", **EXPERTS, intermediate_size=32, sliding_window=9),
     "deepseek_v3": _causal("DeepSeek-V3", "deepseek_v3", **_DEEPSEEK),
     "t5": _text("T5", "t5", **_T5),
-    "bart": _text("BART", "bart"),
-    "mbart": _text("mBART", "mbart", max_position_embeddings=64),
-    "marian": _text("Marian", "marian", decoder_vocab_size=VOCABULARY, max_position_embeddings=64),
-    "m2m_100": _text("M2M100", "m2m_100", max_position_embeddings=64),
-    "pegasus": _text("Pegasus", "pegasus", max_position_embeddings=64),
-    "blenderbot": _text("Blenderbot", "blenderbot", max_position_embeddings=64),
+    "bart": _bart_like("BART", "bart"),
+    "mbart": _bart_like("mBART", "mbart"),
+    "marian": _bart_like("Marian", "marian", decoder_vocab_size=VOCABULARY),
+    "m2m_100": _bart_like("M2M100", "m2m_100"),
+    "pegasus": _bart_like("Pegasus", "pegasus"),
+    "blenderbot": _bart_like("Blenderbot", "blenderbot"),
     "umt5": _text("UMT5", "umt5", **_T5),
     "longt5": _text("LongT5", "longt5", **_T5, local_radius=3),
     "longt5-global": _text(
         "LongT5", "longt5", **_T5, local_radius=3, encoder_attention_type="transient-global"
     ),
-    "t5gemma": _text("T5Gemma", "t5gemma", encoder=_GEMMA, decoder=_GEMMA),
+    "t5gemma": _text(
+        "T5Gemma", "t5gemma", encoder=_GEMMA, decoder=_GEMMA, tie_word_embeddings=False
+    ),
     "whisper": Family("Whisper", "speech", lambda: models.tiny("whisper")),
     "moonshine": Family("Moonshine", "speech", _moonshine),
     "trocr": Family("TrOCR", "image", _trocr),
