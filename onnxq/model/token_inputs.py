@@ -56,10 +56,6 @@ class TokenInputs:
         return self.ids.size(1)
 
     @property
-    def cache(self) -> tuple[State, ...]:
-        return self.state
-
-    @property
     def has_fixed_steps(self) -> bool:
         """Whether a step needs only its token and slot, so that no input grows with the text."""
         rest = self.mask, self.token_types, self.cache_position, self.use_cache, self.logits_to_keep
