@@ -56,7 +56,7 @@ def _compare(model, planter, options, tolerance):
     cases = list(_float_results(original, _inputs(model, planter)))
     if not cases:
         return {}, 0
-    summary = graphs.rewrite(model, **options)
+    summary = graphs.rewrite(model, check=False, **options)  # the check would undo a wrong fusion
     for library in {False, options["target"] == "onnxq"}:
         rewritten = _session(summary.model, library)
         for feeds, expected in cases:
