@@ -81,8 +81,12 @@ class AudioFeatures:
 
     def __init__(self, config: Mapping[str, Any]) -> None:
         self._config, self._kind = config, config.get("feature_extractor_type")
-        if self._kind is None:
+        if not config:
             raise InputError("the model has no preprocessor_config.json to say how it reads audio")
+        if self._kind is None and config.get("feature_size") == 1:  # older files name no type
+            self._kind = _WAVEFORM
+        if self._kind is None:
+            raise InputError("the model's preprocessor_config.json names no feature_extractor_type")
         if self._kind not in (_WHISPER, _WAVEFORM):
             raise InputError(
                 f"onnxq makes Whisper's audio features or a plain waveform, and not {self._kind}'s"

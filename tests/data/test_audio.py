@@ -45,6 +45,14 @@ def test_memory_does_not_go_with_a_recordings_length(tmp_path):
     assert count == 300 and peak < 5e6
 
 
+def test_an_older_config_with_one_value_a_sample_means_the_waveform():
+    sound = np.linspace(-1, 1, 8000, dtype=np.float32)
+    features = AudioFeatures({"feature_size": 1, "do_normalize": False})
+    np.testing.assert_array_equal(features.of(sound), sound[None])
+    with pytest.raises(InputError, match="names no feature_extractor_type"):
+        AudioFeatures({"feature_size": 80})
+
+
 def test_an_absurd_sampling_rate_is_refused(tmp_path):
     soundfile.write(tmp_path / "a.wav", np.zeros(100), 1_000_000_007)
     with pytest.raises(InputError, match="samples a second"):
