@@ -10,6 +10,7 @@ import numpy as np
 from onnxq.data.sources import Run
 from onnxq.decoding import open_loop
 from onnxq.errors import InputError, require
+from onnxq.exporting.adapters import find_adapter
 from onnxq.graph import ModelSource
 from onnxq.model import hub
 from onnxq.model.bundle import Bundle
@@ -26,7 +27,7 @@ def is_torch_source(source: ModelSource) -> bool:
     """A hub id, or a folder of checkpoint files."""
     if not isinstance(source, str | os.PathLike):
         return False
-    patterns = ("*.safetensors", "pytorch_model*.bin")
+    patterns = ("*.safetensors", "pytorch_model*.bin", "adapter_model.bin")
     return hub.is_hub_id(source) or any(any(Path(source).glob(pattern)) for pattern in patterns)
 
 
@@ -77,11 +78,20 @@ def _numeric(outputs: dict[str, Any]) -> dict[str, np.ndarray]:
 
 
 def torch_runner(source: str | os.PathLike[str], candidate: Interface) -> Run:
-    """The checkpoint in float32, with its task's head only if the candidate has one."""
-    find_file(source, "config.json")  # a wrong id shows here, before the slow imports
-    place, options = hub.locate(source)
+    """The checkpoint in float32, with its task's head only if the candidate has one.
+
+    A LoRA adapter is merged into its base model, as `export` merges it.
+    """
+    adapter = find_adapter(os.fspath(source))
+    base = adapter.base if adapter else source
+    find_file(base, "config.json")  # a wrong id shows here, before the slow imports
+    place, options = hub.locate(base)
     options["trust_remote_code"] = False
     torch, transformers = require("torch", "export"), require("transformers", "export")
+    from onnxq.exporting import lora
+    from onnxq.exporting.sentences import EMBEDDING, STATES, load_head
+    from onnxq.exporting.source import ignoring_adapters
+
     transformers.logging.disable_progress_bar()
     try:
         config = transformers.AutoConfig.from_pretrained(place, **options)
@@ -90,15 +100,16 @@ def torch_runner(source: str | os.PathLike[str], candidate: Interface) -> Run:
         )
         name = "AutoModel" if is_bare else (config.architectures or ["AutoModelForCausalLM"])[0]
         loader = getattr(transformers, name, transformers.AutoModel)
-        model = loader.from_pretrained(place, dtype=torch.float32, **options).eval()
+        with ignoring_adapters():
+            model = loader.from_pretrained(place, dtype=torch.float32, **options).eval()
     except (OSError, ValueError, ImportError) as error:
         reason = str(error).splitlines()[0]
         raise InputError(
             f"'{source}' is not an ONNX file, nor a model that transformers can load: {reason}"
         ) from error
-    from onnxq.exporting.sentences import EMBEDDING, STATES, load_head
-
-    head = load_head(source) if EMBEDDING in candidate.results else None
+    if adapter:
+        lora.merge(model, adapter)
+    head = (load_head(source) or load_head(base)) if EMBEDDING in candidate.results else None
     accepted = inspect.signature(model.forward).parameters
 
     def tensor(array: np.ndarray) -> Any:

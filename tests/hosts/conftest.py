@@ -1,5 +1,4 @@
 import importlib.util
-import shutil
 
 import onnx
 import pytest
@@ -40,8 +39,6 @@ def exported(library, tmp_path_factory):
         str(root / "source"), create_model_card=False
     )
     onnxq.export(str(root / "source"), root / "onnx")
-    weights = shutil.ignore_patterns("*.safetensors")
-    shutil.copytree(root / "source", root / "onnx", ignore=weights, dirs_exist_ok=True)
     return root / "source", root / "onnx"
 
 
