@@ -6,10 +6,12 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
-from tokenizers import Tokenizer
+from tokenizers import AddedToken, Tokenizer
 
 from onnxq.errors import InputError
-from onnxq.model.config_files import Source, find_file
+from onnxq.model.config_files import Source, find_file, read_config
+
+_TOKEN_FLAGS = ("single_word", "lstrip", "rstrip", "normalized", "special")
 
 
 def find_tokenizer(source: Source) -> Tokenizer | None:
@@ -26,7 +28,27 @@ def find_tokenizer(source: Source) -> Tokenizer | None:
     # Some files ask to cut or pad every text; callers choose their own windows.
     tokenizer.no_truncation()
     tokenizer.no_padding()
+    if path.name == "tokenizer.json":
+        _add_configured_tokens(tokenizer, source)
     return tokenizer
+
+
+def _add_configured_tokens(tokenizer: Tokenizer, source: Source) -> None:
+    """Add the tokens that tokenizer_config.json lists, with its flags, as transformers does."""
+    listed = read_config(source, "tokenizer_config.json").get("added_tokens_decoder") or {}
+    try:
+        tokens = [
+            AddedToken(
+                entry["content"], **{key: entry[key] for key in _TOKEN_FLAGS if key in entry}
+            )
+            for _, entry in sorted(listed.items(), key=lambda item: int(item[0]))
+        ]
+    except (AttributeError, KeyError, TypeError, ValueError) as error:
+        raise InputError(
+            f"the added_tokens_decoder in the tokenizer_config.json of {source} is malformed"
+        ) from error
+    known = set(map(repr, tokenizer.get_added_tokens_decoder().values()))
+    tokenizer.add_tokens([token for token in tokens if repr(token) not in known])
 
 
 def load_tokenizer(source: Source) -> Tokenizer:

@@ -1,13 +1,16 @@
 """Streamed text against decoding it whole."""
 
+import json
 import random
 
 import pytest
+import transformers
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 
 import onnxq
 from onnxq import InputError
 from onnxq.generation.text import TextStream
+from onnxq.model.tokenizer import load_tokenizer
 from tests.decoding.decoders import VOCABULARY, decoder, save
 from tests.hub_models import tiny_tokenizer
 
@@ -104,3 +107,22 @@ def test_a_stop_string_may_hold_special_tokens(written, stops, expected):
     parts = written.replace("beg|in", "beg\0in").split("\0")
     ids = [id for part in parts for id in tokenizer.encode(part).ids]
     assert "".join(streamed(tokenizer, ids, stops=stops)) == expected
+
+
+def test_tokens_that_only_the_tokenizers_config_lists_are_added(tmp_path):
+    tiny_tokenizer().save_pretrained(tmp_path)
+    listed = {
+        VOCABULARY + 1: {"content": "<plain>", "special": False},
+        VOCABULARY: {"content": "<|image|>", "special": True},
+        1: {"content": "<|end|>", "special": True, "rstrip": True, "normalized": False},
+    }
+    path = tmp_path / "tokenizer_config.json"
+    config = json.loads(path.read_text()) | {"add_bos_token": True}
+    path.write_text(json.dumps(config | {"added_tokens_decoder": listed}))
+    ours, theirs = load_tokenizer(tmp_path), transformers.AutoTokenizer.from_pretrained(tmp_path)
+    text = "a<|image|><plain><|end|>  b"
+    ids = ours.encode(text).ids
+    assert ids == theirs.encode(text) and ours.decode(ids) == "a<plain>b"
+    path.write_text('{"added_tokens_decoder": {"1": "a"}}')
+    with pytest.raises(InputError, match="added_tokens_decoder"):
+        load_tokenizer(tmp_path)
