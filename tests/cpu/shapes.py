@@ -59,6 +59,9 @@ def widened_rows():
         for n in (32, 35):
             k = block_size * next(blocks)
             yield product(next(heights), k, n, *traits, bits=bits, block_size=block_size)
+    # Rows that end at every lane of a stretch, in runs that reach the last row or leave some over.
+    for bits, count in itertools.product((2, 3, 5, 6), range(16, 33)):
+        yield product(1 + count % 4, 32 * count, 64 + count % 2, "zeros", bits=bits)
 
 
 def largest_sums():

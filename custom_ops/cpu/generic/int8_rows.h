@@ -1,29 +1,22 @@
-// A shortcut for decoding with compute=int8 and 4 or 8 bits.
+// A shortcut for decoding with compute=int8.
 //
 // With very few rows of A, gathering a strip's codes, scales and zeros from many rows of W costs
 // more than multiplying them. Here W is read as it lies, row after row without a pause, in
-// stretches of four vectors. A lane takes a piece of 16 bytes, and a row may end at any lane. A is
+// stretches. A lane takes a piece of a stretch (row_pieces.h), and a row may end at any lane. A is
 // laid out to match: repeated until it ends where a stretch does.
 #pragma once
 
 #include <utility>
 
-#include "int8_strips.h"
+#include "row_pieces.h"
 
 namespace onnxq::cpu {
 namespace {
 
-constexpr int kPieceBytes = 16, kStretchBytes = kLanes * kPieceBytes;
 // How far ahead each run is prefetched. A block's codes are 8 or more times the size of its scale.
 constexpr int kCodeLead = 4096, kScaleLead = kCodeLead / 4, kZeroLead = kCodeLead / 16;
 // Codes then move on to the first-level cache, this far ahead.
 constexpr int kNearLead = 512;
-
-// A stretch of one row of A, in the lanes where its codes will be.
-struct RoundedStretch {
-  Ints quads[8];
-  Floats step, negated_sum;
-};
 
 // Consecutive rows of W, with no gap after a row's zeros, and where their sums go.
 struct RowRun {
@@ -33,29 +26,26 @@ struct RowRun {
 
 struct RowShape {
   int64_t pieces;  // in a row; at least kLanes, so that a stretch ends no more than one
-  int scale_bytes;
+  int block_size, scale_bytes;
 };
 
 // With one row of A, two runs of W take turns: a core reads two long runs of memory faster than
 // one, since each gets a hardware prefetcher. With more, multiplying is the limit.
 constexpr int runs_at_once(int64_t m) { return m == 1 ? 2 : 1; }
 
-template <int kBits, int kBlock, class Lanes = std::make_integer_sequence<int, kLanes>>
-struct RowKernels;
+using LaneNumbers = std::make_integer_sequence<int, kLanes>;
+
+// What depends on the size of a block: the layout of A, and each lane's scale and zero.
+template <int kBits, int kBlock, class Lanes = LaneNumbers>
+struct RowBlocks;
 
 template <int kBits, int kBlock, int... kLane>
-struct RowKernels<kBits, kBlock, std::integer_sequence<int, kLane...>> {
-  using Int8 = Int8Strips<kBits, kBlock>;
-  static constexpr int kPlanes = Int8::kPlanes;
-  static constexpr int kPiece = kPieceBytes * 8 / kBits, kBlockPieces = kBlock / kPiece;
-  static constexpr int kBlocks = kLanes / kBlockPieces, kZeroBytes = kBlocks * kBits / 8;
+struct RowBlocks<kBits, kBlock, std::integer_sequence<int, kLane...>> {
+  using Pieces = RowPieces<kBits>;
+  static constexpr int kPiece = Pieces::kCodes, kBlockPieces = kBlock / kPiece;
+  static constexpr int kZeroBits = Pieces::kZeroBits;
+  static constexpr int kBlocks = kLanes / kBlockPieces, kZeroBytes = kBlocks * kZeroBits / 8;
 
-  // The vectors are transposed in this order. The two words of a stretch's zeros then alternate
-  // from lane to lane, as a broadcast leaves them.
-  static constexpr int vector_in_lane(int lane) { return lane % 2 * 2 + lane % 4 / 2; }
-  static constexpr int piece_in_lane(int lane) {
-    return vector_in_lane(lane) * (kLanes / 4) + lane / 4;
-  }
   static constexpr int block_in_lane(int lane) { return piece_in_lane(lane) / kBlockPieces; }
 
   // From a tile, [block][row], to [stretch][row].
@@ -80,7 +70,11 @@ struct RowKernels<kBits, kBlock, std::integer_sequence<int, kLane...>> {
     for (int lane = 0; lane < kLanes; ++lane) {
       const uint64_t piece = wrapped(first + piece_in_lane(lane), pieces);
       const RoundedBlock<kBlock>& block = blocks[piece / kBlockPieces * stride];
-      memcpy(codes + lane * kPiece, block.codes + piece % kBlockPieces * kPiece, kPiece);
+      ONNXQ_UNROLL
+      for (int i = 0; i < kPiece; i += 16) {
+        const auto sixteen = load<Bytes16>(block.codes + piece % kBlockPieces * kPiece + i);
+        store(codes + lane * kPiece + i, Pieces::in_order(sixteen));
+      }
       steps[lane] = block.step;
     }
     RoundedStretch stretch;
@@ -108,48 +102,73 @@ struct RowKernels<kBits, kBlock, std::integer_sequence<int, kLane...>> {
   }
 
   static ONNXQ_INLINE Floats load_zeros(const uint8_t* zeros) {
-    static_assert(kZeroBytes >= 1 && kZeroBytes <= 8);
-    const Words words = kZeroBytes == 8
-                            ? Words(Longs{} + load<uint64_t>(zeros))
-                            : Words{} + load_start<uint32_t, smaller(kZeroBytes, 4)>(zeros);
-    return to_floats((words >> Words{block_in_lane(kLane) * kBits % 32 ...}) & ((1 << kBits) - 1));
+    static_assert(kZeroBytes >= 1);
+    if constexpr (kZeroBytes > 8) {
+      const Floats in_order = to_floats(load_widened(zeros));
+      return Floats{in_order[block_in_lane(kLane)]...};
+    } else {
+      const Words words = kZeroBytes == 8
+                              ? Words(Longs{} + load<uint64_t>(zeros))
+                              : Words{} + load_start<uint32_t, smaller(kZeroBytes, 4)>(zeros);
+      const Words shifts = {block_in_lane(kLane) * kZeroBits % 32 ...};
+      return to_floats((words >> shifts) & ((1 << kZeroBits) - 1));
+    }
   }
 
-  // What each lane's piece adds to the sum of its row.
+  // Those of the stretch that the run is at, which then moves past them.
+  static ONNXQ_INLINE Affine take_affine(RowRun& w, int scale_bytes, bool has_zeros) {
+    Affine affine;
+    affine.scale = load_scales(w.scales, scale_bytes);
+    affine.zero = has_zeros ? load_zeros(w.zeros) : splat(middle_code(kBits));
+    w.scales += kBlocks * scale_bytes;
+    if (has_zeros) w.zeros += kZeroBytes;
+    return affine;
+  }
+};
+
+// One loop serves every size of block, since a copy for each takes long to compile.
+template <int kBits, class Lanes = LaneNumbers>
+struct RowKernels;
+
+template <int kBits, int... kLane>
+struct RowKernels<kBits, std::integer_sequence<int, kLane...>> {
+  static constexpr int kStretchBytes = kLanes * RowPieces<kBits>::kBytes;
+
+  static ONNXQ_INLINE Affine take_affine(RowRun& w, RowShape shape, bool has_zeros) {
+    const int bytes = shape.scale_bytes;
+    if (shape.block_size == 32) return RowBlocks<kBits, 32>::take_affine(w, bytes, has_zeros);
+    if (shape.block_size == 64) return RowBlocks<kBits, 64>::take_affine(w, bytes, has_zeros);
+    return RowBlocks<kBits, 128>::take_affine(w, bytes, has_zeros);
+  }
+
+  // What each lane's piece adds to the sum of its row. The run moves on to its next stretch.
   template <int kHeight>
-  static ONNXQ_INLINE void multiply(const RowRun& w, int scale_bytes, bool has_zeros,
+  static ONNXQ_INLINE void multiply(RowRun& w, RowShape shape, bool has_zeros,
                                     const RoundedStretch* a, Floats (&terms)[kHeight]) {
-    Words words[4];
-    ONNXQ_UNROLL
-    for (int i = 0; i < 4; ++i) words[i] = load<Words>(w.codes + vector_in_lane(i) * sizeof(Words));
-    transpose_quarters(words);
-    Ints products[kHeight][kPlanes] = {};
-    ONNXQ_UNROLL
-    for (int i = 0; i < 4; ++i) {
-      Int8::split_word(i, words[i], [&](int step, int plane, Words codes) ONNXQ_INLINE_LAMBDA {
-        ONNXQ_UNROLL
-        for (int row = 0; row < kHeight; ++row) {
-          products[row][plane] = dot(products[row][plane], codes, a[row].quads[step]);
-        }
-      });
-    }
-    const Floats scale = load_scales(w.scales, scale_bytes);
-    const Floats zero = has_zeros ? load_zeros(w.zeros) : splat(middle_code(kBits));
+    Ints products[kHeight];
+    RowPieces<kBits>::multiply(w.codes, a, products);
+    w.codes += kStretchBytes;
+    const Affine affine = take_affine(w, shape, has_zeros);
     ONNXQ_UNROLL
     for (int row = 0; row < kHeight; ++row) {
-      const Floats product = to_floats(Int8::join_planes(products[row]));
-      terms[row] = multiply_add(zero, a[row].negated_sum, product) * (scale * a[row].step);
+      const Floats centered =
+          multiply_add(affine.zero, a[row].negated_sum, to_floats(products[row]));
+      terms[row] = centered * (affine.scale * a[row].step);
     }
   }
 
   // Sets the sums of `count` rows of each run, which must end where a stretch does.
   template <int kHeight>
   static void stream(const RowRun* runs, int count, RowShape shape, const RoundedStretch* a) {
-    // What a default rewrite writes gets a loop without branches on the format.
-    constexpr bool kUsualZeros = kBits == 4;
-    const bool has_zeros = runs[0].zeros;
-    if (kBlock == 32 && shape.scale_bytes == 2 && has_zeros == kUsualZeros) {
-      stream_as<kHeight>(runs, count, {shape.pieces, 2}, kUsualZeros, a);
+    // What a default rewrite writes gets loops without branches on the format. At 5 and 6 bits, the
+    // branches show only with one row.
+    constexpr bool kUsualZeros = kBits < 8, kIsWideRow = (kBits == 5 || kBits == 6) && kHeight == 1;
+    const bool has_zeros = runs[0].zeros,
+               is_usual = shape.scale_bytes == 2 && has_zeros == kUsualZeros;
+    if ((kIsWideRow || !is_widened(kBits)) && is_usual && shape.block_size == 32) {
+      stream_as<kHeight>(runs, count, {shape.pieces, 32, 2}, kUsualZeros, a);
+    } else if (kIsWideRow && is_usual && shape.block_size == 64) {
+      stream_as<kHeight>(runs, count, {shape.pieces, 64, 2}, kUsualZeros, a);
     } else {
       stream_as<kHeight>(runs, count, shape, has_zeros, a);
     }
@@ -174,10 +193,7 @@ struct RowKernels<kBits, kBlock, std::integer_sequence<int, kLane...>> {
         prefetch<kSecondLevel>(address_of(w.scales) + kScaleLead);
         if (has_zeros) prefetch<kSecondLevel>(address_of(w.zeros) + kZeroLead);
         Floats terms[kHeight];
-        multiply(w, shape.scale_bytes, has_zeros, a, terms);
-        w.codes += kStretchBytes;
-        w.scales += kBlocks * shape.scale_bytes;
-        if (has_zeros) w.zeros += kZeroBytes;
+        multiply(w, shape, has_zeros, a, terms);
         ONNXQ_UNROLL
         for (int row = 0; row < kHeight; ++row) {
           Floats& total = totals[run][row];
@@ -212,16 +228,16 @@ template <int kBits, int kBlock>
 RowProduct row_product_of(const OnnxqQuantMatMul& op) {
   // Four lanes gather a strip at no extra cost, so there would be nothing to gain.
   if constexpr (kLanes > 4) {
-    using Kernels = RowKernels<kBits, kBlock>;
+    using Kernels = RowKernels<kBits>;
     constexpr decltype(RowProduct::stream) kStreams[kMostStreamedRows] = {
         Kernels::template stream<1>, Kernels::template stream<2>, Kernels::template stream<3>,
         Kernels::template stream<4>};
-    const int64_t pieces = code_bytes_per_row(op.weight) / kPieceBytes;
+    const int64_t pieces = code_bytes_per_row(op.weight) / RowPieces<kBits>::kBytes;
     if (pieces < kLanes) return {};
     const int64_t common_factor = smaller<int64_t>(pieces & -pieces, kLanes);
-    return {{pieces, type_bytes(op.weight.scale_type)},
+    return {{pieces, kBlock, type_bytes(op.weight.scale_type)},
             pieces / common_factor,
-            Kernels::regroup,
+            RowBlocks<kBits, kBlock>::regroup,
             kStreams[op.m - 1]};
   }
   return {};
@@ -229,8 +245,8 @@ RowProduct row_product_of(const OnnxqQuantMatMul& op) {
 
 RowProduct row_product(const OnnxqQuantMatMul& op) {
   const int block_size = op.weight.block_size;
-  if (op.compute != ONNXQ_COMPUTE_INT8 || block_size < 32 || is_widened(op.weight.bits)) return {};
-  return with_code_width(op.weight.bits, [&](auto width) {
+  if (op.compute != ONNXQ_COMPUTE_INT8 || block_size < 32) return {};
+  return with_any_code_width(op.weight.bits, [&](auto width) {
     constexpr int kBits = decltype(width)::kBits;
     if (block_size == 32) return row_product_of<kBits, 32>(op);
     return block_size == 64 ? row_product_of<kBits, 64>(op) : row_product_of<kBits, 128>(op);

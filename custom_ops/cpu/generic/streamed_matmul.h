@@ -3,7 +3,6 @@
 #pragma once
 
 #include "epilogue.h"
-#include "int16_rows.h"
 #include "int8_rows.h"
 #include "operands.h"
 
@@ -21,69 +20,62 @@ class StreamedMatMul : Operands {
     }
   }
 
-  void run(const ThreadPool& pool) const {
-    if (suits_int16_rows(op)) return run_int16_rows(pool);
-    run_tasks(pool, [this](const Patch& patch) { multiply_runs(patch); });
-  }
-
- private:
   // A shortcut takes as many whole strips as its runs can share alike. The pool gives a thread
   // consecutive tasks, so each run goes on from task to task.
-  template <class Shortcut>
-  void run_tasks(const ThreadPool& pool, Shortcut shortcut) const {
+  void run(const ThreadPool& pool) const {
     const int64_t shortcuts = ceil_div(run_length_, columns_), rest = runs_ * run_length_;
     parallel_for(pool, shortcuts + ceil_div(op.weight.n - rest, columns_), [&](int64_t task) {
       if (task < shortcuts) {
-        shortcut(patch(task * columns_, run_length_));
+        multiply_runs(patch(task * columns_, run_length_));
       } else {
         multiply_strips(patch(rest + (task - shortcuts) * columns_, op.weight.n));
       }
     });
   }
 
+ private:
   RoundedStretch* stretches() const { return reinterpret_cast<RoundedStretch*>(regrouped_.data); }
 
   Patch patch(int64_t first, int64_t end) const {
     return {0, first, static_cast<int>(op.m), static_cast<int>(smaller(columns_, end - first))};
   }
 
-  template <class Sums = Ints>
-  void run_int16_rows(const ThreadPool& pool) const {
-    if constexpr (kFastPairs) {
-      const Int16Rows<Sums> rows(op.weight, packed.data, product.packed_block_bytes);
-      run_tasks(pool, [&](Patch patch) {
-        alignas(kCacheLine) float sums[kMostStreamedRows * kSpan] = {};
-        rows.multiply(patch.first_column, run_length_, patch.columns, sums);
-        for (int i = 0; i < runs_; ++i, patch.first_column += run_length_) {
-          finish_patch(op, patch, sums + i * kSpan);
-        }
-      });
-    }
-  }
-
   void multiply_runs(Patch patch) const {
     alignas(kCacheLine) float sums[kMostStreamedRows * kSpan] = {};
     const OnnxqWeight& w = op.weight;
-    const int64_t zero_bytes = zero_bytes_per_row(w);
-    const bool has_gaps = w.zeros && blocks * w.bits % 8 != 0;
-    const Scratch closed_up(has_gaps ? runs_ * patch.columns * zero_bytes : 0);
+    const bool copies_zeros = w.zeros && (is_widened(w.bits) || blocks * w.bits % 8 != 0);
+    const int64_t copy_bytes = copies_zeros ? patch.columns * blocks + sizeof(Words) : 0;
+    const Scratch copies(runs_ * copy_bytes);
     RowRun runs[runs_at_once(1)];
     for (int i = 0; i < runs_; ++i) {
       const int64_t row = patch.first_column + i * run_length_;
-      runs[i] = {w.codes + row * shortcut_.shape.pieces * kPieceBytes,
+      runs[i] = {w.codes + row * code_bytes_per_row(w),
                  static_cast<const uint8_t*>(w.scales) + row * blocks * shortcut_.shape.scale_bytes,
-                 w.zeros ? w.zeros + row * zero_bytes : nullptr, sums + i * kSpan};
+                 w.zeros ? w.zeros + row * zero_bytes_per_row(w) : nullptr, sums + i * kSpan};
       prefetch_patch(op, {0, row, patch.rows, patch.columns});
-      if (has_gaps) {
-        uint8_t* copy = closed_up.data + i * patch.columns * zero_bytes;
-        close_up_zeros(runs[i].zeros, patch.columns, zero_bytes, copy);
-        runs[i].zeros = copy;
+      if (copies_zeros) {
+        copy_zeros(runs[i].zeros, patch.columns, copies.data + i * copy_bytes);
+        runs[i].zeros = copies.data + i * copy_bytes;
       }
     }
     shortcut_.stream(runs, patch.columns, shortcut_.shape, stretches());
     for (int i = 0; i < runs_; ++i, patch.first_column += run_length_) {
       finish_patch(op, patch, runs[i].sums);
     }
+  }
+
+  // Some rows' zeros as a run reads them: without gaps, and as bytes if their width is widened.
+  // The run then prefetches its copy, so the next task's zeros are prefetched here.
+  void copy_zeros(const uint8_t* zeros, int rows, uint8_t* out) const {
+    const OnnxqWeight& w = op.weight;
+    const int64_t bytes = zero_bytes_per_row(w);
+    prefetch<kSecondLevel>(address_of(zeros) + rows * bytes, rows * bytes);
+    if (!is_widened(w.bits)) return close_up_zeros(zeros, rows, bytes, out);
+    with_any_code_width(w.bits, [&](auto width) {
+      constexpr int kBits = decltype(width)::kBits;
+      const PackedRows packed = {zeros, bytes, w.zeros + w.n * bytes, rows};
+      if constexpr (is_widened(kBits)) widen_rows<kBits, 8>(packed, blocks, out, blocks);
+    });
   }
 
   void multiply_strips(const Patch& patch) const {
@@ -109,9 +101,13 @@ class StreamedMatMul : Operands {
   }
 
   const RowProduct shortcut_ = row_product(op);
-  const bool has_runs_ = shortcut_.stretches > 0 || suits_int16_rows(op);
+  const bool has_runs_ = shortcut_.stretches > 0;
+  // Below 4 bits, a piece's load reaches past it, so the last row is left to the strips.
+  const int64_t run_rows_ = op.weight.n - (op.weight.bits < 4);
   const int runs_ = has_runs_ ? runs_at_once(op.m) : 1;
-  const int64_t run_length_ = has_runs_ ? op.weight.n / (runs_ * kLanes) * kLanes : 0;
+  // The runs cover the same rows of W for every M, so that a row of A always gets the same bits.
+  static constexpr int64_t kRunUnit = runs_at_once(1) * kLanes;
+  const int64_t run_length_ = has_runs_ ? run_rows_ / kRunUnit * kRunUnit / runs_ : 0;
   const int64_t columns_ = columns_per_task(kStreamedTaskSize / runs_, op.weight.k);
   const Scratch regrouped_{op.m * shortcut_.stretches * sizeof(RoundedStretch)};
 };

@@ -49,9 +49,6 @@ typedef float Floats4 __attribute__((vector_size(16)));
 
 // A quarter is four lanes, or 16 bytes. Quarter i of the result is read from first + i * stride.
 ONNXQ_INLINE Words load_quarters(const uint8_t* first, int64_t stride);
-// Likewise, but quarters 2i and 2i + 1 are both read from there. Only for kFastPairs.
-template <class Vector>
-ONNXQ_INLINE Vector load_quarter_pairs(const uint8_t* first, int64_t stride);
 // Transposes the 4 x 4 words that the four vectors hold in each quarter.
 ONNXQ_INLINE void transpose_quarters(Words (&words)[4]);
 // Four activations in the form that `dot` takes. It may read 8 bytes.

@@ -17,11 +17,6 @@ Words load_quarters(const uint8_t* first, int64_t stride) {
   return Words(_mm256_set_m128i(load<__m128i>(first + stride), load<__m128i>(first)));
 }
 
-template <class Vector>
-Vector load_quarter_pairs(const uint8_t* first, int64_t) {
-  return Vector(_mm256_broadcastsi128_si256(load<__m128i>(first)));
-}
-
 void transpose_quarters(Words (&words)[4]) {
   const auto row = [&](int i) { return __m256i(words[i]); };
   const __m256i upper[2] = {_mm256_unpacklo_epi32(row(0), row(1)),

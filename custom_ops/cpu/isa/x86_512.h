@@ -27,12 +27,6 @@ Words load_quarters(const uint8_t* first, int64_t stride) {
   return Words(_mm512_inserti32x4(all, load<__m128i>(first + 3 * stride), 3));
 }
 
-template <class Vector>
-Vector load_quarter_pairs(const uint8_t* first, int64_t stride) {
-  const __m512i all = _mm512_broadcast_i32x4(load<__m128i>(first));
-  return Vector(_mm512_mask_broadcast_i32x4(all, 0xFF00, load<__m128i>(first + stride)));
-}
-
 void transpose_quarters(Words (&words)[4]) {
   const auto row = [&](int i) { return __m512i(words[i]); };
   const __m512i upper[2] = {_mm512_unpacklo_epi32(row(0), row(1)),
