@@ -122,12 +122,3 @@ def check_no_other_graphs(folder: Path, written: Collection[str]) -> None:
             raise InputError(
                 f"{folder / name} belongs to another model: remove it, or choose another folder"
             )
-
-
-def load_steps(graphs: Graphs) -> dict[str, Model]:
-    """The encoder, the decoder and, if there is a cache, the decoder with past. None has an If."""
-    encoder = {ENCODER: load(graphs[ENCODER])}
-    if MERGED in graphs and not graphs.keys() >= {DECODER, WITH_PAST}:
-        first, later = split_merged(load(graphs[MERGED]))
-        return encoder | {DECODER: first, WITH_PAST: later}
-    return encoder | {role: load(graphs[role]) for role in (DECODER, WITH_PAST) if role in graphs}
