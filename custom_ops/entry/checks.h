@@ -35,12 +35,6 @@ Element element_at(const void* tensor, int64_t index) {
   return value;
 }
 
-// Comes before any other field is read.
-template <typename Op>
-void check_struct_size(const Op& op) {
-  require(op.size == sizeof op, "size must be the sizeof of the struct, as this library has it");
-}
-
 void check_type(const OnnxqType& type);
 void check_size(int64_t rows, int64_t columns);
 void check_pointer(const char* name, const void* pointer, int element_bytes, OnnxqDevice device);

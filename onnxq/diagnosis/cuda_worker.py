@@ -34,10 +34,12 @@ def main() -> NoReturn:
     trial = Trial(**json.load(sys.stdin))
     report = os.fdopen(os.dup(1), "w", buffering=1)
     os.dup2(2, 1)  # so that what a library prints cannot pass for a result
+    # Its thread ends the process even while this one waits in the driver.
+    restart_watchdog = partial(faulthandler.dump_traceback_later, trial.seconds, exit=True)
+    restart_watchdog()
     for check in checks(trial):
         print(json.dumps({"subject": check.subject, "name": check.name}), file=report)
-        # Its thread ends the process even while this one waits in the driver.
-        faulthandler.dump_traceback_later(trial.seconds, exit=True)
+        restart_watchdog()
         failure = _failure_of(check)
         print(json.dumps({"failure": failure}), file=report)
         if failure and (check.subject == START or not trial.thorough):

@@ -14,10 +14,9 @@ from onnx import TensorProto, helper, numpy_helper
 from onnxq.decoding import Loop, open_loop
 from onnxq.diagnosis.case import Case
 from onnxq.errors import CheckFailed
-from onnxq.graph import Model, load
-from onnxq.model.bundle import Bundle
+from onnxq.model.bundle import Bundle, open_bundle
 
-# Of a token's logits, relative to their length. Rounding to float16 gives about a tenth of this.
+# Of a token's logits, relative to their length. Rounding to float16 gives about 0.005.
 MOST_ERROR = 0.03
 _ROPE_ROWS = 256
 
@@ -83,7 +82,7 @@ def _cache_names(prefix: str, layer: int) -> list[str]:
     return [f"{prefix}.{layer}.{part}" for part in ("key", "value")]
 
 
-def build(shape: Shape) -> Model:
+def build(shape: Shape) -> Bundle:
     """In float16, with the nodes that `onnxq rewrite` gives such a model."""
     b = _Builder(shape)
     angles = np.arange(_ROPE_ROWS)[:, None] * 1e4 ** -np.linspace(0, 1, shape.head_size // 2)
@@ -110,7 +109,7 @@ def build(shape: Shape) -> Model:
             ports += [port(name, half, axes) for name in _cache_names(prefix, index)]
     graph = helper.make_graph(b.nodes, "decoder", inputs, outputs, b.weights)
     opsets = [helper.make_opsetid("", 19), helper.make_opsetid("ai.onnxq", 1)]
-    return load(helper.make_model(graph, opset_imports=opsets, ir_version=9))
+    return open_bundle(helper.make_model(graph, opset_imports=opsets, ir_version=9))
 
 
 def scripted_logits(loop: Loop) -> dict[str, np.ndarray]:
@@ -145,7 +144,7 @@ def scripted_logits(loop: Loop) -> dict[str, np.ndarray]:
     return seen
 
 
-def logit_errors(model: Bundle | Model, *, capture: bool) -> dict[str, float]:
+def logit_errors(model: Bundle, *, capture: bool) -> dict[str, float]:
     """How far CUDA's logits are from the CPU's at each point of the script, as in MOST_ERROR."""
     expected = scripted_logits(open_loop(model, cache="model", threads=2))
     got = scripted_logits(open_loop(model, "cuda", cache="model", capture=capture))

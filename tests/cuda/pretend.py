@@ -48,9 +48,6 @@ def _with_cuda(open_on_cpu):
     from tests.decoding import pretend_cuda
 
     class Session(pretend_cuda.Session):
-        def run(self, *arguments):
-            return self._session.run(*arguments)
-
         def run_with_iobinding(self, binding, options):
             is_replay = int(options.get_run_config_entry("gpu_graph_id")) in self.captures
             if not (is_replay and os.environ.get("PRETEND_STALE")):

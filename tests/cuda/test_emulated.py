@@ -19,7 +19,7 @@ from onnxq.diagnosis.cuda_cases import (
     routed_cases,
     split_cases,
 )
-from onnxq.diagnosis.cuda_plans import check_every_plan
+from onnxq.diagnosis.cuda_plans import check_every_plan, check_plans, layer_plans
 from onnxq.diagnosis.harness import Buffers, Host, check_case, run_case
 from onnxq.running import driver
 from onnxq.running.binding import Context
@@ -123,6 +123,11 @@ def test_the_check_at_first_use_launches_all_that_the_card_can_run(
     missed = set(kernels.values()) - launched() - {"stage_rows<Float16, false>"}
     missed = {name.split("<")[0] for name in missed}
     assert missed == {"make_items", *absent}  # TurboMind's, which no model runs
+
+
+def test_the_plans_of_large_layers_are_right_on_their_small_cases(emulated):
+    for plan, case in layer_plans(emulated)[::7]:
+        check_plans(emulated, case, Host("cuda"), [plan])
 
 
 def test_the_order_of_threads_and_blocks_changes_no_bit(emulated, emulate):

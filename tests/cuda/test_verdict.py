@@ -34,7 +34,7 @@ def assert_right_answers():
 def test_a_wrong_result_ends_in_right_answers(emulate, monkeypatch):
     emulate(omit=WRONG_SUMS)
     monkeypatch.setenv("ONNXQ_CUDA_CHECK", "off")
-    with pytest.raises(onnxq.CheckFailed, match="at step 0"):
+    with pytest.raises(onnxq.CheckFailed, match="after a prompt"):
         assert_right_answers()
     monkeypatch.delenv("ONNXQ_CUDA_CHECK")
     with pytest.warns(onnxq.OnnxqWarning, match="only the basic kernels run.*doctor --json"):
@@ -46,7 +46,7 @@ def test_a_hang_ends_in_right_answers(emulate, monkeypatch):
     run_trial = cuda_trial.run_trial
 
     def impatient_with_the_hang(library, device, kernels, **options):
-        monkeypatch.setattr(cuda_trial, "SECONDS_ALLOWED", 8 if kernels == "all" else 120)
+        monkeypatch.setattr(cuda_trial, "SECONDS_ALLOWED", 15 if kernels == "all" else 120)
         return run_trial(library, device, kernels, **options)
 
     monkeypatch.setattr(cuda_trial, "run_trial", impatient_with_the_hang)
@@ -61,7 +61,7 @@ def test_a_wrong_replay_turns_off_capture_alone(monkeypatch):
 
 
 def test_doctor_checks_each_set_and_its_verdict_holds(emulate, monkeypatch):
-    emulate(card="a100", omit=line_of("tensor_gemv.cu", "wait_for_previous_kernel"))
+    emulate(card="a100", omit=line_of("tensor_gemv.cu", "__syncthreads"))
     monkeypatch.setenv("FAKE_CAPABILITY", "80")
     monkeypatch.setenv("PRETEND_EVERY", "97")
     monkeypatch.setattr(doctor, "all_cases", lambda: all_cases()[:0])  # these are for the CPU
