@@ -11,7 +11,7 @@ NATIVE := $(shell find custom_ops -type f -not -name '*.pyc')
 FORMATTED = $(shell git ls-files '*.c' '*.cc' '*.h' '*.cu' '*.cuh')
 # These compile an emulator or another processor's kernels, need the wheel, or trace many models.
 SLOW_TESTS := tests/cuda tests/cpu/test_instruction_sets.py tests/manual/test_commands.py \
-  tests/exporting/test_families.py
+  tests/exporting/test_families.py tests/differential
 CHECKS := $(wildcard .ci/checks/*.sh)
 
 # nvcc takes minutes, so the environment's library has no CUDA kernels unless they are asked for.
@@ -22,7 +22,7 @@ export PATH := $(BIN):$(PATH)
 export ONNXQ_BUILD ?= $(CURDIR)/build
 wheel gpu-check: export PATH := $(subst $(BIN):,,$(PATH))
 
-.PHONY: demo test test-all slow-tests wheel lint gpu-check clean $(CHECKS)
+.PHONY: demo test test-all slow-tests families wheel lint gpu-check clean $(CHECKS)
 
 demo: $(VENV)/demo.stamp
 	$(BIN)/python -m demo $(MODEL)
@@ -36,8 +36,11 @@ test-all: test wheel
 
 slow-tests: $(VENV)/test.stamp
 	unset MAKEFLAGS; ONNXQ_LIBRARY="$(ONNXQ_BUILD)/wheel/staged/lib/libonnxq.so" \
-	  $(PYTEST) $(SLOW_TESTS) tests/released \
-	  'tests/encoder_decoders/other_families.py::test_a_text_model_equals_transformers_and_rewrites[bart]'
+	  $(PYTEST) $(SLOW_TESTS) tests/released
+
+# test-all takes a share of the listed families; this takes all of them.
+families: $(VENV)/test.stamp
+	ONNXQ_FAMILIES=all $(PYTEST) tests/differential
 
 $(CHECKS): $(VENV)/test.stamp
 	@start=$$(date +%s); bash $@ && echo "== $@: $$(($$(date +%s) - start)) s"

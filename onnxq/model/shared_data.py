@@ -19,8 +19,6 @@ from onnxq.graph.output import (
 )
 from onnxq.graph.save import Store, save_proto
 
-DATA = SHARED_DATA
-
 
 class SharedStore(Store):
     """The data of a bundle's graphs. If it `shares`, equal tensors are stored once."""

@@ -37,7 +37,7 @@ def write_llamas(folder, work):
     variants |= {f"cache_{cache}": {"cache": cache} for cache in ("float16", "int8")}
     variants["calibrated"] = {"calibration": work / "text.txt"}
     for name, options in variants.items():
-        onnxq.rewrite(llama, folder / f"llama.{name}.onnx", **options)
+        onnxq.rewrite(llama, folder / f"llama.{name}.onnx", bits=4, **options)
 
     (folder / "by_hand.toml").write_text(LLAMA_RECIPE)
     # The recipe as the release itself spells it.
