@@ -28,6 +28,10 @@ def command(
     check: Annotated[
         bool, typer.Option("--check/--no-check", help="Run the result beside the float model.")
     ] = True,
+    host: Annotated[
+        str | None,
+        typer.Option("--for", metavar="genai", help="Lay the folder out for onnxruntime-genai."),
+    ] = None,
     provider: Provider = "cpu",
     json: Json = False,
     **options: Any,
@@ -39,7 +43,14 @@ def command(
     for name in SELECTOR_OPTIONS:
         options[name] = ",".join(options[name]) if options[name] else None
     summary = rewrite(
-        model, output, recipe=recipe, dry_run=dry_run, check=check, provider=provider, **options
+        model,
+        output,
+        recipe=recipe,
+        dry_run=dry_run,
+        check=check,
+        host=host,
+        provider=provider,
+        **options,
     )
     (print_json if json else print_summary)(summary)
 

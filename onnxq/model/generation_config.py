@@ -1,5 +1,6 @@
 """What the files beside a model say about generating from it, read as transformers reads them."""
 
+import json
 from collections.abc import Callable, Sequence
 from functools import cached_property
 from typing import Any
@@ -76,6 +77,7 @@ REFUSED = {
     "watermarking_config": None,
 }
 # Where a config.json of several models keeps the one that writes.
+OUR_LOG_ID = "onnxq-"  # starts that of a genai_config.json which a rewrite wrote
 _TEXT_PARTS = ("decoder", "generator", "text_config", "llm_config", "language_config")
 _TOKENIZER_CONFIGS = ("special_tokens_map.json", "tokenizer_config.json")  # the last one wins
 _OLD_DEFAULT_MAX_LENGTH = 20  # older config.json files list it though nobody chose it
@@ -107,6 +109,8 @@ class GenerationConfig:
         parts = (_without_nulls(self.model_config.get(name)) for name in _TEXT_PARTS)
         self._text_config = next(filter(None, parts), {})
         genai = self._json("genai_config.json") or {}
+        if self.model_config and f'"log_id": "{OUR_LOG_ID}' in json.dumps(genai):
+            genai = {}  # it only repeats the other files, which may have changed since
         self._genai = _without_nulls(genai.get("model")) | _without_nulls(genai.get("search"))
 
     def _json(self, name: str) -> dict[str, Any] | None:

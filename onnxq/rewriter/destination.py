@@ -1,6 +1,5 @@
 """Where a rewrite's files go, and writing them there."""
 
-import json
 import os
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
@@ -12,12 +11,10 @@ from onnxq.files import PathLike, free_name, is_among
 from onnxq.graph.locate import REWRITTEN_SUFFIX
 from onnxq.graph.output import is_model_name, usual_data_path
 from onnxq.model.bundle import Bundle, check_no_other_graphs
-from onnxq.model.config_files import own_files
 from onnxq.model.shared_data import SharedStore, check_graph_paths, staged_graphs
 from onnxq.rewriter.recipes import is_untouched, stamped
 
 _DEFAULT_FOLDER = "int4"
-_GENAI_CONFIG = "genai_config.json"
 
 
 @dataclass(frozen=True)
@@ -49,11 +46,13 @@ class Destination:
 
 
 def choose_destination(
-    bundle: Bundle, output: PathLike | None, inputs: Sequence[Path]
+    bundle: Bundle, output: PathLike | None, inputs: Sequence[Path], host: str | None = None
 ) -> Destination:
-    """Refusals come here, before the work."""
+    """Refusals come here, before the work. By default, a `host` gets a folder of its name."""
     if output is not None and not os.fspath(output):
         raise InputError("the output's path is empty")
+    if host and output is None and bundle.path and bundle.is_single:
+        output = f"{bundle.path.with_name(host)}/"
     if bundle.is_single:
         path = _output_file(bundle.path, output)
         graphs = dict.fromkeys(bundle.graphs, path or Path("model.onnx"))
@@ -108,23 +107,3 @@ def _recipe_path(model: Path, inputs: Sequence[Path]) -> Path:
     if chosen != usual:
         warn(f"kept {usual}, which may hold your own work: the new recipe is {chosen.name}")
     return chosen
-
-
-def stage_own_files(model: Path, output: Path, scratch: Path) -> list[str]:
-    """Stage the tokenizer, configs and licence that the output lacks. Returns those that it has."""
-    if output.parent.samefile(model.parent):
-        return []
-    copied = []
-    for name, file in own_files(model).items():
-        content, destination = file.read_bytes(), output.parent / name
-        if name == _GENAI_CONFIG:
-            old, new = (json.dumps(path.name).encode() for path in (model, output))
-            content = content.replace(old, new)
-        if not destination.exists():
-            (scratch / name).parent.mkdir(parents=True, exist_ok=True)
-            (scratch / name).write_bytes(content)
-        elif not destination.is_file() or destination.read_bytes() != content:
-            warn(f"kept {destination}, which differs from the model's own {file}")
-            continue
-        copied.append(name)
-    return copied

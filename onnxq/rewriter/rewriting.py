@@ -21,10 +21,10 @@ from onnxq.rewriter.check.safe_widths import safe_settings
 from onnxq.rewriter.destination import (
     Destination,
     choose_destination,
-    stage_own_files,
     stage_recipe,
 )
 from onnxq.rewriter.emitting import Emitted, emit
+from onnxq.rewriter.host_files import check_suits_genai, for_host, stage_files
 from onnxq.rewriter.journal import Journal, journal_for
 from onnxq.rewriter.options import Keywords, flag
 from onnxq.rewriter.plan import Plan, ReadyWeight
@@ -45,6 +45,7 @@ def rewrite(
     recipe: PathLike | None = None,
     dry_run: bool = False,
     check: bool = True,
+    host: str | None = None,
     provider: str = "cpu",
     **options: Unpack[Keywords],
 ) -> Summary:
@@ -53,6 +54,7 @@ def rewrite(
     The options are those of `onnxq rewrite`; None means the recipe's value, or else the default.
     Without `output`, a file is written to `<stem>.int4.onnx` beside it, and a proto's result stays
     in memory. Either way it is the summary's `.model`. `provider` is where calibration runs.
+    `host` is the flag `--for`: with "genai", the output is a folder laid out for that library.
     A result that fails the check, or that cannot hold a limit, raises CheckFailed.
     """
     if "asymmetric" in options:  # the nearest name, act_asymmetric, would mislead
@@ -60,6 +62,8 @@ def rewrite(
     for name in sorted(options.keys() - _KEYWORDS.keys()):
         raise TypeError(f"rewrite() has no argument '{name}'.{suggestion(name, _KEYWORDS)}")
     settings = make_settings(options, recipe, provider)
+    if host is not None:
+        settings = for_host(settings, host)
     check_choice("the provider", provider, ("cpu", "cuda"))
     if provider == "cuda" and (obstacles := runtime.cuda_obstacles()):
         raise InputError(f"CUDA cannot be used: {'; '.join(obstacles)}")
@@ -106,7 +110,9 @@ def _rewrite(
     bundle = open_bundle(source)
     beside = own_files(bundle.entry.path).values() if bundle.entry.path else []
     inputs = [*bundle.files, *beside, *settings.paths, *([Path(recipe)] if recipe else [])]
-    destination = choose_destination(bundle, output, inputs)
+    destination = choose_destination(bundle, output, inputs, settings.host)
+    if settings.host:
+        check_suits_genai(bundle, destination, settings)
     summary = Summary(
         input=bundle.path and str(bundle.path),
         output=destination.path and str(destination.path),
@@ -138,7 +144,10 @@ def _rewrite(
                 size = size_text(store.total_size)
                 raise CheckFailed(f"the smallest file that {cause} is {size}, over --max-size")
             if scratch and bundle.entry.path:
-                summary["copied"] = stage_own_files(bundle.entry.path, destination.main, scratch)
+                graph = store.graphs[destination.main.name]
+                summary["copied"] = stage_files(
+                    bundle.entry.path, graph, destination, scratch, bool(settings.host)
+                )
             if scratch and (settings.max_size or settings.limits):
                 chosen = recipe_text(draft.settings)
                 summary["recipe"] = str(stage_recipe(chosen, destination, scratch))

@@ -58,6 +58,7 @@ class Settings:
     rules: tuple[Rule, ...] = ()
     flags: frozenset[str] = field(default=frozenset(), compare=False)  # given outside a recipe
     provider: str = field(default="cpu", compare=False)  # of the machine, so in no recipe
+    host: str | None = field(default=None, compare=False)  # that the folder is laid out for
     chooses_widths: bool = field(default=False, compare=False)  # the check may, as the user did not
     is_control: bool = False  # for the check's trials: weights are 8-bit, and nothing else rounds
 
