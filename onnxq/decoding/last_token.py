@@ -78,7 +78,8 @@ def _token_wise_nodes(model: Model) -> Iterator[tuple[Node, Slots]]:
 
 
 def _declares_rows(tensor: Tensor) -> bool:
-    return _weight_rank(tensor) is None and len(tensor.shape or ()) >= 2
+    shape = tensor.shape or ()
+    return _weight_rank(tensor) is None and len(shape) >= 2 and shape[-2] != 1  # 1 is broadcast
 
 
 def _is_embedding(model: Model, node: Node) -> bool:

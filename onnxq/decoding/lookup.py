@@ -8,7 +8,7 @@ MOST_GUESSES = 3  # the CPU kernels give up to four tokens the bits that each wo
 _KEY = 3  # tokens that must match for one guess
 _SURE = 5  # and for all of them
 # The back-off is counted in steps, not timed, so that a run can be repeated.
-_PRICE = 0.25  # of checking one guess
+_PASS_PRICE, _GUESS_PRICE = 0.15, 0.2  # what a pass costs over a step, and what each guess adds
 _CREDIT = 2.0  # the most that wrong guesses may waste in a row
 _ALLOWANCE = 0.01  # regained with each token, so that guessing starts again
 
@@ -24,12 +24,12 @@ class Lookup:
 
     def guess(self, most: int) -> list[int]:
         text = self._text
-        for at in range(self._indexed, len(text)):
-            self._followers[tuple(text[at - _KEY : at])] = at
+        for end in range(self._indexed, len(text)):
+            self._followers[tuple(text[end - _KEY : end])] = end
         self._indexed = max(self._indexed, len(text))
         self._credit = min(self._credit + _ALLOWANCE, _CREDIT)
         at = self._followers.get(tuple(text[-_KEY:]))
-        if at is None or self._credit < _PRICE:
+        if at is None or self._credit < _PASS_PRICE + _GUESS_PRICE:
             return []
         is_sure = at >= _SURE and text[at - _SURE : at] == text[-_SURE:]
         count = min(most, MOST_GUESSES if is_sure else 1)
@@ -37,4 +37,4 @@ class Lookup:
         return (text[at : at + count] * count)[:count]
 
     def learn(self, guessed: int, right: int) -> None:
-        self._credit += right - _PRICE * guessed
+        self._credit += right - _PASS_PRICE - _GUESS_PRICE * guessed

@@ -68,10 +68,8 @@ class Loop:
         ids, rows = list(ids), self._rows
         rows[:] = [*rows, Row()][: row + 1]
         self._check_length(len(ids))
-        for number, other in enumerate(rows[:row] if not self.steps.lengths else ()):
-            # The scores of a fixed step may have been written over.
-            is_scored = isinstance(other.scores, HostScores)
-            if is_scored and other.tokens == ids and other.source is source:
+        for number, other in enumerate(rows[:row]):
+            if self._has_read(other, ids, source):
                 self.reserve(len(ids) + room)
                 self.move(number, row)
                 return len(ids) - 1 if self.has_state else 0
@@ -217,6 +215,11 @@ class Loop:
                 row.behaviour = now if not row.tokens or row.behaviour == now else None
             row.tokens += ids[index]
             row.scores, row.index = scores, index
+
+    def _has_read(self, row: Row, ids: list[int], source: Sample | None) -> bool:
+        """Whether a copy of the row, with its scores, saves reading `ids` at all."""
+        is_scored = isinstance(row.scores, HostScores)  # a fixed step's may be written over
+        return is_scored and not self.steps.lengths and row.tokens == ids and row.source is source
 
     def _reusable(self, row: Row, ids: list[int], source: Sample | None) -> int:
         """How many tokens of `ids` the row holds as a run over all of them would leave them."""

@@ -101,7 +101,8 @@ def loop_on(session: Any, cache: str = "auto") -> Loop:
     model = load(file) if file else None
     interface = Interface(model.proto.graph if model else session)
     _check_inputs({MODEL: interface})
-    longest, kv_cache = model and step_graph.rope_rows(model), None
+    longest = step_graph.rope_rows(model) if model else None
+    kv_cache = None
     if model and _suits_in_place(model, interface):
         provider = session.get_providers()[0]
         # On CUDA only our op is sure to have a kernel where the cache is.

@@ -44,9 +44,14 @@ def is_ours(model: Model) -> bool:
 
 
 def steps_alike(model: Model) -> bool:
-    """Whether attention gives each of a few new tokens what it would give that token alone."""
+    """Whether our CPU kernels give each of a few new tokens what they would give it alone."""
     nodes = attention_nodes(model)
-    return bool(nodes) and all(node.key == _OURS and node.attrs.get("causal") for node in nodes)
+    is_causal = all(node.key == _OURS and node.attrs.get("causal") for node in nodes)
+    # At any other width, one row of a MatMul has a kernel of its own.
+    matmuls = (
+        n for n in model.nodes() if n.is_op("QuantMatMul", "ExpertMatMul", domain=ops.DOMAIN)
+    )
+    return bool(nodes) and is_causal and all(node.attrs.get("bits") in (4, 8) for node in matmuls)
 
 
 def appends_in_place(model: Model, state: tuple[State, ...]) -> bool:

@@ -118,8 +118,8 @@ class Graph(NamedTuple):
 class GraphSteps(Steps, OnDevice):
     """An encoder-decoder has a graph of its own for the `opening` tokens, which starts the state.
 
-    `replays` says that a fixed step may be captured on CUDA, and `steps_alike` that attention
-    treats a few tokens together as it would each alone.
+    `replays` says that a fixed step may be captured on CUDA, and `steps_alike` that the kernels
+    treat a few tokens together as they would each alone.
     """
 
     def __init__(

@@ -63,7 +63,7 @@ class IncrementalModel(Steps):
             row.carried = carried
         return HostScores(logits[:, None])
 
-    def step(self, ids: np.ndarray, position: int, history: Values) -> np.ndarray:
+    def step(self, ids: np.ndarray, position: int, history: dict[str, np.ndarray]) -> np.ndarray:
         """The logits after `ids[:, position]`. Updates `history`, the outputs that are kept."""
         values: Values = self._interface.feeds({IDS: ids})
         for stage, piece, matmuls in zip(self._stages, self._pieces, self._matmuls, strict=True):
