@@ -83,8 +83,8 @@ def runs_in_a_turn(tokens: int) -> int:
 def report_layer(experts: int, choices: int, threads: int, seconds: float, folder: Path) -> None:
     source, ours, theirs = (folder / f"{name}.onnx" for name in ("float", "ours", "theirs"))
     save_float_layer(experts, choices, source)
-    onnxq.rewrite(source, ours, method="rtn")
-    onnxq.rewrite(source, theirs, method="rtn", target="ort")
+    onnxq.rewrite(source, ours, method="rtn", bits=4, check=False)
+    onnxq.rewrite(source, theirs, method="rtn", bits=4, check=False, target="ort")
     sessions = [
         session_of(graph_of(ours), threads, str(ours)),
         session_of(bare_qmoe(theirs, choices), threads, str(theirs)),
@@ -102,7 +102,7 @@ def report_layer(experts: int, choices: int, threads: int, seconds: float, folde
 
 
 def report_float_share(model: str) -> None:
-    summary = onnxq.rewrite(model, dry_run=True)
+    summary = onnxq.rewrite(model, bits=4, dry_run=True)
     left, size = sum(entry["bytes"] for entry in summary["skipped"]), summary["output_bytes"]
     print(f"{summary['input_bytes'] / 1e6:.0f} MB to {size / 1e6:.0f} MB, {left / size:.2%} float")
 

@@ -47,11 +47,14 @@ def steps_alike(model: Model) -> bool:
     """Whether our CPU kernels give each of a few new tokens what they would give it alone."""
     nodes = attention_nodes(model)
     is_causal = all(node.key == _OURS and node.attrs.get("causal") for node in nodes)
-    # At any other width, one row of a MatMul has a kernel of its own.
-    matmuls = (
-        n for n in model.nodes() if n.is_op("QuantMatMul", "ExpertMatMul", domain=ops.DOMAIN)
-    )
-    return bool(nodes) and is_causal and all(node.attrs.get("bits") in (4, 8) for node in matmuls)
+    matmuls = (node for node in model.nodes() if node.op in ("QuantMatMul", "ExpertMatMul"))
+    return bool(nodes) and is_causal and all(map(_streams_few_rows, matmuls))
+
+
+def _streams_few_rows(matmul: Node) -> bool:
+    """Other than at 4 and 8 bits, only long rows of whole blocks have one kernel for 1 to 4."""
+    bits, block_size, k = (matmul.attrs.get(name, 0) for name in ("bits", "block_size", "K"))
+    return bits in (4, 8) or (block_size >= 32 and k >= 512)
 
 
 def appends_in_place(model: Model, state: tuple[State, ...]) -> bool:

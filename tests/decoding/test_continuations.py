@@ -145,7 +145,7 @@ def test_a_model_whose_passes_differ_from_its_steps_goes_without():
     assert loop.tokens == text(9)
 
 
-def test_widths_whose_kernels_differ_by_the_count_of_rows_go_without(quantized, tmp_path):
+def test_short_rows_of_5_bits_go_without(quantized, tmp_path):
     onnxq.rewrite(decoder("ours"), tmp_path / "five.onnx", bits=5)
     assert opened(quantized).checks_guesses and not opened(tmp_path / "five.onnx").checks_guesses
 
