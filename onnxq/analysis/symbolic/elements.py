@@ -36,6 +36,7 @@ ENDLESS = 2**31 - 1  # exporters write this, or more, for the end of an axis
 _LONGEST = 2**20  # the length up to which arithmetic on indices must not round or wrap
 _LARGEST_INTEGER = {"int64": 2**63, "int32": 2**31, "float64": 2**53, "float32": 2**24}
 _MOST_UNDECIDED = 6
+_HIGHEST_DEGREE = 6
 _BOOL = np.dtype(bool)
 
 
@@ -108,6 +109,8 @@ class Elements:
         value = self._rules[node.op](node, index)
         if isinstance(value, Piecewise):
             return value
+        if any(len(symbols) > _HIGHEST_DEGREE for symbols, _ in terms_of(value)):
+            raise Unproved("it multiplies too many sizes together")
         largest = sum(abs(factor) * (_LONGEST if s else 1) for s, factor in terms_of(value))
         if largest > _LARGEST_INTEGER.get(dtype.name, 1):
             raise Unproved(f"{dtype} cannot hold its integers")

@@ -7,7 +7,6 @@ to no other length, so a proof that needs it to be one fails.
 import math
 from collections.abc import Callable, Container, Hashable, Mapping, Sequence
 from contextlib import suppress
-from functools import reduce
 from itertools import zip_longest
 
 import numpy as np
@@ -92,15 +91,6 @@ class Shapes:
         The two differ once the input outgrows the table, and the graph then fails to run.
         """
         return self._asked.get(size, size)
-
-    def broadcast(self, first: Size, second: Size) -> Size:
-        if first == 1 or second == 1:
-            return first * second
-        if self.asked_length(first) == self.asked_length(second):
-            return second if first in self._asked else first
-        if isinstance(first, int) or isinstance(second, int):
-            return first if isinstance(first, int) else second
-        return self._symbol(frozenset((first, second)))
 
     def _symbol(self, key: Hashable) -> Size:
         if key not in self._symbols:
@@ -201,19 +191,26 @@ class Shapes:
                 lengths[place] = self.elements.integer(tensor, (place,))
         return lengths
 
-    def _broadcast_shapes(self, first: Shape, second: Shape) -> Shape:
-        pairs = zip_longest(reversed(first), reversed(second), fillvalue=1)
-        return tuple(self.broadcast(*pair) for pair in pairs)[::-1]
+    def _broadcast(self, shapes: Sequence[Lengths]) -> Lengths:
+        by_axis = zip_longest(*map(reversed, shapes), fillvalue=1)
+        return [self._common_length(lengths) for lengths in by_axis][::-1]
+
+    def _common_length(self, lengths: Lengths) -> Size | None:
+        """Of two different free lengths, either may be the one that is 1."""
+        others = [length for length in lengths if length != 1] or [1]
+        for length in others:
+            if isinstance(length, int):
+                return length
+        asked = {length and self.asked_length(length) for length in others}
+        if len(asked) > 1:
+            return None
+        return next((length for length in others if length not in self._asked), others[0])
 
     def _elementwise(self, node: Node) -> Lengths:
-        return reduce(self._broadcast_shapes, (self.shape(t) for t in node.inputs if t.name))
+        return self._broadcast([self.shape(tensor) for tensor in node.inputs if tensor.name])
 
     def _expanded(self, node: Node) -> Lengths:
-        wanted = tuple(
-            self._symbol((node.inputs[1], "entry", place)) if length is None else length
-            for place, length in enumerate(self._listed(node.inputs[1]))
-        )
-        return self._broadcast_shapes(self.shape(node.inputs[0]), wanted)
+        return self._broadcast([self.shape(node.inputs[0]), self._listed(node.inputs[1])])
 
     def _tiled(self, node: Node) -> Lengths:
         pairs = zip(self.shape(node.inputs[0]), self._listed(node.inputs[1]), strict=True)

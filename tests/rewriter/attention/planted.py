@@ -18,7 +18,7 @@ from tests.rewriter.planted.mutations import lengths_around, mutate
 
 LOWEST = float(np.finfo(np.float32).min)
 OTHER_QUIRKS = ("longrope", "halves_part", "temperature", "triangle")
-_MOST_LENGTHS = 7
+_MOST_LENGTHS = 6
 _QUIET = onnxruntime.RunOptions()
 _QUIET.log_severity_level = 4  # many runs are meant to fail
 
@@ -48,6 +48,8 @@ def masks(total, random):
     slot = np.arange(total)
     padded = np.stack([slot >= total // 3, slot < total - total // 3, random.random(total) < 0.7])
     yield np.ones((1, total), np.int64)
+    if total == 3:
+        yield np.ones((0, total), np.int64)
     yield np.vstack([padded, slot < 0]).astype(np.int64)
     yield np.stack([1 + 3 * slot // max(total, 1), random.integers(-1, 4, total)])
 
@@ -55,10 +57,10 @@ def masks(total, random):
 def trials(form, lengths, random):
     """Feeds for prompts and for steps."""
     for total in lengths:
-        counts = {total, min(total, 1), min(total, 3)} if form.cache else {total}
+        counts = {total, min(total, 1), min(total, 3), 0} if form.cache else {total}
         for mask, tokens in itertools.product(masks(total, random), sorted(counts)):
             # GroupQueryAttention counts the ones, and leaves unused slots as they happen to be.
-            if form.core != "gqa" or (total and (mask == 1).all()):
+            if form.core != "gqa" or (tokens and mask.size and (mask == 1).all()):
                 yield forms.feeds(form, mask, tokens, seed=total)
 
 
@@ -76,7 +78,7 @@ def compare(form, original, lengths, random):
         except Exception:  # such as past the end of a table
             continue
         is_plain = np.isin(mask, (0, 1)).all()
-        for session in sessions:
+        for session in sessions[: None if feeds["x"].size else 1]:  # the body takes no empty input
             try:
                 actual = session.run(None, feeds, _QUIET)
             except Exception as error:
@@ -108,8 +110,8 @@ def check(seed):
     """What became of one mutant: its attention is fused, biased or left, or it never ran."""
     random, form = np.random.default_rng(seed), draw(seed)
     model, change = mutate(forms.build(form), random)
-    lengths = [length for length in lengths_around(model, most=140) if length]
-    lengths = [*random.permutation(lengths)[:_MOST_LENGTHS], 2 * max(lengths) // 3 + 1]
+    lengths = lengths_around(model, most=140)
+    lengths = [*random.permutation(lengths)[:_MOST_LENGTHS], 3, 2 * max(lengths) // 3 + 1]
     try:
         graphs.session(model, level=graphs.LEVELS[0])
     except Exception:

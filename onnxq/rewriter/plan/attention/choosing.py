@@ -12,7 +12,8 @@ from onnxq.analysis.attention.reading import read_attention
 from onnxq.analysis.attention.records import GROUPED, OURS, FusedAttention
 from onnxq.analysis.attention.rope import Ropes
 from onnxq.analysis.probes import Prober
-from onnxq.analysis.unproved import MISFITS, Unproved
+from onnxq.analysis.symbolic.shapes import NO_FORMULA
+from onnxq.analysis.unproved import Unproved
 from onnxq.errors import InputError
 from onnxq.graph import Tensor
 from onnxq.graph.ops import DOMAIN, MICROSOFT
@@ -35,7 +36,7 @@ def plan_attention(
             fused = read_attention(prober, masks, ropes, attention, op)
             if op == GROUPED:
                 _check_grouped(prober, fused, is_asked)
-        except (Unproved, *MISFITS) as error:
+        except NO_FORMULA as error:
             reason = str(error) if isinstance(error, Unproved) else "its shapes do not fit a probe"
             plan.left.append(LeftAttention(attention.layer, attention.node, reason))
         else:
