@@ -18,7 +18,7 @@ from onnxq.graph import Node, Tensor, ops
 from onnxq.graph.ir import producer
 
 HIDDEN = -9e3  # a score this far down has a weight of exactly 0; graphs use -10,000 or less
-_ABSORBING = -1e30  # adding a score to this leaves it as it is
+ABSORBING = -1e30  # adding a score to this leaves it as it is
 _LARGEST_COUNT = 2.0**24  # for a length, a position or a flag of a padding mask
 _MOVES = ops.VIEWS | ops.CASTS | ops.REARRANGEMENTS | ops.CUTS | {"GatherElements", "GatherND"}
 
@@ -37,13 +37,13 @@ def exact_bias(prober: Prober, terms: Sequence[ScoreTerm], dtype: np.dtype) -> l
     fills = {term.fill * term.factor for term in terms if term.use in ("keep", "hide", "floor")}
     if dtype == np.float16 and fills - {-math.inf}:
         raise Unproved("a float16 bias cannot replace scores as its mask does")
-    if any(fill > _ABSORBING for fill in fills):
+    if any(fill > ABSORBING for fill in fills):
         # The fill can be lowered if it is the only one, comes last and is far below the rest.
         added = [term for term in terms if term.use not in ("keep", "hide")]
         is_last = list(terms[: len(added)]) == added
         if len(fills) > 1 or not is_last or not stays_hidden(prober, max(fills), added):
             raise Unproved("its masks hide scores in ways that no one bias can express")
-        replacing = [term._replace(fill=_ABSORBING, factor=1.0) for term in terms[len(added) :]]
+        replacing = [term._replace(fill=ABSORBING, factor=1.0) for term in terms[len(added) :]]
         terms = [*added, *replacing]
 
     def typed(term: ScoreTerm) -> ScoreTerm:

@@ -13,7 +13,13 @@ from typing import NamedTuple
 
 import numpy as np
 
-from onnxq.analysis.attention.bias import HIDDEN, exact_bias, stays_hidden, with_lowest_hidden
+from onnxq.analysis.attention.bias import (
+    ABSORBING,
+    HIDDEN,
+    exact_bias,
+    stays_hidden,
+    with_lowest_hidden,
+)
 from onnxq.analysis.attention.qkv_paths import Context
 from onnxq.analysis.attention.records import Conversion, Feed, NodeInput, ScoreTerm
 from onnxq.analysis.attention.scores import Sdpa
@@ -42,7 +48,7 @@ class _Scores(NamedTuple):
     """The scores' shape, with a symbol for the index along each axis."""
 
     shape: Shape  # batch, heads, tokens, slots
-    index: Index
+    place: Index
     age: Size
 
 
@@ -53,7 +59,7 @@ class _PlacedTerm(NamedTuple):
     fed_shape: Shape
     # The shape that the graph broadcasts the term's own tensor to, and the score's index in that.
     shape: Shape
-    index: Index
+    place: Index
 
 
 class Masks:
@@ -75,15 +81,21 @@ class Masks:
         bias = exact_bias(self._prober, found.bias, context.dtype)
         if sdpa.nodes[0].is_op("Attention"):
             bias = with_lowest_hidden(self._prober, bias, context.dtype)
+        elif sdpa.causal and not stays_hidden(self._prober, ABSORBING, bias):
+            # MultiHeadAttention hides later keys with the lowest number, not with -inf.
+            raise Unproved("its bias may outweigh its own causal mask")
         return replace(found, bias=bias)
 
     def _placed(self, term: ScoreTerm, against: Tensor | None, scores: _Scores) -> _PlacedTerm:
         """`against` is the tensor of scores that the graph applies it to, if there is one."""
         own = self._symbolic.shape(term.feed.source.tensor)
         batch, heads, tokens, slots = scores.shape
-        row, head, token, slot = scores.index
+        row, head, token, slot = scores.place
         layout = self._symbolic.shape(against) if against else scores.shape
         conversions: tuple[Conversion, ...]
+        fed: Shape
+        shape: Shape
+        index: Index
         if term.use == "padding":
             conversions = (Conversion("unsqueeze", 1),) * 2
             fed, shape, index = (own[0], 1, 1, own[1]), (batch, slots), (row, slot)
@@ -93,7 +105,7 @@ class Masks:
                 Conversion("unsqueeze", 0),
             ) * -extra
             fed = (1, 1, 1, 1, *own)[-4:]
-            shape, index = (1,) * extra + scores.shape, (0,) * extra + scores.index
+            shape, index = (1,) * extra + scores.shape, (0,) * extra + scores.place
         elif own[:-2] == (batch * heads,):
             conversions = (Conversion("unsqueeze", 0), Conversion("reshape", (-1, heads, 0, 0)))
             fed = (batch, heads, *own[-2:])
@@ -174,11 +186,11 @@ class Masks:
         """How much a term changes a score."""
         term, key = placed.term, (scores.shape, scores.age, mask)
         if key not in self._elements:
-            position = Position(scores.index[0], scores.index[3], scores.age, mask)
+            position = Position(scores.place[0], scores.place[3], scores.age, mask)
             self._elements[key] = Elements(self._symbolic, position)
         tensor = term.feed.source.tensor
         try:
-            element = self._elements[key].broadcast(tensor, placed.index, placed.shape)
+            element = self._elements[key].broadcast(tensor, placed.place, placed.shape)
             edges, values = as_piecewise(element, self._symbolic.dtype(tensor))
         except NO_FORMULA:
             return None

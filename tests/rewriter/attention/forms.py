@@ -318,6 +318,7 @@ class _Block:
         is_attribute = form.hiding == "attribute" and form.causal
         seen = self.seen(causal=form.causal and not is_attribute)
         mask = seen if form.hiding == "where" and form.core != "mha" else self.offsets(seen)
+        mask = "" if form.quirk == "blocks" else mask
         outputs = ["context", *PRESENTS] if form.cache else None
         pasts = PASTS if form.cache else ()
         options = {"outputs": outputs, "scale": 0.3}

@@ -9,9 +9,9 @@ from collections import Counter
 from dataclasses import replace
 
 import numpy as np
+import onnx
 import onnxruntime
 
-import onnxq
 from tests import graphs
 from tests.rewriter.attention import forms
 from tests.rewriter.planted.mutations import lengths_around, mutate
@@ -64,46 +64,61 @@ def trials(form, lengths, random):
                 yield forms.feeds(form, mask, tokens, seed=total)
 
 
-def compare(form, original, lengths, random):
-    """The summary's entries for attention. Fails if a result differs from the float graph's."""
-    reference = graphs.session(original, level=graphs.LEVELS[0])
-    summary = graphs.rewrite(original, **graphs.LOSSLESS)
-    sessions = [graphs.session(summary.model, library=library) for library in (True, False)]
-    takes_padding = any("padding" in entry["features"] for entry in summary["attention"])
-    compared = 0
+def answers(form, original, lengths, random):
+    """Feeds, with the float graph's outputs, for the trials that it can run."""
+    watched = onnx.ModelProto()
+    watched.CopyFrom(original)
+    count = len(original.graph.output)
+    # ONNX Runtime's attention nodes may hide the NaN that a mutated norm gives them.
+    roots = {node.output[0] for node in original.graph.node if node.op_type == "Sqrt"}
+    roots -= {port.name for port in original.graph.output}
+    watched.graph.output.extend(onnx.ValueInfoProto(name=name) for name in roots)
+    session = graphs.session(watched, level=graphs.LEVELS[0], quiet=True)
     for feeds in trials(form, lengths, random):
-        mask, tokens = feeds["attention_mask"], feeds["x"].shape[1]
         try:
-            expected = reference.run(None, feeds, _QUIET)
+            outputs = session.run(None, feeds, _QUIET)
         except Exception:  # such as past the end of a table
             continue
-        is_plain = np.isin(mask, (0, 1)).all()
-        for session in sessions[: None if feeds["x"].size else 1]:  # the body takes no empty input
+        if not any(np.isnan(root).any() for root in outputs[count:]):
+            yield feeds, outputs[:count]
+
+
+def compare(form, original, answers, tolerance=2e-3):
+    """The summary's entries for attention. Fails if a result differs from the float graph's."""
+    summary = graphs.rewrite(original, bits=4, check=False, **graphs.LOSSLESS)
+    kernel = graphs.session(summary.model, library=True, level=graphs.LEVELS[0])
+    body = graphs.session(summary.model)
+    takes_padding = any("padding" in entry["features"] for entry in summary["attention"])
+    for feeds, expected in answers:
+        mask, tokens = feeds["attention_mask"], feeds["x"].shape[1]
+        for session in (kernel, body) if feeds["x"].size else (kernel,):
             try:
                 actual = session.run(None, feeds, _QUIET)
             except Exception as error:
-                assert "may hold only 0 and 1" in str(error) and not is_plain, error
+                assert "may hold only 0 and 1" in str(error), error
+                assert not np.isin(mask, (0, 1)).all()
                 continue
             assert [a.shape for a in actual] == [e.shape for e in expected]
             for index, (got, wanted) in enumerate(zip(actual, expected, strict=True)):
                 if index == 0 and takes_padding:  # padding that sees nothing gets zeros
                     is_real = _is_real(form, mask[:, mask.shape[1] - tokens :])
                     got, wanted = got[is_real], wanted[is_real]
-                _assert_alike(got, wanted, f"output {index}, {tokens} of {mask.tolist()}")
-            compared += 1
-    return summary["attention"], compared
+                _assert_alike(
+                    got, wanted, tolerance, f"output {index}, {tokens} of {mask.tolist()}"
+                )
+    return summary["attention"]
 
 
 def _is_real(form, flags):
     return flags != 0 if form.real in ("nonzero", "gathered") else flags == 1
 
 
-def _assert_alike(got, wanted, what):
+def _assert_alike(got, wanted, tolerance, what):
     """Wherever the float graph has an answer."""
     is_finite = np.isfinite(wanted)
     got, wanted = got[is_finite].astype(np.float64), wanted[is_finite].astype(np.float64)
     error, size = (np.abs(values).max(initial=0) for values in (got - wanted, wanted))
-    assert error <= 2e-3 * max(size, 1), f"off by {error:.2g} of {size:.2g} in {what}"
+    assert error <= tolerance * max(size, 1), f"off by {error:.2g} of {size:.2g} in {what}"
 
 
 def check(seed):
@@ -113,24 +128,23 @@ def check(seed):
     lengths = lengths_around(model, most=140)
     lengths = [*random.permutation(lengths)[:_MOST_LENGTHS], 3, 2 * max(lengths) // 3 + 1]
     try:
-        graphs.session(model, level=graphs.LEVELS[0])
-    except Exception:
+        known = list(answers(form, model, lengths, random))
+    except Exception:  # it does not load
+        known = []
+    if not any(feeds["x"].size for feeds, _ in known):
         return "invalid"
+    # The op does not round where a graph casts to a narrower float and back.
+    tolerance = 2e-2 if "Cast through" in change else 2e-3
     try:
-        entries, compared = compare(form, model, lengths, random)
-    except onnxq.InputError:
-        return "refused"
+        entries = compare(form, model, known, tolerance)
     except Exception as error:
         raise AssertionError(f"seed {seed}: {change}: {str(error)[:300]}\n{form}") from error
-    if not compared:
-        return "invalid"
     if not any(entry["op"] for entry in entries):
         return "left"
     return "biased" if "bias" in entries[0]["features"] else "fused"
 
 
 if __name__ == "__main__":
-    onnxruntime.set_default_logger_severity(4)
     first, count = map(int, sys.argv[1:])
     outcomes = Counter()
     for seed in range(first, first + count):

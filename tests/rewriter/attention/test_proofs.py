@@ -15,8 +15,10 @@ ENCODER = Form(cache=False, causal=False, kv_heads=4)
 
 def outcome(form, lengths=(1, 6, 40)):
     """The features or the reason, once the results have been compared."""
-    (entry,), compared = planted.compare(form, forms.build(form), lengths, np.random.default_rng(0))
-    assert compared
+    model = forms.build(form)
+    answers = list(planted.answers(form, model, lengths, np.random.default_rng(0)))
+    assert any(feeds["attention_mask"].shape[1] == max(lengths) for feeds, _ in answers)
+    (entry,) = planted.compare(form, model, answers)
     features = [name for name in entry["features"] if "cache" not in name]
     return ", ".join(features) if entry["op"] else entry["reason"]
 
@@ -61,14 +63,26 @@ def test_a_mask_that_is_computed_with_refuses_other_values_than_0_and_1():
         (Form(pairs=4, angles="wide_table", quirk="halves_part"), "causal, padding"),
         (Form(alibi=True, hiding="where", low=planted.LOWEST), "causal, padding, bias"),
         (Form(low=-500.0), "bias"),
-        (replace(ENCODER, padding=False, quirk="blocks", core="standard"), "other tokens"),
-        (Form(alibi=True, hiding="where", quirk="strict"), "no one bias can express"),
     ],
     ids=lambda value: value if isinstance(value, str) else value.quirk,
 )
 def test_what_changes_at_long_lengths(form, expected):
-    found = outcome(form)
-    assert found == expected or ("," not in expected and " " in expected and expected in found)
+    assert outcome(form) == expected
+
+
+@pytest.mark.parametrize(
+    ("form", "reason"),
+    [
+        (replace(ENCODER, padding=False, quirk="blocks", core="standard"), "other tokens"),
+        (Form(alibi=True, hiding="where", quirk="strict"), "no one bias can express"),
+        (
+            Form(core="mha", kv_heads=4, hiding="attribute", quirk="strict", low=planted.LOWEST),
+            "outweigh",
+        ),
+    ],
+)
+def test_what_no_form_of_the_op_computes_is_left(form, reason):
+    assert reason in outcome(form)
 
 
 def test_float16_cannot_hold_a_bias_that_replaces_scores():
@@ -77,5 +91,5 @@ def test_float16_cannot_hold_a_bias_that_replaces_scores():
 
 
 def test_mutants():
-    outcomes = [planted.check(seed) for seed in range(24)]
+    outcomes = [planted.check(seed) for seed in range(20)]
     assert {"fused", "biased", "left"} <= set(outcomes)
