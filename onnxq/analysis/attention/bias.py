@@ -20,6 +20,7 @@ from onnxq.graph.ir import producer
 HIDDEN = -9e3  # a score this far down has a weight of exactly 0; graphs use -10,000 or less
 ABSORBING = -1e30  # adding a score to this leaves it as it is
 _LARGEST_COUNT = 2.0**24  # for a length, a position or a flag of a padding mask
+_SCORE = 100.0  # for a MatMul of activations, such as DeBERTa's scores of relative positions
 _MOVES = ops.VIEWS | ops.CASTS | ops.REARRANGEMENTS | ops.CUTS | {"GatherElements", "GatherND"}
 
 
@@ -75,7 +76,7 @@ def stays_hidden(prober: Prober, level: float, others: Sequence[ScoreTerm]) -> b
 
 
 def _largest_magnitude(prober: Prober, tensor: Tensor) -> float:
-    """A bound on a tensor's values, or infinity. A MatMul of activations is a score: it adds 0."""
+    """A bound on a tensor's values, or infinity."""
     bounds: dict[Tensor, float] = {}
     pending = [tensor]
     while pending:
@@ -93,7 +94,7 @@ def _largest_magnitude(prober: Prober, tensor: Tensor) -> float:
             is_count = prober.symbolic.dtype(current).kind in "iu"
             bounds[current] = _LARGEST_COUNT if is_count else math.inf
         elif node.is_op("MatMul") and current in prober.activations:
-            bounds[current] = 0
+            bounds[current] = _SCORE
         else:
             bounds[current] = _bound(prober, node, [bounds[operand] for operand in operands])
         pending.pop()
