@@ -135,21 +135,6 @@ def host_value(array: np.ndarray) -> onnxruntime.OrtValue:
     return value.ortvalue_from_numpy_with_onnx_type(raw, np_dtype_to_tensor_dtype(array.dtype))
 
 
-def run_bound(
-    opened: Any, values: Mapping[str, Any], fetched: str, kept: Sequence[str], options: Any
-) -> tuple[np.ndarray, list[onnxruntime.OrtValue]]:
-    """Run on OrtValues. One output is fetched, and the `kept` ones stay on the session's device."""
-    binding, device = opened.io_binding(), device_of(opened)
-    for name, value in values.items():
-        binding.bind_ortvalue_input(name, value)
-    binding.bind_output(fetched, "cpu")
-    for name in kept:
-        binding.bind_output(name, *device)
-    opened.run_with_iobinding(binding, options)
-    first, *rest = binding.get_outputs()
-    return first.numpy(), rest
-
-
 class ort_errors:
     """Turn an error of ONNX Runtime into an InputError that reads "`what`: the cause".
 
