@@ -79,7 +79,7 @@ def _token_wise_nodes(model: Model) -> Iterator[tuple[Node, Slots]]:
 
 def _declares_rows(tensor: Tensor) -> bool:
     shape = tensor.shape or ()
-    return _weight_rank(tensor) is None and len(shape) >= 2 and shape[-2] != 1  # 1 is broadcast
+    return _weight_rank(tensor) is None and shape[-2:-1] not in ((), (1,))  # 1 is broadcast
 
 
 def _is_embedding(model: Model, node: Node) -> bool:

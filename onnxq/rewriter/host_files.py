@@ -75,14 +75,13 @@ def _stage_copy(content: bytes, origin: Path, place: Path, staged: Path) -> bool
 
 
 def _stage_tuned(source: Path, model: Model, output: Path, scratch: Path) -> list[str]:
-    has_our_ops = ops.DOMAIN in model.opsets
-    library = Path(library_path()) if has_our_ops else None
-    config = genai.tuned(_genai_config(model, source, output.name), model, library and library.name)
+    library = Path(library_path()).name if ops.DOMAIN in model.opsets else None
+    config = genai.tuned(_genai_config(model, source, output.name), model, library)
     (scratch / genai.CONFIG).write_bytes(genai.stamped(config))
     if library is None:
         return [genai.CONFIG]
-    shutil.copyfile(library, scratch / library.name)
-    return [genai.CONFIG, library.name]
+    shutil.copyfile(library_path(), scratch / library)
+    return [genai.CONFIG, library]
 
 
 def _is_free(config: Path) -> bool:
