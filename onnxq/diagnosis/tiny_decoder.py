@@ -104,7 +104,7 @@ def build(shape: Shape) -> Bundle:
         (inputs, "past_key_values", "past"),
         (outputs, "present", "total"),
     ):
-        axes = ["batch", shape.kv_heads, slots, shape.head_size]
+        axes: list[str | int] = ["batch", shape.kv_heads, slots, shape.head_size]
         for index in range(shape.layers):
             ports += [port(name, half, axes) for name in _cache_names(prefix, index)]
     graph = helper.make_graph(b.nodes, "decoder", inputs, outputs, b.weights)

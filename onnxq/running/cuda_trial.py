@@ -43,6 +43,8 @@ def run_trial(
     library: str, device: int, kernels: str, *, thorough: bool, sessions: bool = True
 ) -> list[Result]:
     """Each check that was begun. A hang or a crash is the failure of the last."""
+    if getattr(sys, "frozen", False) or not sys.executable:
+        return [Result(START, "finding Python", "this program has no Python to start the check in")]
     trial = Trial(thorough, sessions, SECONDS_ALLOWED)
     settings = {"ONNXQ_LIBRARY": library, "ONNXQ_CUDA_KERNELS": kernels, "ONNXQ_CUDA_CHECK": "off"}
     visible = os.environ.get("CUDA_VISIBLE_DEVICES")  # the child sees that card alone
@@ -56,11 +58,11 @@ def run_trial(
         errors="replace",
     )
     results: list[Result] = []
-    for event in map(json.loads, child.stdout.splitlines()):
-        if "subject" in event:
-            results.append(Result(**event))
-        else:
-            results[-1].failure = event["failure"]
+    for line in child.stdout.splitlines():  # Python's start-up hooks may print lines too
+        if line.startswith('{"subject": '):
+            results.append(Result(**json.loads(line)))
+        elif line.startswith('{"failure": '):
+            results[-1].failure = json.loads(line)["failure"]
     if child.returncode or not results:
         results = results or [Result(START, "the checking process")]
         results[-1].failure = f"{results[-1].name}: {_why_it_ended(child, trial)}"

@@ -95,7 +95,7 @@ def _kept_or_new(library: str, device: int) -> Verdict:
 
 def _judge(gpu: Gpu, results_of: Callable[[str], list[Result]]) -> Verdict:
     """Raises if a trial failed for a cause that lies outside the kernels, and may pass."""
-    failures = []
+    failures: list[str] = []
     for kernels in _allowed_sets(gpu):
         failed = [result for result in results_of(kernels) if result.failure]
         if not failed:

@@ -112,9 +112,15 @@ def test_a_wrong_setting_is_named(machine, monkeypatch, name):
 
 @pytest.mark.parametrize(("visible", "seen"), [("", "1"), ("5,GPU-a", "GPU-a")])
 def test_a_crash_is_the_failure_of_the_check_that_was_running(monkeypatch, visible, seen):
-    begin = "print(json.dumps(dict(subject='plans', name='a plan')), flush=True)"
+    begin = "print('hello'); print(json.dumps(dict(subject='plans', name='a plan')), flush=True)"
     crash = "sys.exit(os.environ['CUDA_VISIBLE_DEVICES'])"
     monkeypatch.setattr(cuda_trial, "_WORKER", f"import json, os, sys; {begin}; {crash}")
     monkeypatch.setenv("CUDA_VISIBLE_DEVICES", visible)
     [result] = run_trial(sys.executable, 1, "all", thorough=False)
     assert result.failure == f"a plan: the process ended with status 1. {seen}"
+
+
+def test_a_frozen_program_is_not_started_again(monkeypatch):
+    monkeypatch.setattr(sys, "frozen", True, raising=False)
+    [result] = run_trial("", 0, "all", thorough=False)
+    assert result.subject == START and "no Python" in result.failure
