@@ -29,9 +29,10 @@ import onnxq
 
 Entry = dict[str, Any]
 
-# Our rows' options. Unless they say otherwise, they calibrate on the text.
+# Our rows' options. Unless they say otherwise, they have 4 bits and calibrate on the text.
 ROWS: dict[str, Entry] = {
-    "default": {"calibration": None},
+    "default": {"calibration": None, "bits": None},
+    "int4": {"calibration": None},
     "search": {"calibration": None, "method": "search"},
     "self": {"calibration": "self"},
     "text": {},
@@ -63,7 +64,8 @@ def make(row: str, output: Path, options: argparse.Namespace) -> Entry:
     if row in ORT_ROWS:
         quantize_with_ort(options.model, output, row.removeprefix("ort-"))
     else:
-        own = {"calibration": options.calibration, **ROWS.get(row, {"max_size": row})}
+        own = {"bits": 4, **ROWS[row]} if row in ROWS else {"max_size": row}
+        own = {"calibration": options.calibration, **own}
         onnxq.rewrite(options.model, output, **own)
     usage = resource.getrusage(resource.RUSAGE_SELF)
     seconds, cpu = time.perf_counter() - started, usage.ru_utime + usage.ru_stime

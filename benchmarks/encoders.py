@@ -25,7 +25,7 @@ import onnxq
 from onnxq.running.binding import Library
 
 FLOAT, DYNAMIC = "float32", "quantize_dynamic"
-OURS: dict[str, dict[str, Any]] = {"default": {}, "--bits 6": {"bits": 6}, "--bits 8": {"bits": 8}}
+OURS: dict[str, dict[str, Any]] = {"default": {}, **{f"--bits {n}": {"bits": n} for n in (4, 6, 8)}}
 TEXT_SHAPES = ((1, 16), (1, 128), (8, 128))
 IMAGE_SHAPES = ((1, 3, 224, 224), (4, 3, 224, 224))
 FIGURES = ("pooled_cosine", "rank_correlation")

@@ -58,8 +58,11 @@ class Reference:
     """Raises Unchecked if the float model cannot be run."""
 
     def __init__(self, bundle: Bundle, settings: Settings) -> None:
+        graph = bundle.entry.proto.graph
         if find_spec("onnxruntime") is None:
             raise Unchecked("ONNX Runtime is not installed (onnxq's 'cpu' extra has it)")
+        if settings.cache == "int8" and bundle.is_single and not Interface(graph).state:
+            raise Unchecked("an int8 KV cache can be fed only to a model that reads tokens")
         self.bundle, self._ranks = bundle, bool(settings.limits)  # ranking is slow
         try:
             self._run_float(BundleRunner(bundle), settings)

@@ -36,7 +36,7 @@ _FROM_2_BITS: Blocks = {2: (32,), 3: (32, 64), **_FROM_4_BITS, 4: (32, 64, 128)}
 _AIM = 0.8  # of the allowed loss
 _CLOSE = 0.7  # a file that loses less than this share may be larger than it need be
 _MOST_CORRECTION = 32  # of the loss, from one attempt to the next
-_MOST_ATTEMPTS = 4
+_ATTEMPTS, _ATTEMPTS_FOR_SMALLEST = 4, 6
 _SLOW_PRICE = 2
 _STEPS = 256  # sizes, from the smallest to the widest
 _DOUBT = 0.2  # the share of an average weight's loss that each is given besides its own
@@ -67,7 +67,7 @@ class Search:
         """
         failed, passed = -1, _STEPS  # the places among the budgets that bracket the answer
         loss, shortfall = self._loss(self._widths.usual), usual_shortfall
-        for _ in range(_MOST_ATTEMPTS):
+        for _ in range(_ATTEMPTS_FOR_SMALLEST if self._smallest else _ATTEMPTS):
             factor = np.clip(
                 _AIM / (shortfall or math.ulp(1)), 1 / _MOST_CORRECTION, _MOST_CORRECTION
             )
