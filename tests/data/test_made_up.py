@@ -44,3 +44,14 @@ def test_an_input_is_made_up_by_its_shape(port, what, shape):
     made_up = made_up_arrays(interface, [])
     array = next(made_up.samples)["x"]
     assert (made_up.what, array.shape, array.dtype) == (what, shape, interface.ports["x"].dtype)
+
+
+def test_a_cache_its_mask_and_the_positions_agree():
+    ports = """(float[b, t, 8] x, float[b, 2, p, 4] past_key, int64[b, s] attention_mask,
+        int64[b, t] position_ids) => (float[b, t, 8] y)"""
+    interface = Interface(parsed(ports + "{ y = Identity(x) }").graph)
+    samples = list(islice(made_up_arrays(interface, []).samples, 3))
+    for sample in samples:
+        past, new = sample["past_key"].shape[2], sample["x"].shape[1]
+        assert sample["attention_mask"].shape[1] == past + new == sample["position_ids"].max() + 1
+    assert samples[2]["past_key"].size and not samples[1]["attention_mask"].all()

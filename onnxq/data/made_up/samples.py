@@ -31,8 +31,8 @@ BUILT_IN_TEXT = "built-in text"
 _LENGTH_BESIDE_IMAGES = 16
 _IMAGE_SIDE = 224  # where neither the graph nor a config gives one
 _IMAGE_MEAN, _IMAGE_DEVIATION = 0.45, 0.225  # about ImageNet's, for pixels from 0 to 1
-# The batch and the length of random arrays. Some graphs take only multiples of 32.
-_ARRAY_SHAPES = ((1, 288), (8, 64), (2, 5))
+# The batch, length and cached length of random arrays. Some graphs take only multiples of 32.
+_ARRAY_SHAPES = ((1, 288, 0), (8, 64, 0), (1, 5, 4))
 _MOST_ELEMENTS = 1 << 20
 _SENTENCES_A_QUERY = 5
 _BATCH = 16
@@ -104,6 +104,8 @@ def _examples(task: Task) -> list[list[str]]:
 
 def made_up_arrays(interface: Interface, places: Sequence[PathLike]) -> MadeUp:
     """For any other graph. Raises InputError if an input is of a type that cannot be made up."""
+    for name in (name for name, port in interface.ports.items() if port.dtype.kind == "O"):
+        raise InputError(f"the input '{name}' is no tensor of numbers, so it cannot be made up")
     if reads_audio(interface):
         with suppress(InputError):  # no config says how the model hears
             clips = ClipReader(interface, places)
@@ -122,8 +124,31 @@ def _with_pictures(interface: Interface, config: Config) -> Iterator[Sample]:
 
 def _random_arrays(interface: Interface) -> Iterator[Sample]:
     longest = _longest_axis(interface)
-    for seed, (batch, length) in enumerate(cycle(_ARRAY_SHAPES)):
-        yield from random_samples(interface, 1, min(length, longest), seed, batch=batch)
+    for seed, (batch, length, past) in enumerate(cycle(_ARRAY_SHAPES)):
+        length = min(length, longest)
+        (sample,) = random_samples(interface, 1, length, seed, batch=batch)
+        # A graph that reads tokens has its mask, positions and cache filled in when it is fed.
+        yield sample if interface.tokens else _as_sequence(sample, interface, min(past, length))
+
+
+def _as_sequence(sample: Sample, interface: Interface, past: int) -> Sample:
+    """Make a KV cache of `past` slots, the mask and the positions agree, as for hidden states."""
+    sample, slots = dict(sample), 0
+    for name, port in interface.ports.items():
+        free = [axis for axis in range(1, len(port.shape)) if port.size(axis) is None]
+        if name.startswith("past") and free:
+            sample[name], slots = np.take(sample[name], np.arange(past), axis=free[0]), past
+    for name, port in interface.ports.items():
+        array = sample[name]
+        if "mask" in name and array.ndim > 1 and port.size(-1) is None:
+            sample[name] = np.ones((*array.shape[:-1], slots + array.shape[-1]), array.dtype)
+            if name == MASK and array.ndim == 2 and not slots:
+                sample[name][1:2, array.shape[1] // 2 + 1 :] = 0  # the second row is padded
+        elif "position" in name and array.dtype.kind == "i" and array.ndim:
+            sample[name] = np.zeros_like(array) + np.arange(
+                slots, slots + array.shape[-1], dtype=array.dtype
+            )
+    return sample
 
 
 def _longest_axis(interface: Interface) -> int:

@@ -141,6 +141,7 @@ def stage_moments(
     states: States,
     exact: States | None = None,
     rows: np.ndarray | None = None,
+    hold_out: bool = True,
 ) -> Moments:
     """The moments of a stage's input. Given the float model's `exact` tensors, they also hold the
     change to the weight `rows` that makes up for the error of earlier layers.
@@ -174,7 +175,7 @@ def stage_moments(
 
     try:
         with np.errstate(all="ignore"):
-            moments = measure(map(batch, range(len(samples))), sum(own_counts), weight)
+            moments = measure(map(batch, range(len(samples))), sum(own_counts), weight, hold_out)
     except FloatingPointError:
         name = stage.input.name
         raise InputError(f"'{name}' reaches NaN or infinity on the calibration data") from None

@@ -38,14 +38,16 @@ class Moments:
         return 0.005 + 0.4 * len(self.hessian) / max(self.rows, 1)
 
 
-def measure(batches: Iterable[list[np.ndarray]], rows: int, weight: np.ndarray) -> Moments:
+def measure(
+    batches: Iterable[list[np.ndarray]], rows: int, weight: np.ndarray, hold_out: bool = True
+) -> Moments:
     """Each batch is [X̂], [X̂, X − X̂] or [X̂, X − X̂, R − R̂], with `rows` rows in all.
 
     R is a tensor that the output is added to: its error, too, is for this layer to take back.
     Raises FloatingPointError if a value is not finite.
     """
     n, k = weight.shape
-    held = min(rows // _HELD_OUT_SHARE, _MOST_HELD_OUT)
+    held = min(rows // _HELD_OUT_SHARE, _MOST_HELD_OUT) if hold_out else 0
     size = int(np.clip((rows - held) // (2 * _FOLDS), 1, _CHUNK_ROWS))
     chunks = _chunks(batches, chain([held], repeat(size)))
 

@@ -60,7 +60,7 @@ def quickly_fitted(
             states = states.after(piece.run)
             piece.close()
             readers = [owners[use] for use in stage.uses]
-            moments = stage_moments(stage, samples, states)
+            moments = stage_moments(stage, samples, states, hold_out=False)
             rows = stacked_rows(readers, stage.uses[0].k)
             types = [scale_types(job.weight.values(), [job.format])[job.format] for job in readers]
             yield from fit_weights(readers, rows, moments, types, channel_scales, quick=True)
