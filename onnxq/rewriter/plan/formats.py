@@ -129,7 +129,8 @@ def job_bytes(job: WeightJob, format: WeightFormat, target: Target, scale_type: 
     length = format.block_length(n, k)
     if job.expanded:
         return n * k + n * k // length * scale_type.itemsize
-    size, scale_type = target.grid(length, k, scale_type, job.uses[0].dtype)
+    dtype = np.dtype(np.float32) if job.uses[0].dtype is None else job.uses[0].dtype
+    size, scale_type = target.grid(length, k, scale_type, dtype)
     packing, kernel_blocks = target.packing(format), -(-k // size)
     codes = packing.byte_count(kernel_blocks * size)
     blocks = -(-k // length)
