@@ -12,6 +12,7 @@ import torch
 from onnxq.errors import CheckFailed, InputError, require
 from onnxq.exporting.lengths import Case
 from onnxq.exporting.rope import forgetting_lengths
+from onnxq.exporting.state import RECURRENT
 from onnxq.exporting.subject import Subject, Trial, resized, run_both
 from onnxq.running.runtime import library_path, ort_errors
 
@@ -103,6 +104,8 @@ def _trials_at(session: Any, subject: Subject, case: Case) -> Iterator[Trial]:
 def _varied(name: str, tensor: torch.Tensor) -> torch.Tensor:
     """Other values within the example's range."""
     if "mask" in name or name == "position_ids" or tensor.dtype == torch.bool or not tensor.ndim:
+        return tensor
+    if RECURRENT in name:  # it stays zero, as transformers' Mamba starts a long step from zeros
         return tensor
     generator = torch.Generator().manual_seed(tensor.numel())
     if tensor.is_floating_point():

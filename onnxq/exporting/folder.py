@@ -1,6 +1,7 @@
 """The output folder: the model, and the tokenizer and configs that go with it."""
 
 import filecmp
+import os
 import shutil
 from pathlib import Path
 from typing import Any
@@ -8,7 +9,7 @@ from typing import Any
 import onnx_ir as ir
 import transformers
 
-from onnxq.errors import warn
+from onnxq.errors import InputError, warn
 from onnxq.exporting.adapters import Adapter
 from onnxq.exporting.quiet import first_line
 from onnxq.model import hub
@@ -54,6 +55,8 @@ def copy_own_files(
     """Stage the source's tokenizer, configs and so on, byte for byte, on their way to `folder`."""
     files, tokenizer_source = own_files(source), source
     if adapter and adapter.source != source:
+        if os.path.isdir(source) and folder.samefile(source):
+            raise InputError(f"{folder} holds the adapter's base model: choose another folder")
         tuned = own_files(adapter.source)
         files = _overlaid(files, tuned)
         tokenizer_source = source if tuned.keys().isdisjoint(VOCABULARIES) else adapter.source

@@ -1,19 +1,21 @@
 """Saying which parts of the source an export does not hold."""
 
-import re
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from itertools import accumulate
+from typing import Any
 
 import torch
 
 from onnxq.errors import some, warn
-
-_NUMBERED_LAYER_OR_TWO_PARTS = re.compile(r".*?\.\d+(?=\.)|[^.]*(\.[^.]*)?")
+from onnxq.exporting.source import module_finder
 
 
 def report_left_out(model: torch.nn.Module, read: set[int], unused: list[str]) -> list[str]:
     """`read` has the `id` of each exported weight, and `unused` names tensors never loaded."""
-    owners = (_NUMBERED_LAYER_OR_TWO_PARTS.match(name) for name in unused)
-    parts = [*_unread_modules(model, read), *dict.fromkeys(owner[0] for owner in owners if owner)]
+    parts = list(_unread_modules(model, read))
+    if unused:
+        find = module_finder(model)
+        parts += dict.fromkeys(_unknown_part(name, find) for name in unused)
     if parts:
         warn(f"the export leaves out {some(parts)}, on which its outputs do not depend")
     return parts
@@ -27,3 +29,9 @@ def _unread_modules(module: torch.nn.Module, read: set[int], prefix: str = "") -
             yield prefix + name
         else:
             yield from _unread_modules(child, read, f"{prefix}{name}.")
+
+
+def _unknown_part(tensor: str, find: Callable[[str], Any]) -> str:
+    """The outermost part of a stored tensor's name that is no module of the model."""
+    prefixes = accumulate(tensor.split("."), lambda outer, inner: f"{outer}.{inner}")
+    return next((prefix for prefix in prefixes if not find(prefix)), tensor)

@@ -21,7 +21,7 @@ from onnxq.exporting.tracing import capture_program
 
 LONGEST_CHECKED = 8193  # attention takes memory for the square of this
 _LONGEST_SOUGHT = 2**24
-_MOST_CAPTURES = 6
+_MOST_CAPTURES = 8
 _NEARBY = 16  # this many lengths are tried one by one, for guards such as `length % 8 == 0`
 # A branch that the graph keeps is right by construction, so checking it must be cheap.
 _CHEAP_TOKENS, _CHEAP_ELEMENTS = 1025, 2**26
@@ -77,7 +77,8 @@ class _Traced:
     @property
     def axes(self) -> list[str]:
         """Those that can be chosen: the total length follows from the past and the new tokens."""
-        return [axis for axis in self.sizes if axis != _TOTAL or _NEW not in self.sizes]
+        filled = (axis for axis, size in self.sizes.items() if size)  # an empty one cannot grow
+        return [axis for axis in filled if axis != _TOTAL or _NEW not in self.sizes]
 
     def _values(self, changes: Sizes) -> dict[Any, int]:
         sizes = self.sizes | changes
@@ -104,18 +105,20 @@ class _Traced:
         likely = {2**power for power in range(_LONGEST_SOUGHT.bit_length())}
         likely |= {*range(max(traced - _NEARBY, 1), traced + _NEARBY)}
         for number in (abs(int(each)) for each in guard.atoms(sympy.Integer)):
-            for other in (1, *self.sizes.values()):
+            for other in filter(None, (1, *self.sizes.values())):
                 likely |= {number, number + other, number - other, number // other}
         above = sorted(size for size in likely if traced < size <= _LONGEST_SOUGHT)
         below = sorted((size for size in likely if 0 < size < traced), reverse=True)
-        for sizes in (above, below):
-            if nearest := self._first_failure(guard, axis, sizes):
-                # Just past a limit, the two branches may differ by very little.
-                farther = min(2 * nearest + 1, LONGEST_CHECKED) if sizes is above else nearest // 2
-                is_farther = farther > nearest if sizes is above else farther > 0
-                if is_farther and not self.holds(guard, axis, farther):
-                    yield farther
-                yield nearest
+        # Just past a limit, the two branches may differ by very little.
+        if nearest := self._first_failure(guard, axis, above):
+            farther = min(2 * nearest + 1, LONGEST_CHECKED)
+            if farther > nearest and not self.holds(guard, axis, farther):
+                yield farther
+            yield nearest
+        if nearest := self._first_failure(guard, axis, below):
+            if nearest > 1 and not self.holds(guard, axis, nearest // 2):
+                yield nearest // 2
+            yield nearest
 
     def _first_failure(self, guard: Any, axis: str, sizes: list[int]) -> int | None:
         good = self.sizes[axis]
@@ -151,7 +154,8 @@ def frozen_branches(subject: Subject, program: Any) -> list[Case]:
     is captured again past each upper limit.
     """
     cases: dict[str, Case] = {}
-    pending, captures = [_Traced(subject, program)], 0
+    captured: set[str] = set()
+    pending = [_Traced(subject, program)]
     while pending:
         traced = pending.pop()
         for guard, axis, size in _crossings(traced, subject):
@@ -162,12 +166,20 @@ def frozen_branches(subject: Subject, program: Any) -> list[Case]:
                 continue
             is_limit = not isinstance(guard, sympy.Eq | sympy.Ne)
             is_just_past = size > traced.sizes[axis] and traced.holds(guard, axis, size - 1)
-            if is_limit and is_just_past and captures < _MOST_CAPTURES:
-                captures += 1
+            if is_limit and is_just_past and case.name not in captured:
+                captured.add(case.name)
+                if len(captured) > _MOST_CAPTURES:
+                    raise refusal(subject, case, "and at too many other sizes to check")
                 if beyond := capture_program(subject, case.shapes):
                     pending.append(_Traced(subject, beyond))
             cases.setdefault(case.name, case)
     return list(cases.values())
+
+
+def traced_case(subject: Subject, program: Any, axis: str) -> Case:
+    """The shapes that `program` was traced at, named after one axis."""
+    traced = _Traced(subject, program)
+    return Case(axis, traced.sizes[axis], traced.shapes({}))
 
 
 def _crossings(traced: _Traced, subject: Subject) -> Iterator[tuple[Any, str, int]]:

@@ -41,6 +41,13 @@ class PackedModel:
     format: str
     unused: list[str]  # the stored tensors that the model has no place for
     weights: dict[str, ReadyWeight]  # by the name of the initializer that stands for each
+    target: str
+    compute: str
+
+    @property
+    def facts(self) -> dict[str, Any]:
+        counted = {"format": self.format, "weights": len(self.weights)}
+        return counted | {"target": self.target, "compute": self.compute}
 
     @property
     def needs_library(self) -> bool:
@@ -49,7 +56,13 @@ class PackedModel:
 
 
 def load_packed(
-    cls: Any, source: str, config: Any, dtype: torch.dtype, checkpoint: Checkpoint
+    cls: Any,
+    source: str,
+    config: Any,
+    dtype: torch.dtype,
+    checkpoint: Checkpoint,
+    target: str,
+    compute: str,
 ) -> PackedModel:
     for key in SETTINGS_KEYS:  # or transformers asks for the writer's package
         vars(config).pop(key, None)
@@ -96,7 +109,7 @@ def load_packed(
         if bias.any():
             model.get_submodule(name).bias = torch.nn.Parameter(bias.to(dtype))
     _check_loaded(model, hollow, unused)
-    return PackedModel(model, checkpoint.format.name, unused, weights)
+    return PackedModel(model, checkpoint.format.name, unused, weights, target, compute)
 
 
 def _checked_linear(skeleton: Any, layer: str, found: tuple[str, Any] | None) -> tuple[str, Any]:
@@ -143,25 +156,18 @@ def _check_loaded(model: Any, hollow: list[str], unused: list[str]) -> None:
             )
 
 
-def save_packed(
-    graph: ir.Model,
-    path: Path,
-    store: SharedStore,
-    weights: dict[str, ReadyWeight],
-    target: str,
-    compute: str,
-) -> None:
+def save_packed(graph: ir.Model, path: Path, store: SharedStore, packed: PackedModel) -> None:
     # A layer that the outputs do not depend on is not in the graph.
     values = graph.graph.initializers
-    weights = {name: ready for name, ready in weights.items() if name in values}
+    weights = {name: ready for name, ready in packed.weights.items() if name in values}
     # A ready weight is taken even if it is not selected, so one expert may stand for its stack.
     named = [name for name in weights if not experts.is_later_expert(name)]
     sites = [f"node:{node.name}" for name in named for node in values[name].consumers()]
     with tempfile.TemporaryDirectory(dir=path.parent) as scratch:
         hollow, filled = Path(scratch, "hollow.onnx"), Path(scratch, "filled.onnx")
         _save_hollow(graph, hollow, weights)
-        options = {"compute": compute} if TARGETS[target].HAS_MATMUL else {}
-        rewrite_ready(hollow, filled, weights, target=target, sites=sites, **options)
+        options = {"compute": packed.compute} if TARGETS[packed.target].HAS_MATMUL else {}
+        rewrite_ready(hollow, filled, weights, target=packed.target, sites=sites, **options)
         store.graphs[path.name] = load(filled).proto
         store.adopt(store.graphs[path.name])
     save_graphs(store, path.parent)

@@ -6,14 +6,12 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
-import onnx_ir as ir
 import onnxruntime
 import torch
 import transformers
 
 from onnxq.errors import InputError, warn
 from onnxq.exporting import (
-    checking,
     encoder_decoder,
     folder,
     lengths,
@@ -27,17 +25,15 @@ from onnxq.exporting import (
 from onnxq.exporting.adapters import Adapter
 from onnxq.exporting.checkpoints import Checkpoint, recognise
 from onnxq.exporting.left_out import report_left_out
+from onnxq.exporting.one_graph import export_graph
 from onnxq.exporting.packed import (
     PackedModel,
-    dequantizing,
     load_packed,
-    save_packed,
-    with_float_compute,
 )
 from onnxq.exporting.quiet import no_library_warnings
-from onnxq.exporting.subject import FUSED_OPSET, PLAIN_OPSET, Subject, resized
+from onnxq.exporting.subject import FUSED_OPSET, PLAIN_OPSET, Subject
 from onnxq.exporting.substitutes import with_stand_ins
-from onnxq.exporting.tracing import trace, weights_read
+from onnxq.exporting.tracing import weights_read
 from onnxq.model.bundle import (
     DECODER,
     ENCODER,
@@ -47,11 +43,10 @@ from onnxq.model.bundle import (
     open_bundle,
 )
 from onnxq.model.config_files import find_file, read_config
-from onnxq.model.shared_data import SharedStore, staged_graphs
+from onnxq.model.shared_data import staged_graphs
 from onnxq.terminal import progress
 
 _FUSED_RUNTIME = (1, 24)
-_MOST_TRACES = 3
 
 
 @dataclass(frozen=True)
@@ -90,7 +85,7 @@ def run(request: Request) -> dict[str, Any]:
                 subjects = dict(zip(names, _subjects(model, request, len(names) > 1), strict=True))
                 for name, subject in subjects.items():
                     path = scratch / name
-                    results, program = _export_graph(subject, path, store, checkpoint, request)
+                    results, program = export_graph(subject, path, store, checkpoint, request.dtype)
                     checks += [check | {"graph": name} for check in results]
                     read |= weights_read(subject, program)
                     advance(1)
@@ -117,7 +112,7 @@ def run(request: Request) -> dict[str, Any]:
             name: {"inputs": list(subject.inputs), "outputs": subject.outputs}
             for name, subject in subjects.items()
         },
-        "checkpoint": checkpoint and _checkpoint_facts(checkpoint, request),
+        "checkpoint": checkpoint and checkpoint.facts,
         "adapter": request.adapter and {"source": request.adapter.source, "base": request.source},
         "left_out": left_out,
         "checks": checks,
@@ -175,67 +170,6 @@ def _stage_files(request: Request, scratch: Path) -> None:
         folder.save_configs(request.source, scratch)
 
 
-def _export_graph(
-    subject: Subject,
-    path: Path,
-    store: SharedStore,
-    checkpoint: PackedModel | None,
-    request: Request,
-) -> tuple[list[dict[str, Any]], Any]:
-    """Trace, write and check one graph. Returns the check's results, and torch's program.
-
-    If the trace froze a branch, the other one is tried, as it is often right at every length:
-    `if n > 64: x = x[-64:]` changes nothing when n is less.
-    """
-    failures: list[checking.FrozenBranch] = []
-    while len(failures) < _MOST_TRACES:
-        graph, program = trace(subject, hollow=checkpoint.weights if checkpoint else ())
-        frozen = lengths.frozen_branches(subject, program)
-        kept = list(lengths.kept_branches(subject, program, graph.graph))
-        try:
-            with _written(graph, path, store, checkpoint, request) as (file, library):
-                checks = checking.check(file, subject, request.dtype, frozen, kept, library=library)
-            return checks, program
-        except checking.FrozenBranch as failure:
-            failures.append(failure)
-            # torch cannot trace a free axis at the size 1.
-            if failure.case.size == 1:
-                break
-            subject = replace(subject, inputs=resized(subject.inputs, failure.case.shapes))
-    raise lengths.refusal(subject, failures[0].case, f"where {failures[0]}")
-
-
-@contextmanager
-def _written(
-    graph: ir.Model,
-    path: Path,
-    store: SharedStore,
-    checkpoint: PackedModel | None,
-    request: Request,
-) -> Iterator[tuple[Path, bool]]:
-    """Yields the file to check, and whether it needs the op library."""
-    if store.file and not store.shares:  # an earlier trace's weights would be there twice
-        store.size = store.file.seek(0)
-        store.file.truncate()
-    if checkpoint is None:
-        folder.save_graph(graph, path, store)
-        yield path, False
-        return
-    facts = _checkpoint_facts(checkpoint, request)
-    save_packed(graph, path, store, checkpoint.weights, facts["target"], facts["compute"])
-    with dequantizing(checkpoint), with_float_compute(path, facts["compute"]) as exact:
-        yield exact, checkpoint.needs_library
-
-
-def _checkpoint_facts(checkpoint: PackedModel, request: Request) -> dict[str, Any]:
-    return {
-        "format": checkpoint.format,
-        "weights": len(checkpoint.weights),
-        "target": request.target or "onnxq",
-        "compute": request.compute or "float",
-    }
-
-
 def _describe(request: Request) -> tuple[Any, Any, Any]:
     """The config, the class and the 4-bit format, of which a plain module has only the class."""
     name = request.source
@@ -257,7 +191,10 @@ def _load(
     if not isinstance(name, str):
         return modules.in_dtype(name, dtype), None, []
     if format:
-        checkpoint = load_packed(cls, name, config, dtype, Checkpoint(name, format))
+        target, compute = request.target or "onnxq", request.compute or "float"
+        checkpoint = load_packed(
+            cls, name, config, dtype, Checkpoint(name, format), target, compute
+        )
         return checkpoint.model, checkpoint, checkpoint.unused
     model, unused = source.load_model(cls, name, config, dtype)
     if request.adapter:

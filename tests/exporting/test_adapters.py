@@ -138,6 +138,8 @@ def test_an_adapters_template_replaces_its_bases_in_either_form(tmp_path):
     folder.copy_own_files(str(base), find_adapter(str(tuned)), scratch, tmp_path, False)
     assert {"tokenizer.json", "chat_template.jinja"} & set(files_in(scratch)) == {"tokenizer.json"}
     assert b"tuned" in files_in(scratch)["tokenizer_config.json"]
+    with pytest.raises(InputError, match="holds the adapter's base model"):
+        onnxq.export(tuned, base)
 
 
 def test_an_adapter_on_the_hub_is_merged_into_the_base_that_it_names(tmp_path):

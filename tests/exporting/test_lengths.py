@@ -49,6 +49,7 @@ TWO_BEHAVIOURS = {
     "sequence = 2": lambda x, n: x * (2 if n < 5 else 3),
     "batch = 103": lambda x, n: x * (2 if x.shape[0] > 50 else 3),
     "sequence = 1003": lambda x, n: x * (3 if n <= 40 else 3 if n <= 500 else 2),
+    "too many other sizes": lambda x, n: x * (int(n) if n > 20 else 3),
     "too long to check": lambda x, n: x * (2 if n > 50_000 else 3),
 }
 
