@@ -23,9 +23,10 @@ def sounds(rate: int) -> Iterator[np.ndarray]:
 def _syllable(random: np.random.Generator, rate: int) -> np.ndarray:
     """A burst of hiss, and then the harmonics of a gliding pitch, shaped as in a vowel."""
     length = int(rate * _SYLLABLE_SECONDS * random.uniform(0.5, 1.5))
-    pitch = np.linspace(*random.uniform(100, 160, 2), length)
+    pitch = np.linspace(random.uniform(100, 160), random.uniform(100, 160), length)
     numbers = np.arange(1, _HIGHEST_HARMONIC // pitch.max())[:, None]
-    formants = np.linspace(*random.choice(_VOWELS, 2), length).T
+    first, last = random.choice(_VOWELS, 2)
+    formants = np.linspace(first, last, length).T
     gains = sum(1 / (1 + ((numbers * pitch - each) / _FORMANT_WIDTH) ** 2) for each in formants)
     phases = numbers * np.cumsum(2 * np.pi * pitch / rate)
     vowel = (gains / numbers**0.5 * np.sin(phases)).sum(axis=0) * np.hanning(length) ** 0.5

@@ -33,7 +33,7 @@ _OTHER = Kind("other model", {"min_cosine": 0.99})
 
 
 def find_kind(interface: Interface, task: Task | None, outputs: Mapping[str, np.ndarray]) -> Kind:
-    """Of a model of one graph, given the `outputs` of a run."""
+    """Of a graph, given the `outputs` of a run."""
     if task and task.kind == "embedder":
         return _TEXT_EMBEDDER if interface.tokens else _EMBEDDER
     if logits := interface.logits_name(outputs):

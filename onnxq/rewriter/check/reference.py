@@ -3,13 +3,12 @@
 import math
 from collections.abc import Iterator
 from dataclasses import dataclass, field
-from importlib.util import find_spec
 from typing import Any
 
 import numpy as np
 
 from onnxq.comparison.figures import Figures
-from onnxq.errors import InputError
+from onnxq.errors import InputError, require
 from onnxq.model.bundle import DECODER, ENCODER, Bundle
 from onnxq.model.interface import Interface, Sample, real_rows
 from onnxq.model.task import find_task
@@ -36,6 +35,7 @@ _KL_A_SQUARED_ERROR = 4  # puts KL on the scale of a relative error: 0.25 in one
 class Measurement:
     figures: dict[str, Any] = field(default_factory=dict)  # compare's
     fault: str | None = None  # why there are none, to follow "the rewritten model"
+    changes_shape: bool = False  # whether that is the fault
 
     @property
     def error(self) -> float:
@@ -59,8 +59,10 @@ class Reference:
 
     def __init__(self, bundle: Bundle, settings: Settings) -> None:
         graph = bundle.entry.proto.graph
-        if find_spec("onnxruntime") is None:
-            raise Unchecked("ONNX Runtime is not installed (onnxq's 'cpu' extra has it)")
+        try:
+            require("onnxruntime", "cpu")
+        except InputError:
+            raise Unchecked("ONNX Runtime is not installed (onnxq's 'cpu' extra has it)") from None
         if settings.cache == "int8" and bundle.is_single and not Interface(graph).state:
             raise Unchecked("an int8 KV cache can be fed only to a model that reads tokens")
         self.bundle, self._ranks = bundle, bool(settings.limits)  # ranking is slow
@@ -68,6 +70,8 @@ class Reference:
             self._run_float(BundleRunner(bundle), settings)
         except InputError as error:
             raise Unchecked(str(error)) from error
+        except MemoryError:
+            raise Unchecked("there is too little memory to run the float model") from None
         first = next(self._expected(), None)
         if first is None:
             failures = (values.get(FAILURE) for step in self._steps for values in step.outputs)
@@ -80,6 +84,7 @@ class Reference:
             self.task = self.inputs.task
             if not reads_text(self._interface):
                 self.task = find_task(self._interface, sample, outputs, places=places)
+        if bundle.is_single or not self._interface.logits_name(outputs):
             self.kind = find_kind(self._interface, self.task, outputs)
 
     def _run_float(self, runner: BundleRunner, settings: Settings) -> None:
@@ -148,9 +153,9 @@ class Reference:
             if FAILURE in values:
                 return Measurement(fault=f"fails: {values[FAILURE]}")
             for name, array in expected.items():
-                if (shape := np.shape(values.get(name))) != array.shape:
+                if (shape := np.shape(values.get(name, ()))) != array.shape:
                     change = f"from {list(array.shape)} to {list(shape)}"
-                    return Measurement(fault=f"changes the shape of '{name}' {change}")
+                    return Measurement({}, f"changes the shape of '{name}' {change}", True)
             figures.add(sample, expected, {name: values[name] for name in expected})
         result = figures.result(ranks=self._ranks)
         for name, own in result["outputs"].items():

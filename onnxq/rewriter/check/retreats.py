@@ -11,10 +11,11 @@ from typing import NamedTuple
 
 from onnxq.errors import CheckFailed, some
 from onnxq.graph import Tensor, ops
+from onnxq.rewriter.calibration.sensitivity import Unit
 from onnxq.rewriter.check import Unchecked
 from onnxq.rewriter.check.reference import Measurement
-from onnxq.rewriter.plan import Plan, WeightJob
-from onnxq.rewriter.settings import Options, Rule, Settings
+from onnxq.rewriter.plan import Plan
+from onnxq.rewriter.settings import Options, Settings
 from onnxq.rewriter.sharing import weight_digests
 from onnxq.rewriter.widths import find_units, rules_for
 
@@ -33,7 +34,7 @@ _JUMPING_OPS = (
 class Retreat(NamedTuple):
     words: str
     options: Options
-    jobs: Sequence[WeightJob] = ()  # if it is for one node's weights, and not the whole model
+    jobs: Unit = ()  # if it is for one node's weights, and not the whole model
 
 
 _KEEP_CACHE = Retreat("kept the KV cache's type", {"cache": "same"})
@@ -62,7 +63,8 @@ class Diagnosis:
         elif error < min(GROSS, self._measured.error / 2):
             return []
 
-        changes, kept = self._graph_changes(), []
+        changes = self._graph_changes()
+        kept: list[Retreat] = []
         least = self._error(changes) if changes else error
         goal = min(2 * least + _NOISE, error / _LEAST_GAIN, GROSS)
         if not least <= goal:
@@ -83,7 +85,8 @@ class Diagnosis:
         return [*needed, *kept]
 
     def apply(self, retreats: Sequence[Retreat], settings: Settings) -> Settings:
-        given, wanted = dict(settings.given), {}
+        given = dict(settings.given)
+        wanted: dict[Unit, Options] = {}
         for retreat in retreats:
             if retreat is _FLOAT_COMPUTE:  # as rules, which win over a recipe's own
                 wanted |= {each.jobs: each.options for each in self._for_each(retreat)}
@@ -91,8 +94,8 @@ class Diagnosis:
                 wanted[retreat.jobs] = retreat.options
             else:
                 given |= retreat.options
-        rules: Sequence[Rule] = (*settings.rules, *rules_for(self._plans, wanted))
-        return replace(settings, given=given, rules=tuple(rules))
+        rules = (*settings.rules, *rules_for(self._plans, wanted))
+        return replace(settings, given=given, rules=rules)
 
     def _error(self, retreats: Sequence[Retreat]) -> float:
         self._trials_left -= 1
@@ -116,7 +119,8 @@ class Diagnosis:
         return [retreat._replace(jobs=unit) for unit in units]
 
     def _weights_to_keep(self, changes: list[Retreat]) -> list[Retreat]:
-        if op := _jumping_op(self._plans):
+        may_be_a_jump = not self._measured.fault or self._measured.changes_shape
+        if may_be_a_jump and (op := _jumping_op(self._plans)):
             raise Unchecked(f"its outputs pass through {op}, so they jump at the smallest change")
         every = self._for_each(_KEEP_WEIGHT)
         kept = self._fewest(every, lambda some_of: self._error([*changes, *some_of]) <= _SOUND)
@@ -150,8 +154,11 @@ def in_words(retreats: Sequence[Retreat]) -> list[str]:
 
 
 def _jumping_op(plans: Sequence[Plan]) -> str | None:
-    """The first op that makes a discrete choice from values that the weights affect."""
-    for plan in plans:
+    """The first op that makes a discrete choice from values that the weights affect.
+
+    A router's choice among experts does not count: a changed one moves the output only a little.
+    """
+    for plan in (plan for plan in plans if not any(job.uses[0].routed for job in plan.jobs)):
         affected: set[Tensor] = {use.output for job in plan.jobs for use in job.uses}
         for node in plan.model.nodes():
             if not node.is_op(*ops.SHAPE_READERS) and not affected.isdisjoint(node.reads()):

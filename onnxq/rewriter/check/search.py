@@ -39,7 +39,10 @@ _MOST_CORRECTION = 32  # of the loss, from one attempt to the next
 _ATTEMPTS, _ATTEMPTS_FOR_SMALLEST = 4, 6
 _SLOW_PRICE = 2
 _STEPS = 256  # sizes, from the smallest to the widest
-_DOUBT = 0.2  # the share of an average weight's loss that each is given besides its own
+_DOUBT = 0.2  # the share of an average linear's loss that each is given besides its own
+# How much of a linear's own loss counts. A language model's is measured on one short text and
+# before fitting, and SmolLM2 loses a fifth more if that is taken at its word.
+_LANGUAGE_MODEL_TRUST = 0.25
 
 
 class Search:
@@ -106,7 +109,7 @@ class Search:
 
 
 def _losses(widths: Widths, reference: Reference, journal: Journal) -> Losses:
-    """As measured, and drawn a little towards the mean, since few samples measure them.
+    """As measured, and drawn towards the mean, since few samples measure them.
 
     A weight whose effect cannot be measured, as in a subgraph, is taken to be an average one.
     """
@@ -121,10 +124,14 @@ def _losses(widths: Widths, reference: Reference, journal: Journal) -> Losses:
     linears = [u for u in losses if u in measured and not u[0].expanded and not is_table(u[0])]
     total = sum(losses[unit].get(unit[0].format, 0.0) for unit in linears)
     density = total / sum(map(size, linears)) if total else 1 / sum(map(size, losses), 1)
+    trust = _LANGUAGE_MODEL_TRUST if reference.kind is LANGUAGE_MODEL else 1.0
     for unit, own in losses.items():
-        share = _DOUBT if unit in linears else float(unit not in measured)
         for format in filter(None, own):
-            own[format] += share * density * size(unit) * _relative_loss(format)
+            average = density * size(unit) * _relative_loss(format)
+            if unit not in measured:
+                own[format] = average
+            elif unit in linears:
+                own[format] = trust * own[format] + (1 + _DOUBT - trust) * average
     return losses
 
 

@@ -2,6 +2,7 @@
 
 import json
 import shutil
+import sys
 
 import numpy as np
 import onnx
@@ -11,7 +12,7 @@ import onnxq
 from onnxq import cli
 from onnxq.errors import CheckFailed
 from onnxq.graph import load
-from onnxq.rewriter.check import checking, floors, reference
+from onnxq.rewriter.check import checking, floors
 from tests import graphs
 from tests.encoder_decoders.models import exported
 from tests.graphs import normal, parsed
@@ -152,7 +153,7 @@ def test_a_limit_that_cannot_be_judged_is_refused(options, said):
 def test_what_is_not_checked_says_so_and_gets_safe_widths(cause, monkeypatch):
     model = uneven()
     if cause == "not installed":
-        monkeypatch.setattr(reference, "find_spec", lambda _: None)
+        monkeypatch.setitem(sys.modules, "onnxruntime", None)
     elif cause != "--no-check":
         model.graph.node[0].domain = model.opset_import.add(domain="other", version=1).domain
     for target, width in (("onnxq", 6), ("ort", 8)):

@@ -196,3 +196,10 @@ def test_both_sides_draw_the_same_numbers(noise, tmp_path):
         assert summary["check"]["relative_error"] < 0.1 and not summary["check"]["retreats"]
         y, z = graphs.run(summary.model, {"x": normal(256, 64, seed=1)}, library=True)
         graphs.assert_close([y], [z @ w], 0.1)
+
+
+def test_a_jump_excuses_no_nan(monkeypatch):
+    text = "(float[n, 64] x) => (float[n, 4] y) { a = MatMul(x, w) y, i = TopK<largest = 0>(a, k) }"
+    plant(monkeypatch, lambda graph: after(graph, "y", "Sqrt"))
+    with pytest.raises(CheckFailed, match="NaN"):
+        onnxq.rewrite(parsed(text, w=(64, 64), k=np.int64([4])))
