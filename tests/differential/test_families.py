@@ -66,11 +66,17 @@ def theirs(folder, model, given, **options):
     else:
         extractor = transformers.AutoFeatureExtractor.from_pretrained(folder)
         inputs = dict(extractor(given, sampling_rate=RATE, return_tensors="pt"))
-    start = 1 if model.config.is_encoder_decoder else len(given)
-    if model.config.model_type == "whisper":  # which leaves out its own opening
-        options, start = options | {"task": "transcribe", "language": "de"}, 0
     model.generation_config = config
+    if model.config.model_type == "whisper":  # which leaves out its own opening
+        ids = model.generate(**inputs, **options, task="transcribe", language="de")[0].tolist()
+        return without_end(ids, config)
+    start = 1 if model.config.is_encoder_decoder else len(given)
     return model.generate(**inputs, **options, do_sample=False)[0, start:].tolist()
+
+
+def without_end(ids, config):
+    """transformers drops Whisper's end token, but only if there is no list of them."""
+    return ids[:-1] if ids[-1] in np.ravel(config.eos_token_id) else ids
 
 
 def ours(folder, model, given, **options):
@@ -80,8 +86,7 @@ def ours(folder, model, given, **options):
     if model.config.model_type != "whisper":
         return onnxq.generate(folder, audio=sound, **options)["token_ids"]
     ids = onnxq.generate(folder, audio=sound, language="de", temperature=0, **options)["token_ids"]
-    end = transformers.GenerationConfig.from_pretrained(folder).eos_token_id
-    return ids[:-1] if ids[-1] in np.ravel(end) else ids  # transformers drops Whisper's end token
+    return without_end(ids, transformers.GenerationConfig.from_pretrained(folder))
 
 
 @pytest.mark.parametrize("family", chosen("causal", "text", "speech"))
@@ -124,12 +129,12 @@ def settings_for(plain, prompt_length):
         {"no_repeat_ngram_size": 1},
         {"encoder_no_repeat_ngram_size": 1},
         {"encoder_repetition_penalty": 3.0},
-        {"forced_bos_token_id": 9},
-        {"forced_eos_token_id": 9},
+        {"forced_bos_token_id": 209},
+        {"forced_eos_token_id": 209},
         {"suppress_tokens": [first, later]},
         {"begin_suppress_tokens": [first]},
         {"bad_words_ids": [plain[:2], [later]]},
-        {"sequence_bias": [[[first, 11], 50.0], [[later], -50.0]]},
+        {"sequence_bias": [[[first, 211], 50.0], [[later], -50.0]]},
         {"exponential_decay_length_penalty": [2, 4.0]},
         {"remove_invalid_values": True},
     ]
@@ -151,7 +156,7 @@ def test_greedy_tokens_with_each_setting(family, tmp_path):
         path.write_text(json.dumps(own | settings))
         expected[str(settings)] = theirs(folder, model, given)
         actual[str(settings)] = ours(folder, model, given)
-    assert actual == expected
+    assert {key: (actual[key], ids) for key, ids in expected.items() if actual[key] != ids} == {}
     assert sum(tokens != plain for tokens in expected.values()) > len(expected) / 2
 
 

@@ -10,6 +10,7 @@ import onnxq
 from onnxq import InputError
 from onnxq.exporting import folder, lora, source
 from onnxq.exporting.adapters import find_adapter
+from tests.exporting.checkpoints.build import save_checkpoint
 from tests.exporting.helpers import assert_close, assert_same_logits
 from tests.exporting.mock_hub import files_in, serving
 from tests.exporting.test_hub import export
@@ -152,3 +153,16 @@ def test_an_adapter_on_the_hub_is_merged_into_the_base_that_it_names(tmp_path):
     assert result["adapter"] == {"source": "a/tuned", "base": "a/base"}
     expected = with_side_path(model, DOWN, 128, 64)
     assert_same_logits(onnxq.session(result["output"]), expected, "float32")
+
+
+def test_a_base_that_is_lost_or_in_4_bits_is_refused_and_the_advice_works(tmp_path):
+    tuned, tensors = tmp_path / "tuned", pair(DOWN, 128, 64)
+    save_adapter(tuned, tensors, base_model_name_or_path=str(tmp_path / "moved"))
+    with pytest.raises(InputError, match="Set base_model_name_or_path"):
+        onnxq.export(tuned, tmp_path / "out")
+    save_checkpoint(tmp_path / "moved", "awq")
+    with pytest.raises(InputError, match=r"4-bit weights.*float model as its base"):
+        onnxq.export(tuned, tmp_path / "out")
+    save_tiny_model(tmp_path / "float", "llama")
+    save_adapter(tuned, tensors, base_model_name_or_path=str(tmp_path / "float"))
+    assert find_adapter(str(tuned)).base == str(tmp_path / "float")
