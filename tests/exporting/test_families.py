@@ -51,7 +51,7 @@ def test_a_token_meets_only_its_experts_and_the_router_stays_float():
 def test_the_rest_is_refused_by_name_before_the_trace(
     tmp_path, monkeypatch, model_type, settings, message
 ):
-    monkeypatch.delattr(pipeline, "trace")
+    monkeypatch.delattr(pipeline, "export_graph")
     with pytest.raises(InputError, match=f"'{model_type}'.*{message}"):
         onnxq.export(tiny_decoder(model_type, **settings), tmp_path)
 
