@@ -64,26 +64,36 @@ def download(source: str, name: str) -> Path | None:
     """
     hub = require("huggingface_hub", "export")
     repository, options = locate(source)
-    cached = _cached(source, name)
-    is_marked_absent = not isinstance(cached, str | None)
+    is_marked_absent = not isinstance(_cached(source, name), str | None)
     # A landmark is always asked for, which moves the cache on to the repository's newest commit.
     if is_marked_absent and name not in _LANDMARKS:
         return None
+    if options["local_files_only"]:  # the client would still try the network
+        return _from_cache(source, name, None)
     try:
         return Path(hub.hf_hub_download(repository, name, **options))
     except hub.errors.RemoteEntryNotFoundError:
         return None
     except hub.errors.RevisionNotFoundError as error:
         raise InputError(f"{repository} has no revision '{options['revision']}'") from error
-    except (hub.errors.RepositoryNotFoundError, hub.errors.HFValidationError) as error:
+    except hub.errors.RepositoryNotFoundError as error:
         raise InputError(f"'{source}' is not a file or folder, and {_NOT_SERVED}") from error
     except Exception as error:  # from the client, or from its HTTP library
-        if _status(error) == _NOT_FOUND:
-            _mark_absent(source, name)
-        elif not is_marked_absent and not _was_absent(source, name):
-            _answers.cache_clear()  # the network may be back by the caller's next try
-            raise InputError(_failure(source, name, error, options["local_files_only"])) from error
+        if _status(error) != _NOT_FOUND:
+            return _from_cache(source, name, error)
+        _mark_absent(source, name)
         return None
+
+
+def _from_cache(source: str, name: str, error: Exception | None) -> Path | None:
+    """The cache's answer, after this `error` from the hub, or with no hub at all."""
+    cached = _cached(source, name)
+    if isinstance(cached, str):
+        return Path(cached)
+    if cached is not None or _was_absent(source, name):
+        return None
+    _answers.cache_clear()  # the network may be back by the caller's next try
+    raise InputError(_failure(source, name, error)) from error
 
 
 def list_files(source: str) -> list[str]:
@@ -104,7 +114,10 @@ def _cached(source: str, name: str) -> object:
     """A path, None if nothing is known, or else the client's mark of a file that is absent."""
     hub = require("huggingface_hub", "export")
     repository, _, revision = source.partition("@")
-    return hub.try_to_load_from_cache(repository, name, revision=revision or None)
+    try:
+        return hub.try_to_load_from_cache(repository, name, revision=revision or None)
+    except hub.errors.HFValidationError as error:
+        raise InputError(f"'{source}' is not a file or folder, nor a valid hub id") from error
 
 
 def _snapshot(source: str) -> Path | None:
@@ -148,11 +161,11 @@ def _was_absent(source: str, name: str) -> bool:
     return False
 
 
-def _failure(source: str, name: str, error: Exception, is_offline: bool) -> str:
+def _failure(source: str, name: str, error: Exception | None) -> str:
     snapshot = _snapshot(source)
-    if snapshot is None and _status(error) in (401, 403):
+    if snapshot is None and error and _status(error) in (401, 403):
         return f"'{source}' is not a file or folder, and {_NOT_SERVED}"
-    cause = _NO_ANSWER if is_offline else _cause(error)
+    cause = _cause(error) if error else _NO_ANSWER
     if snapshot is None:
         return f"'{source}' is not a file or folder, and {cause}"
     return (

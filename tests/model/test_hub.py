@@ -55,6 +55,8 @@ def test_a_404_is_absence_but_a_wrong_id_is_named(server):
     assert find_file("a/b", "modules.json") is None
     with pytest.raises(InputError, match="Check the id"):
         find_file("a/c", "modules.json")
+    with pytest.raises(InputError, match="nor a valid hub id"):
+        find_file("a/b--c", "modules.json")
 
 
 def test_offline_the_cache_answers_only_what_it_knows(server, monkeypatch):
