@@ -101,7 +101,9 @@ class Generator:
 
     def limit(self, given: int, options: Options) -> Limit:
         """How many tokens may follow the `given` first ones."""
-        wanted = options.max_new_tokens or _own_limit(self.config.settings, given)
+        # transformers does not count Whisper's opening towards max_length.
+        counted = 0 if self.config.model_config.get("model_type") == "whisper" else given
+        wanted = options.max_new_tokens or _own_limit(self.config.settings, counted)
         if self.is_causal:
             context = self._context_length()
             room = context and context - given + 1  # the last token is never fed back

@@ -214,6 +214,6 @@ def test_what_does_not_apply_is_refused(tmp_path):
     ],
 )
 def test_the_rest_is_refused_before_the_trace(family, settings, message, tmp_path, monkeypatch):
-    monkeypatch.delattr(pipeline, "trace")
+    monkeypatch.delattr(pipeline, "export_graph")
     with pytest.raises(InputError, match=f"'{family}'.*{message}"):
         onnxq.export(tiny(family, **settings), tmp_path)
