@@ -16,8 +16,10 @@ REQUIRED = {
     "compare": [MODEL, MODEL],
     "export": ["source", "output"],
     "generate": ["model", "prompt"],
+    "generate_many": ["model"],
     "quantize": [np.ones((4, 4))],
     "rewrite": [MODEL],
+    "sentence_transformer": ["model"],
     "session": [MODEL],
     "sites": [MODEL],
 }

@@ -41,7 +41,7 @@ def test_an_error_that_is_no_failed_check(error, message, capsys, monkeypatch):
     def fail(_):
         raise error
 
-    monkeypatch.setattr(rewriting, "load", fail)
+    monkeypatch.setattr(rewriting, "open_bundle", fail)
     assert failure(capsys, "rewrite", "m.onnx").startswith(message)
 
 

@@ -8,9 +8,9 @@ import pytest
 
 import onnxq
 from onnxq import InputError, OnnxqWarning, cli
-from onnxq.rewriter.printing import print_summary
 from tests import graphs
 from tests.graphs import TARGETS, node, normal
+from tests.rewriter.attention import forms
 
 MODEL, FEEDS = graphs.linear()
 
@@ -112,8 +112,7 @@ def test_both_listings_give_k_and_n():
 
 
 @pytest.mark.parametrize("dtype", [np.float32, np.float16])
-def test_a_float32_models_summary_points_to_float16(dtype, tmp_path, capsys):
-    feeds, weight = {"x": normal(3, 64, dtype=dtype)}, {"w": normal(64, 64, dtype=dtype)}
-    onnx.save(graphs.model([node("MatMul", "xw", "y")], feeds, weight, dtype=dtype), tmp_path / "m")
-    print_summary(onnxq.rewrite(tmp_path / "m"))
-    assert ("--dtype float16" in capsys.readouterr().out) == (dtype == np.float32)
+@pytest.mark.parametrize("cache", [True, False])
+def test_only_a_float32_kv_cache_points_to_float16(dtype, cache):
+    advice = onnxq.rewrite(forms.build(forms.Form(dtype=dtype, cache=cache)))["advice"]
+    assert any("--dtype float16" in line for line in advice) == (cache and dtype == np.float32)

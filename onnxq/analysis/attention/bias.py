@@ -57,10 +57,11 @@ def exact_bias(prober: Prober, terms: Sequence[ScoreTerm], dtype: np.dtype) -> l
 def with_lowest_hidden(prober: Prober, terms: list[ScoreTerm], dtype: np.dtype) -> list[ScoreTerm]:
     """For the standard Attention node, in which ONNX Runtime takes the lowest number for -inf."""
     lowest = ml_dtypes.finfo(dtype).min
+    limit = -float(lowest)  # in float16, a larger magnitude would overflow as it is compared
     hiding = [
         ScoreTerm(term.feed.then(Conversion("compare", ("Greater", lowest))), "keep", -math.inf)
         for term in terms
-        if term.use == "add" and _largest_magnitude(prober, term.feed.source.tensor) >= -lowest
+        if term.use == "add" and _largest_magnitude(prober, term.feed.source.tensor) >= limit
     ]
     return [*terms, *hiding]
 

@@ -181,17 +181,18 @@ def chain_effects(depth):
 
     def step(sites, values):
         runs.append(1)
-        return {"x": values["x"] + sum(noises[site] for site in sites)}
+        noisy = values["x"] + sum(noises[site] for site in sites)
+        return dict.fromkeys(["x", *interface.results], noisy)
 
     interface = Interface(load(square_product()).proto.graph)
     kinds, entries = {site: site % 4 for site in range(depth)}, [[site] for site in range(depth)]
     probes = [{"x": np.ones((32, 64))}]
-    losses = effects.site_effects(interface, probes, kinds, entries, iter([step] * depth))
+    steps, effort = iter([step] * depth), effects.Effort(bands=8)
+    losses = effects.site_effects(interface, probes, kinds, entries, steps, effort)
     return np.array([losses[site] for site in range(depth)]) / powers, len(runs)
 
 
-def test_effects_are_found_in_work_that_is_linear_in_depth(monkeypatch):
-    monkeypatch.setattr(effects, "_BANDS", 8)
+def test_effects_are_found_in_work_that_is_linear_in_depth():
     (shallow, few), (deep, many) = chain_effects(40), chain_effects(400)
     np.testing.assert_allclose(np.concatenate([shallow, deep]), 1, rtol=0.2)
     assert many < 12 * few
