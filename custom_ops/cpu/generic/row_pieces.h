@@ -62,7 +62,7 @@ struct StreamPieces {
   static ONNXQ_INLINE Bytes16 in_order(Bytes16 a) {
     // Up to 4 bits, A's even elements come before the odd ones in every eight.
     constexpr int kPair = kBits <= 4 ? 1 : 2, kOdd = kBits <= 4 ? 4 : 1;
-    Bytes16 ordered;
+    Bytes16 ordered{};
     ONNXQ_UNROLL
     for (int i = 0; i < 16; ++i) ordered[i] = a[i / 4 * kPair + i % 2 * kOdd + i / 2 % 2 * 8];
     return ordered;
