@@ -47,6 +47,8 @@ def test_a_hang_ends_in_right_answers(emulate, monkeypatch):
 
     def impatient_with_the_hang(library, device, kernels, **options):
         monkeypatch.setattr(cuda_trial, "SECONDS_ALLOWED", 15 if kernels == "all" else 120)
+        # Only a kernel that comes round its ring again hangs, and a thinned trial may have none.
+        monkeypatch.setenv("PRETEND_EVERY", "1" if kernels == "all" else "40")
         return run_trial(library, device, kernels, **options)
 
     monkeypatch.setattr(cuda_trial, "run_trial", impatient_with_the_hang)
