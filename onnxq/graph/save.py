@@ -66,10 +66,10 @@ def store_at(path: Path) -> Iterator[Store]:
         path.unlink()
 
 
-def rename_data(model: onnx.ModelProto, data: Path, name: str) -> None:
-    """Give the data file that a store filled, if it left one, another name in its folder."""
-    if name != data.name and data.exists():
-        data.rename(data.with_name(name))
+def rename_data(models: Iterable[onnx.ModelProto], data: Path, name: str) -> None:
+    """Give the data file that a store filled for these graphs another name in its folder."""
+    data.rename(data.with_name(name))
+    for model in models:
         for tensor, _ in storage.stored_tensors(model):
             if storage.is_external(tensor):
                 storage.point_at(tensor, storage.extent(tensor)._replace(location=name))

@@ -17,7 +17,7 @@ from onnxq.graph.output import (
     outdated_data,
     usual_data_path,
 )
-from onnxq.graph.save import Store, save_proto
+from onnxq.graph.save import Store, rename_data, save_proto
 
 
 class SharedStore(Store):
@@ -84,8 +84,8 @@ def staged_graphs(
         if not store.size:
             provisional.unlink()
         elif data.name != provisional.name:
-            provisional.rename(scratch / data.name)
-            _point_at(store, data.name)
+            rename_data(store.graphs.values(), provisional, data.name)
+            store.name = data.name
             save_graphs(store, scratch)
         outdated += paths[1:]
         outdated += [file for file in outdated_data(*paths) if not is_among(file, inputs)]
@@ -96,11 +96,3 @@ def save_graphs(store: SharedStore, scratch: Path) -> None:
         store.file.flush()
     for name, proto in store.graphs.items():
         save_proto(proto, scratch / name)
-
-
-def _point_at(store: SharedStore, name: str) -> None:
-    store.name = name
-    for proto in store.graphs.values():
-        for tensor, _ in storage.stored_tensors(proto):
-            if storage.is_external(tensor):
-                storage.point_at(tensor, storage.extent(tensor)._replace(location=name))
