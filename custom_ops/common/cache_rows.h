@@ -6,6 +6,8 @@
 namespace onnxq {
 
 constexpr int kLargestHead = 256;
+// A pass of up to this many tokens is a step of decoding, or a check of guessed tokens.
+constexpr int64_t kMostStepTokens = 8;
 // In an 8-bit row, the little-endian word after the codes. It need not be aligned.
 constexpr int kCacheScaleBytes = 4;
 

@@ -7,6 +7,7 @@ namespace onnxq::cpu {
 
 struct KernelSet {
   void (*matmul)(const OnnxqQuantMatMul& op, const ThreadPool& pool);
+  bool (*prefetch_share)(const OnnxqWeight& weight, int64_t rows, int share, int shares, int piece);
   void (*expert_matmul)(const OnnxqExpertMatMul& op, const ThreadPool& pool);
   void (*gather)(const OnnxqGather& op, const ThreadPool& pool);
   void (*quantize_dequantize)(const OnnxqRound& op, const ThreadPool& pool);
@@ -29,6 +30,8 @@ class Scratch {
   unsigned char* data;
 
  private:
+  // A decode step's sizes fit here. malloc would take a tenth of a small MatMul's time.
+  alignas(64) unsigned char local_[10 << 10];
   unsigned char* allocation_;
 };
 

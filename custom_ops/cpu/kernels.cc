@@ -116,8 +116,9 @@ constexpr size_t kScratchAlignment = 64;
 }  // namespace
 
 // Aligned by hand: the aligned allocators bypass malloc's fast per-thread cache.
-Scratch::Scratch(size_t bytes)
-    : allocation_(bytes > 0 ? new unsigned char[bytes + kScratchAlignment] : nullptr) {
+Scratch::Scratch(size_t bytes) : data(local_), allocation_(nullptr) {
+  if (bytes <= sizeof local_) return;
+  allocation_ = new unsigned char[bytes + kScratchAlignment];
   data = allocation_ + -reinterpret_cast<uintptr_t>(allocation_) % kScratchAlignment;
 }
 
@@ -127,6 +128,10 @@ const char* instruction_set() { return chosen_set().name; }
 
 void matmul(const OnnxqQuantMatMul& op, const ThreadPool& pool) {
   chosen_set().kernels->matmul(op, pool);
+}
+
+bool prefetch_share(const OnnxqWeight& weight, int64_t rows, int share, int shares, int piece) {
+  return chosen_set().kernels->prefetch_share(weight, rows, share, shares, piece);
 }
 
 void expert_matmul(const OnnxqExpertMatMul& op, const ThreadPool& pool) {

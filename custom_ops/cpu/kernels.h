@@ -18,6 +18,9 @@ struct ThreadPool {
 const char* instruction_set();
 
 void matmul(const OnnxqQuantMatMul& op, const ThreadPool& pool);
+// For a thread that waits for a matmul of `rows` rows, and will take one of `shares` equal runs of
+// its tasks: prefetches piece `piece` of what it will read. False once no more is worth fetching.
+bool prefetch_share(const OnnxqWeight& weight, int64_t rows, int share, int shares, int piece);
 void expert_matmul(const OnnxqExpertMatMul& op, const ThreadPool& pool);
 void gather(const OnnxqGather& op, const ThreadPool& pool);
 void quantize_dequantize(const OnnxqRound& op, const ThreadPool& pool);

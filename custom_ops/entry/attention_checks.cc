@@ -18,7 +18,18 @@ void check_cache_half(const OnnxqAttention& op, const void* past, const void* pr
           "a past that is also the present has no room for the new tokens");
 }
 
+void check_cross_keys(const OnnxqAttention& op, OnnxqDevice device) {
+  require(!op.key && !op.value && op.present_slots == 0 && op.cache == ONNXQ_CACHE_SAME,
+          "cross-attention has no new keys or values, no present and no cache type");
+  require(!op.causal && !op.last && !op.cos && !op.query_gain && !op.key_gain,
+          "cross-attention has no causality, last, RoPE or norm");
+  if (op.past_slots == 0) return;
+  check_pointer("past_key", op.past_key, type_bytes(op.type), device);
+  check_pointer("past_value", op.past_value, type_bytes(op.type), device);
+}
+
 void check_cache(const OnnxqAttention& op, OnnxqDevice device) {
+  if (op.cross) return check_cross_keys(op, device);
   if (op.present_slots == 0) {
     require(op.past_slots == 0 && op.cache == ONNXQ_CACHE_SAME && !op.last,
             "a past, a cache type and last need a present");
@@ -34,16 +45,19 @@ void check_cache(const OnnxqAttention& op, OnnxqDevice device) {
 void check_tokens(const OnnxqAttention& op, OnnxqDevice device) {
   const int bytes = type_bytes(op.type);
   check_pointer("query", op.query, bytes, device);
-  check_pointer("key", op.key, bytes, device);
-  check_pointer("value", op.value, bytes, device);
+  if (!op.cross) {
+    check_pointer("key", op.key, bytes, device);
+    check_pointer("value", op.value, bytes, device);
+  }
   check_pointer("the output", op.output, bytes, device);
-  const int64_t kv_width = int64_t{op.kv_heads} * op.head_size;
+  const int64_t kv_width = op.cross ? 0 : int64_t{op.kv_heads} * op.head_size;
   require(op.query_stride >= int64_t{op.heads} * op.head_size && op.key_stride >= kv_width &&
               op.value_stride >= kv_width,
           "a stride is less than the width of a token");
   check_size(op.batch * op.tokens, std::max({op.query_stride, op.key_stride, op.value_stride}));
   if (op.query_gain) check_pointer("query_gain", op.query_gain, sizeof(float), device);
   if (op.key_gain) check_pointer("key_gain", op.key_gain, sizeof(float), device);
+  if (op.sinks) check_pointer("sinks", op.sinks, sizeof(float), device);
 }
 
 void check_mask_and_bias(const OnnxqAttention& op, OnnxqDevice device) {
@@ -115,6 +129,8 @@ void check_settings(const OnnxqAttention& op) {
   require(op.head_size >= 1 && op.head_size <= kLargestHead, "head_size must be from 1 to 256");
   require(is_one_of(op.causal, {0, 1}) && is_one_of(op.interleaved, {0, 1}),
           "causal and interleaved must be 0 or 1");
+  require(is_one_of(op.cross, {0, 1}) && is_one_of(op.compute_int16, {0, 1}),
+          "cross and compute_int16 must be 0 or 1");
   require(op.window >= 0, "window is negative");
   require(op.window == 0 || op.causal, "a window needs causal");
   require(std::isfinite(op.scale), "scale must be finite");
@@ -126,13 +142,16 @@ void check_lengths(const OnnxqAttention& op) {
   for (const int64_t size : {op.batch, op.tokens, op.past_slots, op.present_slots}) {
     require(size >= 0 && size <= kLargestSide, "a size is negative, or above 2^31 - 1");
   }
-  if (op.total < op.tokens || op.total > op.past_slots + op.tokens) {
+  if (op.cross) {
+    require(op.total == op.past_slots, "in cross-attention the total length must be past_slots");
+  } else if (op.total < op.tokens || op.total > op.past_slots + op.tokens) {
     throw std::invalid_argument("the total length is " + std::to_string(op.total) +
                                 ", but there are " + std::to_string(op.tokens) +
                                 " new tokens and " + std::to_string(op.past_slots) + " past slots");
   }
   check_size(op.batch * op.tokens, int64_t{op.heads} * op.head_size);
-  check_size(op.batch * op.present_slots, int64_t{op.kv_heads} * op.head_size);
+  check_size(op.batch * (op.cross ? op.past_slots : op.present_slots),
+             int64_t{op.kv_heads} * op.head_size);
 }
 
 bool check(const OnnxqAttention& op, OnnxqDevice device) {

@@ -107,6 +107,7 @@ typedef struct {
 /* A row of the 8-bit cache is head_size codes, then four bytes that hold their scale. */
 typedef enum { ONNXQ_CACHE_SAME, ONNXQ_CACHE_FLOAT16, ONNXQ_CACHE_INT8 } OnnxqCache;
 
+/* Attention; or CrossAttention, with `cross`. */
 typedef struct {
   size_t size;
   /* [batch, tokens, heads * head_size], with kv_heads for the last two. */
@@ -134,6 +135,11 @@ typedef struct {
   float scale, softcap, epsilon;
   OnnxqType type;
   OnnxqCache cache;
+  const float* sinks; /* [heads]: one more score in each softmax, with no value; or null */
+  /* With 1, past_key and past_value are all the keys and values, and `total` is past_slots.
+     There is then no key, value or present, and no causality, `last`, RoPE or norm. */
+  int32_t cross;
+  int32_t compute_int16; /* 1 lets the CPU multiply float32 heads as 16-bit integers */
 } OnnxqAttention;
 
 /* Greedy: the column of each row's first largest value; -1 if that is a NaN or infinite. */

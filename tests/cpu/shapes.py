@@ -60,8 +60,26 @@ def widened_rows():
             k = block_size * next(blocks)
             yield product(next(heights), k, n, *traits, bits=bits, block_size=block_size)
     # Rows that end at every lane of a stretch, in runs that reach the last row or leave some over.
-    for bits, count in itertools.product((2, 3, 5, 6), range(16, 33)):
+    for bits, count in itertools.product((2, 3, 5, 6), range(1, 33)):
         yield product(1 + count % 4, 32 * count, 64 + count % 2, "zeros", bits=bits)
+
+
+def rows_in_company():
+    """Every format and epilogue, with K in one chunk or several, and some columns left over."""
+    draw = Random(0)
+    endings = [
+        (("bias",), {}),
+        (("bias", "residual"), {}),
+        ((), {"gate": "silu"}),
+        (("bias",), {"activation": "gelu"}),
+    ]
+    for bits, block_size, compute in itertools.product(
+        (2, 3, 4, 5, 6, 8), BLOCK_SIZES, ("int8", "float")
+    ):
+        traits, more = draw.choice(endings)
+        traits += draw.choice((("zeros",), ("zeros", "scales32"), ()))
+        k, n = draw.choice((70, 576, 1100)), draw.choice((32, 50))
+        yield product(7, k, n, *traits, bits=bits, block_size=block_size, compute=compute, **more)
 
 
 def largest_sums():
@@ -75,8 +93,8 @@ def lone_overflows():
     draw = Random(0)
     for bits, block_size, size in itertools.product((5, 6), BLOCK_SIZES, (15, 17, 31)):
         m, k, n, sign = 7, 2 * block_size, 32, draw.choice((1, -1))
-        first = draw.randrange(0, k, min(block_size, 32)) + draw.choice((0, 2))
-        loud = [first + i for i in range(min(block_size, 32)) if i % 4 < 2]
+        first = draw.randrange(0, k, min(block_size, 32)) + draw.choice((0, 8))
+        loud = [first + i for i in range(min(block_size, 32)) if i % 16 < 8]
         a = np.zeros((m, k), np.float32)
         a[:, ::block_size] = 1
         a[draw.randrange(m), loud] = 1

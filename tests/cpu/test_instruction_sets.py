@@ -44,6 +44,18 @@ def check_all(kernels, cases):
             pytest.fail(f"{case.name}: {crash}")
 
 
+def check_rows_agree(kernels, case):
+    inputs = case.inputs()
+    together = run_case(kernels, case, kernels)
+    for rows in (slice(0, 1), slice(1, 3), slice(3, 6), slice(2, 6), slice(2, 7)):
+        by_row = [name for name in ("A", "residual") if inputs.get(name) is not None]
+        chosen = inputs | {name: inputs[name][rows] for name in by_row}
+        fewer = shapes.Given(**vars(case) | {"shape": (rows.stop - rows.start,)}, chosen=chosen)
+        for part, whole in zip(run_case(kernels, fewer, kernels), together, strict=True):
+            assert np.isfinite(whole).all(), case.name
+            assert part.tobytes() == whole[rows].tobytes(), f"{case.name}: {rows}"
+
+
 def test_the_shared_cases(kernels):
     # Indices and positions are checked before a kernel is called.
     cases = [case for case in all_cases() if "bad_index" not in case.traits]
@@ -74,6 +86,11 @@ def test_threads_task_order_and_nested_calls_change_no_bit(kernels):
     for case in shapes.several_tasks():
         alone, crowded = (run_case(kernels, case, kernels, threads=count) for count in (1, 5))
         assert [y.tobytes() for y in alone] == [y.tobytes() for y in crowded], case.name
+
+
+def test_a_row_gets_the_same_bits_whatever_rows_come_with_it(kernels):
+    for case in shapes.rows_in_company():
+        check_rows_agree(kernels, case)
 
 
 @pytest.mark.parametrize("m", [1, 7])

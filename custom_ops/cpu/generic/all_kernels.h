@@ -10,8 +10,9 @@
 namespace onnxq::cpu {
 namespace {
 
-constexpr KernelSet kAllKernels = {
-    run_matmul, run_expert_matmul, run_gather, run_quantize_dequantize, run_attention, run_greedy};
+constexpr KernelSet kAllKernels = {run_matmul, prefetch_matmul_share,   run_expert_matmul,
+                                   run_gather, run_quantize_dequantize, run_attention,
+                                   run_greedy};
 
 }  // namespace
 }  // namespace onnxq::cpu

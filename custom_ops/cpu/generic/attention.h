@@ -1,5 +1,7 @@
-// Attention: brings the cache up to date, and cuts the rest into tasks. The cut depends only on
-// sizes and lengths, so the result does not depend on the threads.
+// Attention: brings the cache up to date, and cuts the rest into tasks.
+//
+// A token's bits depend only on the slots that it sees, and on whether its pass is a step or a
+// chunk of a prompt. The batch, the cache's room, the threads and the chunk's ends change none.
 #pragma once
 
 #include "streamed_attention.h"
@@ -8,64 +10,75 @@
 namespace onnxq::cpu {
 namespace {
 
-// With few queries, the slots are divided too: into parts of about this many, until there are
-// enough tasks. Shorter contexts than kFewestSplitSlots stay whole.
+// In a step the slots are divided too: into parts of about this many, until one row of the batch
+// has enough tasks. Shorter contexts than kFewestSplitSlots stay whole.
 constexpr int64_t kSplitSlots = 384, kFewestSplitSlots = 48, kEnoughTasks = 32;
-// With a cache, up to this many tokens get the very bits that a step for each would give, so that
-// checking guessed tokens in one pass cannot change a text.
-constexpr int64_t kMostGuessedTokens = 4;
+// A short prompt's queries go in smaller blocks, until there are this many.
+constexpr int64_t kFewestBlocks = 8;
 
 class Attention {
  public:
-  // For `tokens` of the op's new tokens, from `first_token` on.
-  Attention(const OnnxqAttention& op, const Cache& cache, int64_t first_token, int64_t tokens)
-      : op_(op),
-        cache_(cache),
-        first_query_(first_token * (op.heads / op.kv_heads)),
-        head_queries_(tokens * (op.heads / op.kv_heads)) {}
+  Attention(const OnnxqAttention& op, const Cache& cache) : op_(op), cache_(cache) {}
 
   void run(const ThreadPool& pool) const {
-    parallel_for(pool, units_ * parts_,
-                 [this](int64_t task) { attend(task / parts_, task % parts_); });
-    for (int64_t unit = 0; parts_ > 1 && unit < units_; ++unit) merge(unit);
+    parallel_for(pool, units_ * most_parts_,
+                 [this](int64_t task) { attend(task / most_parts_, task % most_parts_); });
+    for (int64_t unit = 0; most_parts_ > 1 && unit < units_; ++unit) merge(unit);
   }
 
  private:
+  int64_t choose_block_queries() const {
+    if (op_.tokens <= kMostStepTokens) return kMostTiledQueries;
+    const int64_t wanted = ceil_div(kFewestBlocks, op_.batch * op_.kv_heads);
+    const int64_t even = round_up(ceil_div(pass_queries_, wanted), kBandQueries);
+    return smaller<int64_t>(even, kMostTiledQueries);
+  }
+
   // An even number, so that an odd number of KV heads loads two threads alike.
-  int64_t count_parts() const {
-    if (blocks_ > 1 || cache_.in_place() || units_ >= kEnoughTasks) return 1;
-    int64_t longest = 0;
-    for (int64_t unit = 0; unit < units_; unit += op_.kv_heads) {
-      const Slots slots = whole_share(unit).slots;
-      longest = larger(longest, slots.end - slots.first);
-    }
-    if (longest < kFewestSplitSlots) return 1;
-    return round_up(smaller(ceil_div(longest, kSplitSlots), ceil_div(kEnoughTasks, units_)), 2);
+  int64_t count_parts(Slots slots) const {
+    const int64_t length = slots.end - slots.first;
+    if (!is_step_ || length < kFewestSplitSlots || op_.kv_heads >= kEnoughTasks) return 1;
+    const int64_t enough = ceil_div(kEnoughTasks, op_.kv_heads);
+    return round_up(smaller(ceil_div(length, kSplitSlots), enough), 2);
   }
 
   // A head's last queries come first: under a causal mask they take longest.
   Share whole_share(int64_t unit) const {
-    const int64_t head = unit / blocks_, first = (blocks_ - 1 - unit % blocks_) * kMostTiledQueries;
-    const int queries = smaller<int64_t>(kMostTiledQueries, head_queries_ - first);
-    Share share = {op_,    cache_, head / op_.kv_heads, head % op_.kv_heads, first_query_ + first,
-                   queries};
+    const int64_t head = unit / head_blocks_, block = head_blocks_ - 1 - unit % head_blocks_;
+    const int64_t pass = block / pass_blocks_, first = block % pass_blocks_ * block_queries_;
+    const int queries = smaller(block_queries_, pass_queries_ - first);
+    Share share = {
+        op_,    cache_, head / op_.kv_heads, head % op_.kv_heads, pass * pass_queries_ + first,
+        queries};
     share.slots = {share.visible(0).first, share.visible(queries - 1).end};
     return share;
   }
 
+  int64_t count_most_parts() const {
+    int64_t most = 1;
+    for (int64_t row = 0; is_step_ && row < op_.batch; ++row) {
+      // A row's first unit has its last token, which sees the most.
+      const Share share = whole_share(row * op_.kv_heads * head_blocks_);
+      most = larger(most, count_parts(share.slots));
+    }
+    return most;
+  }
+
   float* partials(int64_t unit, int64_t part) const {
-    return reinterpret_cast<float*>(partials_.data) + (unit * parts_ + part) * part_floats_;
+    return reinterpret_cast<float*>(partials_.data) + (unit * most_parts_ + part) * part_floats_;
   }
 
   void attend(int64_t unit, int64_t part) const {
     Share share = whole_share(unit);
-    if (parts_ > 1) {
+    const int64_t parts = count_parts(share.slots);
+    if (part >= parts) return;
+    if (parts > 1) {
       const int64_t first = share.slots.first, length = share.slots.end - first;
-      share.slots = {first + length * part / parts_, first + length * (part + 1) / parts_};
+      share.slots = {first + length * part / parts, first + length * (part + 1) / parts};
       share.partials = partials(unit, part);
     }
-    if (share.queries <= kMostStreamedQueries && op_.head_size % kLanes == 0 &&
-        !cache_.in_place()) {
+    if (op_.tokens <= kMostStepTokens && share.queries <= kMostStreamedQueries &&
+        op_.head_size % kLanes == 0) {
       StreamedAttention(share).run();
     } else if (uses_pairs(op_)) {
       TiledAttention<kFastPairs>(share).run();
@@ -76,18 +89,20 @@ class Attention {
 
   void merge(int64_t unit) const {
     const Share share = whole_share(unit);
+    const int64_t parts = count_parts(share.slots);
+    if (parts == 1) return;
     const int size = op_.head_size;
     for (int query = 0; query < share.queries; ++query) {
       const auto partial = [&](int64_t part) {
         return partials(unit, part) + query * partial_floats(op_);
       };
       PartialTail all = {kLowestScore, 0};
-      for (int64_t part = 0; part < parts_; ++part) {
+      for (int64_t part = 0; part < parts; ++part) {
         all.largest = larger(all.largest, load<PartialTail>(partial(part) + size).largest);
       }
       float sums[kLargestHead];
       memset(sums, 0, size * sizeof(float));
-      for (int64_t part = 0; part < parts_; ++part) {
+      for (int64_t part = 0; part < parts; ++part) {
         const float* values = partial(part);
         const PartialTail tail = load<PartialTail>(values + size);
         const float shrink = decay(tail.largest - all.largest);
@@ -100,25 +115,28 @@ class Attention {
 
   const OnnxqAttention& op_;
   const Cache& cache_;
-  const int64_t first_query_, head_queries_;
+  // A step's tokens each have a pass to themselves, so that checking guessed tokens in one run
+  // gives the bits that a step for each would.
+  const bool is_step_ = (op_.present_slots > 0 || op_.cross) && op_.tokens <= kMostStepTokens;
+  const int64_t passes_ = is_step_ ? op_.tokens : 1;
+  const int64_t pass_queries_ = op_.tokens / passes_ * (op_.heads / op_.kv_heads);
   // A unit is one block of the queries of one KV head.
-  const int64_t blocks_ = ceil_div(head_queries_, kMostTiledQueries);
-  const int64_t units_ = op_.batch * op_.kv_heads * blocks_;
-  const int64_t parts_ = count_parts();
+  const int64_t block_queries_ = choose_block_queries();
+  const int64_t pass_blocks_ = ceil_div(pass_queries_, block_queries_);
+  const int64_t head_blocks_ = passes_ * pass_blocks_;
+  const int64_t units_ = op_.batch * op_.kv_heads * head_blocks_;
+  const int64_t most_parts_ = count_most_parts();
   // Whole cache lines, so that no two tasks write to one.
   const int64_t part_floats_ =
-      parts_ > 1 ? round_up(head_queries_ * partial_floats(op_), kCacheLine / 4) : 0;
-  const Scratch partials_{units_ * parts_ * part_floats_ * sizeof(float)};
+      round_up(smaller(pass_queries_, block_queries_) * partial_floats(op_), kCacheLine / 4);
+  const Scratch partials_{most_parts_ > 1 ? units_ * most_parts_ * part_floats_ * sizeof(float)
+                                          : 0};
 };
 
 void run_attention(const OnnxqAttention& op, const ThreadPool& pool) {
   const Cache cache(op);
   cache.update(pool);
-  const bool one_by_one = op.present_slots > 0 && op.tokens <= kMostGuessedTokens;
-  const int64_t together = one_by_one ? 1 : op.tokens;
-  for (int64_t token = 0; token < op.tokens; token += together) {
-    Attention(op, cache, token, together).run(pool);
-  }
+  if (op.tokens > 0) Attention(op, cache).run(pool);
 }
 
 }  // namespace

@@ -45,9 +45,15 @@ struct Share {
     return {op.window > 0 ? smaller(larger<int64_t>(after - op.window, 0), end) : 0, end};
   }
 
+  // A window moves the first slot from query to query. Tiles then end at fixed slots, or a query's
+  // sums would be grouped by where its block of queries starts.
+  int64_t tile_end(int64_t first) const {
+    return smaller(first + kSlotTile - (op.window > 0 ? first % kSlotTile : 0), slots.end);
+  }
+
   // The next consecutive slots from `first` on that the mask shows; empty if there are none.
   Slots next_tile(int64_t first) const {
-    if (!op.mask) return {first, smaller(first + kSlotTile, slots.end)};
+    if (!op.mask) return {first, tile_end(first)};
     if (op.mask_bytes == 8) return next_shown<int64_t>(first);
     return op.mask_bytes == 4 ? next_shown<int32_t>(first) : next_shown<uint8_t>(first);
   }
@@ -57,7 +63,7 @@ struct Share {
     const auto* flags = static_cast<const uint8_t*>(op.mask) + batch * op.total * sizeof(Flag);
     const auto shown = [flags](int64_t slot) { return load<Flag>(flags + slot * sizeof(Flag)); };
     while (first < slots.end && !shown(first)) ++first;
-    const int64_t limit = smaller(first + kSlotTile, slots.end);
+    const int64_t limit = tile_end(first);
     int64_t end = first;
     while (end < limit && shown(end)) ++end;
     return {first, end};
@@ -122,6 +128,13 @@ struct Share {
     return hidden == tile.end - tile.first;
   }
 
+  // What a query's sink adds to the total of its weights, which are relative to `largest`. If that
+  // overflows, the sink has all the weight, and the output is rightly 0.
+  float sink_weight(int query, float largest) const {
+    const float lead = load<float>(op.sinks + head(query)) - largest;
+    return lead > 0 ? 1 / decay(-lead) : decay(lead);
+  }
+
   // Overwrites `sums`.
   void deliver(int query, float* sums, PartialTail tail) const {
     const int size = op.head_size;
@@ -130,6 +143,7 @@ struct Share {
       memcpy(partial, sums, size * sizeof(float));
       return store(partial + size, tail);
     }
+    if (op.sinks) tail.total += sink_weight(query, tail.largest);
     const float factor = 1 / tail.total;
     for (int i = 0; i < size; ++i) sums[i] = tail.total == 0 ? 0.0f : sums[i] * factor;
     write_outputs(query, 1, sums, 0);

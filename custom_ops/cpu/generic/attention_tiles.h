@@ -1,8 +1,9 @@
 // The operands of tiled attention: floats, or pairs of 16-bit integers.
 //
 // x86 multiplies such pairs twice as fast as floats. They serve where the cache is narrower than
-// float32, and so has about as many bits itself. Each query, and each tile of keys, of values and
-// of a query's weights, is rounded with a step of its own.
+// float32, and so has about as many bits itself, and where the node allows them. Each query, key
+// and value, and each tile of a query's weights, is rounded with a step of its own. So no token's
+// result depends on a token that it does not see.
 #pragma once
 
 #include "attention_share.h"
@@ -23,14 +24,15 @@ static_assert(int64_t{kValueLevels} * kWeightLevels * kSlotTile <= INT32_MAX);
 constexpr float kSmallestStep = 1e-37f;
 
 bool uses_pairs(const OnnxqAttention& op) {
-  return kFastPairs && (op.cache != ONNXQ_CACHE_SAME || op.type != ONNXQ_FLOAT32);
+  return kFastPairs &&
+         (op.cache != ONNXQ_CACHE_SAME || op.type != ONNXQ_FLOAT32 || op.compute_int16);
 }
 
 // Adding 1.5 * 2^23 rounds to nearest even and leaves the integer in the low bits.
-ONNXQ_INLINE Ints round_to_pairs(Floats low, Floats high, Floats factor) {
+ONNXQ_INLINE Ints round_to_pairs(Floats low, Floats high, Floats low_factor, Floats high_factor) {
   const Floats shift = splat(12582912.0f);
-  const Words lows = reinterpret<Words>(multiply_add(low, factor, shift));
-  return Ints((lows & 0xFFFF) | reinterpret<Words>(multiply_add(high, factor, shift)) << 16);
+  const Words lows = reinterpret<Words>(multiply_add(low, low_factor, shift));
+  return Ints((lows & 0xFFFF) | reinterpret<Words>(multiply_add(high, high_factor, shift)) << 16);
 }
 
 // Takes whole vectors of rows, and whole fours of columns. The strides are in floats.
@@ -64,7 +66,7 @@ Floats round_queries(Floats* queries, int stride, int size) {
   const Floats step = larger(least, sum / kQueryLevels), factor = 1 / step;
   for (int i = 0, half = half_of(size); i < half; ++i) {
     Floats& low = queries[i * stride];
-    low = Floats(round_to_pairs(low, queries[(i + half) * stride], factor));
+    low = Floats(round_to_pairs(low, queries[(i + half) * stride], factor, factor));
   }
   return step;
 }
@@ -72,7 +74,7 @@ Floats round_queries(Floats* queries, int stride, int size) {
 // Keys or values, in rows of four-byte operands.
 struct Tile {
   const float* operands;
-  float step;  // of pairs
+  const float* steps;  // of pairs: one for each slot
 };
 
 // Turns runs of the cache's rows into tiles.
@@ -91,37 +93,37 @@ class TileReader {
   // Room for `fewest_rows`, between one tile and the next.
   float* spare_rows() const { return rows(0); }
 
-  Tile keys(const uint8_t* stored, int count) const {
-    if (!pairs_) return read(stored, count, rows(1));
-    const float* floats = read(stored, count, rows(0)).operands;
-    const float step = step_of(floats, count, kKeyLevels);
-    const Floats factor = splat(1 / step);
+  Tile keys(const uint8_t* stored, int count) {
+    if (!pairs_) return {read(stored, count, rows(1)), key_steps_};
+    const float* floats = read(stored, count, rows(0));
+    find_steps(floats, count, kKeyLevels, key_steps_);
     const int half = half_of(size_), stride = stride_;
     float* out = rows(1);
     for (int row = 0; row < count; ++row, floats += stride, out += stride) {
+      const Floats factor = splat(factors_[row]);
       for (int i = 0; i < half; i += kLanes) {
         const Floats low = load<Floats>(floats + i), high = load<Floats>(floats + i + half);
-        store(out + i, round_to_pairs(low, high, factor));
+        store(out + i, round_to_pairs(low, high, factor, factor));
       }
     }
-    return {rows(1), step};
+    return {rows(1), key_steps_};
   }
 
   // A row of pairs holds two slots.
-  Tile values(const uint8_t* stored, int count) const {
-    if (!pairs_) return read(stored, count, rows(2));
-    const float* floats = read(stored, count, rows(0)).operands;
-    const float step = step_of(floats, count, kValueLevels);
-    const Floats factor = splat(1 / step);
+  Tile values(const uint8_t* stored, int count) {
+    if (!pairs_) return {read(stored, count, rows(2)), value_steps_};
+    const float* floats = read(stored, count, rows(0));
+    find_steps(floats, count, kValueLevels, value_steps_);
     const int size = size_, stride = stride_;
     float* out = rows(2);
     for (int row = 0; row < count; row += 2, floats += 2 * stride, out += stride) {
+      const Floats low_factor = splat(factors_[row]), high_factor = splat(factors_[row + 1]);
       for (int i = 0; i < size; i += kLanes) {
         const Floats low = load<Floats>(floats + i), high = load<Floats>(floats + i + stride);
-        store(out + i, round_to_pairs(low, high, factor));
+        store(out + i, round_to_pairs(low, high, low_factor, high_factor));
       }
     }
-    return {rows(2), step};
+    return {rows(2), value_steps_};
   }
 
  private:
@@ -129,23 +131,29 @@ class TileReader {
     return reinterpret_cast<float*>(scratch_.data) + index * rows_ * stride_;
   }
 
-  Tile read(const uint8_t* stored, int count, float* floats) const {
+  const float* read(const uint8_t* stored, int count, float* floats) const {
     read_rows(op_, cache_, stored, count, floats, stride_);
-    return {floats, 1};
+    return floats;
   }
 
-  // NaN unless every value is finite. The maximum is taken on the bits, where NaN is largest.
-  float step_of(const float* floats, int count, int levels) const {
-    Ints largest{};
+  // Each row's step, and in factors_ its reciprocal. A step is NaN unless the row is finite: the
+  // maximum is taken on the bits, where NaN is largest.
+  void find_steps(const float* floats, int count, int levels, float* steps) {
+    int32_t magnitudes[kSlotTile] = {};
     for (int row = 0; row < count; ++row, floats += stride_) {
-      Ints in_row{};
+      Ints largest{};
       for (int i = 0; i < size_; i += kLanes) {
-        in_row = larger(in_row, load<Ints>(floats + i) & INT32_MAX);
+        largest = larger(largest, load<Ints>(floats + i) & INT32_MAX);
       }
-      largest = larger(largest, in_row);
+      magnitudes[row] = largest_lane(largest);
     }
-    const float magnitude = reinterpret<float>(largest_lane(largest));
-    return __builtin_isfinite(magnitude) ? larger(magnitude / levels, kSmallestStep) : NAN;
+    for (int row = 0; row < count; row += kLanes) {
+      const Floats magnitude = load<Floats>(magnitudes + row);
+      const Floats finite_step = larger(magnitude / splat(levels), splat(kSmallestStep));
+      const Floats step = magnitude <= __FLT_MAX__ ? finite_step : splat(NAN);
+      store(steps + row, step);
+      store(factors_ + row, 1 / step);
+    }
   }
 
   const OnnxqAttention& op_;
@@ -156,6 +164,7 @@ class TileReader {
   const int stride_ = (ceil_div(size_, kCacheLine / 4) | 1) * (kCacheLine / 4);
   const size_t bytes_ = 3 * rows_ * stride_ * sizeof(float);
   const Scratch scratch_{bytes_};
+  float key_steps_[kSlotTile + kBroadcasts] = {}, value_steps_[kSlotTile], factors_[kSlotTile];
 };
 
 }  // namespace

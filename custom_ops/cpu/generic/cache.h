@@ -14,17 +14,15 @@ struct HeadRows {
   const uint8_t *keys, *values;
 };
 
-// Fewer tokens are copied, since few queries want their rows without gaps.
-constexpr int64_t kFewestTokensInPlace = 9;
-
-// The present. An op without one keeps its keys and values here for the length of the call, unless
-// they serve as they are, as an encoder's do.
+// The present, or cross-attention's keys and values. An op with neither keeps its keys and values
+// here for the length of the call, unless they serve in place, as an encoder's do. A step's never
+// do, since streaming wants each head's rows without gaps.
 class Cache {
  public:
   explicit Cache(const OnnxqAttention& op) : op_(op) {}
 
   void update(const ThreadPool& pool) const {
-    if (in_place_) return;
+    if (in_place_ || op_.cross) return;
     if (op_.present_slots > 0) {
       carry_over(op_.past_key, keys_, pool);
       carry_over(op_.past_value, values_, pool);
@@ -39,7 +37,10 @@ class Cache {
   }
 
   HeadRows rows(int64_t batch, int64_t head, int64_t slot) const {
-    if (!in_place_) return {keys_ + offset(batch, head, slot), values_ + offset(batch, head, slot)};
+    if (!in_place_) {
+      const int64_t start = offset(batch, head, slot);
+      return {by_head_.keys + start, by_head_.values + start};
+    }
     const int64_t first = (batch * op_.tokens + slot) * op_.key_stride + head * op_.head_size;
     const auto row = [bytes = first * type_bytes(op_.type)](const void* tensor) {
       return static_cast<const uint8_t*>(tensor) + bytes;
@@ -47,10 +48,10 @@ class Cache {
     return {row(op_.key), row(op_.value)};
   }
 
-  bool in_place() const { return in_place_; }
   // From slot to slot, in elements.
   int64_t stride() const { return in_place_ ? op_.key_stride : op_.head_size; }
   int64_t row_bytes() const { return cache_row_bytes(op_); }
+  int64_t slot_bytes() const { return in_place_ ? stride() * type_bytes(op_.type) : row_bytes(); }
 
  private:
   int64_t offset(int64_t batch, int64_t head, int64_t slot) const {
@@ -101,16 +102,19 @@ class Cache {
   }
 
   const OnnxqAttention& op_;
-  const bool temporary_ = op_.present_slots == 0;
+  const bool temporary_ = op_.present_slots == 0 && !op_.cross;
   const bool in_place_ = temporary_ && op_.cache == ONNXQ_CACHE_SAME && !op_.cos && !op_.key_gain &&
-                         op_.key_stride == op_.value_stride && op_.tokens >= kFewestTokensInPlace;
-  const int64_t slots_ = temporary_ ? op_.tokens : op_.present_slots;
+                         op_.key_stride == op_.value_stride && op_.tokens > kMostStepTokens;
+  const int64_t slots_ = temporary_ ? op_.tokens : larger(op_.past_slots, op_.present_slots);
   const size_t own_bytes_ =
       temporary_ && !in_place_ ? op_.batch * op_.kv_heads * slots_ * row_bytes() : 0;
   const Scratch own_{2 * own_bytes_};
   uint8_t* const keys_ = temporary_ ? own_.data : static_cast<uint8_t*>(op_.present_key);
   uint8_t* const values_ =
       temporary_ ? own_.data + own_bytes_ : static_cast<uint8_t*>(op_.present_value);
+  const HeadRows by_head_ = op_.cross ? HeadRows{static_cast<const uint8_t*>(op_.past_key),
+                                                 static_cast<const uint8_t*>(op_.past_value)}
+                                      : HeadRows{keys_, values_};
 };
 
 // The formats of a row. `read` gives the kLanes elements from `first`, but for an 8-bit row's

@@ -1,4 +1,7 @@
 // compute=float. A is not rounded, and W is turned into floats on its way to the multiplier.
+//
+// Both methods sum a * (code - zero) over a run of 16, in order, and add that times the scale to
+// the total. So a row gets the same bits whatever rows come with it.
 #pragma once
 
 #include "product.h"
@@ -11,7 +14,7 @@ namespace {
 struct FloatTiles {
   static constexpr int kRun = 16;  // the shortest block
   static constexpr int kRows = kMostTileRows;
-  static constexpr bool kUnpacksAnyWidth = false;
+  static constexpr bool kTakesAnyWidth = false;
   static constexpr int kStrips = kTileVectors;
   static constexpr int kDepth = kPanelBytes / (kStrips * sizeof(Floats));
 
@@ -26,27 +29,32 @@ struct FloatTiles {
   static void multiply(const Panel& panel, const void* tile, Lookahead ahead, float* sums) {
     const float* a = static_cast<const float*>(tile);
     const Floats* w = static_cast<const Floats*>(panel.weights);
-    const int64_t bytes_per_run = ahead.bytes_per_block / (panel.block_size / kRun);
-    Floats totals[kHeight][kStrips] = {};
-    for (int runs = panel.blocks * panel.block_size / kRun; runs > 0; --runs, a += kHeight * kRun) {
-      prefetch(ahead.address, kStrips * kLanes * kRun);
-      ahead.address += bytes_per_run;
-      _Pragma("GCC unroll 4") for (int i = 0; i < kRun; ++i, w += kStrips) {
-        ONNXQ_UNROLL
-        for (int row = 0; row < kHeight; ++row) {
-          const Floats value = splat(a[row * kRun + i]);
+    const int runs = panel.block_size / kRun;
+    const int64_t bytes_per_run = ahead.bytes_per_block / runs;
+    for (const Affine* affine = panel.affines; affine != panel.affines + panel.blocks; ++affine) {
+      for (int run = 0; run < runs; ++run, a += kHeight * kRun) {
+        prefetch(ahead.address, kStrips * kLanes * kRun);
+        ahead.address += bytes_per_run;
+        Floats partial[kHeight][kStrips] = {};
+        _Pragma("GCC unroll 4") for (int i = 0; i < kRun; ++i, w += kStrips) {
           ONNXQ_UNROLL
-          for (int s = 0; s < kStrips; ++s)
-            totals[row][s] = multiply_add(w[s], value, totals[row][s]);
+          for (int row = 0; row < kHeight; ++row) {
+            const Floats value = splat(a[row * kRun + i]);
+            ONNXQ_UNROLL
+            for (int s = 0; s < kStrips; ++s)
+              partial[row][s] = multiply_add(w[s], value, partial[row][s]);
+          }
         }
-      }
-    }
-    ONNXQ_UNROLL
-    for (int row = 0; row < kHeight; ++row) {
-      ONNXQ_UNROLL
-      for (int s = 0; s < kStrips; ++s) {
-        float* total = sums + row * kSpan + s * kLanes;
-        store(total, load<Floats>(total) + totals[row][s]);
+        ONNXQ_UNROLL
+        for (int s = 0; s < kStrips; ++s) {
+          const Floats scale = affine[s * kMostChunkBlocks].scale;
+          ONNXQ_UNROLL
+          for (int row = 0; row < kHeight; ++row) {
+            float* total = sums + row * kSpan + s * kLanes;
+            store(total, multiply_add(partial[row][s], scale, load<Floats>(total)));
+          }
+        }
+        reread_memory();
       }
     }
   }
@@ -71,33 +79,28 @@ struct FloatKernels : FloatTiles {
 
   template <int kHeight>
   static void stream(const StripChunk& chunk, const void* tile, uintptr_t ahead, float* sums) {
-    // Enough independent sums to cover the latency of a multiply-add.
-    constexpr int kChains = larger(4 / kHeight, 1);
     const float* a = static_cast<const float*>(tile);
     const uint8_t* codes = chunk.codes.bytes;
     for (int block = 0; block < chunk.blocks; ++block) {
-      const Affine& affine = chunk.affines[block];
-      Floats partial[kHeight][kChains] = {};
+      const Affine affine = chunk.affines[block];
       for (int run = 0; run < chunk.block_size; run += kRun) {
         prefetch(ahead, kLanes * kRunBytes);
+        Floats partial[kHeight] = {};
         for_each_element(codes, chunk.codes.stride, affine.zero,
                          [&](int i, Floats w) ONNXQ_INLINE_LAMBDA {
                            ONNXQ_UNROLL
                            for (int row = 0; row < kHeight; ++row) {
-                             Floats& sum = partial[row][i % kChains];
-                             sum = multiply_add(w, splat(a[row * kRun + i]), sum);
+                             partial[row] = multiply_add(w, splat(a[row * kRun + i]), partial[row]);
                            }
                          });
+        ONNXQ_UNROLL
+        for (int row = 0; row < kHeight; ++row) {
+          float* total = sums + row * kSpan;
+          store(total, multiply_add(partial[row], affine.scale, load<Floats>(total)));
+        }
         ahead += kLanes * kRunBytes;
         codes += kRunBytes;
         a += kHeight * kRun;
-      }
-      ONNXQ_UNROLL
-      for (int row = 0; row < kHeight; ++row) {
-        ONNXQ_UNROLL
-        for (int chain = 1; chain < kChains; ++chain) partial[row][0] += partial[row][chain];
-        float* total = sums + row * kSpan;
-        store(total, multiply_add(partial[row][0], affine.scale, load<Floats>(total)));
       }
     }
   }
@@ -106,11 +109,9 @@ struct FloatKernels : FloatTiles {
     Floats* out = static_cast<Floats*>(panel) + strip;
     const uint8_t* codes = chunk.codes.bytes;
     for (int block = 0; block < chunk.blocks; ++block) {
-      const Floats scale = chunk.affines[block].scale;
       for (int run = 0; run < chunk.block_size; run += kRun) {
         for_each_element(codes, chunk.codes.stride, chunk.affines[block].zero,
-                         [=](int i, Floats w)
-                             ONNXQ_INLINE_LAMBDA { out[i * kStrips] = w * scale; });
+                         [=](int i, Floats w) ONNXQ_INLINE_LAMBDA { out[i * kStrips] = w; });
         codes += kRunBytes;
         out += kRun * kStrips;
       }

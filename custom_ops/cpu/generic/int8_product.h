@@ -1,6 +1,7 @@
 // compute=int8. Each block of A is rounded to int8, and its product with a block of W is
-//   (sum(code * a) - zero * sum(a)) * (scale * step).
-// The bracket is an exact integer, so a row's result is the same whatever rows come with it.
+//   (sum(code * a) - zero * sum(a)) * scale * step.
+// The bracket is an exact integer. Every method multiplies it from left to right, and adds the
+// blocks in the order of K, so a row gets the same bits whatever rows come with it.
 #pragma once
 
 #include "int8_strips.h"
@@ -19,7 +20,7 @@ struct Int8Panels {
 
   // Each of many tiles has at most a line to fetch, and a lone tile a whole block of the strips.
   static ONNXQ_INLINE void prefetch_share(Lookahead ahead) {
-    constexpr int kUsual = kStrips * kLanes * kBlock * Strips::kBits / 8;
+    constexpr int kUsual = kStrips * kLanes * kBlock / (kCentered ? 2 : 1);
     prefetch(ahead.address);
     if (ahead.bytes_per_block <= kCacheLine) return;
     prefetch(ahead.address + kCacheLine, kUsual - kCacheLine);
@@ -131,7 +132,7 @@ struct Int8Panels {
           const Floats product = to_floats(products[row][s]);
           const Floats centered =
               kCentered ? product : multiply_add(affines[s].zero, negated_sum, product);
-          store(total, multiply_add(centered, affines[s].scale * step, load<Floats>(total)));
+          store(total, multiply_add(centered * affines[s].scale, step, load<Floats>(total)));
         }
       }
       reread_memory();
@@ -147,8 +148,8 @@ struct Int8Panels {
   // The blocks between two that fail the check of checks_sums go to `usual` together.
   static ONNXQ_ONE_COPY void check_and_multiply(Multiply usual, int height, const Panel& panel,
                                                 const Block* a, Lookahead ahead, float* sums) {
-    // Below 32,767 by more than the rounding of A can add.
-    constexpr float kLargestSum = 32000;
+    // Below 32,767 by more than the rounding of the floats that are compared.
+    constexpr float kLargestSum = 32760;
     const auto part = [&](int first, int end) -> Panel {
       return {static_cast<const Words*>(panel.weights) + first * kBlock / 4 * kTileVectors,
               panel.affines + first, nullptr, end - first, kBlock};
@@ -187,13 +188,13 @@ struct Int8Panels {
     ONNXQ_UNROLL
     for (int s = 0; s < kStrips; ++s) {
       const Floats centered = to_floats(products[s]) + a.negated_sum * kCodeOffset;
-      const Floats factor = panel.affines[s * kMostChunkBlocks].scale * a.step;
-      store(sums + s * kLanes, multiply_add(centered, factor, load<Floats>(sums + s * kLanes)));
+      const Floats term = centered * panel.affines[s * kMostChunkBlocks].scale;
+      store(sums + s * kLanes, multiply_add(term, splat(a.step), load<Floats>(sums + s * kLanes)));
     }
   }
 };
 
-// Only `unpack` is compiled for each width.
+// Widths below 8 bits share their `multiply`.
 template <int kBits, int kBlock>
 struct Int8Kernels {
   using Panels = Int8Panels<(kBits < 8), kBlock>;
@@ -201,11 +202,12 @@ struct Int8Kernels {
 
   static constexpr int kRows = kTileRows, kStrips = Panels::kStrips;
   static constexpr int kDepth = smaller(kChunk, kPanelBytes / (kTileVectors * kLanes));
-  static constexpr bool kUnpacksAnyWidth = true;
-  static constexpr auto pack = pack_rounded<(checks_sums(kBits) ? 6 : widened_bits(kBits)), kBlock>;
+  static constexpr bool kTakesAnyWidth = true;
+  // Widened widths differ only in whether their sums are checked.
+  static constexpr int kPackedAs = checks_sums(kBits) ? 6 : is_widened(kBits) ? 3 : kBits;
+  static constexpr auto pack = pack_rounded<kPackedAs, kBlock>;
   template <int kHeight>
-  static constexpr Stream stream =
-      Int8Strips<widened_bits(kBits), kBlock>::template stream<kHeight>;
+  static constexpr Stream stream = Strips::template stream<kHeight>;
 
   template <int kHeight>
   static constexpr Multiply choose_multiply() {
@@ -241,10 +243,12 @@ struct Int8Kernels {
         // With d = code - zero, `dot` adds up (d + 64)(d - 64), two to a step.
         constexpr uint16_t kMissing = Strips::kRunSteps * 2 * kCodeOffset * kCodeOffset % 65536;
         Ints squares = Ints(UnsignedShorts{} + kMissing);
-        Strips::for_each_step(codes, stride, [&](int step, int plane, Words w) ONNXQ_INLINE_LAMBDA {
-          out[step * kTileVectors + plane] = w += centering;
-          if (checks_sums(kBits)) squares = dot(squares, w, Ints(w ^ 0x80808080));
-        });
+        Strips::template for_each_step<Strips::kRunSteps>(
+            Strips::run_loader(codes, stride),
+            [&](int step, int plane, Words w) ONNXQ_INLINE_LAMBDA {
+              out[step * kTileVectors + plane] = w += centering;
+              if (checks_sums(kBits)) squares = dot(squares, w, Ints(w ^ 0x80808080));
+            });
         if constexpr (kMatrixDots) pair_steps(out);
         largest = larger(largest, UnsignedShorts(squares));
         codes += Strips::kRunBytes;

@@ -45,6 +45,12 @@ struct Operands {
     return smaller<int64_t>(chunk_blocks, blocks - first_block);
   }
 
+  // Some blocks of a strip, as the product takes them.
+  Strip codes_of(int64_t column, int64_t block, int count, PaddedStrip& padded) const {
+    return product.takes_any_width ? weight.stored_codes(column, block, count, padded)
+                                   : weight.widened_codes(column, block, count, padded);
+  }
+
   void pack_row(int64_t row) const {
     const int64_t k = op.weight.k, row_in_tile = row % product.tile_rows;
     const bool has_prologue = op.norm != ONNXQ_NORM_NONE || op.gain || op.shift;

@@ -61,10 +61,7 @@ class PanelMatMul : Operands {
         const Panel panel = {weights, affines + done, energies, smaller(depth, count - done),
                              block_size};
         for (int s = 0; s < strips; ++s) {
-          const int64_t row = column + s * kLanes, block = chunk + done;
-          const Strip codes = product.unpacks_any_width
-                                  ? weight.stored_codes(row, block, panel.blocks, padded)
-                                  : weight.widened_codes(row, block, panel.blocks, padded);
+          const Strip codes = codes_of(column + s * kLanes, chunk + done, panel.blocks, padded);
           product.unpack({codes, panel.affines + s * kMostChunkBlocks, panel.blocks, block_size}, s,
                          weights, energies);
         }

@@ -38,7 +38,7 @@ struct Product {
   int panel_strips;
   int panel_depth;         // elements of K
   int packed_block_bytes;  // of one row of A
-  bool unpacks_any_width;  // or else it takes widened codes, as `stream` does
+  bool takes_any_width;    // or else widened codes
   // Packs whole blocks of A as row `row` of a tile that has `rows` rows.
   void (*pack)(const float* values, int blocks, int block_size, int row, int rows, void* tile);
   void (*unpack)(const StripChunk& chunk, int strip, void* panel, float* energies);
@@ -56,7 +56,7 @@ constexpr Product product_of(int packed_block_bytes) {
           Kernels::kStrips,
           Kernels::kDepth,
           packed_block_bytes,
-          Kernels::kUnpacksAnyWidth,
+          Kernels::kTakesAnyWidth,
           Kernels::pack,
           Kernels::unpack,
           {Kernels::template stream<1>, Kernels::template stream<2>, Kernels::template stream<3>,

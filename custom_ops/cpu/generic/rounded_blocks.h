@@ -47,14 +47,13 @@ ONNXQ_INLINE float step_of_block(const float* values) {
 
 // Sixteen values, in the order that W's codes will have.
 template <int kBits>
-ONNXQ_INLINE Bytes16 round_sixteen(const float* values, Floats divisor, Floats& squares) {
+ONNXQ_INLINE Bytes16 round_sixteen(const float* values, Floats divisor) {
   // Adding 1.5 * 2^23 rounds to nearest even and leaves the integer in the low bits.
   const Floats shift = splat(12582912.0f);
   Ints codes[16 / kLanes];
   ONNXQ_UNROLL
   for (int i = 0; i < 16 / kLanes; ++i) {
     const Floats scaled = load<Floats>(values + i * kLanes) / divisor;
-    squares = multiply_add(scaled, scaled, squares);
     codes[i] = reinterpret<Ints>(reinterpret<Words>(scaled + shift) - reinterpret<Words>(shift));
   }
   // These clamps act only if the step is subnormal or not finite.
@@ -62,26 +61,39 @@ ONNXQ_INLINE Bytes16 round_sixteen(const float* values, Floats divisor, Floats& 
   // A word of 4-bit codes unpacks to its even elements and then its odd ones.
   const Bytes16 in_nibble_order = {b[0], b[2],  b[4],  b[6],  b[1], b[3],  b[5],  b[7],
                                    b[8], b[10], b[12], b[14], b[9], b[11], b[13], b[15]};
-  return kBits <= 4 ? in_nibble_order : b;
+  // See CodePairs.
+  const Bytes16 in_pair_order = {b[1], b[0], b[9],  b[8],  b[3], b[2], b[11], b[10],
+                                 b[5], b[4], b[13], b[12], b[7], b[6], b[15], b[14]};
+  return kBits == 8 ? b : kBits == 4 ? in_nibble_order : in_pair_order;
 }
 
-// Returns the block's energy, from before the rounding.
 template <int kBits, int kBlock>
-ONNXQ_INLINE float round_block(const float* values, RoundedBlock<kBlock>& block) {
-  constexpr int kRun = run_of(kBlock);
+ONNXQ_INLINE void round_block(const float* values, RoundedBlock<kBlock>& block) {
   const Floats divisor = splat(block.step == 0.0f ? 1.0f : block.step);
-  Floats4 energies{};
+  _Pragma("GCC unroll 2") for (int i = 0; i < kBlock; i += 16) {
+    store(block.codes + i, round_sixteen<kBits>(values + i, divisor));
+  }
+}
+
+// The largest sum of squares that either half of a lane meets in one run.
+template <int kBlock>
+ONNXQ_INLINE float energy_of_block(const RoundedBlock<kBlock>& block) {
+  constexpr int kRun = run_of(kBlock);
+  Ints4 largest{};
   ONNXQ_NO_UNROLL
   for (int run = 0; run < kBlock; run += kRun) {
-    Floats squares{};
+    Shorts8 squares{};  // four to a lane, which fit
     ONNXQ_UNROLL
     for (int i = 0; i < kRun; i += 16) {
-      store(block.codes + run + i, round_sixteen<kBits>(values + run + i, divisor, squares));
+      const auto codes = load<Shorts8>(block.codes + run + i);
+      const SignedShorts8 low = SignedShorts8(codes << 8) >> 8, high = SignedShorts8(codes) >> 8;
+      squares += Shorts8(low * low) + Shorts8(high * high);
     }
-    const auto four = reduce_quarters<Floats4>(squares, [](Floats4 a, Floats4 b) { return a + b; });
-    energies = larger(energies, four + Floats4{four[1], four[0], four[3], four[2]});
+    const auto add = [](Ints4 a, Ints4 b) { return a + b; };
+    const Ints4 first = fold_four(Ints4(Words4(squares) & 0xFFFF), add);
+    largest = larger(largest, larger(first, fold_four(Ints4(Words4(squares) >> 16), add)));
   }
-  return larger(energies[0], energies[2]);
+  return largest[0];
 }
 
 template <int kBlock>
@@ -115,13 +127,15 @@ void pack_rounded(const float* values, int blocks, int, int row, int rows, void*
     packed[b * rows].step = step_of_block<kBlock>(values + b * kBlock);
   }
   ONNXQ_NO_UNROLL
-  for (int b = 0; b < blocks; ++b) {
-    const float energy = round_block<kBits>(values + b * kBlock, packed[b * rows]);
-    float& of_tile = packed[b * rows - row].energy;
-    if (checks_sums(kBits)) of_tile = row == 0 ? energy : larger(energy, of_tile);
-  }
+  for (int b = 0; b < blocks; ++b) round_block<kBits>(values + b * kBlock, packed[b * rows]);
   ONNXQ_NO_UNROLL
-  for (int b = 0; b < blocks; ++b) sum_block(packed[b * rows]);
+  for (int b = 0; b < blocks; ++b) {
+    sum_block(packed[b * rows]);
+    if constexpr (checks_sums(kBits)) {
+      float& of_tile = packed[b * rows - row].energy;
+      of_tile = larger(energy_of_block(packed[b * rows]), row == 0 ? 0 : of_tile);
+    }
+  }
 }
 
 }  // namespace

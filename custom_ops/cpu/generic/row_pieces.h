@@ -1,135 +1,129 @@
 // How int8_rows.h multiplies a stretch of W. Each lane takes a piece: some consecutive codes of one
-// block. The two kinds of piece have the same members.
+// block.
 #pragma once
+
+#include <utility>
 
 #include "int8_strips.h"
 
 namespace onnxq::cpu {
 namespace {
 
+using LaneNumbers = std::make_integer_sequence<int, kLanes>;
+
 // A stretch of one row of A, in the lanes where its codes will be.
 struct RoundedStretch {
   Ints quads[8];
-  Floats step, negated_sum;
 };
 
-// A stretch is loaded as four vectors, which are transposed in this order. The two words of its
-// zeros then alternate from lane to lane, as a broadcast leaves them.
-constexpr int vector_in_lane(int lane) { return lane % 2 * 2 + lane % 4 / 2; }
-constexpr int piece_in_lane(int lane) { return vector_in_lane(lane) * (kLanes / 4) + lane / 4; }
+// A stretch is loaded as four vectors, and these are transposed within their quarters.
+constexpr int lane_of_piece(int piece) { return piece % (kLanes / 4) * 4 + piece / (kLanes / 4); }
 
-// Codes of 4 or 8 bits, which are multiplied as they lie.
+// Codes of 4 or 8 bits. The two kinds of piece have the same members.
 template <int kBits>
 struct PlainPieces {
-  using Int8 = Int8Strips<kBits, 32>;
-  static constexpr int kBytes = kQuarterBytes, kCodes = kBytes * 8 / kBits, kZeroBits = kBits;
+  static constexpr int kBytes = kQuarterBytes, kCodes = kBytes * 8 / kBits;
 
-  // From the order of a RoundedBlock to that in which `multiply` meets the codes.
-  static ONNXQ_INLINE Bytes16 in_order(Bytes16 a) { return a; }
+  // From a piece in each quarter to the order in which they are multiplied.
+  static ONNXQ_INLINE void arrange(Words (&words)[4]) { transpose_quarters(words); }
 
+  // Each piece's product with each row of A.
   template <int kHeight>
   static ONNXQ_INLINE void multiply(const uint8_t* codes, const RoundedStretch* a,
                                     Ints (&products)[kHeight]) {
-    Words words[4];
     ONNXQ_UNROLL
-    for (int i = 0; i < 4; ++i) words[i] = load<Words>(codes + vector_in_lane(i) * sizeof(Words));
-    transpose_quarters(words);
-    Ints planes[kHeight][Int8::kPlanes] = {};
-    ONNXQ_UNROLL
-    for (int i = 0; i < 4; ++i) {
-      Int8::split_word(i, words[i], [&](int step, int plane, Words bytes) ONNXQ_INLINE_LAMBDA {
-        ONNXQ_UNROLL
-        for (int row = 0; row < kHeight; ++row) {
-          planes[row][plane] = dot(planes[row][plane], bytes, a[row].quads[step]);
-        }
-      });
-    }
-    ONNXQ_UNROLL
-    for (int row = 0; row < kHeight; ++row) products[row] = Int8::join_planes(planes[row]);
+    for (int row = 0; row < kHeight; ++row) products[row] = Ints{};
+    const auto load_words = [codes](int, Words(&words)[4]) ONNXQ_INLINE_LAMBDA {
+      ONNXQ_UNROLL
+      for (int i = 0; i < 4; ++i) words[i] = load<Words>(codes + i * sizeof(Words));
+      arrange(words);
+    };
+    const auto quad = [a](int row, int step) ONNXQ_INLINE_LAMBDA { return a[row].quads[step]; };
+    Int8Strips<kBits, 32>::template multiply_steps<kCodes / 4>(load_words, quad, products);
   }
 };
 
-// Codes of 2, 3, 5 or 6 bits, which straddle bytes.
-//
-// Two neighbouring codes always lie within two bytes, and codes eight apart start at the same bit
-// of their bytes. So a shuffle gives word i the codes 2i and 2i + 1, and those eight further on.
-// Once transposed, a vector has the same word of every piece, and fixed shifts widen all of it.
-template <int kBits>
-struct StreamPieces {
-  static constexpr int kCodes = 32, kBytes = kCodes * kBits / 8;
-  static constexpr int kZeroBits = 8;  // a task widens its zeros first
+// Codes of 2, 3, 5 or 6 bits. Widening them is what takes the time, so they are only half
+// transposed: a piece has two lanes, which are added at the end.
+template <int kBits, class Lanes = LaneNumbers>
+struct PairedPieces;
 
-  static ONNXQ_INLINE Bytes16 in_order(Bytes16 a) {
-    // Up to 4 bits, A's even elements come before the odd ones in every eight.
-    constexpr int kPair = kBits <= 4 ? 1 : 2, kOdd = kBits <= 4 ? 4 : 1;
-    Bytes16 ordered{};
+template <int kBits, int... kLane>
+struct PairedPieces<kBits, std::integer_sequence<int, kLane...>> {
+  static constexpr int kCodes = 32, kBytes = kCodes * kBits / 8;
+
+  // Vectors 0 and 1 get the pieces of the first two, and 2 and 3 those of the last two.
+  static ONNXQ_INLINE void arrange(Words (&words)[4]) {
     ONNXQ_UNROLL
-    for (int i = 0; i < 16; ++i) ordered[i] = a[i / 4 * kPair + i % 2 * kOdd + i / 2 % 2 * 8];
-    return ordered;
+    for (int i = 0; i < 4; i += 2) {
+      const Ints first = Ints(words[i]), second = Ints(words[i + 1]);
+      words[i] = Words(pick_lanes<source_of(kLane, word_of(0, kLane))...>(first, second));
+      words[i + 1] = Words(pick_lanes<source_of(kLane, word_of(1, kLane))...>(first, second));
+    }
   }
 
   template <int kHeight>
   static ONNXQ_INLINE void multiply(const uint8_t* codes, const RoundedStretch* a,
                                     Ints (&products)[kHeight]) {
-    // The steps whose products fit in narrow sums, at two of 127 * (2^bits - 1) a step.
-    constexpr int kSafeSteps = kNarrowSums ? smaller(8, 128 >> kBits) : 8;
-    Ints sums[kHeight] = {};
+    Ints wide[2][kHeight] = {};
     ONNXQ_UNROLL
-    for (int row = 0; row < kHeight; ++row) products[row] = Ints{};
-    ONNXQ_UNROLL
-    for (int half = 0; half < 2; ++half) {
-      Words words[4];
-      load_pairs(codes, half, words);
+    for (int i = 0; i < 4; i += 2) {
+      Ints narrow[kHeight] = {};
       ONNXQ_UNROLL
-      for (int i = 0; i < 4; ++i) {
-        const int step = 4 * half + i;
-        const Words bytes = widen_pairs(words[i], 2 * kBits * i % 8);
+      for (int step = 0; step < 4; step += 2) {
+        Words words[4] = {};
+        words[0] = load_half(codes, i, step / 2);
+        words[1] = load_half(codes, i + 1, step / 2);
+        arrange(words);
+        const Words bytes[2] = {CodePairs<kBits>::widen(words[0], Ints{word_of(0, kLane)...}),
+                                CodePairs<kBits>::widen(words[1], Ints{word_of(1, kLane)...})};
         ONNXQ_UNROLL
         for (int row = 0; row < kHeight; ++row) {
-          sums[row] = dot(sums[row], bytes, a[row].quads[step]);
-          if ((step + 1) % kSafeSteps != 0) continue;
-          products[row] += widen_sums(sums[row], 1);
-          sums[row] = Ints{};
+          narrow[row] = dot(narrow[row], bytes[0], a[row].quads[2 * step + i]);
+          narrow[row] = dot(narrow[row], bytes[1], a[row].quads[2 * step + i + 1]);
+          if ((step + 2) % safe_steps(kBits, 4) != 0) continue;
+          wide[i / 2][row] += widen_sums(narrow[row], 1);
+          narrow[row] = Ints{};
         }
       }
+    }
+    ONNXQ_UNROLL
+    for (int row = 0; row < kHeight; ++row) {
+      products[row] =
+          pick_lanes<source_of(kLane, kLane % 2 * 2)...>(wide[0][row], wide[1][row]) +
+          pick_lanes<source_of(kLane, kLane % 2 * 2 + 1)...>(wide[0][row], wide[1][row]);
     }
   }
 
  private:
-  // The words of the first or second 16 codes of each piece.
-  static ONNXQ_INLINE void load_pairs(const uint8_t* codes, int half, Words (&words)[4]) {
-    // The second half's load ends where the piece does, so that it reads nothing past W. With two
-    // quarters to a vector, at 5 bits one plain load holds the same half of two pieces.
-    constexpr bool kIsOneLoad = kLanes == 8 && kBits == 5;
-    constexpr int kStride = kIsOneLoad ? kQuarterBytes : kBytes;
-    const int start = half * larger(kBytes - kQuarterBytes + kBytes - kStride, 0);
-    UnsignedShorts selector;
-    _Pragma("GCC unroll 32") for (int i = 0; i < 2 * kLanes; ++i) {
-      const int first_code = 16 * half + i % 8 / 2 * 2 + i % 2 * 8;
-      const int byte = first_code * kBits / 8 - start + i / 8 * (kBytes - kStride);
-      selector[i] = byte * 0x0101 + 0x0100;
-    }
-    ONNXQ_UNROLL
-    for (int i = 0; i < 4; ++i) {
-      const uint8_t* first = codes + piece_in_lane(i) * kBytes + start;
-      const Words quarters = kIsOneLoad ? load<Words>(first) : load_quarters(first, kBytes);
-      words[i] = shuffle_bytes(quarters, Words(selector));
-    }
-    transpose_quarters(words);
+  // Which of its piece's four words a lane holds. At 5 and 6 bits, a side's words all shift one
+  // way.
+  static constexpr int word_of(int side, int lane) {
+    return kBits == 6 ? side + lane % 2 * 2 : 2 * side + lane % 2;
   }
 
-  // Each 16 bits hold two codes from bit `first` on, which get a byte each.
-  static ONNXQ_INLINE Words widen_pairs(Words pairs, int first) {
-    constexpr uint32_t kLow = 0x00010001 * ((1 << kBits) - 1);
-    const int lift = 8 - kBits - first;
-    return (pairs >> first & kLow) | ((lift < 0 ? pairs >> -lift : pairs << lift) & kLow << 8);
+  // For pick_lanes: that word of the lane's own quarter, in the first vector or the second.
+  static constexpr int source_of(int lane, int word) {
+    return lane % 4 / 2 * kLanes + lane / 4 * 4 + word;
+  }
+
+  // The first or second 16 codes of the pieces that vector i has.
+  static ONNXQ_INLINE Words load_half(const uint8_t* codes, int i, int half) {
+    // The second half's load ends where the piece does, so that it reads nothing past W. With two
+    // quarters to a vector, at 5 bits one plain load holds the same half of two pieces.
+    constexpr int kStride = kLanes == 8 && kBits == 5 ? kQuarterBytes : kBytes;
+    constexpr int kDrift = kBytes - kStride;
+    const int start = half * larger(kBytes - kQuarterBytes + kDrift, 0);
+    const uint8_t* first = codes + i * (kLanes / 4) * kBytes + start;
+    const Words quarters = kDrift > 0 ? load<Words>(first) : load_quarters(first, kBytes);
+    return CodePairs<kBits>::gather(quarters, half * kBytes / 2 - start, kDrift);
   }
 };
 
 template <int kBits, bool = is_widened(kBits)>
 struct RowPieces : PlainPieces<kBits> {};
 template <int kBits>
-struct RowPieces<kBits, true> : StreamPieces<kBits> {};
+struct RowPieces<kBits, true> : PairedPieces<kBits> {};
 
 }  // namespace
 }  // namespace onnxq::cpu

@@ -15,15 +15,10 @@ constexpr int kLoadBytes = 16;
 // How far ahead to prefetch codes: what memory delivers in the time that it takes to answer.
 constexpr int kLeadBytes = 3072;
 
-// Reads 16 bytes from each of kLanes rows. Lane r of words[i] is word i of row r, once codes of
-// kBits are widened.
-template <int kBits = 8>
+// Reads 16 bytes from each of kLanes rows. Lane r of words[i] is word i of row r.
 ONNXQ_INLINE void load_transposed(const uint8_t* first_row, int64_t stride, Words (&words)[4]) {
   ONNXQ_UNROLL
-  for (int i = 0; i < 4; ++i) {
-    words[i] = CodeVector<kBits, widened_bits(kBits)>::widen(
-        load_quarters(first_row + i * stride, 4 * stride));
-  }
+  for (int i = 0; i < 4; ++i) words[i] = load_quarters(first_row + i * stride, 4 * stride);
   transpose_quarters(words);
 }
 

@@ -127,8 +127,19 @@ class TiledAttention {
     const int count = tile.end - tile.first;
     keys_ = reader_.keys(rows.keys, count);
     values_ = reader_.values(rows.values, count);
-    next_keys_ = address_of(rows.keys) + count * share_.cache.row_bytes();
-    next_values_ = address_of(rows.values) + count * share_.cache.row_bytes();
+    next_keys_ = address_of(rows.keys) + count * slot_bytes_;
+    next_values_ = address_of(rows.values) + count * slot_bytes_;
+    next_rows_ = smaller<int64_t>(share_.slots.end - tile.end, kSlotTile);
+  }
+
+  // The next tile arrives little by little, while this one is scored.
+  ONNXQ_INLINE void prefetch_some_rows() {
+    for (int row = 0; row < prefetched_rows_ && next_rows_ > 0; ++row, --next_rows_) {
+      prefetch<kSecondLevel>(next_keys_, row_bytes_);
+      prefetch<kSecondLevel>(next_values_, row_bytes_);
+      next_keys_ += slot_bytes_;
+      next_values_ += slot_bytes_;
+    }
   }
 
   void attend(Band& band, Slots tile) {
@@ -146,45 +157,55 @@ class TiledAttention {
   template <int kVectors>
   ONNXQ_INLINE void attend(Band& band, Slots slots, int64_t skipped) {
     const int count = slots.end - slots.first;
-    score<kVectors>(band, keys_.operands + skipped * reader_.stride(), count);
+    score<kVectors>(band, keys_.operands + skipped * reader_.stride(), keys_.steps + skipped,
+                    count);
     adjust_scores(band, slots);
-    const Blend blend = weigh<kVectors>(band, count);
+    const Blend blend = weigh<kVectors>(band, values_.steps + skipped, count);
     add_values<kVectors>(band, values_.operands + skipped / kPerOperand * reader_.stride(), count,
                          blend);
   }
 
   template <int kVectors>
-  __attribute__((noinline)) void score(const Band& band, const float* keys, int count) {
+  __attribute__((noinline)) void score(const Band& band, const float* keys, const float* steps,
+                                       int count) {
     const int64_t stride = reader_.stride(), depth = ceil_div(size_, kPerOperand);
     for (int key = 0; key < count; key += kBroadcasts) {
-      // The next tile arrives little by little, while this one is scored.
-      prefetch(next_keys_, prefetch_step_);
-      prefetch(next_values_, prefetch_step_);
-      next_keys_ += prefetch_step_;
-      next_values_ += prefetch_step_;
+      prefetch_some_rows();
       Floats sums[kBroadcasts][kVectors];
       outer_products<kPairs>(keys + key * stride, stride, 1, band.query, depth, sums);
       ONNXQ_UNROLL
-      for (int v = 0; v < kVectors; ++v) {
-        const Floats unit = kPairs ? band.step[v] * keys_.step : splat(1);
+      for (int r = 0; r < kBroadcasts; ++r) {
         ONNXQ_UNROLL
-        for (int r = 0; r < kBroadcasts; ++r) scores_[(key + r) * kVectors + v] = sums[r][v] * unit;
+        for (int v = 0; v < kVectors; ++v) {
+          const Floats unit = kPairs ? band.step[v] * steps[key + r] : splat(1);
+          scores_[(key + r) * kVectors + v] = sums[r][v] * unit;
+        }
       }
+    }
+  }
+
+  void add_bias(const Band& band, Slots slots) {
+    const int count = slots.end - slots.first, vectors = band.vectors;
+    const int64_t* strides = share_.op.bias_strides;
+    float buffer[kSlotTile];
+    if (strides[2] == 0 && (strides[1] == 0 || share_.group() == 1)) {  // one row for all queries
+      const float* bias = share_.bias(band.first_query, slots, buffer);
+      for (int key = 0; key < count; ++key) {
+        for (int v = 0; v < vectors; ++v) scores_[key * vectors + v] += bias[key];
+      }
+      return;
+    }
+    for (int query = 0; query < band.queries; ++query) {
+      const float* bias = share_.bias(band.first_query + query, slots, buffer);
+      float* column = reinterpret_cast<float*>(scores_) + query;
+      for (int key = 0; key < count; ++key) column[key * vectors * kLanes] += bias[key];
     }
   }
 
   __attribute__((noinline)) void adjust_scores(const Band& band, Slots slots) {
     const int count = slots.end - slots.first, vectors = band.vectors;
     if (share_.op.softcap > 0) cap_scores(scores_, count * vectors, share_.op.softcap);
-    for (int query = 0; share_.op.bias && query < band.queries; ++query) {
-      float buffer[kSlotTile];
-      const float* bias = share_.bias(band.first_query + query, slots, buffer);
-      float* column = reinterpret_cast<float*>(scores_) + query;
-      for (int key = 0; key < count; ++key) column[key * vectors * kLanes] += bias[key];
-    }
-    for (int v = 0; count % kPerOperand != 0 && v < vectors; ++v) {
-      scores_[count * vectors + v] = splat(kHiddenScore);  // the rest of the last pair
-    }
+    if (share_.op.bias) add_bias(band, slots);
     if (slots.first >= band.all.first && slots.end <= band.all.end) return;
     for (int key = 0; key < count; ++key) {
       const Ints slot = Ints{} + static_cast<int32_t>(slots.first + key);
@@ -197,41 +218,61 @@ class TiledAttention {
   }
 
   // Turns the scores into weights. They are relative to the tile's own largest, so that a tile
-  // with little weight keeps all its bits.
+  // with little weight keeps all its bits. With pairs, each takes in its value's step.
   template <int kVectors>
-  __attribute__((noinline)) Blend weigh(Band& band, int count) {
+  __attribute__((noinline)) Blend weigh(Band& band, const float* value_steps, int count) {
     Floats peak[kVectors], total[kVectors] = {};
+    Ints heaviest[kVectors] = {};  // on the bits, so that a NaN is kept
     ONNXQ_UNROLL
     for (int v = 0; v < kVectors; ++v) peak[v] = splat(kLowestScore);
-    const Floats* const end = scores_ + count * kVectors;
-    for (const Floats* row = scores_; row != end; row += kVectors) {
+    for (int key = 0; key < count; ++key) {
       ONNXQ_UNROLL
-      for (int v = 0; v < kVectors; ++v) peak[v] = larger(peak[v], row[v]);
+      for (int v = 0; v < kVectors; ++v) peak[v] = larger(peak[v], scores_[key * kVectors + v]);
     }
-    Floats* weights = scores_;
-    for (const Floats* row = scores_; row < end; row += kPerOperand * kVectors) {
+    for (int key = 0; key < count; ++key) {
       ONNXQ_UNROLL
-      for (int v = 0; v < kVectors; ++v, ++weights) {
-        const Floats first = decay(row[v] - peak[v]);
+      for (int v = 0; v < kVectors; ++v) {
+        Floats weight = decay(scores_[key * kVectors + v] - peak[v]);
+        total[v] += weight;
         if constexpr (kPairs) {
-          const Floats second = decay(row[kVectors + v] - peak[v]);
-          total[v] += first + second;
-          *weights = Floats(round_to_pairs(first, second, splat(kWeightLevels)));
-        } else {
-          total[v] += * weights = first;
+          weight *= value_steps[key];
+          heaviest[v] = larger(heaviest[v], Ints(weight));
         }
+        scores_[key * kVectors + v] = weight;
       }
     }
     Blend blend;
+    Floats step[kVectors];
     ONNXQ_UNROLL
     for (int v = 0; v < kVectors; ++v) {
       const Floats largest = larger(band.largest[v], peak[v]), share = decay(peak[v] - largest);
+      step[v] = larger(splat(kSmallestStep), Floats(heaviest[v]) / kWeightLevels);
       blend.earlier[v] = decay(band.largest[v] - largest);
-      blend.tile[v] = kPairs ? share * (values_.step / kWeightLevels) : share;
+      blend.tile[v] = kPairs ? share * step[v] : share;
       band.largest[v] = largest;
       band.total[v] = multiply_add(band.total[v], blend.earlier[v], total[v] * share);
     }
+    if constexpr (kPairs) round_weights(step, count);
     return blend;
+  }
+
+  // Each row of pairs takes the place of two rows of weights.
+  template <int kVectors>
+  ONNXQ_INLINE void round_weights(const Floats (&step)[kVectors], int count) {
+    Floats factor[kVectors];
+    ONNXQ_UNROLL
+    for (int v = 0; v < kVectors; ++v) {
+      factor[v] = 1 / step[v];
+      scores_[count * kVectors + v] = Floats{};  // the rest of an odd count's last pair
+    }
+    for (int pair = 0; 2 * pair < count; ++pair) {
+      const Floats* weights = scores_ + 2 * pair * kVectors;
+      ONNXQ_UNROLL
+      for (int v = 0; v < kVectors; ++v) {
+        scores_[pair * kVectors + v] =
+            Floats(round_to_pairs(weights[v], weights[kVectors + v], factor[v], factor[v]));
+      }
+    }
   }
 
   template <int kVectors>
@@ -268,7 +309,12 @@ class TiledAttention {
   void deliver(const Band& band) const {
     float* sums = reader_.spare_rows();
     for (int v = 0; !share_.partials && v < band.vectors; ++v) {
-      const Floats total = band.total[v], factor = 1 / total;
+      Floats total = band.total[v];
+      for (int i = v * kLanes; share_.op.sinks && i < smaller((v + 1) * kLanes, band.queries);
+           ++i) {
+        total[i % kLanes] += share_.sink_weight(band.first_query + i, band.largest[v][i % kLanes]);
+      }
+      const Floats factor = 1 / total;
       for (int i = 0; i < size_; ++i) {
         Floats& sum = band.sums[i * band.vectors + v];
         sum = total == 0 ? Floats{} : sum * factor;
@@ -286,15 +332,16 @@ class TiledAttention {
   }
 
   const Share& share_;
-  const TileReader reader_{share_.op, share_.cache, kBandQueries};
+  TileReader reader_{share_.op, share_.cache, kBandQueries};
   const int size_ = share_.op.head_size, band_count_ = ceil_div(share_.queries, kBandQueries);
   const int band_vectors_ = (size_ + larger(kBroadcasts, kLanes)) * kBandVectors;
   const size_t scratch_bytes_ = 2 * band_count_ * band_vectors_ * sizeof(Floats);
   const Scratch scratch_{scratch_bytes_};
-  const int64_t prefetch_step_ =
-      share_.cache.in_place() ? 0 : ceil_div(kBroadcasts * share_.cache.row_bytes(), band_count_);
+  const int64_t row_bytes_ = share_.cache.row_bytes(), slot_bytes_ = share_.cache.slot_bytes();
+  const int prefetched_rows_ = ceil_div(kBroadcasts, band_count_);
   Tile keys_ = {}, values_ = {};
   uintptr_t next_keys_ = 0, next_values_ = 0;
+  int next_rows_ = 0;
   Band bands_[kMostTiledQueries / kBandQueries];
   Floats scores_[(kSlotTile + kBroadcasts) * kBandVectors];
 };

@@ -61,6 +61,9 @@ ONNXQ_INLINE Ints widen_sums(Ints sums, int16_t factor);
 // without kFastPairs may leave it out.
 template <class Sums>
 ONNXQ_INLINE Sums dot_pairs(Sums sums, Ints a, Ints b);
+// In each 16 bits, the sum of two unsigned bytes times two signed ones. Only for kFastPairs.
+template <class Vector>
+ONNXQ_INLINE Vector weigh_bytes(Vector bytes, Vector factors);
 // These two are only for kMatrixDots. The first swaps the upper half of `first` with the lower half
 // of `second`. The second adds the products of two rows of eight activations with two columns of
 // eight codes, to sums that are [row][column].
@@ -141,6 +144,17 @@ ONNXQ_INLINE Floats splat(float value) { return value - Floats{}; }
 ONNXQ_INLINE Ints lane_numbers() {
   constexpr int32_t kNumbers[] = {0, 1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 14, 15};
   return load<Ints>(kNumbers);
+}
+
+// Lanes of `a` and `b`, which are numbered as if they stood side by side.
+template <int... kLane>
+ONNXQ_INLINE Ints pick_lanes(Ints a, Ints b) {
+#ifdef __clang__
+  return __builtin_shufflevector(a, b, kLane...);
+#else
+  // As floats, since x86 has more shuffles of two vectors for them.
+  return Ints(__builtin_shuffle(Floats(a), Floats(b), Ints{kLane...}));
+#endif
 }
 
 ONNXQ_INLINE Floats to_floats(Ints values) { return __builtin_convertvector(values, Floats); }

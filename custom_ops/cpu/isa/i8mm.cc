@@ -26,6 +26,7 @@ Sums dot_matrices(Sums sums, Words codes, const int8_t* first_row, const int8_t*
 
 const onnxq::cpu::KernelSet onnxq::cpu::kI8mmKernels = {
     run_matmul,
+    prefetch_matmul_share,
     run_expert_matmul,
     [](const auto& op, const auto& pool) { kNeonKernels.gather(op, pool); },
     [](const auto& op, const auto& pool) { kNeonKernels.quantize_dequantize(op, pool); },

@@ -32,6 +32,11 @@ void transpose_quarters(Words (&words)[4]) {
 
 Ints load_quad(const int8_t* activations) { return Ints(_mm256_set1_ps(load<float>(activations))); }
 
+template <class Vector>
+Vector weigh_bytes(Vector bytes, Vector factors) {
+  return Vector(_mm256_maddubs_epi16(__m256i(bytes), __m256i(factors)));
+}
+
 Floats multiply_add(Floats a, Floats b, Floats c) { return _mm256_fmadd_ps(a, b, c); }
 
 Longs multiply_low_halves(Longs lanes, uint32_t factor) {

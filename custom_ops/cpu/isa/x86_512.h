@@ -42,6 +42,11 @@ void transpose_quarters(Words (&words)[4]) {
 
 Ints load_quad(const int8_t* activations) { return Ints{} + load<int32_t>(activations); }
 
+template <class Vector>
+Vector weigh_bytes(Vector bytes, Vector factors) {
+  return Vector(_mm512_maddubs_epi16(__m512i(bytes), __m512i(factors)));
+}
+
 Floats multiply_add(Floats a, Floats b, Floats c) { return _mm512_fmadd_ps(a, b, c); }
 
 Longs multiply_low_halves(Longs lanes, uint32_t factor) {
