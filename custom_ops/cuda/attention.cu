@@ -25,14 +25,20 @@ HeadRows rows_by_token(const OnnxqAttention& op, const void* start, int64_t stri
       op);
 }
 
-HeadRows rows_of_cache(const OnnxqAttention& op, void* start) {
-  const int64_t row = cache_row_bytes(op), head = op.present_slots * row;
-  return with_alignment({static_cast<uint8_t*>(start), op.kv_heads * head, head, row,
-                         cache_float_type(op), op.cache == ONNXQ_CACHE_INT8, false, false},
+// [batch, kv_heads, slots, a row].
+HeadRows rows_by_head(const OnnxqAttention& op, const void* start, int64_t slots) {
+  const int64_t row = cache_row_bytes(op), head = slots * row;
+  return with_alignment({static_cast<uint8_t*>(const_cast<void*>(start)), op.kv_heads * head, head,
+                         row, cache_float_type(op), op.cache == ONNXQ_CACHE_INT8, false, false},
                         op);
 }
 
-bool is_decode(const OnnxqAttention& op) { return op.tokens == 1 && op.present_slots > 0; }
+// A few guessed tokens go one by one too, so that each gets the bits of a step. With `last`, the
+// total is the cache's room, and so the plan is a step's.
+bool is_decode(const OnnxqAttention& op) {
+  if (op.tokens == 1) return op.present_slots > 0 || op.cross;
+  return op.tokens > 1 && op.tokens <= kMostStepTokens && op.causal && op.last;
+}
 
 // Queries that change go to the workspace, and so do such keys if there is no cache.
 size_t query_bytes(const OnnxqAttention& op) {
@@ -54,8 +60,12 @@ Attention describe(const OnnxqAttention& op, void* workspace) {
   job.group = op.heads / op.kv_heads;
   job.aligned_output = rows_by_token(op, op.output, int64_t{op.heads} * op.head_size).whole_quads;
   if (op.present_slots > 0) {
-    job.keys = rows_of_cache(op, op.present_key);
-    job.values = rows_of_cache(op, op.present_value);
+    job.keys = rows_by_head(op, op.present_key, op.present_slots);
+    job.values = rows_by_head(op, op.present_value, op.present_slots);
+  } else if (op.cross) {
+    // With no slots nothing is read, but a blank copy still wants an address.
+    job.keys = job.new_keys = rows_by_head(op, op.total ? op.past_key : op.query, op.total);
+    job.values = job.new_values = rows_by_head(op, op.total ? op.past_value : op.query, op.total);
   }
   if (is_decode(op)) return job;
   if (query_bytes(op)) job.queries = rows_by_token(op, workspace, int64_t{op.heads} * op.head_size);
@@ -74,9 +84,9 @@ size_t workspace_bytes(const OnnxqAttention& op) {
 
 void attention(const OnnxqAttention& op, const Launch& on) {
   const Attention job = describe(op, on.workspace);
-  carry_over_cache(job, on.stream);
+  if (op.present_slots > 0) carry_over_cache(job, on.stream);
   if (is_decode(op)) {
-    attend_to_one_token(job, on.workspace, on.stream);
+    attend_token_by_token(job, on.workspace, on.stream);
   } else if (op.tokens > 0) {
     prepare_heads(job, on.stream);
     attend_to_tokens(job, on.stream);

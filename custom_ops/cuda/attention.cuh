@@ -87,8 +87,8 @@ void carry_over_cache(const Attention& job, void* stream);
 void prepare_heads(const Attention& job, void* stream);
 void attend_to_tokens(const Attention& job, void* stream);
 
-// For one token and a cache, both in one.
+// For a step: both in one, for each token in turn.
 size_t decode_workspace_bytes(const OnnxqAttention& op);
-void attend_to_one_token(const Attention& job, void* workspace, void* stream);
+void attend_token_by_token(const Attention& job, void* workspace, void* stream);
 
 }  // namespace onnxq::cuda

@@ -49,6 +49,7 @@ __device__ __forceinline__ Part load_part(const float* source) {
 
 struct Decoding {
   Attention job;
+  int token;        // of the op's new ones
   int query_tiles;  // to a KV head
   int splits;
   int items;     // quads in the outputs of a tile of queries
@@ -58,7 +59,7 @@ struct Decoding {
 // Which tile of queries that is.
 struct QueryTile {
   uint32_t batch;
-  int kv_head, first_head, heads;
+  int token, kv_head, first_head, heads;
   bool appends;
 
   __device__ __forceinline__ QueryTile(const Decoding& decoding, uint32_t index) {
@@ -66,6 +67,7 @@ struct QueryTile {
     const uint32_t head = index / decoding.query_tiles;
     const int skipped = index % decoding.query_tiles * kWarpQueries;
     batch = head / job.op.kv_heads;
+    token = decoding.token;
     kv_head = head % job.op.kv_heads;
     first_head = kv_head * job.group + skipped;
     heads = lesser(job.group - skipped, kWarpQueries);
@@ -77,9 +79,10 @@ template <class S>
 __device__ __forceinline__ void write_item(const Attention& job, const QueryTile& tile, int item,
                                            const Part& whole) {
   constexpr int kQuads = S::kWidth / kQuad;
-  const int64_t row = int64_t{tile.batch} * job.op.heads + tile.first_head + item / kQuads;
-  write_attended<typename S::T>(job, row, item % kQuads * kQuad,
-                                whole.sums * inverse_of_total(whole.total));
+  const int head = tile.first_head + item / kQuads;
+  const float factor = inverse_of_total(job.op, head, whole.top, whole.total);
+  const int64_t row = (tile.batch * job.op.tokens + tile.token) * job.op.heads + head;
+  write_attended<typename S::T>(job, row, item % kQuads * kQuad, whole.sums * factor);
 }
 
 // `count` parts, of which the ith is part_at(i). Always in that order, for the same bits each time.
@@ -98,7 +101,7 @@ __device__ __forceinline__ void prefetch_first_tile(const Attention& job, const 
   constexpr int kLineBytes = 128;
   const OnnxqAttention& op = job.op;
   const Extent guess = Extent::ending_at(op, op.last ? ptx::peek(op.last + tile.batch) : op.total);
-  const int end = guess.end - skipped, first = greater(end - kTileKeys<S>, 0);
+  const int end = guess.start + tile.token + 1 - skipped, first = greater(end - kTileKeys<S>, 0);
   const int64_t bytes = (end - first) * job.keys.slot_stride;
   for (int offset = lane() * kLineBytes; offset < bytes; offset += kWarpSize * kLineBytes) {
     ptx::prefetch(job.keys.at(tile.batch, tile.kv_head, first) + offset);
@@ -110,16 +113,18 @@ __device__ __forceinline__ void prefetch_first_tile(const Attention& job, const 
 // Those go to the cache, and straight into the last rows of the first warp's tile.
 template <class S>
 __device__ __forceinline__ void place_new_heads(const Attention& job, const QueryTile& tile,
-                                                int slot, bool has_new_slot, uint32_t query_rows) {
+                                                int slot, bool has_new_slot, bool is_seen,
+                                                uint32_t query_rows) {
   const OnnxqAttention& op = job.op;
-  const int64_t position = rope_row(op, tile.batch, 0, slot);
+  const int64_t position = rope_row(op, tile.batch, tile.token, slot);
   const int count = tile.heads + (has_new_slot ? 2 : 0);
 #pragma unroll 1
   for (int i = uniform_warp(); i < count; i += blockDim.x / kWarpSize) {
     const bool is_query = i < tile.heads, is_key = i == tile.heads;
-    const uint8_t* source = is_query ? job.new_queries.at(tile.batch, tile.first_head + i, 0)
-                            : is_key ? job.new_keys.at(tile.batch, tile.kv_head, 0)
-                                     : job.new_values.at(tile.batch, tile.kv_head, 0);
+    const uint8_t* source = is_query
+                                ? job.new_queries.at(tile.batch, tile.first_head + i, tile.token)
+                            : is_key ? job.new_keys.at(tile.batch, tile.kv_head, tile.token)
+                                     : job.new_values.at(tile.batch, tile.kv_head, tile.token);
     const float* gain = is_query ? op.query_gain : is_key ? op.key_gain : nullptr;
     Head<S> head = read_head<S>(op, source, gain, is_query || is_key, position);
     uint32_t row = query_rows + i * S::kStride;
@@ -127,7 +132,7 @@ __device__ __forceinline__ void place_new_heads(const Attention& job, const Quer
       uint8_t* cached = is_key ? job.keys.at(tile.batch, tile.kv_head, slot)
                                : job.values.at(tile.batch, tile.kv_head, slot);
       head = write_head<S>(op, job.keys, tile.appends ? cached : nullptr, head);
-      if (is_padding(op, tile.batch, slot)) head = {};
+      if (!is_seen || is_padding(op, tile.batch, slot)) head = {};
       row = (is_key ? kWarpBytes<S> / 2 : kWarpBytes<S>)-S::kStride;
     }
 #pragma unroll
@@ -194,20 +199,23 @@ __global__ void __launch_bounds__(kMostWarps<S>* kWarpSize, 1)
   ptx::wait_for_previous_kernel();
 
   const Extent extent = Extent::of_row(op, tile.batch);
-  const KeyWalk<kKeys> walk = {tile.batch, tile.kv_head, extent.first_seen(op, 0), extent.start,
-                               warps * splits * kKeys};
-  const KeyTile newest = walk.tile_at(op, extent.end - skipped - kKeys);
+  // The newest tile ends with this slot: the token's own, or in cross-attention the last.
+  const int slot = op.cross ? extent.end - 1 : extent.start + tile.token;
+  const KeyWalk<kKeys> walk = {tile.batch, tile.kv_head, extent.first_seen(op, tile.token),
+                               extent.last_seen(op, tile.token), warps * splits * kKeys};
+  const KeyTile newest = walk.tile_at(op, slot + 1 - skipped - kKeys);
   if (walk.reaches(newest.first)) {
-    const int old_rows = skipped == 0 ? kKeys - 1 : kKeys;
+    const int old_rows = skipped == 0 && !op.cross ? kKeys - 1 : kKeys;
     walk.template request<S, Warp>(op, job.keys, newest, key_rows, old_rows);
     walk.template request<S, Warp>(op, job.values, newest, value_rows, old_rows);
   }
-  place_new_heads<S>(job, tile, extent.start, rank == 0, query_rows);
+  place_new_heads<S>(job, tile, slot, rank == 0 && !op.cross, slot < extent.end, query_rows);
   __syncthreads();  // the new heads are in place
 
   // Rows past the last query hold garbage, which stays in those rows.
   const auto query = [&](int row) {
-    return Query::of(op, extent, tile.batch, tile.first_head + lesser(row, tile.heads - 1), 0);
+    return Query::of(op, extent, tile.batch, tile.first_head + lesser(row, tile.heads - 1),
+                     tile.token);
   };
   const Query queries[2] = {query(lane() / 4), query(lane() / 4 + 8)};
   WarpAttention<S, kKeys> own;
@@ -218,7 +226,7 @@ __global__ void __launch_bounds__(kMostWarps<S>* kWarpSize, 1)
 
   const int items = tile.heads * (S::kWidth / kQuad);
   const int busy_warps =
-      (extent.end - walk.oldest - static_cast<int>(rank) * kKeys - 1) / (splits * kKeys) + 1;
+      (slot - walk.oldest - static_cast<int>(rank) * kKeys) / (splits * kKeys) + 1;
   for (int item = threadIdx.x; item < items; item += blockDim.x) {
     const Part part =
         add_parts(lesser(warps, busy_warps), [&](int i) { return stashed_part<S>(i, item); });
@@ -306,18 +314,21 @@ size_t decode_workspace_bytes(const OnnxqAttention& op) {
   return bytes;
 }
 
-void attend_to_one_token(const Attention& job, void* workspace, void* stream) {
+void attend_token_by_token(const Attention& job, void* workspace, void* stream) {
   with_head_shape(job.op, [&](auto shape) {
     using S = decltype(shape);
     const DecodePlan plan = plan_decode<S>(job.op);
-    const Decoding decoding = {job, plan.query_tiles, plan.splits, plan.items,
-                               plan.workspace_bytes() ? static_cast<float*>(workspace) : nullptr};
-    launch("attention for one token", attend_once<S>,
-           {plan.tiles * plan.splits, plan.warps * kWarpSize, plan.shared_bytes, 1,
-            Start::kEarlyMakingRoom, plan.in_cluster ? plan.splits : 1},
-           stream, decoding);
-    if (!decoding.parts) return;
-    launch("the merge of attention", merge_parts<S>, {plan.tiles, kMergeThreads}, stream, decoding);
+    float* const parts = plan.workspace_bytes() ? static_cast<float*>(workspace) : nullptr;
+    for (int token = 0; token < job.op.tokens; ++token) {
+      const Decoding decoding = {job, token, plan.query_tiles, plan.splits, plan.items, parts};
+      launch("attention for one token", attend_once<S>,
+             {plan.tiles * plan.splits, plan.warps * kWarpSize, plan.shared_bytes, 1,
+              Start::kEarlyMakingRoom, plan.in_cluster ? plan.splits : 1},
+             stream, decoding);
+      if (!parts) continue;
+      launch("the merge of attention", merge_parts<S>, {plan.tiles, kMergeThreads}, stream,
+             decoding);
+    }
   });
 }
 

@@ -60,7 +60,7 @@ __global__ void __launch_bounds__(kMostWarps* kWarpSize, S::kBytes <= 128 ? 3 : 
     const uint32_t query = own + 8 * half;
     if (first + query > last) break;
     const int64_t row = (batch * op.tokens + token_of(query)) * op.heads + head_of(query);
-    const float factor = inverse_of_total(warp.total[half]);
+    const float factor = inverse_of_total(op, head_of(query), warp.top[half], warp.total[half]);
 #pragma unroll
     for (int i = 0; i < S::kWidth / 8; ++i) {
       const float* sums = warp.sums[i].values + 2 * half;

@@ -228,8 +228,11 @@ class WarpAttention {
   }
 };
 
-// A query that saw nothing has sums of zero, and keeps them.
-__device__ __forceinline__ float inverse_of_total(float total) {
+// A query that saw nothing has sums of zero, and keeps them. If a sink's weight overflows, the sink
+// has all the weight, and the output is rightly zero too.
+__device__ __forceinline__ float inverse_of_total(const OnnxqAttention& op, int head, float top,
+                                                  float total) {
+  if (op.sinks) total += fade(ptx::load<float>(op.sinks + head), top);
   return total == 0.0f ? 0.0f : 1.0f / total;
 }
 

@@ -29,7 +29,7 @@ constexpr uint32_t kApiVersion = 18;
 using Enum = uint32_t;
 constexpr Enum kFail = 1, kInvalidArgument = 2;
 constexpr Enum kAnyType = 0, kUint8 = 2, kInt8 = 3, kInt32 = 6, kInt64 = 7, kBool = 9;
-constexpr Enum kRequired = 0, kOptional = 1;
+constexpr Enum kRequired = 0, kOptional = 1, kVariadic = 2;
 constexpr int32_t kDeviceMemory = 0, kHostMemory = -2;
 
 // clang-format off
@@ -62,6 +62,7 @@ constexpr int32_t kDeviceMemory = 0, kHostMemory = -2;
     OrtStatus*(const OrtKernelInfo*, const char*, int64_t*, size_t*)) \
   X(193, KernelContext_GetGPUComputeStream, OrtStatus*(const OrtKernelContext*, void**)) \
   X(194, GetTensorMemoryInfo, OrtStatus*(const OrtValue*, const OrtMemoryInfo**)) \
+  X(230, KernelInfo_GetInputCount, OrtStatus*(const OrtKernelInfo*, size_t*)) \
   X(231, KernelInfo_GetOutputCount, OrtStatus*(const OrtKernelInfo*, size_t*)) \
   X(237, HasSessionConfigEntry, OrtStatus*(const OrtSessionOptions*, const char*, int*)) \
   X(249, KernelInfoGetConstantInput_tensor, \
@@ -112,7 +113,10 @@ struct CustomOp {
   Function<Enum(const OrtCustomOp*, size_t)> GetInputCharacteristic;
   Function<Enum(const OrtCustomOp*, size_t)> GetOutputCharacteristic;
   Function<int32_t(const OrtCustomOp*, size_t)> GetInputMemoryType;
-  void* variadic_queries[4];
+  Function<int(const OrtCustomOp*)> GetVariadicInputMinArity;
+  Function<int(const OrtCustomOp*)> GetVariadicInputHomogeneity;
+  Function<int(const OrtCustomOp*)> GetVariadicOutputMinArity;
+  Function<int(const OrtCustomOp*)> GetVariadicOutputHomogeneity;
   Function<OrtStatus*(const OrtCustomOp*, const OrtApi*, const OrtKernelInfo*, void**)>
       CreateKernelV2;
   Function<OrtStatus*(void*, OrtKernelContext*)> KernelComputeV2;

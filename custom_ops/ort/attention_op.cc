@@ -1,6 +1,8 @@
-// Turns an Attention node and its tensors into a description for a kernel.
+// Turns an Attention or CrossAttention node and its tensors into a description for a kernel.
 #include <algorithm>
 #include <cmath>
+#include <stdexcept>
+#include <string>
 
 #include "../common/cache_rows.h"
 #include "../entry/checks.h"
@@ -24,18 +26,26 @@ enum InputIndex {
   kKeyGain,
   kLast,
   kTotal,
+  kSinks,
 };
+// CrossAttention's inputs are the query, key and value, and then these.
+enum CrossInputIndex { kCrossMask = kValue + 1, kCrossBias };
 
-void bind_tokens(OnnxqAttention& op, const Run& run) {
-  const Tensor query = run.input(kQuery, "query");
-  const Tensor key = run.optional_input(kKey, "key"), value = run.optional_input(kValue, "value");
+Tensor bind_query(OnnxqAttention& op, const Run& run) {
+  Tensor query = run.input(kQuery, "query");
   require(query.shape.size() == 3, "query must have three axes: batch, tokens and width");
-  require(key.present == value.present, "key and value go together");
   op.batch = query.shape[0];
   op.tokens = query.shape[1];
+  op.query = query.data;
+  return query;
+}
+
+void bind_tokens(OnnxqAttention& op, const Run& run) {
+  const Tensor query = bind_query(op, run);
+  const Tensor key = run.optional_input(kKey, "key"), value = run.optional_input(kValue, "value");
+  require(key.present == value.present, "key and value go together");
   const int64_t width = int64_t{op.heads} * op.head_size;
   const int64_t kv_width = int64_t{op.kv_heads} * op.head_size;
-  op.query = query.data;
   op.query_stride = key.present ? width : width + 2 * kv_width;
   op.key_stride = op.value_stride = key.present ? kv_width : op.query_stride;
   query.require_shape({op.batch, op.tokens, op.query_stride});
@@ -50,10 +60,24 @@ void bind_tokens(OnnxqAttention& op, const Run& run) {
   }
   op.query_gain = run.optional_input(kQueryGain, "query_gain").floats(op.head_size);
   op.key_gain = run.optional_input(kKeyGain, "key_gain").floats(op.head_size);
+  op.sinks = run.optional_input(kSinks, "sinks").floats(op.heads);
 }
 
 int64_t cache_width(const OnnxqAttention& op) {
   return op.cache == ONNXQ_CACHE_INT8 ? cache_row_bytes(op) : op.head_size;
+}
+
+// Keys and values that lie head by head: a past, or those of cross-attention.
+void bind_slots(OnnxqAttention& op, const Tensor& key, const Tensor& value) {
+  if (key.shape.size() != 4) {
+    throw std::invalid_argument(std::string(key.name) +
+                                " must have four axes: batch, heads, slots and width");
+  }
+  op.past_slots = key.shape[2];
+  key.require_shape({op.batch, op.kv_heads, op.past_slots, cache_width(op)});
+  value.require_shape({op.batch, op.kv_heads, op.past_slots, cache_width(op)});
+  op.past_key = key.data;
+  op.past_value = value.data;
 }
 
 void bind_past(OnnxqAttention& op, const Run& run, bool cached) {
@@ -65,12 +89,7 @@ void bind_past(OnnxqAttention& op, const Run& run, bool cached) {
   const Enum type = op.cache == ONNXQ_CACHE_INT8 ? kInt8 : Enum{cache_float_type(op)};
   require(key.type == type && value.type == type,
           "the cache attribute does not agree with the past's type");
-  require(key.shape.size() == 4, "past_key must have four axes: batch, heads, slots and width");
-  op.past_slots = key.shape[2];
-  key.require_shape({op.batch, op.kv_heads, op.past_slots, cache_width(op)});
-  value.require_shape({op.batch, op.kv_heads, op.past_slots, cache_width(op)});
-  op.past_key = key.data;
-  op.past_value = value.data;
+  bind_slots(op, key, value);
 }
 
 // The first of these inputs that is there gives the total length.
@@ -100,12 +119,23 @@ void bind_bias(OnnxqAttention& op, const Tensor& bias) {
   }
 }
 
-void bind_visibility(OnnxqAttention& op, const Run& run, bool cached) {
-  const Tensor mask = run.optional_input(kMask, "mask"), bias = run.optional_input(kBias, "bias");
-  const Tensor last = run.optional_input(kLast, "last");
+void check_ranks(const Tensor& mask, const Tensor& bias) {
   require(!mask.present || mask.shape.size() == 2, "mask must have two axes: batch and slots");
   require(!bias.present || bias.shape.size() == 4,
           "bias must have four axes: batch, heads, tokens and slots");
+}
+
+void bind_mask(OnnxqAttention& op, const Tensor& mask) {
+  mask.require_shape({op.batch, op.total});
+  op.mask = mask.data;
+  op.mask_bytes = mask.type == kInt64 ? 8 : mask.type == kInt32 ? 4 : mask.type == kBool ? 1 : 0;
+  require(!mask.present || op.mask_bytes != 0, "mask must be int64, int32 or bool");
+}
+
+void bind_visibility(OnnxqAttention& op, const Run& run, bool cached) {
+  const Tensor mask = run.optional_input(kMask, "mask"), bias = run.optional_input(kBias, "bias");
+  const Tensor last = run.optional_input(kLast, "last");
+  check_ranks(mask, bias);
   require(!last.present || cached, "last needs a cache");
   require(!last.present || last.type == kInt32, "last must be int32");
   op.total = total_length(op, run.optional_input(kTotal, "total"), mask, bias, last);
@@ -113,10 +143,7 @@ void bind_visibility(OnnxqAttention& op, const Run& run, bool cached) {
   // Exporters give GroupQueryAttention's lengths as a column too.
   if (last.shape != Shape{op.batch, 1}) last.require_shape({op.batch});
   op.last = static_cast<const int32_t*>(last.data);
-  mask.require_shape({op.batch, op.total});
-  op.mask = mask.data;
-  op.mask_bytes = mask.type == kInt64 ? 8 : mask.type == kInt32 ? 4 : mask.type == kBool ? 1 : 0;
-  require(!mask.present || op.mask_bytes != 0, "mask must be int64, int32 or bool");
+  bind_mask(op, mask);
   bind_bias(op, bias);
 }
 
@@ -164,18 +191,47 @@ OnnxqAttention bind_attention(OnnxqAttention op, bool cached, Run& run) {
   return op;
 }
 
-Compute read_attention(const Attributes& attributes, OnnxqType type) {
+OnnxqAttention bind_cross_attention(OnnxqAttention op, Run& run) {
+  op.query_stride = int64_t{op.heads} * op.head_size;
+  const Tensor query = bind_query(op, run);
+  query.require_shape({op.batch, op.tokens, op.query_stride});
+  bind_slots(op, run.input(kKey, "key"), run.input(kValue, "value"));
+  op.total = op.past_slots;
+  const Tensor mask = run.optional_input(kCrossMask, "mask");
+  const Tensor bias = run.optional_input(kCrossBias, "bias");
+  check_ranks(mask, bias);
+  bind_mask(op, mask);
+  bind_bias(op, bias);
+  op.output = run.output(0, query.shape);
+  return op;
+}
+
+// The attributes that both ops have.
+OnnxqAttention read_heads(const Attributes& attributes, OnnxqType type) {
   OnnxqAttention op{};
   op.type = type;
   op.heads = attributes.small_integer("heads");
   op.kv_heads = attributes.small_integer("kv_heads");
   op.head_size = attributes.small_integer("head_size");
   op.scale = attributes.real("scale", 1 / std::sqrt(std::max(op.head_size, 1)));
+  op.softcap = attributes.real("softcap", 0);
+  return op;
+}
+
+Compute read_cross_attention(const Attributes& attributes, OnnxqType type) {
+  OnnxqAttention op = read_heads(attributes, type);
+  op.cross = 1;
+  check_settings(op);
+  return in_one_call([op](Run& run) { return bind_cross_attention(op, run); });
+}
+
+Compute read_attention(const Attributes& attributes, OnnxqType type) {
+  OnnxqAttention op = read_heads(attributes, type);
   op.causal = attributes.small_integer("causal", 0);
   op.window = attributes.integer("window", 0);
-  op.softcap = attributes.real("softcap", 0);
   op.interleaved = attributes.small_integer("interleaved", 0);
   op.epsilon = attributes.real("epsilon", 1e-6f);
+  op.compute_int16 = attributes.choice("compute", {"float", "int16"});
   op.cache = static_cast<OnnxqCache>(attributes.choice("cache", {"", "float16", "int8"}));
   check_settings(op);
   const bool cached = attributes.output_count() == 3;
@@ -189,12 +245,18 @@ Compute read_attention(const Attributes& attributes, OnnxqType type) {
 OpSchema attention_schema() {
   constexpr Input query{Element::kT, kRequired}, values{Element::kT, kOptional};
   constexpr Input past{Element::kCache, kOptional}, checked{Element::kChecked, kOptional};
-  std::vector<Input> inputs(kTotal + 1, checked);
+  std::vector<Input> inputs(kSinks + 1, checked);
   inputs[kQuery] = query;
   for (const InputIndex index : {kKey, kValue, kBias, kCos, kSin}) inputs[index] = values;
   inputs[kPastKey] = inputs[kPastValue] = past;
   inputs[kTotal].memory = kHostMemory;
   return {"Attention", inputs, {Element::kT, Element::kCache, Element::kCache}, read_attention};
+}
+
+OpSchema cross_attention_schema() {
+  constexpr Input heads{Element::kT, kRequired};
+  constexpr Input mask{Element::kChecked, kOptional}, bias{Element::kT, kOptional};
+  return {"CrossAttention", {heads, heads, heads, mask, bias}, {Element::kT}, read_cross_attention};
 }
 
 }  // namespace onnxq::ort

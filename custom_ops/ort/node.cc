@@ -54,14 +54,15 @@ bool Attributes::succeeded(OrtStatus* status) const {
 
 // The API gives the same failure for a missing attribute as for one of another type.
 bool Attributes::has(const char* name) const {
+  const std::string key = prefix_ + name;
   int64_t integer;
   float real;
   size_t size = 0;
-  return succeeded(api_.KernelInfoGetAttribute_int64(info_, name, &integer)) ||
-         succeeded(api_.KernelInfoGetAttribute_float(info_, name, &real)) ||
-         succeeded(api_.KernelInfoGetAttribute_string(info_, name, nullptr, &size)) ||
-         succeeded(api_.KernelInfoGetAttributeArray_int64(info_, name, nullptr, &size)) ||
-         succeeded(api_.KernelInfoGetAttributeArray_float(info_, name, nullptr, &size));
+  return succeeded(api_.KernelInfoGetAttribute_int64(info_, key.c_str(), &integer)) ||
+         succeeded(api_.KernelInfoGetAttribute_float(info_, key.c_str(), &real)) ||
+         succeeded(api_.KernelInfoGetAttribute_string(info_, key.c_str(), nullptr, &size)) ||
+         succeeded(api_.KernelInfoGetAttributeArray_int64(info_, key.c_str(), nullptr, &size)) ||
+         succeeded(api_.KernelInfoGetAttributeArray_float(info_, key.c_str(), nullptr, &size));
 }
 
 void Attributes::require_absent(const char* name, const char* type) const {
@@ -69,8 +70,9 @@ void Attributes::require_absent(const char* name, const char* type) const {
 }
 
 int64_t Attributes::integer(const char* name, std::optional<int64_t> fallback) const {
+  const std::string key = prefix_ + name;
   int64_t value;
-  if (succeeded(api_.KernelInfoGetAttribute_int64(info_, name, &value))) return value;
+  if (succeeded(api_.KernelInfoGetAttribute_int64(info_, key.c_str(), &value))) return value;
   require_absent(name, "an integer");
   if (!fallback) refuse(name, "is a required attribute");
   return *fallback;
@@ -83,32 +85,37 @@ int32_t Attributes::small_integer(const char* name, std::optional<int32_t> fallb
 }
 
 float Attributes::real(const char* name, float fallback) const {
+  const std::string key = prefix_ + name;
   float value;
-  if (succeeded(api_.KernelInfoGetAttribute_float(info_, name, &value))) return value;
+  if (succeeded(api_.KernelInfoGetAttribute_float(info_, key.c_str(), &value))) return value;
   require_absent(name, "a float");
   return fallback;
 }
 
 std::vector<int64_t> Attributes::integers(const char* name) const {
+  const std::string key = prefix_ + name;
   size_t size = 0;
-  if (!succeeded(api_.KernelInfoGetAttributeArray_int64(info_, name, nullptr, &size)) ||
+  if (!succeeded(api_.KernelInfoGetAttributeArray_int64(info_, key.c_str(), nullptr, &size)) ||
       size == 0) {
     require_absent(name, "a list of integers");
     return {};
   }
   std::vector<int64_t> values(size);
-  throw_if_failed(api_, api_.KernelInfoGetAttributeArray_int64(info_, name, values.data(), &size));
+  throw_if_failed(api_,
+                  api_.KernelInfoGetAttributeArray_int64(info_, key.c_str(), values.data(), &size));
   return values;
 }
 
 int Attributes::choice(const char* name, std::initializer_list<const char*> values) const {
+  const std::string key = prefix_ + name;
   size_t size = 0;  // counts the terminating zero
-  if (!succeeded(api_.KernelInfoGetAttribute_string(info_, name, nullptr, &size))) {
+  if (!succeeded(api_.KernelInfoGetAttribute_string(info_, key.c_str(), nullptr, &size))) {
     require_absent(name, "a string");
     return 0;
   }
   std::string given(size, '\0');
-  throw_if_failed(api_, api_.KernelInfoGetAttribute_string(info_, name, given.data(), &size));
+  throw_if_failed(api_,
+                  api_.KernelInfoGetAttribute_string(info_, key.c_str(), given.data(), &size));
   given.pop_back();
   const auto found = std::find(values.begin(), values.end(), given);
   if (found != values.end()) return found - values.begin();
@@ -117,7 +124,15 @@ int Attributes::choice(const char* name, std::initializer_list<const char*> valu
   refuse(name, "must be one of " + known);
 }
 
+Attributes Attributes::of_link(size_t number, size_t output_count) const {
+  Attributes link = *this;
+  link.prefix_ = std::to_string(number) + ".";
+  link.output_count_ = output_count;
+  return link;
+}
+
 size_t Attributes::output_count() const {
+  if (output_count_) return *output_count_;
   size_t count;
   throw_if_failed(api_, api_.KernelInfo_GetOutputCount(info_, &count));
   return count;
@@ -135,15 +150,17 @@ const float* Tensor::floats(int64_t size) const {
   return static_cast<const float*>(data);
 }
 
-Constants read_constants(const Api& api, const OrtKernelInfo* info, size_t input_count) {
+Constants Attributes::constants() const {
+  size_t input_count;
+  throw_if_failed(api_, api_.KernelInfo_GetInputCount(info_, &input_count));
   Constants constants(input_count);
   for (size_t i = 0; i < input_count; ++i) {
     int is_constant = 0;
     const OrtValue* value = nullptr;
-    // Some versions fail for an input past the node's last, which is no constant either.
-    const Owned<OrtStatus> failure(
-        api.KernelInfoGetConstantInput_tensor(info, i, &is_constant, &value), api.ReleaseStatus);
-    if (!failure && is_constant) constants[i] = read_tensor(api, value);
+    // Some versions fail for an absent input, which is no constant either.
+    const bool is_known =
+        succeeded(api_.KernelInfoGetConstantInput_tensor(info_, i, &is_constant, &value));
+    if (is_known && is_constant) constants[i] = read_tensor(api_, value);
   }
   return constants;
 }
@@ -178,8 +195,10 @@ void* Run::output(size_t index, const Shape& shape) {
 }
 
 const OrtMemoryInfo* Run::memory() const {
+  const OrtValue* value = last_output_;
+  if (!value) throw_if_failed(api, api.KernelContext_GetInput(context, 0, &value));
   const OrtMemoryInfo* memory;
-  throw_if_failed(api, api.GetTensorMemoryInfo(last_output_, &memory));
+  throw_if_failed(api, api.GetTensorMemoryInfo(value, &memory));
   return memory;
 }
 

@@ -106,6 +106,8 @@ const std::vector<OpSchema>& op_schemas() {
       {"QuantizeDequantize", {values}, {t}, read_round},
       {"Greedy", {values}, {Element::kIndices}, read_greedy},
       attention_schema(),
+      cross_attention_schema(),
+      chain_schema(),
   };
   return schemas;
 }

@@ -31,6 +31,21 @@ enum class Element {
   kChecked,  // ONNX Runtime lets any type through
 };
 
+inline Enum element_type(Element element, OnnxqType type, Enum cache_type) {
+  switch (element) {
+    case Element::kT:
+      return type;
+    case Element::kCache:
+      return cache_type;
+    case Element::kBytes:
+      return kUint8;
+    case Element::kIndices:
+      return kInt64;
+    default:
+      return kAnyType;
+  }
+}
+
 struct Input {
   Element element;
   Enum presence;
@@ -49,6 +64,8 @@ OpSchema int8_matmul_schema();
 OpSchema quant_matmul_schema();
 OpSchema expert_matmul_schema();
 OpSchema attention_schema();
+OpSchema cross_attention_schema();
+OpSchema chain_schema();
 const std::vector<OpSchema>& op_schemas();
 
 }  // namespace onnxq::ort

@@ -14,7 +14,7 @@ void run_on_session_threads(void* context, size_t count, void (*task)(void*, siz
 }
 
 [[maybe_unused]] void execute_on_cpu(const Description& description, const Run& run) {
-  const cpu::ThreadPool pool{run_on_session_threads, const_cast<Run*>(&run)};
+  const cpu::ThreadPool pool = threads_of(run);
   std::visit(
       [&](const auto& op) {
         if (check(op, ONNXQ_DEVICE_CPU)) run_kernel(op, pool);
@@ -66,6 +66,10 @@ void execute_on_cuda(const Description& description, const Run& run) {
 #endif
 
 }  // namespace
+
+cpu::ThreadPool threads_of(const Run& run) {
+  return run.team ? *run.team : cpu::ThreadPool{run_on_session_threads, const_cast<Run*>(&run)};
+}
 
 const std::vector<Provider>& providers() {
   static const std::vector<Provider> all = {

@@ -12,6 +12,9 @@ struct Provider {
   Execute execute;
 };
 
+// The CPU's comes first.
 const std::vector<Provider>& providers();
+// The threads that a CPU kernel of this run gets.
+cpu::ThreadPool threads_of(const Run& run);
 
 }  // namespace onnxq::ort

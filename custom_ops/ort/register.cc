@@ -50,8 +50,9 @@ OrtStatus* create_kernel(const OrtCustomOp* handle, const OrtApi* table, const O
   const Api api(table);
   const Op& op = self(handle);
   return status_of(api, op.schema->name, [&] {
-    *kernel = new Kernel{api, op, op.schema->read_node(Attributes(api, info), op.type),
-                         read_constants(api, info, op.schema->inputs.size())};
+    const Attributes attributes(api, info);
+    *kernel =
+        new Kernel{api, op, op.schema->read_node(attributes, op.type), attributes.constants()};
   });
 }
 
@@ -63,20 +64,8 @@ OrtStatus* compute(void* handle, OrtKernelContext* context) {
   });
 }
 
-Enum element_type(const Op& op, Element element) {
-  switch (element) {
-    case Element::kT:
-      return op.type;
-    case Element::kCache:
-      return op.cache_type;
-    case Element::kBytes:
-      return kUint8;
-    case Element::kIndices:
-      return kInt64;
-    default:
-      return kAnyType;
-  }
-}
+// Then its last output is variadic too. Only Chain is, which has no CUDA kernel.
+bool is_variadic(const OpSchema& schema) { return schema.inputs.back().presence == kVariadic; }
 
 CustomOp callbacks() {
   using Handle = const OrtCustomOp*;
@@ -86,7 +75,7 @@ CustomOp callbacks() {
   c.GetExecutionProviderType = [](Handle op) { return self(op).provider->name; };
   c.GetInputTypeCount = [](Handle op) { return self(op).schema->inputs.size(); };
   c.GetInputType = [](Handle op, size_t i) {
-    return element_type(self(op), self(op).schema->inputs[i].element);
+    return element_type(self(op).schema->inputs[i].element, self(op).type, self(op).cache_type);
   };
   c.GetInputCharacteristic = [](Handle op, size_t i) {
     return self(op).schema->inputs[i].presence;
@@ -94,9 +83,14 @@ CustomOp callbacks() {
   c.GetInputMemoryType = [](Handle op, size_t i) { return self(op).schema->inputs[i].memory; };
   c.GetOutputTypeCount = [](Handle op) { return self(op).schema->outputs.size(); };
   c.GetOutputType = [](Handle op, size_t i) {
-    return element_type(self(op), self(op).schema->outputs[i]);
+    return element_type(self(op).schema->outputs[i], self(op).type, self(op).cache_type);
   };
-  c.GetOutputCharacteristic = [](Handle, size_t i) { return i == 0 ? kRequired : kOptional; };
+  c.GetOutputCharacteristic = [](Handle op, size_t i) {
+    return i == 0 ? kRequired : is_variadic(*self(op).schema) ? kVariadic : kOptional;
+  };
+  c.GetVariadicInputMinArity = c.GetVariadicOutputMinArity = [](Handle) { return 0; };
+  c.GetVariadicInputHomogeneity = [](Handle) { return 0; };
+  c.GetVariadicOutputHomogeneity = [](Handle) { return 1; };
   c.GetStartVersion = [](Handle) { return 1; };
   c.GetEndVersion = [](Handle) { return 1; };
   c.CreateKernelV2 = create_kernel;
@@ -117,6 +111,7 @@ std::vector<Op> list_ops() {
   std::vector<Op> ops;
   for (const OpSchema& schema : op_schemas()) {
     for (const Provider& provider : providers()) {
+      if (is_variadic(schema) && &provider != &providers().front()) continue;
       for (const OnnxqType type : {ONNXQ_FLOAT32, ONNXQ_FLOAT16, ONNXQ_BFLOAT16}) {
         for (const Enum cache_type : cache_types(schema, type)) {
           ops.push_back({callbacks(), &schema, &provider, type, cache_type});

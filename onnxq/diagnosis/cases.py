@@ -11,7 +11,13 @@ from functools import cache, partial
 from random import Random
 from typing import Any, TypeVar
 
-from onnxq.diagnosis.attention.cases import attention_cases
+from onnxq.diagnosis.attention.cases import (
+    attention_cases,
+    cross_cases,
+    guess_cases,
+    int16_cases,
+    sink_cases,
+)
 from onnxq.diagnosis.case import Case, some
 from onnxq.diagnosis.elements import DTYPES
 from onnxq.diagnosis.experts import expert_cases
@@ -37,6 +43,10 @@ def all_cases() -> tuple[Case, ...]:
         _width_cases,
         _block_cases,
         expert_cases,
+        sink_cases,
+        int16_cases,
+        cross_cases,
+        guess_cases,
     )
     return tuple({case.name: case for family in families for case in family(draw)}.values())
 

@@ -5,7 +5,7 @@ from collections.abc import Iterator, Sequence
 from random import Random
 from typing import Any
 
-from onnxq.diagnosis.attention.cases import attention
+from onnxq.diagnosis.attention.cases import attention, cross_attention
 from onnxq.diagnosis.case import Case
 from onnxq.diagnosis.experts import expert_case
 from onnxq.quant.packing import COMMON_BITS, KERNEL_BITS
@@ -151,6 +151,11 @@ def split_cases() -> Iterator[Case]:
     yield matmul(260, 1312, 36, "zeros", "bias", epilogue="residual")
     for dtype, size in itertools.product(("float32", "float16", "bfloat16"), (64, 128, 256)):
         yield decode(600, (4, 2, size), dtype=dtype)
+        # A prompt has kernels of its own, which are compiled for the same heads.
+        yield attention((1, 9), 70, (2, 1, size), "tables", "last", "in_place", dtype=dtype)
+    yield decode(600, (4, 2, 64), "sinks", dtype="float16")
+    yield attention((1, 3), 600, (4, 2, 64), "tables", "last", "in_place", causal=1)
+    yield cross_attention((1, 1), 600, (4, 2, 64), "mask64", dtype="float16")
     for dtype, columns in itertools.product(("float32", "float16", "bfloat16"), (40000, 40001)):
         noise: dict[str, Any] = {"stochastic": 1, "seed": 5, "site": 2}
         yield rounding((2, columns), dtype, scope="group", group_size=30000, **noise)

@@ -19,7 +19,7 @@ from onnxq.diagnosis.cases import all_cases, first_of_each, session_cases
 from onnxq.diagnosis.cuda_plans import Plan, check_every_plan, check_plans, compiled_form
 from onnxq.diagnosis.harness import check_case
 from onnxq.running import runtime
-from onnxq.running.binding import Library
+from onnxq.running.binding import MOST_STEP_TOKENS, Library
 from onnxq.running.cuda_trial import CAPTURE, OUT_OF_MEMORY, START, Trial
 from onnxq.running.driver import Gpu
 
@@ -107,10 +107,14 @@ def _kind_of_plan(planned: tuple[Plan, Case]) -> Hashable:
 
 def _kind_of_case(case: Case) -> Hashable:
     """What decides, most of all, which kernels a case runs."""
-    if case.op == "Attention":
+    if case.op.endswith("Attention"):
         compiled_size = max(64, 1 << (case.attributes["head_size"] - 1).bit_length())
-        in_place = "in_place" in case.traits
-        return case.op, case.dtype, compiled_size, case.shape[1] == 1, in_place
+        is_step, in_place = case.shape[1] == 1, "in_place" in case.traits
+        if 1 < case.shape[1] <= MOST_STEP_TOKENS:  # these may go to the kernel of a step
+            return case.op, "a few tokens"
+        if case.op == "CrossAttention" or "sinks" in case.traits:  # branches of the same kernels
+            return case.op, is_step
+        return case.op, case.dtype, compiled_size, is_step, in_place
     is_aligned = "misaligned" not in case.traits
     if case.op.endswith("MatMul"):  # the plans cover the formats
         is_decode = math.prod(case.shape) <= 8

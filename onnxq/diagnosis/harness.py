@@ -19,7 +19,7 @@ _GUARD_BYTES = 256
 _JUNK = 0xFF  # a NaN in every element type, so a value that is never written cannot pass
 # The CPU maps these at any byte.
 _READ_FROM_FILES = {"codes", "scales", "zeros", "bias", "gain", "shift"}
-_READ_FROM_FILES |= {"cos", "sin", "query_gain", "key_gain"}
+_READ_FROM_FILES |= {"cos", "sin", "query_gain", "key_gain", "sinks"}
 _PRESENTS = {"past_key": "output 1", "past_value": "output 2"}
 
 

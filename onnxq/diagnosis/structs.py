@@ -82,10 +82,14 @@ def _attention(
     names = ("output", "present_key", "present_value")
     pointers = addresses | dict(zip(names, outputs, strict=False))
     pointers.pop("total", None)
+    if case.is_cross:
+        pointers["past_key"], pointers["past_value"] = pointers.pop("key"), pointers.pop("value")
     op = binding.Attention(batch=batch, tokens=tokens, total=case.total, **pointers)
     op.type = ONNX_TYPES[case.dtype]
+    op.cache = binding.CACHES.index(settings.pop("cache"))
+    op.compute_int16 = settings.pop("compute", "float") == "int16"
     for name, value in settings.items():
-        setattr(op, name, binding.CACHES.index(value) if name == "cache" else value)
+        setattr(op, name, value)
     op.query_stride = inputs["query"].shape[-1]
     op.key_stride = op.value_stride = op.kv_heads * op.head_size
     if inputs["key"] is None:
@@ -93,6 +97,8 @@ def _attention(
         op.key = op.query + op.heads * head_bytes
         op.value = op.key + op.kv_heads * head_bytes
         op.key_stride = op.value_stride = op.query_stride
+    if case.is_cross:
+        op.cross, op.past_slots = True, case.total
     if case.past is not None:
         op.past_slots, op.present_slots = case.past, case.slots
     if inputs["mask"] is not None:
@@ -100,7 +106,7 @@ def _attention(
     if inputs["bias"] is not None:
         shape = inputs["bias"].shape
         op.bias_strides[:] = [math.prod(shape[i + 1 :]) if shape[i] > 1 else 0 for i in range(3)]
-    if (cos := inputs["cos"]) is not None:
+    if (cos := inputs.get("cos")) is not None:
         op.rotary_size, op.rope_rows = 2 * cos.shape[-1], math.prod(cos.shape[:-1])
         op.rope_per_token = cos.ndim == 3
         by_token = cos if op.rope_per_token else inputs["positions"]

@@ -73,6 +73,7 @@ NORMS = {
 ATTENTION = {
     ("", "Attention"): None,
     (DOMAIN, "Attention"): None,
+    (DOMAIN, "CrossAttention"): None,
     (MICROSOFT, "GroupQueryAttention"): None,
     (MICROSOFT, "SparseAttention"): None,
     (MICROSOFT, "PagedAttention"): None,

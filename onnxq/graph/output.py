@@ -64,6 +64,14 @@ def choose_data_path(*graphs: Path) -> Path:
     return chosen
 
 
+def fixed_data_path(name: str, *graphs: Path) -> Path:
+    """For a data file that cannot take another name. Refused if another model still reads it."""
+    data = graphs[0].with_name(name)
+    if readers := [path.name for path in _other_readers(data, graphs)]:
+        raise InputError(f"{data} holds the weights of {some(readers)}: choose another folder")
+    return data
+
+
 def outdated_data(*graphs: Path) -> list[Path]:
     """The data files that onnxq made for the graphs now at these paths, and that no other reads."""
     prefix = usual_data_path(*graphs).name.removesuffix("data")

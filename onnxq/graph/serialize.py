@@ -106,7 +106,11 @@ def _export_node(node: Node, proto: onnx.NodeProto, drop_constant_inputs: bool) 
             proto.overload = node.overload
         if node.doc_string:
             proto.doc_string = _text(node.doc_string)
-        proto.attribute.extend(helper.make_attribute(*item) for item in node.attrs.items())
+        for name, value in node.attrs.items():
+            if isinstance(value, Graph):
+                graph, value = value, onnx.GraphProto()
+                _export_graph(graph, value, drop_constant_inputs)
+            proto.attribute.append(helper.make_attribute(name, value))
         for key, value in node.metadata.items():
             proto.metadata_props.add(key=_text(key), value=_text(value))
     else:

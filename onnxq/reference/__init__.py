@@ -7,13 +7,14 @@ from onnxq.errors import require
 
 require("torch", "export")  # first, so that its absence is explained
 
-from onnxq.reference.decoding import attention, greedy  # noqa: E402
+from onnxq.reference.decoding import attention, cross_attention, greedy  # noqa: E402
 from onnxq.reference.nodes import run  # noqa: E402
 from onnxq.reference.rounding import quantize_dequantize  # noqa: E402
 from onnxq.reference.weights import dequantize, expert_matmul, gather, matmul  # noqa: E402
 
 __all__ = [
     "attention",
+    "cross_attention",
     "dequantize",
     "expert_matmul",
     "gather",

@@ -1,4 +1,4 @@
-"""Attention with its cache, and the choice of the next token."""
+"""Attention with its cache, cross-attention, and the choice of the next token."""
 
 import torch
 
@@ -21,6 +21,7 @@ def attention(
     key_gain: torch.Tensor | None = None,
     last: torch.Tensor | None = None,
     total: torch.Tensor | int | None = None,
+    sinks: torch.Tensor | None = None,
     *,
     heads: int,
     kv_heads: int,
@@ -64,23 +65,64 @@ def attention(
         _append(past, _to_cache(new, stored_as), start, max(past_slots, total))
         for past, new in ((past_key, k), (past_value, v))
     ]
-    k, v = (_from_cache(x[:, :, :total]).repeat_interleave(heads // kv_heads, 1) for x in presents)
-    scores = q @ k.mT * (head_size**-0.5 if scale is None else scale)
-    if softcap:
-        scores = softcap * torch.tanh(scores / softcap)
-    if bias is not None:
-        scores = scores + bias
-    seen = _seen(slots, end, total, mask, bool(causal), window)[:, None]
-    scores = scores.masked_fill(~seen, -torch.inf)
-    weights = scores.softmax(-1).masked_fill(scores.isneginf().all(-1, keepdim=True), 0)
-    output = weights @ v.masked_fill(~seen.any(2)[..., None], 0)
-    output = output.transpose(1, 2).flatten(2).to(query.dtype)
+    k, v = (_from_cache(x[:, :, :total]) for x in presents)
+    seen = _seen(slots, end, total, mask, bool(causal), window)
+    output = _attend(q, k, v, seen, bias, sinks, scale, softcap).to(query.dtype)
     return [output] if past_key is None else [output, *presents]
+
+
+def cross_attention(
+    query: torch.Tensor,
+    key: torch.Tensor,
+    value: torch.Tensor,
+    mask: torch.Tensor | None = None,
+    bias: torch.Tensor | None = None,
+    *,
+    heads: int,
+    kv_heads: int,
+    head_size: int,
+    scale: float | None = None,
+    softcap: float = 0.0,
+) -> torch.Tensor:
+    """Queries against the keys and values of another sequence, which lie head by head."""
+    batch, tokens, _ = query.shape
+    slots = key.shape[2]
+    q = query.double().unflatten(-1, (heads, head_size)).transpose(1, 2)
+    k, v = (x.double().view(batch, kv_heads, slots, head_size) for x in (key, value))
+    shown = torch.ones(batch, slots, dtype=torch.bool) if mask is None else mask != 0
+    seen = shown[:, None].expand(batch, tokens, slots)
+    return _attend(q, k, v, seen, bias, None, scale, softcap).to(query.dtype)
 
 
 def greedy(logits: torch.Tensor) -> torch.Tensor:
     """The first largest column of each row, or -1 if the largest value is not finite."""
     return logits.argmax(-1).masked_fill(~logits.amax(-1).isfinite(), -1)
+
+
+def _attend(
+    q: torch.Tensor,
+    k: torch.Tensor,
+    v: torch.Tensor,
+    seen: torch.Tensor,
+    bias: torch.Tensor | None,
+    sinks: torch.Tensor | None,
+    scale: float | None,
+    softcap: float,
+) -> torch.Tensor:
+    """From [batch, heads, tokens or slots, size] to [batch, tokens, heads × size]."""
+    k, v = (x.repeat_interleave(q.shape[1] // k.shape[1], 1) for x in (k, v))
+    scores = q @ k.mT * (q.shape[-1] ** -0.5 if scale is None else scale)
+    if softcap:
+        scores = softcap * torch.tanh(scores / softcap)
+    if bias is not None:
+        scores = scores + bias
+    seen = seen[:, None]
+    scores = scores.masked_fill(~seen, -torch.inf)
+    if sinks is not None:
+        scores = torch.cat([scores, sinks[:, None, None].expand(*scores.shape[:3], 1)], -1)
+    weights = scores.softmax(-1).masked_fill(scores.isneginf().all(-1, keepdim=True), 0)
+    output = weights[..., : v.shape[2]] @ v.masked_fill(~seen.any(2)[..., None], 0)
+    return output.transpose(1, 2).flatten(2)
 
 
 def _rotate(

@@ -7,12 +7,13 @@ import torch
 
 from onnxq.errors import check_choice
 from onnxq.reference.arithmetic import normalize
-from onnxq.reference.decoding import attention, greedy
+from onnxq.reference.decoding import attention, cross_attention, greedy
 from onnxq.reference.rounding import quantize_dequantize
 from onnxq.reference.weights import dequantize, expert_matmul, gather, matmul
 
 _PRODUCTS = ("Int4MatMul", "Int8MatMul", "QuantMatMul", "ExpertMatMul")
-_OPS = (*_PRODUCTS, "QuantGather", "Dequantize", "QuantizeDequantize", "Attention", "Greedy")
+_ATTENTIONS = ("Attention", "CrossAttention")
+_OPS = (*_PRODUCTS, "QuantGather", "Dequantize", "QuantizeDequantize", *_ATTENTIONS, "Greedy")
 
 
 def run(
@@ -27,7 +28,10 @@ def run(
     if op_type == "QuantizeDequantize":
         return [quantize_dequantize(*given, **options)]
     if op_type == "Attention":
+        options.pop("compute", None)  # it only allows a kernel to round
         return attention(*given, **options)
+    if op_type == "CrossAttention":
+        return [cross_attention(*given, **options)]
     if op_type == "Greedy":
         return [greedy(*given)]
     if op_type in ("QuantGather", "Dequantize"):

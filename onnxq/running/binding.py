@@ -26,6 +26,10 @@ GRIDS = ("standard", "deepspeed")
 NORMS = ("", "rms", "layer")
 CACHES = ("", "float16", "int8")
 
+# Our Attention gives up to this many new tokens the bits of a step for each. To more it gives a
+# prompt's bits, which on the CPU do not depend on where the prompt is cut.
+MOST_STEP_TOKENS = 8
+
 
 def _fields(*groups: tuple[Any, str]) -> list[tuple[str, Any]]:
     return [(name, kind) for kind, names in groups for name in names.split()]
@@ -105,6 +109,8 @@ class Attention(_Sized):
         (c_int32, "causal interleaved rope_per_token"),
         (c_float, "scale softcap epsilon"),
         (c_int32, "type cache"),
+        (c_void_p, "sinks"),
+        (c_int32, "cross compute_int16"),
     )
 
 

@@ -14,7 +14,7 @@ from onnxq.running import binding
 from onnxq.running.driver import Gpu
 
 OPS = {"Int4MatMul", "Int8MatMul", "QuantGather", "Dequantize", "QuantizeDequantize"}
-OPS |= {"QuantMatMul", "Attention", "Greedy", "ExpertMatMul"}
+OPS |= {"QuantMatMul", "Attention", "CrossAttention", "Greedy", "ExpertMatMul"}
 
 
 def doctor_without(modules, **environment):

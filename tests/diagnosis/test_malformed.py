@@ -8,7 +8,7 @@ import pytest
 from onnxruntime.capi import onnxruntime_pybind11_state as ort_errors
 
 import onnxq
-from onnxq.diagnosis.attention.cases import attention
+from onnxq.diagnosis.attention.cases import attention, cross_attention
 from onnxq.diagnosis.case import Case
 from onnxq.diagnosis.harness import Buffers, Host
 from onnxq.diagnosis.nodes import node_model
@@ -24,6 +24,7 @@ NORMED = Case("QuantMatMul", "float16", (3,), MATMUL.attributes | {"bits": 4}, (
 ATTENTION = attention((2, 3), 5, (4, 2, 8), "mask64", "bias", "positions", "key_norm", causal=1)
 STEP = attention((2, 1), 5, (4, 2, 8), "packed", "tables", "last", "in_place", cache="int8")
 ENCODER = attention((2, 3), None, (2, 2, 8), "angles", dtype="float16")
+CROSS = cross_attention((2, 3), 5, (4, 2, 8), "mask64", "bias")
 GREEDY = Case("Greedy", "float32", (2, 9), {})
 REFUSALS = (onnxq.InputError, ort_errors.InvalidArgument, ort_errors.Fail)
 
@@ -158,6 +159,15 @@ NODES = [
     (ENCODER, {"last": zeros(2, dtype=np.int32)}, "last needs a cache"),
     (ENCODER, {"positions": zeros(2, 3, dtype=np.int64)}, "as tables"),
     (ENCODER, {"cos": zeros(2, 2, 4), "sin": zeros(2, 2, 4)}, "cos has the shape"),
+    (ATTENTION, {"sinks": zeros(2)}, r"sinks has the shape \[2\], not \[4\]"),
+    (ATTENTION, {"sinks": zeros(4, dtype=np.float16)}, "sinks must be float32"),
+    (ENCODER, {"compute": "int8"}, "compute must be one of float, int16"),
+    (CROSS, {"key": zeros(2, 5, 16)}, "key must have four axes"),
+    (CROSS, {"key": zeros(1, 2, 5, 8)}, "key has the shape"),
+    (CROSS, {"value": zeros(2, 2, 4, 8)}, "value has the shape"),
+    (CROSS, {"query": zeros(2, 3, 64)}, "query has the shape"),
+    (CROSS, {"mask": zeros(2, 3, dtype=np.int64)}, "mask has the shape"),
+    (CROSS, {"bias": zeros(2, 4, 3, 3)}, "bias has the shape"),
     (GREEDY, {"logits": zeros()}, "must have an axis"),
     (GREEDY, {"logits": zeros(2, 0)}, "a row of logits must have from 1"),
 ]
@@ -171,7 +181,7 @@ def test_a_wrong_node_names_its_fault(case, changes, cause):
 
 @pytest.mark.parametrize(
     "case",
-    [MATMUL, BYTE_MATMUL, GATHER, DEQUANTIZE, ROUND, NORMED, ATTENTION, STEP],
+    [MATMUL, BYTE_MATMUL, GATHER, DEQUANTIZE, ROUND, NORMED, ATTENTION, STEP, CROSS],
     ids=lambda c: c.op,
 )
 def test_randomly_damaged_nodes_run_or_are_refused(case):
@@ -227,6 +237,10 @@ ARGUMENTS = [
     (ATTENTION, "rotary_size", 7, "rotary_size must be even"),
     (ATTENTION, "sin", None, "sin is null"),
     (ENCODER, "rope_rows", 5, "fewer rows than there are tokens"),
+    (CROSS, "total", 6, "must be past_slots"),
+    (CROSS, "past_value", None, "past_value is null"),
+    (CROSS, "causal", 1, "has no causality"),
+    (CROSS, "cross", 2, "must be 0 or 1"),
     (GREEDY, "output", None, "output is null"),
 ]
 

@@ -9,7 +9,7 @@ import onnxq
 from onnxq.diagnosis.cases import all_cases
 from onnxq.diagnosis.checking import verify
 from onnxq.diagnosis.harness import Buffers, Host
-from onnxq.running.binding import _FUNCTIONS, Context, KernelError, Library, Weight
+from onnxq.running.binding import _FUNCTIONS, Attention, Context, KernelError, Library, Weight
 
 CASES = {case.op: case for case in reversed(all_cases())}
 WEIGHT_END = 8 + ctypes.sizeof(Weight)
@@ -37,6 +37,12 @@ def run_grown(case, of_op=b"", of_weight=b"", of_context=b""):
 @pytest.mark.parametrize("op", CASES)
 def test_a_later_header_works_while_its_new_fields_are_zero(op):
     run_grown(CASES[op], of_op=bytes(24), of_weight=bytes(16), of_context=bytes(8))
+
+
+def test_an_attention_that_ends_before_its_sinks_works():
+    with Buffers(CASES["Attention"], Host()) as buffers:
+        call(buffers.op, grown(bytes(buffers.op)[: Attention.sinks.offset], b""), bytes(Context()))
+        verify(CASES["Attention"], buffers.outputs(), in_place=True)
 
 
 @pytest.mark.parametrize("place", ["of_op", "of_weight", "of_context"])

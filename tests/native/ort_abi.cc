@@ -59,6 +59,10 @@ SAME_MEMBER(CustomOp, OrtCustomOp, KernelDestroy)
 SAME_MEMBER(CustomOp, OrtCustomOp, GetInputCharacteristic)
 SAME_MEMBER(CustomOp, OrtCustomOp, GetOutputCharacteristic)
 SAME_MEMBER(CustomOp, OrtCustomOp, GetInputMemoryType)
+SAME_MEMBER(CustomOp, OrtCustomOp, GetVariadicInputMinArity)
+SAME_MEMBER(CustomOp, OrtCustomOp, GetVariadicInputHomogeneity)
+SAME_MEMBER(CustomOp, OrtCustomOp, GetVariadicOutputMinArity)
+SAME_MEMBER(CustomOp, OrtCustomOp, GetVariadicOutputHomogeneity)
 SAME_MEMBER(CustomOp, OrtCustomOp, CreateKernelV2)
 SAME_MEMBER(CustomOp, OrtCustomOp, KernelComputeV2)
 SAME_PLACE(CustomOp, OrtCustomOp, InferOutputShapeFn)
@@ -75,6 +79,7 @@ static_assert(same(ours::kInt32, ONNX_TENSOR_ELEMENT_DATA_TYPE_INT32));
 static_assert(same(ours::kInt64, ONNX_TENSOR_ELEMENT_DATA_TYPE_INT64));
 static_assert(same(ours::kRequired, INPUT_OUTPUT_REQUIRED));
 static_assert(same(ours::kOptional, INPUT_OUTPUT_OPTIONAL));
+static_assert(same(ours::kVariadic, INPUT_OUTPUT_VARIADIC));
 static_assert(same(ours::kDeviceMemory, OrtMemTypeDefault));
 static_assert(same(ONNXQ_FLOAT32, ONNX_TENSOR_ELEMENT_DATA_TYPE_FLOAT));
 static_assert(same(ONNXQ_FLOAT16, ONNX_TENSOR_ELEMENT_DATA_TYPE_FLOAT16));

@@ -14,22 +14,15 @@ from pathlib import Path
 import numpy as np
 import onnx
 import pytest
-from onnx import numpy_helper
 
 import onnxq
+from tests.hub_models import save_tiny_model
 from tests.needs import need
 
 ROOT = Path(__file__).parents[2]
 INCLUDE = f"-I{ROOT}/custom_ops/include"
-FLOAT_MODEL = """
-<ir_version: 9, opset_import: ["" : 19]>
-tiny (int64[batch, length] input_ids) => (float[batch, length, 100] logits) {
-    embedded = Gather(table, input_ids)
-    mixed = MatMul(embedded, mix)
-    logits = MatMul(mixed, head)
-}
-"""
-NEXT_TOKEN = 42
+MODEL = "smol/model.int4.onnx"
+PROMPT = [504, 3575, 282, 4649, 314]
 
 
 def examples(language):
@@ -42,27 +35,41 @@ def output_of(*command, **options):
 
 
 @pytest.fixture(scope="module")
-def whole_model(tmp_path_factory):
-    """A model in which NEXT_TOKEN follows 3."""
-    table = np.random.default_rng(0).normal(size=(100, 64)).astype(np.float32)
-    head = np.roll(table, NEXT_TOKEN - 3, axis=0).T
-    weights = {"table": table, "mix": np.eye(64, dtype=np.float32), "head": head}
-    source = onnx.parser.parse_model(FLOAT_MODEL)
-    source.graph.initializer.extend(numpy_helper.from_array(w, name) for name, w in weights.items())
-    path = tmp_path_factory.mktemp("example") / "model.int4.onnx"
-    onnxq.rewrite(source, path)
-    return path
+def folder(tmp_path_factory):
+    """Where the README's commands were run, on a tiny Llama."""
+    folder = tmp_path_factory.mktemp("examples")
+    save_tiny_model(folder / "checkpoint", "llama", vocab_size=max(PROMPT) + 1)
+    onnxq.export(folder / "checkpoint", folder / "smol")
+    onnxq.rewrite(folder / "smol" / "model.onnx")
+    return folder
 
 
 @pytest.fixture(scope="module")
-def model(whole_model, tmp_path_factory):
-    """The same, with no function bodies to fall back on."""
-    path = tmp_path_factory.mktemp("example") / whole_model.name
-    rewritten = onnx.load(whole_model)
-    assert "Int4MatMul" in {node.op_type for node in rewritten.graph.node}
-    del rewritten.functions[:]
-    path.write_bytes(rewritten.SerializeToString())
-    return path
+def folder_without_bodies(folder, tmp_path_factory):
+    """The same, with no function bodies to fall back on if the library is not registered."""
+    copy = tmp_path_factory.mktemp("examples")
+    shutil.copytree(folder / "smol", copy / "smol")
+    model = onnx.load(copy / MODEL, load_external_data=False)
+    assert model.functions
+    del model.functions[:]
+    (copy / MODEL).write_bytes(model.SerializeToString())
+    return copy
+
+
+@pytest.fixture(scope="module")
+def reply(folder):
+    """The eight greedy tokens after PROMPT, each from the whole text and an empty cache."""
+    session, tokens = onnxq.session(folder / MODEL), list(PROMPT)
+    inputs = {
+        port.name: np.zeros((1, port.shape[1], 0, port.shape[3]), np.float32)
+        for port in session.get_inputs()[3:]
+    }
+    for _ in range(8):
+        ids = np.array([tokens])
+        inputs["input_ids"], inputs["attention_mask"] = ids, np.ones_like(ids)
+        inputs["position_ids"] = np.arange(len(tokens))[None]
+        tokens.append(int(session.run(["logits"], inputs)[0][0, -1].argmax()))
+    return tokens[len(PROMPT) :]
 
 
 @pytest.fixture
@@ -73,10 +80,15 @@ def onnxruntime_flags():
     return ["-std=c++17", "-isystem", headers, f"-L{root}/lib", f"-Wl,-rpath,{root}/lib"]
 
 
-@pytest.mark.parametrize("index", [0, 1])
-def test_python(index, model):
-    code = examples("python")[index]
-    assert output_of(sys.executable, "-c", code, cwd=model.parent) == str(NEXT_TOKEN)
+def test_the_python_loop(folder_without_bodies, reply):
+    loop, _ = examples("python")
+    assert output_of(sys.executable, "-c", loop, cwd=folder_without_bodies) == str(reply)
+
+
+def test_a_python_session_of_ones_own(folder_without_bodies):
+    _, own_session = examples("python")
+    code = own_session + "print(session.get_outputs()[0].name)"
+    assert output_of(sys.executable, "-c", code, cwd=folder_without_bodies) == "logits"
 
 
 def test_c_with_the_cmake_package(tmp_path):
@@ -98,18 +110,19 @@ def test_the_library_and_the_package_have_one_version():
     assert f"project(onnxq VERSION {onnxq.__version__} " in project
 
 
-def test_javascript(whole_model):
+def test_javascript(folder, reply):
     if not Path(os.environ.get("NODE_PATH", ""), "onnxruntime-node").is_dir():
         pytest.skip("NODE_PATH does not hold onnxruntime-node")
     [code] = examples("js")
-    assert output_of("node", "--eval", code, cwd=whole_model.parent) == str(NEXT_TOKEN)
+    assert output_of("node", "--eval", code, cwd=folder) == str(reply[0])
 
 
-def test_cpp(onnxruntime_flags, model, tmp_path):
+def test_cpp(onnxruntime_flags, folder_without_bodies, reply, tmp_path):
     [code] = examples("cpp")
     (tmp_path / "next.cc").write_text(code)
     output_of("c++", "next.cc", *onnxruntime_flags, "-lonnxruntime", "-o", "next", cwd=tmp_path)
-    assert output_of(tmp_path / "next", onnxq.library_path(), model) == str(NEXT_TOKEN)
+    model = folder_without_bodies / MODEL
+    assert output_of(tmp_path / "next", onnxq.library_path(), model) == str(reply[0])
 
 
 def test_our_abi_header_matches_the_official_one(onnxruntime_flags):

@@ -1,4 +1,4 @@
-"""A case of Attention, and its inputs. Every key and value that no query sees is NaN."""
+"""A case of Attention or CrossAttention. Every key and value that no query sees is NaN."""
 
 from dataclasses import dataclass
 from typing import Any
@@ -34,6 +34,10 @@ class AttentionCase(Case):
     @property
     def settings(self) -> dict[str, Any]:
         return _DEFAULTS | {"scale": self.attributes["head_size"] ** -0.5} | self.attributes
+
+    @property
+    def is_cross(self) -> bool:
+        return self.op == "CrossAttention"
 
     @property
     def slots(self) -> int:
@@ -78,6 +82,10 @@ class AttentionCase(Case):
 
     def _draw(self, rng: np.random.Generator) -> Inputs:
         last, mask, bias = _last(rng, self), _mask(rng, self), _bias(rng, self)
+        if self.is_cross:
+            key, value = _rows(rng, self, last, mask).transpose(0, 1, 3, 2, 4).copy()
+            query = _queries(rng, self)
+            return {"query": query, "key": key, "value": value, "mask": mask, "bias": bias}
         if mask is not None or bias is not None:
             implied = self.total
         else:
@@ -93,6 +101,7 @@ class AttentionCase(Case):
             "key_gain": gains[1] if "key_norm" in self.traits else None,
             "last": last,
             "total": np.array(self.total, np.int32) if stated else None,
+            "sinks": _sinks(rng, self),
         }
 
 
@@ -151,6 +160,16 @@ def _hide_other_chunks(
     bias[0, -1, ::50] = -np.inf if case.dtype == "float16" else lowest
 
 
+def _sinks(rng: np.random.Generator, case: AttentionCase) -> np.ndarray | None:
+    """About as heavy as all the slots together; or with `far_sinks`, everything and nothing."""
+    if not {"sinks", "far_sinks"} & set(case.traits):
+        return None
+    sinks = rng.normal(np.log(case.total + 1) + 2, 2, case.attributes["heads"]).astype(np.float32)
+    if "far_sinks" in case.traits:
+        sinks[:3] = 1000, -1000, -np.inf
+    return sinks
+
+
 def _rope(rng: np.random.Generator, case: AttentionCase) -> Inputs:
     if not (kind := _chosen(case, ROPES)):
         return dict.fromkeys(("cos", "sin", "positions"))
@@ -169,19 +188,31 @@ def _rope(rng: np.random.Generator, case: AttentionCase) -> Inputs:
     }
 
 
-def _heads(
+def _queries(rng: np.random.Generator, case: AttentionCase) -> np.ndarray:
+    width = case.attributes["heads"] * case.attributes["head_size"]
+    return rng.normal(size=(*case.shape, width)) * (30 if "sharp" in case.traits else 2)
+
+
+def _rows(
     rng: np.random.Generator, case: AttentionCase, last: np.ndarray | None, mask: np.ndarray | None
-) -> Inputs:
-    """The new tokens' queries, keys and values, and the past."""
-    heads, kv_heads, size = (case.attributes[name] for name in ("heads", "kv_heads", "head_size"))
-    batch, tokens = case.shape
-    query = rng.normal(size=(batch, tokens, heads * size)) * (30 if "sharp" in case.traits else 2)
-    # Keys, then values, of every slot. Their sizes differ, so that their 8-bit scales do.
-    rows = rng.normal(size=(2, batch, case.slots, kv_heads, size))
+) -> np.ndarray:
+    """Keys, then values, as [batch, slots, heads, size]. Sizes differ, so that 8-bit scales do."""
+    heads = case.attributes["kv_heads"], case.attributes["head_size"]
+    rows = rng.normal(size=(2, case.shape[0], case.slots, *heads))
     rows *= rng.uniform(0.3, 1.5, (*rows.shape[:-1], 1))
     if "flat" in case.traits:
         rows[:, :, ::3] = 0
     rows[:, ~case.seen(last, mask).any(1)] = np.nan
+    return rows
+
+
+def _heads(
+    rng: np.random.Generator, case: AttentionCase, last: np.ndarray | None, mask: np.ndarray | None
+) -> Inputs:
+    """The new tokens' queries, keys and values, and the past."""
+    kv_heads, size = case.attributes["kv_heads"], case.attributes["head_size"]
+    batch, tokens = case.shape
+    query, rows = _queries(rng, case), _rows(rng, case, last, mask)
     new = np.arange(batch)[:, None], case.new_slots(last)
     key, value = (half[new].reshape(batch, tokens, kv_heads * size) for half in rows)
     inputs: Inputs = {"query": query, "key": key, "value": value}

@@ -1,7 +1,8 @@
-"""The cases of Attention. Sizes are chosen, and the other options are drawn."""
+"""The cases of Attention and CrossAttention. Sizes are chosen, and the other options are drawn."""
 
 import itertools
 from collections.abc import Iterator
+from dataclasses import replace
 from random import Random
 from typing import Any
 
@@ -28,6 +29,14 @@ def attention(
     sizes = dict(zip(("heads", "kv_heads", "head_size"), heads, strict=True))
     given = sizes | {name: value for name, value in attributes.items() if value}
     return AttentionCase("Attention", dtype, shape, given, traits, total=total, past=past)
+
+
+def cross_attention(
+    shape: tuple[int, int], slots: int, heads: tuple[int, int, int], *traits: str, **options: Any
+) -> AttentionCase:
+    """Tokens against `slots` keys of another sequence."""
+    case = attention(shape, None, heads, *traits, **options)
+    return replace(case, op="CrossAttention", total=slots)
 
 
 def _drawn(
@@ -100,3 +109,53 @@ def attention_cases(draw: Random) -> Iterator[AttentionCase]:
     yield attention((2, 0), 4, (2, 1, 16))
     yield attention((2, 0), None, (2, 1, 16))
     yield attention((4, 1), 6, (2, 1, 16), "positions", "bad_index", causal=1)
+
+
+def guess_cases(draw: Random) -> Iterator[AttentionCase]:
+    """A few tokens after `last`, as lookup checks them. Some rows are shorter than their tokens."""
+    for shape, context, heads in (
+        ((1, 8), 700, (9, 3, 64)),
+        ((4, 5), 2, (4, 2, 32)),
+        ((3, 2), 90, (18, 1, 80)),
+        ((4, 7), 0, (2, 2, 16)),
+    ):
+        yield _drawn(draw, shape, context, heads, "last", causal=1)
+    yield attention((2, 4), 150, (4, 2, 64), "last", "angles", "bias", causal=1, window=40)
+
+
+def sink_cases(draw: Random) -> Iterator[AttentionCase]:
+    """On each way to an output: whole and split steps, a wide group, a prompt and an encoder."""
+    for shape, context, heads in (
+        ((2, 1), 20, (4, 2, 64)),
+        ((1, 1), 900, (8, 1, 64)),
+        ((1, 3), 200, (20, 1, 32)),
+        ((2, 37), 70, (6, 2, 24)),
+        ((2, 19), None, (3, 3, 128)),
+    ):
+        yield _drawn(draw, shape, context, heads, "sinks")
+        yield _drawn(draw, shape, context, heads, "far_sinks", "mask32", "blind")
+
+
+def int16_cases(draw: Random) -> Iterator[AttentionCase]:
+    """Float32 encoders that let the CPU multiply 16-bit integers."""
+    yield attention((2, 197), None, (2, 2, 64), "packed", "mask64", compute="int16")
+    yield _drawn(draw, (1, 75), None, (4, 2, 33), dtype="float32", compute="int16")
+
+
+def cross_cases(draw: Random) -> Iterator[AttentionCase]:
+    for dtype in DTYPES:  # as Whisper and T5 run it
+        yield cross_attention((1, 1), 1500, (3, 3, 64), dtype=dtype)
+        yield cross_attention((3, 1), 45, (2, 2, 64), "mask64", dtype=dtype)
+        yield cross_attention((2, 21), 130, (2, 2, 64), "mask8", dtype=dtype)
+    groups = itertools.cycle(((2, 2), (4, 2), (9, 1), (3, 1), (18, 1)))
+    sizes = itertools.cycle((7, 16, 80, 128, 256))
+    for tokens, slots in itertools.product((1, 4, 9, 70), (1, 5, 64, 333)):
+        traits = some(draw, draw.choice([*MASKS]), draw.choice([*BIASES]), "misaligned")
+        options: dict[str, Any] = {"dtype": draw.choice(DTYPES), "softcap": draw.choice((0, 1.5))}
+        heads = (*next(groups), next(sizes))
+        yield cross_attention((draw.choice((1, 2)), tokens), slots, heads, *traits, **options)
+    for tokens in (1, 20):
+        yield cross_attention((2, tokens), 100, (4, 2, 64), "mask32", "bias", "blind", scale=0.3)
+        yield cross_attention((2, tokens), 0, (2, 1, 16))
+    yield cross_attention((0, 3), 4, (2, 1, 16))
+    yield cross_attention((2, 0), 4, (2, 1, 16))

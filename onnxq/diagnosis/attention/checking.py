@@ -27,6 +27,7 @@ def comparisons(
     in_place: bool,
 ) -> list[Comparison]:
     """The cache comes first, since a fault in it spoils the output too."""
+    inputs = oracle.with_absent(inputs)
     heads = oracle.new_heads(case, inputs)
     key_doubt = oracle.present(case, inputs, _key_doubt(case, inputs, heads[1]), None)
     found = []
@@ -92,7 +93,8 @@ def _output_tolerance(
         # A huge bias swallows the score, on every back end alike.
         score_error += 4 * ROUNDOFF["float32"] * np.where(sizes < 1e30, sizes, 0)
     error = SUMMING_ERROR * (weights @ np.abs(values))
-    if device == "cpu" and case.cache_type != "float32" and weights.size:
+    may_round = case.cache_type != "float32" or case.attributes.get("compute") == "int16"
+    if device == "cpu" and may_round and weights.size:
         score_error += scale * _integer_score_error(query, keys)
         error += _integer_value_error(weights, values)
     shifts = (weights * score_error) ** 2
@@ -101,20 +103,22 @@ def _output_tolerance(
 
 
 def _integer_score_error(query: np.ndarray, keys: np.ndarray) -> np.ndarray:
-    """With a narrow cache the CPU may multiply 16-bit integers, with the steps of docs/cpu.md."""
+    """Where the CPU may multiply 16-bit integers, with the steps of docs/cpu.md."""
     sizes = np.abs(query)
     query_step = np.maximum(sizes.max(-1) / 32767, sizes.sum(-1) / 262000)[..., None]
-    key_step = np.abs(keys).max((2, 3), keepdims=True) / 8191
+    key_step = np.abs(keys).max(-1)[:, :, None] / 8191
     query_length, key_length = (np.linalg.norm(x, axis=-1, keepdims=True) for x in (query, keys))
     return _STEPS * np.hypot(query_length * key_step, query_step * key_length.swapaxes(2, 3))
 
 
 def _integer_value_error(weights: np.ndarray, values: np.ndarray) -> np.ndarray:
-    value_step = np.abs(values).max((2, 3), keepdims=True) / 4095
-    # A weight's step comes from its tile, which lies within a tile's length on either side.
+    value_steps = np.abs(values).max(-1, keepdims=True) / 4095
+    codes = values / np.where(value_steps > 0, value_steps, 1)
+    # A weight takes in its value's step. Its own step then comes from its tile, which lies within a
+    # tile's length on either side.
+    scaled = weights * value_steps.swapaxes(2, 3)
     slots = np.arange(weights.shape[-1])
-    peaks = np.maximum.reduceat(weights, slots[::_TILE], axis=-1)
+    peaks = np.maximum.reduceat(scaled, slots[::_TILE], axis=-1)
     nearby = [peaks.take(slots // _TILE + side, -1, mode="clip") for side in (-1, 0, 1)]
     weight_steps = np.max(nearby, axis=0) / 8192 * (weights > 0)
-    squares = weight_steps**2 @ values**2 + value_step**2 * (weights**2).sum(-1, keepdims=True)
-    return _STEPS * np.sqrt(squares)
+    return _STEPS * np.sqrt(weight_steps**2 @ codes**2 + (scaled**2).sum(-1, keepdims=True))

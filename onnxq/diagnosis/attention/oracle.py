@@ -1,15 +1,22 @@
-"""What a case of Attention should give, in numpy."""
+"""What a case of Attention or CrossAttention should give, in numpy."""
 
 from typing import Any
 
 import numpy as np
 
+from onnxq.analysis.attention.form import INPUTS
 from onnxq.diagnosis.attention.case import AttentionCase
 from onnxq.diagnosis.attention.rows import read_rows, write_rows
 from onnxq.diagnosis.elements import representable
 
 
+def with_absent(inputs: dict[str, Any]) -> dict[str, Any]:
+    """With None for each input of Attention that CrossAttention lacks."""
+    return dict.fromkeys(INPUTS) | inputs
+
+
 def outputs(case: AttentionCase, inputs: dict[str, Any]) -> list[np.ndarray]:
+    inputs = with_absent(inputs)
     query, key, value = new_heads(case, inputs)
     presents = [
         present(case, inputs, write_rows(new, case.cache_type), inputs[past])
@@ -24,6 +31,9 @@ def new_heads(case: AttentionCase, inputs: dict[str, Any]) -> list[np.ndarray]:
     """Queries, keys and values as [batch, heads, tokens, head_size], after their norm and RoPE."""
     settings = case.settings
     heads, kv_heads, size = settings["heads"], settings["kv_heads"], settings["head_size"]
+    if case.is_cross:
+        query = inputs["query"].reshape(*case.shape, heads, size).transpose(0, 2, 1, 3)
+        return [x.astype(np.float64) for x in (query, inputs["key"], inputs["value"])]
     parts = [inputs[name] for name in ("query", "key", "value") if inputs[name] is not None]
     packed = np.concatenate(parts, -1, dtype=np.float64)
     packed = packed.reshape(*case.shape, heads + 2 * kv_heads, size)
@@ -40,6 +50,8 @@ def present(
     case: AttentionCase, inputs: dict[str, Any], new: np.ndarray, past: np.ndarray | None
 ) -> np.ndarray:
     """The past's slots in use, then the new ones, then zeros."""
+    if case.is_cross:
+        return new
     rows = np.zeros((*new.shape[:2], case.slots, new.shape[3]), new.dtype)
     for row, start in enumerate(case.starts(inputs["last"])):
         if past is not None:
@@ -66,8 +78,10 @@ def weights(
         scores += inputs["bias"]
     seen = case.seen(inputs["last"], inputs["mask"])[:, None, :, : case.total]
     scores = np.where(seen, scores, -np.inf)
-    powers = np.exp(scores - scores.max(-1, keepdims=True, initial=-1e300))
-    return powers / np.maximum(powers.sum(-1, keepdims=True), 1)
+    sinks = -np.inf if inputs["sinks"] is None else inputs["sinks"][:, None, None]
+    largest = np.maximum(scores.max(-1, keepdims=True, initial=-1e300), sinks)
+    powers = np.exp(scores - largest)
+    return powers / np.maximum(powers.sum(-1, keepdims=True) + np.exp(sinks - largest), 1)
 
 
 def by_token(x: np.ndarray) -> np.ndarray:
