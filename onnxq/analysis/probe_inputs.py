@@ -17,6 +17,7 @@ from onnxq.graph.evaluator import widened
 _INDICES = 5  # token ids and positions are under this, since a table may be cut to a probe's length
 _TOKEN_INPUTS = ("position_ids", "token_type_ids")
 _NUMBERED_AXIS = re.compile(r"(_dynamic_axes_|^unk__)\d+$")
+_KEYS_OR_VALUES = re.compile(r"past|key|value$")
 _CACHE_READERS = ("Concat", "Identity", "Attention", "GroupQueryAttention", "MultiHeadAttention")
 
 
@@ -37,12 +38,14 @@ def is_size(dim: object) -> TypeGuard[int]:
 
 
 def _is_encoders(tensor: Tensor) -> bool:
-    return "encoder" in tensor.name
+    return "encoder" in tensor.name or "cross" in tensor.name
 
 
 def _is_past(tensor: Tensor) -> bool:
     is_joined = any(reader.op in _CACHE_READERS for reader in tensor.outputs)
-    return len(tensor.shape or ()) == 4 and is_joined and not is_mask(tensor)
+    # Cross-attention's keys and values are joined to nothing.
+    is_crossed = _is_encoders(tensor) and bool(_KEYS_OR_VALUES.search(tensor.name))
+    return len(tensor.shape or ()) == 4 and (is_joined or is_crossed) and not is_mask(tensor)
 
 
 def _is_named(dim: object) -> bool:
@@ -85,6 +88,7 @@ class Inputs:
         batch, tokens = shapes[self._text][:2]
         names = {dim for t in shapes if not self._goes_with_tokens(t) for dim in t.shape}
         pasts = {tensor: _past_length(tensor) for tensor in self._growing}
+        source_length = self._source_length()
         for tensor in filter(self._goes_with_tokens, list(shapes)):
             last = len(tensor.shape) - 1
             implied: dict[int, Size] = {0: batch}
@@ -98,6 +102,8 @@ class Inputs:
             }
             if tensor in pasts:
                 lengths[2] = pasts[tensor]
+            elif tensor in self.pasts and source_length is not None:
+                lengths[2] = source_length
             elif pasts and last in implied and last > 0 and is_mask(tensor):
                 lengths[last] = pasts[self._growing[0]] + tokens
             shapes[tensor] = tuple(
@@ -105,6 +111,13 @@ class Inputs:
                 for axis, own in enumerate(shapes[tensor])
             )
         return shapes
+
+    def _source_length(self) -> Size | None:
+        """Of the encoder's input, which optimum names differently in the mask and the cache."""
+        for tensor in self.tensors:
+            if is_mask(tensor) and _is_encoders(tensor) and len(tensor.shape or ()) == 2:
+                return _own_length(tensor, 1)
+        return next((_own_length(t, 2) for t in self.pasts if t not in self._growing), None)
 
     def _goes_with_tokens(self, tensor: Tensor) -> bool:
         is_known = is_mask(tensor) or tensor in self.pasts or tensor.name in _TOKEN_INPUTS
@@ -123,8 +136,12 @@ class Inputs:
             free[rank - 1] = tokens if _is_encoders(tensor) else self._slots(sizes)
         elif is_float and rank == 4:  # images
             free = [batch, 3, 32 * (tokens + 2), 32 * (tokens + 2)]
+        elif is_float and rank == 5:  # tiles of images, one a row as in their mask of rank 4
+            free[1] = 1
         elif is_float and rank == 2:  # sound
             free = [batch, 1000 * tokens]
+        elif tensor.name == "position_ids" and rank == 3:  # Qwen-VL's time, row and column
+            free = [3, batch, tokens]
         shape = (dim if is_size(dim) else free[axis] for axis, dim in enumerate(tensor.shape))
         return Type(np.dtype(tensor.dtype), tuple(shape))
 

@@ -44,8 +44,14 @@ def find_attention(flow: Flow, attentions: list[AttentionOps]) -> list[Branch]:
     readers = defaultdict(list)
     for linear in flow.of_kind(LINEAR):
         for reader in linear.inputs:
-            readers[reader.value.root].append(linear)
+            readers[_before_gather(reader.value.root)].append(linear)
     return [_branch(attention, readers[attention.op.outputs[0]]) for attention in attentions]
+
+
+def _before_gather(root: Value) -> Value:
+    """Attention within windows ends in a Gather, which puts the tokens back in their order."""
+    part = root.made_by(PART)
+    return part.inputs[0].value.root if part and part.node.op == "Gather" else root
 
 
 def _spelled_out(mix: Op) -> AttentionOps | None:

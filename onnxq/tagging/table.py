@@ -59,13 +59,16 @@ TABLE: dict[str, tuple[Kind, tuple[str, ...]]] = {
     "add_mlp_in_re": ("activation", ("residual",)),
     "add_mlp_in_fx": ("activation", ("residual", "te_like")),
     "other": ("linear", _LINEAR),
+    "conv_in": ("activation", ()),
     "conv": ("filter", ("filters",)),
+    "conv_out": ("activation", ()),
     "rnn_input": ("filter", ("filters", "recurrent")),
     "rnn_hidden": ("filter", ("filters", "recurrent")),
     "lm_head": ("linear", ("weights",)),
 }
 
 DEFAULT_SITES = ("weights", "filters")
+AROUND_CONV = ("conv_in", "conv_out")  # `--filters int8` rounds these
 
 # The activation sites that each operator site stands for.
 OPERATORS = {

@@ -6,6 +6,7 @@ from collections.abc import Iterator, Sequence
 
 from onnxq.graph import Model, Weight, find_filter_uses
 from onnxq.graph.ops import CONVOLUTIONS
+from onnxq.graph.rectifiers import rectified
 from onnxq.tagging.attention import AttentionOps, find_attention, find_attention_ops
 from onnxq.tagging.branch import Branch
 from onnxq.tagging.ends import find_embeddings, find_heads
@@ -17,7 +18,7 @@ from onnxq.tagging.mlp import find_mlps
 from onnxq.tagging.overrides import apply_overrides
 from onnxq.tagging.residual import name_residual
 from onnxq.tagging.selectors import site_order
-from onnxq.tagging.site import Attention, Edge, Site, operator_site
+from onnxq.tagging.site import Attention, Edge, Site, operator_site, whole_edge
 from onnxq.tagging.steps import Place, is_view_of, only, towards
 from onnxq.tagging.table import OPERATORS, TABLE
 
@@ -86,6 +87,10 @@ def _filter_sites(model: Model) -> Iterator[Site]:
         recurrent = "rnn_input" if use.slot == 1 else "rnn_hidden"
         name = "conv" if use.node.op in CONVOLUTIONS else recurrent
         yield Site(name, None, "filter", use.node, use)
+        if use.node.is_op("Conv") and not model.constants.is_constant(use.input):
+            output = rectified(use.node, model.constants).output
+            yield Site("conv_in", None, "activation", edges=(Edge(use.input, ((use.node, 0),)),))
+            yield Site("conv_out", None, "activation", edges=(whole_edge(output),))
 
 
 def _attention(attention: AttentionOps, branch: Branch | None) -> Attention:

@@ -8,12 +8,12 @@ import onnxruntime
 import pytest
 import torch
 
-from onnxq.tagging import TABLE
+from onnxq.tagging.table import AROUND_CONV, TABLE
 from tests import graphs
 from tests.tagging import zoo
 from tests.tagging.graphs import disguised, tagged
 
-OUTSIDE_BLOCKS = {"embed", "lm_head", "other", "conv", "rnn_input", "rnn_hidden"}
+OUTSIDE_BLOCKS = {"embed", "lm_head", "other", "conv", "rnn_input", "rnn_hidden", *AROUND_CONV}
 ROUTED = {"router", *(name for name in TABLE if name.startswith("expert_"))}
 LLAMA = set(TABLE) - OUTSIDE_BLOCKS - ROUTED - {"attn_qkv", "mlp_gate_up"}
 UNGATED = {"mlp_gate", "mlp_act_gate", "mul_act", "mul_act_in1", "mul_act_in2", "mul_act_out"}
@@ -108,12 +108,12 @@ def check_disguise(proto, sites):
 
 
 def check_fused(model, proto):
-    """Every self-attention becomes one node, and real tokens get the results that they had."""
+    """Every attention becomes one node, and real tokens get the results that they had."""
     fused, kept = (graphs.rewrite(proto, fuse=fuse, method="rtn") for fuse in (True, False))
-    left = [entry["reason"] for entry in fused["attention"] if entry["op"] is None]
+    ops = [entry["op"] for entry in fused["attention"]]
     has_cross = model.config.is_encoder_decoder
-    assert len(fused["attention"]) >= 2 + len(left) and len(left) == 2 * has_cross
-    assert all("other tokens" in reason for reason in left)
+    assert all(ops) and ops.count("ai.onnxq Attention") >= 2
+    assert ops.count("ai.onnxq CrossAttention") == 2 * has_cross
 
     inputs = zoo.example_inputs(model)
     feeds = {port.name: inputs[port.name].numpy() for port in proto.graph.input}

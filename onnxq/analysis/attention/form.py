@@ -1,4 +1,4 @@
-"""The inputs and attributes of ai.onnxq Attention. See docs/ops.md."""
+"""The inputs and attributes of ai.onnxq Attention and CrossAttention. See docs/ops.md."""
 
 from dataclasses import asdict, dataclass
 from typing import Any
@@ -8,8 +8,9 @@ import numpy as np
 PASTS = ("past_key", "past_value")
 INPUTS = (
     *("query", "key", "value", *PASTS, "mask", "bias"),
-    *("cos", "sin", "positions", "query_gain", "key_gain", "last", "total"),
+    *("cos", "sin", "positions", "query_gain", "key_gain", "last", "total", "sinks"),
 )
+CROSS_INPUTS = ("query", "key", "value", "mask", "bias")
 LARGEST_HEAD = 256
 OPSET = 11  # the op's function body needs Range, Round and axes that count from the end
 SCALE_BYTES = 4  # after the codes of an 8-bit cache's row
@@ -27,6 +28,7 @@ class AttentionForm:
     interleaved: bool = False
     epsilon: float | None = None  # of the query's and key's norms
     cache: str = ""  # or "float16" or "int8"
+    compute: str = ""  # or "int16"
     # The kernel reads these two off the shape of cos. A body must know them beforehand.
     rotary_size: int = 0
     per_token: bool = False

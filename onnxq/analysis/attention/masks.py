@@ -50,6 +50,7 @@ class _Scores(NamedTuple):
     shape: Shape  # batch, heads, tokens, slots
     place: Index
     age: Size
+    is_cross: bool = False  # the op then has no causality and no window
 
 
 class _PlacedTerm(NamedTuple):
@@ -70,12 +71,22 @@ class Masks:
         self._elements: dict[tuple[object, ...], Elements] = {}
 
     def read(self, sdpa: Sdpa, context: Context, past: Tensor | None) -> Visibility:
-        scores = _scores_of(context, self._symbolic.shape(past)[2] if past else 0)
+        held = self._symbolic.shape(past)[2] if past else 0
+        scores = _scores_of(context, held + context.tokens, held)
         if sdpa.scores and self._symbolic.shape(sdpa.scores)[-1] != scores.shape[-1]:
             raise Unproved("its keys are other tokens than its queries")
+        return self._visibility(sdpa, context, scores, has_past=past is not None)
+
+    def read_cross(self, sdpa: Sdpa, context: Context) -> Visibility:
+        scores = _scores_of(context, sdpa.slots(self._prober), past=0)._replace(is_cross=True)
+        return self._visibility(sdpa, context, scores, has_past=False)
+
+    def _visibility(
+        self, sdpa: Sdpa, context: Context, scores: _Scores, has_past: bool
+    ) -> Visibility:
         placed = [self._placed(term, against, scores) for term, against in sdpa.terms]
-        found = self._without_hiding_terms(placed, scores, sdpa.causal, past is not None)
-        if not (found or sdpa.causal or past) and (mask := self._computed_mask(placed, scores)):
+        found = self._without_hiding_terms(placed, scores, sdpa.causal, has_past)
+        if not (found or sdpa.causal or has_past) and (mask := self._computed_mask(placed, scores)):
             return Visibility(mask=mask)
         found = found or Visibility(sdpa.causal, sdpa.window, bias=[each.term for each in placed])
         bias = exact_bias(self._prober, found.bias, context.dtype)
@@ -158,7 +169,7 @@ class Masks:
         is_hidden = ~seen[..., _ONE].reshape(-1, len(ages))[0]
         window = int(min(ages[is_hidden & (ages > 0)], default=0))
         # With one token at a time, a causal mask cannot be told from none. Both are then right.
-        options = [(True, window), (False, 0)]
+        options = [(False, 0)] if scores.is_cross else [(True, window), (False, 0)]
         for causal, size in options if has_past or is_causal or window else reversed(options):
             by_age = (
                 (ages >= 0) & (ages < (size or math.inf)) if causal else np.ones(len(ages), bool)
@@ -199,8 +210,8 @@ class Masks:
         return Piecewise(edges, values.astype(np.float64) * term.factor)
 
 
-def _scores_of(context: Context, past: Size) -> _Scores:
-    shape = (context.batch, context.heads, context.tokens, past + context.tokens)
+def _scores_of(context: Context, slots: Size, past: Size) -> _Scores:
+    shape = (context.batch, context.heads, context.tokens, slots)
     index = tuple(map(index_symbol, ("#row", "#head", "#token", "#slot"), shape))
     return _Scores(shape, index, age=past + index[2] - index[3])
 

@@ -65,6 +65,30 @@ def read_qkv(paths: QkvPaths, with_rope_and_norms: bool) -> Qkv:
     return qkv
 
 
+def read_cross_qkv(paths: QkvPaths) -> Qkv:
+    """Any RoPE and norms stay in the graph, since the op has none."""
+    ways = [
+        paths.trace_back(paths.start(role), role, may_scale=role != VALUE)
+        for role in (QUERY, KEY, VALUE)
+    ]
+    query = paths.earliest(ways[QUERY], QUERY, packed=False)
+    key, value = (paths.earliest_by_head(ways[role], role) for role in (KEY, VALUE))
+    if not (query and key and value) or key.heads != value.heads:
+        raise Unproved(
+            "its keys and values are not heads like its queries', for each row of the batch"
+        )
+    feeds = {"query": query.feed, "key": key.feed, "value": value.feed}
+    return Qkv(feeds, [], key.heads, query.scale * key.scale)
+
+
+def may_be_cross(paths: QkvPaths) -> bool:
+    """Whether it has nothing that only self-attention's op takes: causality, a cache or sinks."""
+    sdpa = paths.sdpa
+    if sdpa.causal or sdpa.feeds or sdpa.sinks is not None or _own_presents(sdpa):
+        return False
+    return not paths.through_cache(KEY)
+
+
 def _own_presents(sdpa: Sdpa) -> list[tuple[Node, int]]:
     node = sdpa.nodes[0]
     presents = [(node, index) for index, t in enumerate(node.outputs[:3]) if index and t.name]

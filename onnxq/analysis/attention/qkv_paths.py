@@ -3,6 +3,8 @@
 A path passes layout ops and constant factors, the KV cache, RoPE and a norm of each head. The op
 starts at the earliest tensor from which it computes the same heads as the graph. Whatever lies
 before that tensor stays in the graph.
+
+In cross-attention the keys and values have a length of their own, and the op takes them by head.
 """
 
 from dataclasses import dataclass, replace
@@ -29,6 +31,7 @@ from onnxq.graph.ir import producer
 
 QUERY, KEY, VALUE = range(3)
 _MERGED: tuple[int, ...] = (0, 1, 2, 3)  # [batch, tokens, heads, size]
+_BY_HEAD: tuple[int, ...] = (0, 2, 1, 3)  # from [batch, heads, tokens, size] to that, and back
 
 
 class Context(NamedTuple):
@@ -109,11 +112,22 @@ def _working_type(prober: Prober, sdpa: Sdpa) -> np.dtype:
 
 def _orders(rank: int) -> list[tuple[int, ...]]:
     """The permutations that might bring a tensor's axes into the merged order."""
-    return {3: [_MERGED], 4: [_MERGED, (0, 2, 1, 3), (0, 3, 1, 2)]}.get(rank, [])
+    return {3: [_MERGED], 4: [_MERGED, _BY_HEAD, (0, 3, 1, 2)]}.get(rank, [])
 
 
 def _transposed(order: tuple[int, ...]) -> tuple[Conversion, ...]:
     return () if order == _MERGED else (Conversion("transpose", order),)
+
+
+def _to_merged(rank: int, order: tuple[int, ...], heads: int, size: int) -> tuple[Conversion, ...]:
+    """The steps to [batch, tokens, heads × size]."""
+    return (*_transposed(order), Conversion("reshape", (0, 0, heads * size))) if rank == 4 else ()
+
+
+def _to_heads(rank: int, order: tuple[int, ...], heads: int, size: int) -> tuple[Conversion, ...]:
+    """The steps to [batch, heads, tokens, size]."""
+    split = (Conversion("reshape", (0, 0, heads, size)),) if rank == 3 else ()
+    return *split, *_transposed(tuple(order[axis] for axis in _BY_HEAD))
 
 
 def _merged_heads(
@@ -140,8 +154,11 @@ def _as_heads(array: np.ndarray, order: tuple[int, ...], size: int) -> np.ndarra
 
 
 class QkvPaths:
-    def __init__(self, prober: Prober, ropes: Ropes, sdpa: Sdpa, context: Context) -> None:
+    def __init__(
+        self, prober: Prober, ropes: Ropes, sdpa: Sdpa, context: Context, *, cross: bool = False
+    ) -> None:
         self.prober, self._ropes, self.sdpa, self.context = prober, ropes, sdpa, context
+        self._cross = cross
 
     def start(self, role: int) -> QkvPath:
         operand = self.sdpa.operands[role]
@@ -201,6 +218,16 @@ class QkvPaths:
         proved = (self._proved(path, role, packed) for path in reversed(paths))
         return next(filter(None, proved), None)
 
+    def earliest_by_head(self, paths: list[QkvPath], role: int) -> QkvPath | None:
+        """For cross-attention: one whose source the op reads as it is, or else the longest."""
+        slots, shape = self.sdpa.slots(self.prober), self.prober.symbolic.shape
+        # A probe gives made-up values only to activations.
+        paths = [path for path in paths if path.source.tensor in self.prober.activations]
+        by_head = [
+            path for path in paths if shape(path.source.tensor)[2:] == (slots, self.context.size)
+        ]
+        return self.earliest(by_head, role, False) or self.earliest(paths, role, False)
+
     def _rope(self, path: QkvPath) -> Rope | None:
         context = self.context
 
@@ -227,16 +254,15 @@ class QkvPaths:
             return None
         if not prober.is_read_alike(source, {*path.nodes, path.source.node}):
             return None
+        context, is_crossed = self.context, self._cross and role != QUERY
+        tokens = self.sdpa.slots(prober) if is_crossed else context.tokens
+        convert = _to_heads if is_crossed else _to_merged
         for order in _orders(len(shape)):
-            if _rows(prober, source, order) != (self.context.batch, self.context.tokens):
+            if _rows(prober, source, order) != (context.batch, tokens):
                 continue
             counts = (self._count(path, probe, order, role, packed) for probe in prober.pair)
             if (heads := next(counts)) and heads == next(counts):
-                merge = (
-                    *_transposed(order),
-                    Conversion("reshape", (0, 0, heads * self.context.size)),
-                )
-                conversions = merge if len(shape) == 4 else ()
+                conversions = convert(len(shape), order, heads, context.size)
                 return replace(path, heads=heads, packed=packed, conversions=conversions)
         return None
 

@@ -5,9 +5,9 @@ import numpy as np
 from onnxq.analysis.attention.form import LARGEST_HEAD, OPSET, PASTS, AttentionForm
 from onnxq.analysis.attention.layout_ops import is_dead_end
 from onnxq.analysis.attention.masks import Masks, Visibility
-from onnxq.analysis.attention.qkv import Qkv, read_qkv
+from onnxq.analysis.attention.qkv import Qkv, may_be_cross, read_cross_qkv, read_qkv
 from onnxq.analysis.attention.qkv_paths import Context, QkvPaths, find_context
-from onnxq.analysis.attention.records import OURS, FusedAttention
+from onnxq.analysis.attention.records import CROSS, OURS, FusedAttention
 from onnxq.analysis.attention.rope import Ropes
 from onnxq.analysis.attention.scores import Sdpa, read_sdpa
 from onnxq.analysis.probes import Prober
@@ -21,7 +21,10 @@ from onnxq.tagging import Attention
 def read_attention(
     prober: Prober, masks: Masks, ropes: Ropes, found: Attention, op: str
 ) -> FusedAttention:
-    """Raises Unproved. For GroupQueryAttention, RoPE and the heads' norms stay in the graph."""
+    """Raises Unproved. For GroupQueryAttention, RoPE and the heads' norms stay in the graph.
+
+    Where OURS is asked for, keys that are other tokens than the queries give CROSS.
+    """
     if prober.model.opset < OPSET:
         raise Unproved(f"the model's opset is under {OPSET}")
     sdpa = read_sdpa(prober, found.node, found.scores)
@@ -30,11 +33,16 @@ def read_attention(
         raise Unproved(f"its type is {context.dtype}")
     if context.size > LARGEST_HEAD:
         raise Unproved(f"its heads are wider than {LARGEST_HEAD}")
-    qkv = read_qkv(QkvPaths(prober, ropes, sdpa, context), with_rope_and_norms=op == OURS)
-    pasts = [qkv.feeds[name].source.tensor for name in PASTS if qkv.presents]
-    if any(prober.pair[0].type(past).dtype != context.dtype for past in pasts):
-        raise Unproved("its cache has another type than its queries")
-    visibility = masks.read(sdpa, context, pasts[0] if pasts else None)
+    if sdpa.sink_rows not in (None, (context.batch, context.heads)):
+        raise Unproved("its sinks are not one column for each head")
+    paths = QkvPaths(prober, ropes, sdpa, context)
+    try:
+        qkv, visibility = _read_self(paths, masks, op)
+    except Unproved:
+        if op != OURS or found.is_self or not may_be_cross(paths):
+            raise
+        qkv = read_cross_qkv(QkvPaths(prober, ropes, sdpa, context, cross=True))
+        op, visibility = CROSS, masks.read_cross(sdpa, context)
     fused = FusedAttention(
         layer=found.layer,
         node=found.node,
@@ -49,9 +57,19 @@ def read_attention(
         bias=visibility.bias,
         results=[(context.tensor.inputs[0], 0), *qkv.presents],
         result_conversions=context.conversions,
+        sinks=sdpa.sinks,
     )
     _check_replaceable(prober, fused, [*sdpa.nodes, *context.nodes])
     return fused
+
+
+def _read_self(paths: QkvPaths, masks: Masks, op: str) -> tuple[Qkv, Visibility]:
+    prober, context = paths.prober, paths.context
+    qkv = read_qkv(paths, with_rope_and_norms=op == OURS)
+    pasts = [qkv.feeds[name].source.tensor for name in PASTS if qkv.presents]
+    if any(prober.pair[0].type(past).dtype != context.dtype for past in pasts):
+        raise Unproved("its cache has another type than its queries")
+    return qkv, masks.read(paths.sdpa, context, pasts[0] if pasts else None)
 
 
 def _form(

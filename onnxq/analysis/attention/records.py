@@ -8,7 +8,8 @@ import numpy as np
 from onnxq.analysis.attention.form import AttentionForm
 from onnxq.graph import Node, Tensor
 
-OURS, GROUPED = "Attention", "GroupQueryAttention"
+OURS, CROSS, GROUPED = "Attention", "CrossAttention", "GroupQueryAttention"
+MULTI_HEAD = "MultiHeadAttention"
 
 
 class Conversion(NamedTuple):
@@ -67,7 +68,7 @@ class ScoreTerm(NamedTuple):
 class FusedAttention:
     layer: int | None
     node: Node  # the attention node, or the MatMul of the weights with the values
-    op: str  # OURS or GROUPED
+    op: str  # OURS, CROSS, GROUPED or MULTI_HEAD
     form: AttentionForm
     dtype: np.dtype
     feeds: dict[str, Feed]  # by the names of the op's inputs
@@ -76,3 +77,8 @@ class FusedAttention:
     # The (node, output index) that the op's outputs replace: the context, then any presents.
     results: list[tuple[Node, int]]
     result_conversions: tuple[Conversion, ...] = ()
+    sinks: np.ndarray | None = None  # float32, one for each head
+
+    @property
+    def is_cross(self) -> bool:
+        return self.op == CROSS

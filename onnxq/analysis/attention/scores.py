@@ -10,8 +10,9 @@ import numpy as np
 from onnxq.analysis.attention.bias import HIDDEN
 from onnxq.analysis.attention.layout_ops import is_view, number, scaling, value_readers
 from onnxq.analysis.attention.records import Feed, NodeInput, ScoreTerm
+from onnxq.analysis.attention.sinks import SinkColumn, constant_sinks, drops_column, joined_column
 from onnxq.analysis.probes import Probe, Prober
-from onnxq.analysis.symbolic.polynomials import product
+from onnxq.analysis.symbolic.polynomials import Size, product
 from onnxq.analysis.unproved import Unproved
 from onnxq.graph import Node, Tensor
 from onnxq.graph.ops import MICROSOFT
@@ -34,7 +35,7 @@ _KNOWN: dict[tuple[str, str], tuple[set[int], dict[str, object]]] = {
         dict.fromkeys(("scale", "num_heads", "unidirectional", "mask_filter_value"), _ANY),
     ),
     (MICROSOFT, "GroupQueryAttention"): (
-        {0, 1, 2, 3, 4, 5, 6, 7, 8, 10},
+        {0, 1, 2, 3, 4, 5, 6, 7, 8, 10, 11},
         dict.fromkeys(("scale", "softcap", "num_heads", "kv_num_heads", "local_window_size"), _ANY)
         | dict.fromkeys(("do_rotary", "rotary_interleaved", "smooth_softmax"), _ANY)
         | {"qk_output": 0, "causal": 1, "sliding_window_cache": 0},
@@ -55,11 +56,19 @@ class Sdpa:
     causal: bool = False
     window: int = 0
     interleaved: bool = False
+    sinks: np.ndarray | None = None
+    sink_rows: tuple[Size, ...] | None = None  # the batch and heads of the scores that they join
     feeds: dict[str, Feed] = field(default_factory=dict)  # what the node has in the op's own form
 
     @property
     def context(self) -> Tensor:
         return self.nodes[-1].outputs[0]
+
+    def slots(self, prober: Prober) -> Size:
+        """How many keys a query is scored against, if there is no past."""
+        if self.scores:
+            return prober.symbolic.shape(self.scores)[-1]
+        return prober.symbolic.shape(self.operands[1].tensor)[-2]
 
 
 def read_sdpa(prober: Prober, node: Node, scores: Node | None) -> Sdpa:
@@ -79,17 +88,19 @@ def _check_known(node: Node) -> None:
         if tensor.name and index not in inputs:
             raise Unproved(f"the fused op has nothing like its input {index}, '{tensor.name}'")
     for name, value in node.attrs.items():
-        if attributes.get(name) not in (_ANY, value) or _is_special(name, value):
+        if attributes.get(name) not in (_ANY, value) or _is_special(node, name, value):
             raise Unproved(f"the fused op has nothing like its attribute {name} = {value}")
     if any(tensor.outputs or tensor.is_output for tensor in node.outputs[3:]):
         raise Unproved("its scores are read elsewhere")
 
 
-def _is_special(name: str, value: float) -> bool:
+def _is_special(node: Node, name: str, value: float) -> bool:
     """Whether an attribute that the fused op has too means something else at this value."""
     if name in ("scale", "softcap"):
         return value < 0
-    return (name, value) in (("smooth_softmax", 1), ("local_window_size", 0))
+    if name == "smooth_softmax":  # head_sink implies it
+        return value == 1 and not node.input(11)
+    return (name, value) == ("local_window_size", 0)
 
 
 def _view_of_node(heads: int) -> HeadView:
@@ -127,7 +138,9 @@ def _standard(prober: Prober, node: Node) -> Sdpa:
 
 def _multi_head(prober: Prober, node: Node) -> Sdpa:
     probe, heads = prober.pair[0], node.attrs["num_heads"]
-    if not node.input(2) or any(len(probe.shape(tensor)) != 3 for tensor in node.inputs[:3]):
+    ranks = [len(probe.shape(tensor)) for tensor in node.inputs[:3] if tensor.name]
+    has_cross_cache = ranks == [3, 4, 4] and not node.input(6)
+    if ranks != [3, 3, 3] and not has_cross_cache:
         raise Unproved("its query, key and value are not each [batch, tokens, width]")
     sdpa = _read_node(prober, node, heads, heads, past_key=6, past_value=7)
     sdpa.causal = bool(node.attrs.get("unidirectional"))
@@ -150,6 +163,8 @@ def _grouped(prober: Prober, node: Node) -> Sdpa:
     sdpa = _read_node(prober, node, attrs["num_heads"], attrs["kv_num_heads"], **inputs)
     sdpa.causal, sdpa.window = True, max(attrs.get("local_window_size", -1), 0)
     sdpa.interleaved = bool(attrs.get("do_rotary") and attrs.get("rotary_interleaved"))
+    if sinks := node.input(11):
+        sdpa.sinks = np.broadcast_to(constant_sinks(prober, sinks), attrs["num_heads"])
     return sdpa
 
 
@@ -189,6 +204,9 @@ class _Scores:
     def __init__(self, prober: Prober, sdpa: Sdpa) -> None:
         self.prober, self.sdpa = prober, sdpa
         self.is_normalized = False
+        # After sinks have joined them, or their maximum is taken off, only the Softmax may follow.
+        self.are_final = False
+        self.column: SinkColumn | None = None  # until it is cut off again
 
     def follow(self, tensor: Tensor, mix: Node) -> Tensor:
         """Returns the weights."""
@@ -196,9 +214,11 @@ class _Scores:
             if tensor.is_output or tensor in self.prober.changed:
                 raise Unproved(f"'{tensor.name}' inside it is rounded, or is an output")
             readers = value_readers(tensor)
-            if readers == [mix] and self.is_normalized:
+            if readers == [mix] and self.is_normalized and not self.column:
                 return tensor
-            if self.is_normalized and (pair := self._nan_to_zero(tensor, readers)):
+            column = self.column
+            find_pair = self._nan_to_zero if self.is_normalized else self._less_maximum
+            if pair := find_pair(tensor, readers):
                 readers = pair
             elif len(readers) != 1:
                 raise Unproved("its scores are read elsewhere")
@@ -206,7 +226,8 @@ class _Scores:
                 raise Unproved(f"the fused op has nothing like its {readers[0].op} node")
             self.sdpa.nodes += readers
             result = readers[-1].outputs[0]
-            if not _same_matrices(self.prober, tensor, result):
+            axes = 2 if self.column is column else 1  # the sinks' column may come or go
+            if not _same_matrices(self.prober, tensor, result, axes):
                 raise Unproved("its scores may change their shape")
             tensor = result
 
@@ -219,11 +240,35 @@ class _Scores:
         is_exact = condition is pair[0].outputs[0] and kept is tensor
         return pair if is_exact and number(self.prober, replacement) == 0 else None
 
+    def _less_maximum(self, tensor: Tensor, readers: list[Node]) -> list[Node] | None:
+        """x - ReduceMax(x) along the keys, which a Softmax does not notice."""
+        pair = sorted(readers, key=lambda node: node.op)
+        if [node.key for node in pair] != [("", "ReduceMax"), ("", "Sub")]:
+            return None
+        reduction, largest = pair[0], pair[0].outputs[0]
+        given = reduction.input(1)
+        axes = self.prober.symbolic.constant(given) if given else reduction.attrs.get("axes")
+        last_axis = len(self.prober.pair[0].shape(tensor)) - 1
+        is_of_rows = axes is not None and list(axes) in ([-1], [last_axis])
+        if not is_of_rows or not reduction.attrs.get("keepdims", 1):
+            return None
+        if list(pair[1].inputs) != [tensor, largest] or largest in self.prober.changed:
+            return None
+        self.are_final = True
+        return pair
+
     def _take(self, node: Node, tensor: Tensor) -> bool:
         prober, sdpa = self.prober, self.sdpa
         if is_view(prober, node) or (node.is_op("Dropout") and self._is_idle_dropout(node)):
             return True
-        if self.is_normalized or node.domain or node.inputs.count(tensor) != 1:
+        if node.domain or node.inputs.count(tensor) != 1:
+            return False
+        if self.is_normalized:
+            if not (self.column and node.op == "Slice" and drops_column(prober, node, self.column)):
+                return False
+            self.column = None
+            return True
+        if self.are_final and node.op != "Softmax":
             return False
         if scaled := scaling(prober, node):
             self._scale(scaled[1])
@@ -241,6 +286,9 @@ class _Scores:
             if not (fill := self._fill(floor.tensor)):
                 return False
             sdpa.terms.append((ScoreTerm(Feed(floor), "floor", fill), tensor))
+        elif node.op == "Concat":
+            self.column, self.are_final = joined_column(prober, node, tensor), True
+            sdpa.sinks, sdpa.sink_rows = self.column.sinks, self.column.scores_shape[:2]
         elif node.op == "Softmax":
             rank = len(prober.pair[0].shape(tensor))
             axis = node.attrs.get("axis", -1 if prober.model.opset >= 13 else 1)
