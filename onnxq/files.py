@@ -2,6 +2,7 @@
 
 import os
 import shutil
+import zlib
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager, suppress
 from itertools import count
@@ -40,6 +41,19 @@ def free_name(path: Path, is_free: Callable[[Path], bool]) -> Path:
     return path if is_free(path) else next(filter(is_free, numbered))
 
 
+def stamped(text: str, comment: str = "# {}") -> str:
+    """The text under a first line, in its format's `comment`, by which `is_untouched` knows it."""
+    checksum = zlib.crc32(text.encode())
+    notice = f"onnxq wrote this file, and replaces it unless you edit it ({checksum:08x})."
+    return f"{comment.format(notice)}\n{text}"
+
+
+def is_untouched(path: Path, comment: str = "# {}") -> bool:
+    """Whether a text file is exactly as onnxq wrote it."""
+    text = path.read_text("utf-8", errors="replace") if path.is_file() else ""
+    return text == stamped(text.partition("\n")[2], comment)
+
+
 def write_file(path: PathLike, content: bytes) -> None:
     """Replace one file, or leave it as it was."""
     with staged(Path(path)) as scratch:
@@ -47,21 +61,24 @@ def write_file(path: PathLike, content: bytes) -> None:
 
 
 @contextmanager
-def staged(main: Path, outdated: Iterable[Path] = ()) -> Iterator[Path]:
+def staged(main: Path, outdated: Iterable[Path] = (), root: Path | None = None) -> Iterator[Path]:
     """Yields a scratch folder. If the block succeeds, what it holds is moved to `main`'s folder.
 
     It must then hold a file of `main`'s name, which arrives last: so a model never meets another's
     weights. The `outdated` files, which the block may still add to, go with the old `main`.
-    A second writer of `main` is refused.
+    A second writer of `main` is refused. `root` is a folder above `main`'s that gets files too:
+    they are staged as far above the scratch folder.
     """
+    root = root or main.parent
     # A fixed name, so that the next run clears what a killed one left behind.
     scratch = main.with_name(f"{main.name}.onnxq-partial")
     with _folder_made(main.parent), _only_writer(main):
         shutil.rmtree(scratch, ignore_errors=True)
         try:
-            scratch.mkdir()
-            yield scratch
-            _publish(scratch, main, list(outdated))
+            beside_main = scratch / main.parent.relative_to(root)
+            beside_main.mkdir(parents=True)
+            yield beside_main
+            _publish(scratch, root, main, list(outdated))
         except OSError as error:
             # A full disk names no file, and the scratch folder means nothing to the user.
             if error.filename is None or str(error.filename).startswith(str(scratch)):
@@ -108,10 +125,10 @@ def _only_writer(main: Path) -> Iterator[None]:
         lock.release()
 
 
-def _publish(scratch: Path, main: Path, outdated: list[Path]) -> None:
-    finished = scratch / main.name
+def _publish(scratch: Path, root: Path, main: Path, outdated: list[Path]) -> None:
+    finished = scratch / main.relative_to(root)
     others = sorted(path for path in scratch.rglob("*") if path.is_file() and path != finished)
-    moves = {path: main.parent / path.relative_to(scratch) for path in (*others, finished)}
+    moves = {path: root / path.relative_to(scratch) for path in (*others, finished)}
     check_outputs(moves.values(), inputs=())
     for path in moves:
         with path.open("r+b") as file:

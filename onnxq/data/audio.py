@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 import soundfile
-from scipy import fft
+from scipy import fft, sparse
 
 from onnxq.errors import InputError
 
@@ -118,9 +118,11 @@ class AudioFeatures:
         size, hop = self._config.get("n_fft", 400), self._config.get("hop_length", 160)
         centred = np.pad(samples, size // 2, mode="reflect")
         frames = np.lib.stride_tricks.sliding_window_view(centred, size)[::hop][:-1]
-        power = np.abs(fft.rfft(frames * np.hanning(size + 1)[:-1])) ** 2
+        spectrum = fft.rfft(frames * np.hanning(size + 1)[:-1])
+        power = spectrum.real**2 + spectrum.imag**2
         filters = _mel_filters(self._config.get("feature_size", 80), fft.rfftfreq(size) * self.rate)
-        levels = np.log10(np.maximum(filters @ power.T, 1e-10))
+        # A dense product would wake BLAS's threads, which then spin while the encoder runs.
+        levels = np.log10(np.maximum(sparse.csr_array(filters) @ power.T, 1e-10))
         return (np.maximum(levels, levels.max() - _DECADES_KEPT) / 4 + 1).astype(np.float32)
 
 

@@ -6,7 +6,6 @@ from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from typing import Any
 
-import numpy as np
 from PIL import Image
 
 from onnxq.errors import InputError, require
@@ -24,15 +23,15 @@ class ImageProcessor:
     def __init__(self, processor: Any) -> None:
         self._processor = processor
         self.resizes = bool(getattr(processor, "do_resize", False))
+        self.size = dict(getattr(processor, "size", None) or {})
         mean = getattr(processor, "image_mean", None)
         self._mode = "L" if isinstance(mean, list | tuple) and len(mean) == 1 else "RGB"
 
-    def __call__(self, image: Image.Image, *, as_bytes: bool = False) -> dict[str, np.ndarray]:
-        """The model's inputs for a batch of one image. Bytes are not rescaled or normalized."""
-        options = {"do_rescale": False, "do_normalize": False} if as_bytes else {}
-        image = self._bounded(image)
-        image = image if image.mode == self._mode else image.convert(self._mode)
+    def __call__(self, image: Image.Image, **options: Any) -> dict[str, Any]:
+        """The model's inputs for a batch of one image. `options` override the config."""
         with _failing_as(f"{type(self._processor).__name__} fails"):
+            image = self._bounded(image)
+            image = image if image.mode == self._mode else image.convert(self._mode)
             return dict(self._processor(image, return_tensors="np", **options))
 
     def _bounded(self, image: Image.Image) -> Image.Image:
@@ -40,7 +39,7 @@ class ImageProcessor:
         short, long = sorted(image.size)
         if long <= _USUAL_RATIO * short or not self.resizes:
             return image
-        size = dict(getattr(self._processor, "size", None) or {})
+        size = self.size
         if size.get("shortest_edge") and not size.get("longest_edge"):
             # Only its middle is kept, which is all that the usual centre crop reads.
             ratio = max(_MOST_RESIZED_PIXELS // size["shortest_edge"] ** 2, _USUAL_RATIO)

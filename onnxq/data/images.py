@@ -1,10 +1,11 @@
-"""Samples from a folder of images."""
+"""Read an image as people save it, and make samples of a folder of them."""
 
 import math
 import warnings
 from collections.abc import Iterable, Iterator, Sequence
 from itertools import islice
 from pathlib import Path
+from typing import BinaryIO
 
 import numpy as np
 from PIL import Image, ImageOps
@@ -18,6 +19,7 @@ from onnxq.model.interface import Interface, Sample
 from onnxq.model.ports import Port
 
 SUFFIXES = (".jpg", ".jpeg", ".jfif", ".png", ".webp", ".avif", ".bmp", ".gif", ".tif", ".tiff")
+UNREADABLE = (OSError, ValueError, SyntaxError, Image.DecompressionBombError)  # what Pillow raises
 
 _MOST_PIXELS = 25_000_000  # a processor makes several copies of what it is given
 _EXAMPLE_CONFIG = (
@@ -60,8 +62,8 @@ class ImageSamples:
 
     def _prepared(self, path: Path) -> Sample | None:
         try:
-            return self._reader.pixels(_read(path, self._reader.resizes))
-        except (OSError, ValueError, SyntaxError, Image.DecompressionBombError) as error:
+            return self._reader.pixels(read_image(path, self._reader.resizes))
+        except UNREADABLE as error:
             warn(f"{path} is left out, as it cannot be read: {error}")
             return None
 
@@ -86,7 +88,8 @@ class ImageReader:
         axes = (3, 1, 2) if self._has_channels_last else (1, 2, 3)
         channels, height, width = map(self._port.size, axes)
         as_bytes = self._port.dtype.kind in "iu"  # such a model normalizes them itself
-        made = self._processor(image.convert("L") if channels == 1 else image, as_bytes=as_bytes)
+        options = {"do_rescale": False, "do_normalize": False} if as_bytes else {}
+        made = self._processor(image.convert("L") if channels == 1 else image, **options)
         shape = list(np.shape(made.get(PIXELS, ())))
         if len(shape) != 4 or shape[0] != 1:
             raise InputError(
@@ -126,14 +129,19 @@ def _fitted(pixels: np.ndarray, height: int | None, width: int | None) -> np.nda
     return np.stack(resized).astype(pixels.dtype)
 
 
-def _read(path: Path, may_shrink: bool) -> Image.Image:
-    """The picture as a viewer shows it: upright, in 8 bits, and on white where it is clear."""
+def read_image(file: Path | BinaryIO, may_shrink: bool = True) -> Image.Image:
     large_is_fine = warnings.catch_warnings(
         action="ignore", category=Image.DecompressionBombWarning
     )
-    with large_is_fine, Image.open(path) as stored:
-        image = _shrunk(stored) if may_shrink else stored
-        image = ImageOps.exif_transpose(image)
+    Image.init()
+    formats = [name for name in Image.ID if name != "EPS"]  # which is a program, for Ghostscript
+    with large_is_fine, Image.open(file, formats=formats) as stored:
+        return as_shown(_shrunk(stored) if may_shrink else stored)
+
+
+def as_shown(stored: Image.Image) -> Image.Image:
+    """A copy as a viewer shows it: upright, in 8 bits, and on white where it is clear."""
+    image = ImageOps.exif_transpose(stored)
     if image.mode.startswith(("I", "F")):  # converting would cut these off at 255
         values = np.asarray(image, np.float32)
         white = 1 if image.mode == "F" else 65535

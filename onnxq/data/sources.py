@@ -12,10 +12,13 @@ from typing import Any, Literal
 import numpy as np
 from tokenizers import Tokenizer
 
-from onnxq.data.answers import Answerer, decoder_samples, is_decoder, longest_source
+from onnxq.data.answers import Answerer, EncoderDecoderAnswerer, is_decoder, longest_source
 from onnxq.data.arrays import array_names, array_samples, random_samples
 from onnxq.data.examples import example_samples
+from onnxq.data.image_answers import ImageAnswerer
+from onnxq.data.image_prompts import PromptReader, holds_images
 from onnxq.data.images import ImageSamples
+from onnxq.data.made_up.questions import made_up_prompts
 from onnxq.data.parts import Part
 from onnxq.data.recordings import audio_samples
 from onnxq.data.records import ChatLog
@@ -26,12 +29,13 @@ from onnxq.files import PathLike
 from onnxq.model.bundle import Bundle
 from onnxq.model.chat_template import find_chat_template
 from onnxq.model.config_files import find_file
-from onnxq.model.interface import Interface, Sample
+from onnxq.model.interface import EMBEDDINGS, Interface, Sample
 from onnxq.model.task import KINDS, POOLINGS, Task, find_task, reads_audio, reads_images, text_probe
 from onnxq.model.tokenizer import load_tokenizer
+from onnxq.model.vision_language import PIXELS, encoder_inputs, encoder_runs
 
 Run = Callable[[Sample], dict[str, np.ndarray]]
-Unit = Literal["window", "line", "image", "clip", "array", "random"]
+Unit = Literal["window", "line", "image", "clip", "array", "prompt", "random"]
 
 _RANDOM_LENGTH = 32
 
@@ -48,6 +52,8 @@ class Data:
     task: str = "auto"
     pooling: str | None = None
     part: Part = "all"
+    questions: PathLike | None = None  # for a vision-language model: prompts to go with images
+    brief: bool = False  # for a rewrite: its prompts are shuffled, and each image is one tile
 
     def __post_init__(self) -> None:
         if self.kind == "text" and _is_npz(self.source):
@@ -76,6 +82,8 @@ def kind_of(path: PathLike, bundle: Bundle) -> str:
     """The kind of data at `path`, for an option that takes any: it is what the model reads."""
     if _is_npz(path):
         return "inputs"
+    if bundle.is_vision_language:
+        return "images" if holds_images(path) else "text"
     entry = Interface(bundle.entry.proto.graph)
     if reads_audio(entry):
         return "audio"
@@ -99,7 +107,7 @@ class Samples:
     feed: Callable[[Iterable[Any]], Iterator[Sample]] = iter
     task: Task | None = None
     is_causal: bool = False
-    is_answered: bool = False  # whether `feed` has an encoder-decoder answer the items
+    is_answered: bool = False  # whether `feed` has the model answer the items
     window_length: int = 0
 
     def __iter__(self) -> Iterator[Sample]:
@@ -122,16 +130,67 @@ def open_samples(
     configs are those beside the first of `places` to have them, or else beside the bundle.
     """
     places = [*places, *filter(None, [bundle.entry.path])]
+    seed = data.seed if calibrating else None
+    if bundle.is_vision_language and _are_prompts(data, interface, calibrating):
+        return _prompt_samples(
+            data, bundle, interface, data.tokenizer_place(places), provider, seed
+        )
     reader = _Reader(data, bundle, interface, run, places, calibrating)
     if bundle.is_single or not is_decoder(interface.ports) or _suits_decoder(data):
         return reader.samples()
 
     # A decoder reads what its encoder has made of the data, and the model's own answers to it.
-    answerer = Answerer(bundle, data.tokenizer_place(places), provider)
-    read = replace(reader, data=replace(data, task="other"), interface=answerer.encoder).samples()
-    seed = data.seed if calibrating else None
-    feed = partial(decoder_samples, answerer, interface, seed=seed)
+    answerer = open_answerer(bundle, data.tokenizer_place(places), provider)
+    read = replace(reader, data=replace(data, task="other"), interface=answerer.entry).samples()
+    feed = partial(answerer.decoder_samples, interface, seed=seed)
     return replace(read, interface=interface, feed=feed, is_answered=True)
+
+
+def open_answerer(
+    bundle: Bundle, tokenizer: PathLike | None, provider: str, cache: str | None = None
+) -> Answerer:
+    kind = ImageAnswerer if bundle.is_vision_language else EncoderDecoderAnswerer
+    return kind(bundle, tokenizer, provider, cache)
+
+
+def _are_prompts(data: Data, interface: Interface, calibrating: bool) -> bool:
+    """As against arrays for one of a vision-language model's graphs, as for any graph."""
+    if data.kind == "audio":
+        raise InputError("the model reads images and text, so --audio does not apply")
+    if data.kind == "random":
+        return calibrating or interface.tokens is not None
+    return data.kind != "inputs"
+
+
+def _prompt_samples(
+    data: Data,
+    bundle: Bundle,
+    interface: Interface,
+    tokenizer: PathLike,
+    provider: str,
+    fitting_seed: int | None,
+) -> Samples:
+    """For a graph of a vision-language model. The embedding's are the whole prompts."""
+    reader = PromptReader(bundle, tokenizer, brief=data.brief)
+    prompts: Iterable[Sample]
+    if data.kind == "random":
+        purpose = "checking" if fitting_seed is None else "fitting"
+        prompts = map(reader.sample, made_up_prompts(purpose, data.seed))
+    elif holds_images(data.source):
+        prompts = reader.folder_samples(data.source, data.questions, data.seed, data.part)
+    else:
+        prompts = reader.file_samples(data.source, data.part, data.seed if data.brief else None)
+    _, prompts = _peek(prompts, data)
+    unit: Unit = "random" if data.kind == "random" and fitting_seed is None else "prompt"
+
+    if EMBEDDINGS in interface.ports:
+        answerer = open_answerer(bundle, tokenizer, provider)
+        feed = partial(answerer.decoder_samples, interface, seed=fitting_seed)
+        return Samples(interface, unit, prompts, feed, is_answered=True)
+    if PIXELS in interface.ports:
+        images = filter(None, map(encoder_inputs, prompts))
+        return Samples(interface, unit, chain.from_iterable(map(encoder_runs, images)))
+    return Samples(interface, unit, prompts)
 
 
 def _suits_decoder(data: Data) -> bool:

@@ -11,6 +11,8 @@ from onnxq.errors import InputError
 
 Message = Mapping[str, Any]
 
+IMAGE_PART = {"type": "image"}  # all that a template is shown of an image
+
 _MOST_BYTES = 4_000_000  # about a million tokens, and a tokenizer takes 200 bytes for each byte
 _MOST_DEPTH = 100
 _REASONING_KEYS = ("reasoning_content", "thinking", "reasoning")
@@ -52,26 +54,34 @@ def _is_deeper(value: Any, depth: int) -> bool:
     return depth == 0 or any(_is_deeper(item, depth - 1) for item in items)
 
 
-def checked_messages(messages: Sequence[Message]) -> list[dict[str, Any]]:
-    """A plain copy, with the keys that transformers would show a template."""
+def checked_messages(messages: Sequence[Message], *, images: bool = False) -> list[dict[str, Any]]:
+    """A plain copy, with the keys that transformers would show a template.
+
+    With `images`, a content's parts may include IMAGE_PART.
+    """
     copy = plain_data(messages, "the prompt")
     if not isinstance(copy, list) or not copy:
         raise InputError("the prompt has no messages")
-    return [_checked(message, f"message {number}") for number, message in enumerate(copy, 1)]
+    return [_checked(each, f"message {number}", images) for number, each in enumerate(copy, 1)]
 
 
-def _checked(message: Any, name: str) -> dict[str, Any]:
+def _checked(message: Any, name: str, images: bool) -> dict[str, Any]:
     items = message.items() if isinstance(message, dict) else ()
     message = {key: value for key, value in items if value is not None}
     role, content = message.get("role"), message.get("content")
     if not isinstance(role, str) or not message.keys() & {"content", "tool_calls"}:
         raise InputError(f'{name} must be a dict with a "role" and a "content" or "tool_calls"')
+    if images:
+        content = without_images(content)
     may_be_data = role in ("tool", "ipython")  # a tool's result may be any JSON
     if not may_be_data and content is not None and text_of(content) is None:
         parts = content if isinstance(content, list) else []
         kinds = [part.get("type") for part in parts if isinstance(part, dict)]
         if other := next((kind for kind in kinds if kind not in ("text", None)), None):
-            raise InputError(f"{name} has a part of type {other!r:.40}; the model reads only text")
+            readable = "text and images" if images else "text"
+            raise InputError(
+                f"{name} has a part of type {other!r:.40}; the model reads only {readable}"
+            )
         raise InputError(
             f'{name}: "content" must be a text, or a list of {{"type": "text", "text": ...}}'
         )
@@ -88,6 +98,12 @@ def text_of(content: Any) -> str | None:
     if isinstance(content, list) and all(map(_is_text_part, content)):
         return "".join(part["text"] for part in content)
     return None
+
+
+def without_images(content: Any) -> Any:
+    if isinstance(content, list):
+        return [part for part in content if part != IMAGE_PART]
+    return content
 
 
 def as_parts(text: str) -> list[dict[str, str]]:

@@ -1,7 +1,7 @@
 """From messages to tokens, by a Hugging Face chat template, without transformers."""
 
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
@@ -39,15 +39,19 @@ class ChatTemplate:
         tools: Sequence[Any] | None = None,
         arguments: Mapping[str, Any] | None = None,
         add_generation_prompt: bool = True,
+        expand_images: Callable[[str], str] | None = None,
     ) -> list[int]:
-        """The conversation's tokens. `arguments` go to the template, such as enable_thinking."""
+        """The conversation's tokens. `arguments` go to the template, such as enable_thinking.
+
+        `expand_images` edits the rendered text, whose control tokens are all the template's own.
+        """
         template = self._templates[_DEFAULT]
         if tools is not None:
             template = self._templates.get(_TOOL_USE, template)
         hidden: list[str] = []
         turns = [
             self._control.hide(message, hidden, keep_markup=message["role"] == "assistant")
-            for message in checked_messages(messages)
+            for message in checked_messages(messages, images=bool(expand_images))
         ]
         variables: dict[str, Any] = {**self._special_tokens, "documents": None}
         variables["add_generation_prompt"] = add_generation_prompt
@@ -59,7 +63,7 @@ class ChatTemplate:
             text = _render(template, variables | {"messages": turns})
         except RenderError as error:
             raise InputError(f"the chat template failed: {error}") from error
-        return self._control.encode(text, hidden)
+        return self._control.encode(expand_images(text) if expand_images else text, hidden)
 
 
 def _render(template: str, variables: Mapping[str, Any]) -> str:

@@ -8,6 +8,7 @@ from pathlib import Path, PurePosixPath, PureWindowsPath
 from typing import Any
 
 from onnxq.errors import InputError, warn
+from onnxq.files import is_untouched
 from onnxq.model import hub
 from onnxq.model.hub import Source
 
@@ -30,6 +31,7 @@ VOCABULARIES = (
 TOKENIZER_CONFIGS = ("added_tokens.json", "special_tokens_map.json", "tokenizer_config.json")
 CHAT_TEMPLATES = ("chat_template.jinja", "chat_template.json")
 NAMED_TEMPLATES = "additional_chat_templates"  # a folder
+CARD, CARD_COMMENT = "README.md", "<!-- {} -->"
 
 _CONFIGS = (
     "config.json",
@@ -49,7 +51,7 @@ _RARE = re.compile(
     r"|\w+\.tiktoken|bpe\.codes|(entity_vocab|vocab-src|vocab-tgt)\.json|sentence_[\w-]+_config\.json"
     r"|(configuration|tokenization|processing|image_processing|feature_extraction)_\w+\.py"
 )
-_USUAL_DOCUMENTS = ("README.md", "LICENSE", "LICENSE.md", "LICENSE.txt", "NOTICE")
+_USUAL_DOCUMENTS = (CARD, "LICENSE", "LICENSE.md", "LICENSE.txt", "NOTICE")
 _DOCUMENTS = re.compile(
     r"README\.md|((MODEL_)?LICEN[CS]E([-_.](MODEL|CODE|MIT|APACHE))?|NOTICE|COPYING|USE_POLICY)"
     r"(\.(md|txt|pdf))?",
@@ -134,6 +136,8 @@ def own_files(source: Source) -> dict[str, Path]:
     if files:  # otherwise this is no model's folder, and its README is about something else
         usual = _USUAL_DOCUMENTS if hub.is_hub_id(source) else ()
         files |= _existing(source, [*usual, *filter(is_document, listed)])
+    if CARD in files and is_untouched(files[CARD], CARD_COMMENT):
+        del files[CARD]  # a rewrite's card is true only of the folder that it is in
     for index, (_, folder) in enumerate(listed_modules(source)):
         names = ("config.json",) if index else _USUAL  # the first module is the model itself
         files |= _existing(source, [str(folder / name) for name in names if folder.parts])

@@ -9,8 +9,9 @@ import onnx
 
 from onnxq.errors import InputError
 from onnxq.graph import ops
-from onnxq.model.ports import ports_of
-from onnxq.model.state import find_state
+from onnxq.model.image_spans import Images, put_features
+from onnxq.model.ports import Port, Ports, ports_of
+from onnxq.model.state import State, find_state
 from onnxq.model.token_inputs import TokenInputs, find_token_inputs
 
 # The arrays of one run, by input name. Token ids and their mask go by the names below, whatever a
@@ -18,6 +19,7 @@ from onnxq.model.token_inputs import TokenInputs, find_token_inputs
 Sample = dict[str, np.ndarray]
 IDS, MASK = "input_ids", "attention_mask"
 ENCODED, ENCODER_MASK = "encoder_hidden_states", "encoder_attention_mask"  # a decoder's inputs
+EMBEDDINGS = "inputs_embeds"  # what a vision-language model's decoder reads in place of ids
 
 _GATHERS = ("Gather", "GatherBlockQuantized")
 _KEEPS_INDICES = {"Cast", "Slice", *ops.VIEWS}
@@ -31,7 +33,8 @@ class Interface:
         self.ports, self.outputs = ports_of(model)
         state = find_state(self.ports, self.outputs, graph, head_size)
         self.tokens = find_token_inputs(self.ports, state)
-        self.state = self.tokens.state if self.tokens else ()
+        self._embedded = None if self.tokens else _embedded_inputs(self.ports, state)
+        self.state = state if self.tokens or self._embedded else ()
         presents = {carried.present for carried in self.state}
         self.results = [name for name in self.outputs if name not in presents]
         # By sample key, the length of the shortest table that an integer input indexes.
@@ -67,12 +70,32 @@ class Interface:
             mask = sample.get(MASK)
             usable = mask is not None and mask.shape == sample[IDS].shape
             feeds = self.tokens.feeds(sample[IDS], mask if usable else None)
+        elif self._embedded and EMBEDDINGS in sample:
+            mask, ids = sample.get(MASK), np.zeros(sample[EMBEDDINGS].shape[:2], np.int64)
+            usable = mask is not None and mask.shape == ids.shape
+            feeds = self._embedded.feeds(ids, mask if usable else None)
+            del feeds[IDS]
         for name, port in self.ports.items():
             if (key := self.sample_key(name)) in sample:
                 feeds[name] = np.asarray(sample[key], port.dtype, order="C")
         if missing := [name for name in self.ports if name not in feeds]:
             raise InputError(f"there is no data for the model's input {', '.join(missing)}")
         return feeds
+
+    def embedded_feeds(self, embeddings: np.ndarray, images: Images = (), start: int = 0) -> Sample:
+        """The inputs of a decoder that reads `embeddings` [tokens, hidden], with images put in.
+
+        They are for the tokens from `start` on. Past the first token, the caller adds the state.
+        """
+        inputs = self._embedded
+        if inputs is None:
+            raise InputError(f"the decoder has no input {EMBEDDINGS}")
+        new = embeddings[start:].astype(self.ports[EMBEDDINGS].dtype)
+        put_features(new, images, start)
+        ids, mask = np.zeros((1, len(new)), np.int64), np.ones((1, len(embeddings)), np.int64)
+        feeds = inputs.step_feeds(ids, mask, [images]) | {EMBEDDINGS: new[None]}
+        del feeds[IDS]
+        return feeds if start else feeds | inputs.initial_state(1)
 
     def logits_name(self, outputs: Mapping[str, np.ndarray] | None = None) -> str | None:
         """The result that is called `logits`, or else has a score for each token.
@@ -128,6 +151,16 @@ class Interface:
     def _is_head(self, width: int | None) -> bool:
         """A head that scores labels is far narrower than the vocabulary."""
         return width is None or width >= (self.vocabulary or 0) // 2
+
+
+def _embedded_inputs(ports: Ports, state: tuple[State, ...]) -> TokenInputs | None:
+    """The roles of a graph's inputs, if it reads embeddings, as if it read ids in their place."""
+    others = dict(ports)
+    embeddings = others.pop(EMBEDDINGS, None)
+    if embeddings is None:
+        return None
+    ids = Port(IDS, np.dtype(np.int64), embeddings.shape[:2])
+    return find_token_inputs(others | {IDS: ids}, state)
 
 
 def _table_rows(graph: onnx.GraphProto, name: str) -> int | None:

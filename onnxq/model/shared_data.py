@@ -14,6 +14,7 @@ from onnxq.graph.output import (
     SHARED_DATA,
     check_model_name,
     choose_data_path,
+    fixed_data_path,
     outdated_data,
     usual_data_path,
 )
@@ -64,24 +65,30 @@ def check_graph_paths(paths: Sequence[Path], inputs: Collection[Path] = ()) -> N
 
 @contextmanager
 def staged_graphs(
-    folder: Path, names: Sequence[str], inputs: Collection[Path] = ()
+    folder: Path,
+    names: Sequence[str],
+    inputs: Collection[Path] = (),
+    *,
+    root: Path | None = None,
+    data_name: str | None = None,
 ) -> Iterator[tuple[Path, SharedStore]]:
     """Like `staged`, with a store for the graphs' data. The block must call `save_graphs`.
 
     The graphs can then be opened in the scratch folder, to check them before they are moved.
+    With a `data_name`, the data file has just that name, and is there even if it is empty.
     """
     paths = [folder / name for name in names]
     check_graph_paths(paths, inputs)
     outdated: list[Path] = []
-    with staged(paths[0], outdated) as scratch:
-        provisional = scratch / usual_data_path(*paths).name
+    with staged(paths[0], outdated, root) as scratch:
+        provisional = scratch / (data_name or usual_data_path(*paths).name)
         with provisional.open("xb") as file:
             store = SharedStore(provisional.name, file, shares=len(names) > 1)
             yield scratch, store
         # Chosen only now, as the user may have renamed the old graphs during a long run.
-        data = choose_data_path(*paths)
+        data = fixed_data_path(data_name, *paths) if data_name else choose_data_path(*paths)
         check_outputs([data], inputs)
-        if not store.size:
+        if not store.size and not data_name:
             provisional.unlink()
         elif data.name != provisional.name:
             rename_data(store.graphs.values(), provisional, data.name)

@@ -11,11 +11,30 @@ import numpy as np
 
 from onnxq.errors import InputError
 from onnxq.graph import Model
-from onnxq.model.bundle import DECODER, ENCODER, MERGED, MODEL, WITH_PAST, Bundle
-from onnxq.model.interface import ENCODED, ENCODER_MASK, IDS, MASK, Interface, Sample
+from onnxq.model.bundle import DECODER, EMBED, ENCODER, MERGED, MODEL, VISION, WITH_PAST, Bundle
+from onnxq.model.interface import EMBEDDINGS, ENCODED, ENCODER_MASK, IDS, MASK, Interface, Sample
+from onnxq.model.vision_language import (
+    IS_ANSWER,
+    IS_IMAGE,
+    decoder_sample,
+    encoder_inputs,
+    spans_of,
+    with_answer,
+)
 from onnxq.running.probing.graph_runner import FAILURE, GraphRunner, check_loads
 from onnxq.running.probing.pieces import Values
 from onnxq.running.probing.spilling import States
+
+# The arrays of a sample that have an entry for each token, and their axis of tokens.
+_TOKEN_AXES = {
+    IDS: 1,
+    MASK: 1,
+    EMBEDDINGS: 1,
+    IS_IMAGE: 1,
+    IS_ANSWER: 1,
+    "token_type_ids": 1,
+    "position_ids": -1,
+}
 
 
 class Step(NamedTuple):
@@ -39,7 +58,7 @@ class BundleRunner:
             role: GraphRunner(model if model is bundle.graphs.get(role) else Model(model.proto))
             for role, model in bundle.steps.items()
         }
-        self.entry = self._runners[MODEL if bundle.is_single else ENCODER]
+        self.entry = self._runners[bundle.entry_role]
 
     def check_loads(self) -> None:
         """Raises InputError if a file that no run would open as a whole cannot be opened."""
@@ -48,19 +67,38 @@ class BundleRunner:
                 check_loads(model)
 
     def run(self, samples: Sequence[Sample], answers: Sequence[np.ndarray] = ()) -> list[Step]:
-        """An encoder-decoder's decoder reads one of the `answers`, token ids, for each sample."""
+        """A decoder after other graphs reads one of the `answers`, token ids, for each sample."""
         if self._bundle.is_single:
             texts = dict(enumerate(samples))
             cuts = {n: _cut(self.entry.interface, texts[n], n == len(texts) - 1) for n in texts}
             return self._in_two_steps(MODEL, MODEL, texts, cuts)
+        if self._bundle.is_vision_language:
+            return self._run_with_images(dict(enumerate(map(with_answer, samples, answers))))
         encoding = self._step(ENCODER, dict(enumerate(samples)))
         texts = {
-            number: _decoder_sample(sample, values[encoding.interface.results[0]], answers[number])
-            for number, sample, values in encoding.runs()
-            if FAILURE not in values
+            number: _decoder_sample(samples[number], encoded, answers[number])
+            for number, encoded in _first_results(encoding).items()
         }
         cuts = dict.fromkeys(texts, -1 if WITH_PAST in self._runners else None)
         return [encoding, *self._in_two_steps(DECODER, WITH_PAST, texts, cuts)]
+
+    def _run_with_images(self, texts: dict[int, Sample]) -> list[Step]:
+        embedding = self._step(EMBED, {n: {IDS: text[IDS]} for n, text in texts.items()})
+        images = {n: inputs for n, text in texts.items() if (inputs := encoder_inputs(text))}
+        vision = self._step(VISION, images)
+        embeddings, features = _first_results(embedding), _first_results(vision)
+        decoder = self._runners[DECODER].interface
+        read = {
+            n: decoder_sample(decoder, texts[n], embeddings[n], spans_of(texts[n], features.get(n)))
+            for n in embeddings
+            if n in features or n not in images
+        }
+        later = WITH_PAST if WITH_PAST in self._runners else DECODER
+        has_state = bool(self._runners[later].interface.state)
+        # Each is cut within its answer, and the last before its last token, as in decoding.
+        rests = {n: 1 if n == max(read) else int(read[n][IS_ANSWER].sum()) // 2 for n in read}
+        cuts = {n: -rest if rest and has_state else None for n, rest in rests.items()}
+        return [embedding, vision, *self._in_two_steps(DECODER, later, read, cuts)]
 
     def _in_two_steps(
         self, role: str, later_role: str, texts: dict[int, Sample], cuts: dict[int, int | None]
@@ -84,6 +122,12 @@ class BundleRunner:
         return Step(role, runner.interface, samples, runner.run(feeds))
 
 
+def _first_results(step: Step) -> dict[int, np.ndarray]:
+    """By the number of each sample that did not fail."""
+    name = step.interface.results[0]
+    return {number: values[name] for number, _, values in step.runs() if FAILURE not in values}
+
+
 def _cut(interface: Interface, sample: Sample, is_last: bool) -> int | None:
     """Where a text is cut in two. The last one's second step is one token, as in decoding."""
     tokens = interface.tokens
@@ -98,7 +142,10 @@ def _cut(interface: Interface, sample: Sample, is_last: bool) -> int | None:
 def _sliced(sample: Sample, tokens: slice) -> Sample:
     if tokens == slice(None):
         return sample
-    return sample | {key: sample[key][:, tokens] for key in (IDS, MASK) if key in sample}
+    kept = np.arange(sample[IDS].shape[1])[tokens]
+    return sample | {
+        k: sample[k].take(kept, axis) for k, axis in _TOKEN_AXES.items() if k in sample
+    }
 
 
 def _decoder_sample(source: Sample, encoded: np.ndarray, answer: np.ndarray) -> Sample:
@@ -107,15 +154,16 @@ def _decoder_sample(source: Sample, encoded: np.ndarray, answer: np.ndarray) -> 
 
 
 def _later_feeds(interface: Interface, text: Sample, rest: Sample, earlier: Values) -> Values:
-    assert interface.tokens
-    feeds = interface.tokens.step_feeds(rest[IDS], np.ones_like(text[IDS]))
+    whole_mask = np.ones_like(text[IDS])
+    feeds = interface.tokens.step_feeds(rest[IDS], whole_mask) if interface.tokens else {}
+    known = rest | {MASK: whole_mask}
     presents = {state.past.name: state.present for state in interface.state}
     for name, port in interface.ports.items():
         if name in feeds:
             continue
         # A decoder with a past reads the encoder's cache, but does not return it.
         present = presents.get(name, name.replace("past_key_values", "present"))
-        value = earlier.get(present, text.get(name))
+        value = known.get(name) if present == name else earlier.get(present)
         if value is None:
             raise InputError(f"there is no data for the model's input {name}")
         feeds[name] = np.asarray(value, port.dtype)

@@ -17,6 +17,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from onnxq.model.interface import IDS, MASK, Interface, Sample, real_rows
+from onnxq.model.vision_language import answer_rows
 from onnxq.running.probing.metrics import Difference, Divergence
 from onnxq.running.probing.pieces import Values, numbered
 from onnxq.threads import in_parallel
@@ -64,7 +65,7 @@ def output_loss(
     for sample, first, second in zip(samples, expected, actual, strict=True):
         for name in [logits] if logits else differences:
             total = divergence if logits else differences[name]
-            total.add(real_rows(first[name], sample), real_rows(second[name], sample))
+            total.add(*(real_rows(answer_rows(v[name], sample), sample) for v in (first, second)))
     return divergence.kl if logits else sum(d.relative_error**2 for d in differences.values())
 
 

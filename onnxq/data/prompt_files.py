@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from onnxq.data.listing import files_of_kind
+from onnxq.data.message_images import relative_to
 from onnxq.data.recordings import AUDIO_SUFFIXES
 from onnxq.data.text import is_one_list, read_lines
 from onnxq.errors import InputError
@@ -17,6 +18,7 @@ class PromptFile:
     """A prompt a line: a text, or in a JSON file a string, messages or a record with either.
 
     The file is read as it is iterated. A line that is not JSON gives an InputError in its place.
+    The paths of images lead from the file's folder.
     """
 
     def __init__(self, path: Path) -> None:
@@ -32,6 +34,9 @@ class PromptFile:
         return self._count
 
     def __iter__(self) -> Iterator[Any]:
+        return (relative_to(self._path.parent, item) for item in self._items())
+
+    def _items(self) -> Iterator[Any]:
         is_json = self._path.suffix.lower() in (".json", ".jsonl", ".ndjson")
         if is_json and is_one_list(self._path):
             items = read_json(self._path)
@@ -59,7 +64,7 @@ def read_list(path: Path, key: str) -> list[Any]:
     value = value.get(key) if isinstance(value, dict) else value
     if not isinstance(value, list) or not all(isinstance(item, dict) for item in value):
         raise InputError(f'{path} must hold a list of objects, or have one under "{key}"')
-    return value
+    return relative_to(path.parent, value) if key == "messages" else value
 
 
 def _check_file(path: Path) -> None:
