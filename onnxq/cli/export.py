@@ -18,6 +18,10 @@ def command(
         str, typer.Option(metavar="float32|float16", help="The type of weights and activations.")
     ] = "float32",
     cache: Annotated[bool, typer.Option(help="Give a decoder a KV cache.")] = True,
+    text_only: Annotated[
+        bool,
+        typer.Option("--text-only", help="Of a vision-language model, export the text side alone."),
+    ] = False,
     target: Annotated[
         str | None,
         typer.Option(metavar="onnxq|ort|qdq", help="A 4-bit checkpoint's ops.  [default: onnxq]"),
@@ -45,6 +49,7 @@ def command(
         output,
         dtype=dtype,
         cache=cache,
+        text_only=text_only,
         target=target,
         compute=compute,
         revision=revision,

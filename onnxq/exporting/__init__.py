@@ -20,18 +20,19 @@ def export(
     *,
     dtype: str = "float32",
     cache: bool = True,
+    text_only: bool = False,
     dynamic_axes: Mapping[str, Mapping[int, str]] | None = None,
     target: str | None = None,
     compute: str | None = None,
     revision: str | None = None,
     trust_remote_code: bool = False,
 ) -> dict[str, Any]:
-    """Write `output`/model.onnx, check it against torch, and return what was written.
+    """Write a model into the folder `output`, check it against torch, and return what was written.
 
     `source` is a Hugging Face id, folder or loaded model, or any torch module with
     `example_inputs` (a tensor, a tuple or a dict). A LoRA adapter is merged into its base model.
-    `target` and `compute` apply to 4-bit checkpoints, and `revision` to a hub id. If the check
-    fails, `CheckFailed` is raised and nothing is written.
+    `text_only` applies to vision-language models, `target` and `compute` to 4-bit checkpoints, and
+    `revision` to a hub id. If the check fails, `CheckFailed` is raised and nothing is written.
     """
     started = time.perf_counter()
     check_choice("dtype", dtype, ("float32", "float16"))
@@ -70,6 +71,7 @@ def export(
         example_inputs,
         dtype,
         cache,
+        text_only,
         axes,
         target,
         compute,

@@ -18,6 +18,9 @@ from onnxq.running.runtime import library_path, ort_errors
 
 # Limits on the relative error. In float16, rounding alone takes a 30-layer model to about 0.02.
 _TOLERANCES = {"float32": 1e-3, "float16": 0.1}
+# A real decoder can magnify rounding a thousandfold at a rare token: at one of SmolVLM's, torch is
+# itself 0.0006 from its float64 result. So one row among many may have this error.
+_LONE_ROW_TOLERANCE, _MANY_ROWS = 0.01, 10
 
 
 def stock_session(path: Path, library: bool = False) -> Any:
@@ -120,28 +123,30 @@ def _judge(trial: Trial, tolerance: float) -> float:
     if trial.actual.shape != trial.expected.shape:
         shapes = f"{list(trial.actual.shape)}, not {list(trial.expected.shape)}"
         raise CheckFailed(f"{place}: its shape is {shapes}")
-    error = relative_error(trial.actual, trial.expected)
+    errors = np.sort(row_errors(trial.actual, trial.expected), axis=None)
+    error = float(errors[-1])
     if math.isnan(error):
         hint = "; the model may overflow float16" if trial.actual.dtype == np.float16 else ""
         raise CheckFailed(f"{place}: there are NaNs or infinities{hint}")
-    if error > tolerance:
+    is_lone = len(errors) >= _MANY_ROWS and errors[-2] <= tolerance
+    if error > tolerance and not (is_lone and error <= _LONE_ROW_TOLERANCE):
         raise CheckFailed(f"{place}: the relative error is {error:.2g}, over {tolerance:g}")
     return error
 
 
-def relative_error(actual: np.ndarray, expected: np.ndarray) -> float:
-    """The largest error of a row along the last axis, over the typical size of a row.
+def row_errors(actual: np.ndarray, expected: np.ndarray) -> np.ndarray:
+    """The error of each row along the last axis, over the typical size of a row.
 
     Going by rows keeps one wrong token from hiding among many right ones. NaN if anything is not
     finite, except for infinities on which both agree, such as masked logits.
     """
     if expected.dtype.kind != "f" or not expected.size:
-        return 0.0 if np.array_equal(actual, expected) else math.inf
+        return np.array([0.0 if np.array_equal(actual, expected) else math.inf])
     agreed = np.isinf(expected) & (actual == expected)
     actual, expected = (
         np.atleast_1d(np.where(agreed, 0, x).astype(float)) for x in (actual, expected)
     )
     if not (np.isfinite(actual).all() and np.isfinite(expected).all()):
-        return math.nan
-    worst = np.square(actual - expected).mean(axis=-1).max()
-    return math.sqrt(worst / max(np.square(expected).mean(), 1e-12))
+        return np.array([math.nan])
+    squares = np.square(actual - expected).mean(axis=-1)
+    return np.sqrt(squares / max(np.square(expected).mean(), 1e-12))

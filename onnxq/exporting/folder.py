@@ -12,6 +12,7 @@ import transformers
 from onnxq.errors import InputError, warn
 from onnxq.exporting.adapters import Adapter
 from onnxq.exporting.quiet import first_line
+from onnxq.hosts import genai
 from onnxq.model import hub
 from onnxq.model.config_files import (
     CHAT_TEMPLATES,
@@ -60,7 +61,7 @@ def copy_own_files(
         tuned = own_files(adapter.source)
         files = _overlaid(files, tuned)
         tokenizer_source = source if tuned.keys().isdisjoint(VOCABULARIES) else adapter.source
-    files.pop("genai_config.json", None)  # it describes another graph
+    files.pop(genai.CONFIG, None)  # it describes another graph
 
     for name, path in files.items():
         destination = folder / name
@@ -77,7 +78,8 @@ def copy_own_files(
 
     for name, path in own_files(folder).items():
         is_stale = path == folder / name and name not in files and not (scratch / name).exists()
-        if is_stale and not is_document(name):
+        is_ours = name == genai.CONFIG and genai.is_untouched(path)
+        if is_stale and not is_document(name) and not is_ours:
             warn(f"{path} was there before, and does not come from {source}")
 
 

@@ -31,8 +31,10 @@ def export_graph(
     library = packed is not None and packed.needs_library
     while len(failures) < _MOST_TRACES:
         graph, program = trace(subject, hollow=packed.weights if packed else ())
-        frozen = [*earlier, *lengths.frozen_branches(subject, program)]
-        kept = list(lengths.kept_branches(subject, program, graph.graph))
+        frozen, kept = [], []
+        if subject.has_lengths:
+            frozen = [*earlier, *lengths.frozen_branches(subject, program)]
+            kept = list(lengths.kept_branches(subject, program, graph.graph))
         try:
             with _written(graph, path, store, packed) as file:
                 return checking.check(file, subject, dtype, frozen, kept, library=library), program
@@ -54,7 +56,8 @@ def _written(
     if store.file and not store.shares:  # an earlier trace's weights would be there twice
         store.size = store.file.seek(0)
         store.file.truncate()
-    if packed is None:
+    # A 4-bit checkpoint often leaves its vision encoder and its embedding in float.
+    if packed is None or packed.weights.keys().isdisjoint(graph.graph.initializers):
         save_graph(graph, path, store)
         yield path
         return

@@ -1,5 +1,6 @@
 """The steps of an export, in order."""
 
+import os
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
@@ -12,6 +13,7 @@ import transformers
 
 from onnxq.errors import InputError, warn
 from onnxq.exporting import (
+    causal,
     encoder_decoder,
     folder,
     lengths,
@@ -21,6 +23,7 @@ from onnxq.exporting import (
     sentences,
     source,
     support,
+    vision_language,
 )
 from onnxq.exporting.adapters import Adapter
 from onnxq.exporting.checkpoints import Checkpoint, recognise
@@ -34,15 +37,21 @@ from onnxq.exporting.quiet import no_library_warnings
 from onnxq.exporting.subject import FUSED_OPSET, PLAIN_OPSET, Subject
 from onnxq.exporting.substitutes import with_stand_ins
 from onnxq.exporting.tracing import weights_read
+from onnxq.hosts import genai
 from onnxq.model.bundle import (
     DECODER,
+    EMBED,
     ENCODER,
+    MERGED,
     MODEL,
+    VISION,
     WITH_PAST,
     check_no_other_graphs,
+    graphs_beside,
     open_bundle,
 )
 from onnxq.model.config_files import find_file, read_config
+from onnxq.model.hub import is_hub_id
 from onnxq.model.shared_data import staged_graphs
 from onnxq.terminal import progress
 
@@ -59,6 +68,7 @@ class Request:
     example_inputs: Any
     dtype: str
     cache: bool
+    text_only: bool
     dynamic_axes: Any
     target: str | None
     compute: str | None
@@ -70,19 +80,27 @@ class Request:
             return self.adapter.source
         return self.source
 
+    @property
+    def metadata(self) -> dict[str, str]:
+        """The source's hub id or its folder's name, for the model card. It is never a path."""
+        given = self.adapter.source if self.adapter else self.source
+        if not isinstance(given, str):
+            return {}
+        return {"onnxq.source": given if is_hub_id(given) else Path(os.path.abspath(given)).name}
+
 
 def run(request: Request) -> dict[str, Any]:
     with no_library_warnings(), torch.no_grad():
         config, cls, format = _describe(request)
-        names = [f"{role}.onnx" for role in _roles(request, config, cls, format)]
-        if len(names) > 1:
-            check_no_other_graphs(request.output, names)
+        roles = _roles(request, config, cls, format)
+        names = [f"{role}.onnx" for role in roles]
+        _check_output(request.output, names)
         with staged_graphs(request.output, names) as (scratch, store):
             _stage_files(request, scratch)
             model, checkpoint, unused = _load(request, config, cls, format)
             checks, read = [], set()
             with _evaluating(model), progress("Exporting", len(names)) as advance:
-                subjects = dict(zip(names, _subjects(model, request, len(names) > 1), strict=True))
+                subjects = dict(zip(names, _subjects(model, request, roles), strict=True))
                 for name, subject in subjects.items():
                     path = scratch / name
                     results, program = export_graph(subject, path, store, checkpoint, request.dtype)
@@ -96,18 +114,21 @@ def run(request: Request) -> dict[str, Any]:
             ]
         left_out = report_left_out(model, read, unused)
 
-    bundle = open_bundle(request.output / names[0], whole=True)
-    first, *decoders = subjects.values()
+    first_file = request.output / names[0]
+    bundle = open_bundle(first_file, whole=True)
+    if bundle.is_single and genai.update_config(bundle.entry.proto.graph, first_file):
+        staged.append(genai.CONFIG)
+    first, last = subjects[names[0]], subjects[names[-1]]
     return {
         "output": str(bundle.path),
         "files": sorted({*staged, *(file.name for file in bundle.files)}),
         "bytes": bundle.size,
         "architecture": type(model).__name__,
         "dtype": request.dtype,
-        "opset": first.opset,
-        "cache": any(name.startswith("past_key_values.") for name in subjects[names[-1]].inputs),
+        "opset": last.opset,
+        "cache": any(name.startswith("past_key_values.") for name in last.inputs),
         "inputs": list(first.inputs),
-        "outputs": (decoders[0] if decoders else first).outputs,
+        "outputs": subjects.get(f"{DECODER}.onnx", last).outputs,
         "graphs": {
             name: {"inputs": list(subject.inputs), "outputs": subject.outputs}
             for name, subject in subjects.items()
@@ -131,35 +152,54 @@ def _roles(request: Request, config: Any, cls: Any, format: Any) -> list[str]:
             f"cannot merge the adapter in {request.adapter.source} into the 4-bit weights of "
             f"{request.source}. Export it with the float model as its base, then use onnxq rewrite"
         )
-    if request.example_inputs is not None or not support.is_encoder_decoder(config, cls):
+    if request.example_inputs is not None:
         return [MODEL]
-    if format:
-        advice = "Export the float model, then quantize it with onnxq rewrite"
-        support.refuse(config, "it is a 4-bit checkpoint of an encoder-decoder", advice)
-    return [ENCODER, DECODER, WITH_PAST] if request.cache else [ENCODER, DECODER]
+    if support.is_encoder_decoder(config, cls):
+        if format:
+            advice = "Export the float model, then quantize it with onnxq rewrite"
+            support.refuse(config, "it is a 4-bit checkpoint of an encoder-decoder", advice)
+        return [ENCODER, DECODER, WITH_PAST] if request.cache else [ENCODER, DECODER]
+    if vision_language.reads_images(config, cls) and not request.text_only:
+        vision_language.check_family(config)
+        return [VISION, EMBED, MERGED]
+    return [MODEL]
 
 
-def _subjects(model: Any, request: Request, is_encoder_decoder: bool) -> list[Subject]:
-    """One for each graph, in the order of `_roles`."""
+def _check_output(output: Path, names: list[str]) -> None:
+    if len(names) > 1:
+        check_no_other_graphs(output, names)
+    elif graphs_beside(output / f"{VISION}.onnx"):  # the folder would go on opening as that model
+        raise InputError(
+            f"{output} holds a vision-language model: remove its graphs, or choose another folder"
+        )
+
+
+def _subjects(model: Any, request: Request, roles: list[str]) -> list[Subject]:
+    """One for each role."""
     if request.example_inputs is not None:
         dtype = getattr(torch, request.dtype)
         return [modules.module_subject(model, request.example_inputs, request.dynamic_axes, dtype)]
-    opset, processor_source = PLAIN_OPSET, None
+    processor_source = None
     if isinstance(request.source, str):
         processor_source = request.holder_of("preprocessor_config.json", "processor_config.json")
-    if is_encoder_decoder:
+    opsets = [PLAIN_OPSET] * len(roles)
+    if ENCODER in roles:
         subjects = encoder_decoder.subjects(model, processor_source, request.cache)
     elif source.is_causal(model):
-        pretrained.check_causal(model)
-        build = pretrained.cached_subject if request.cache else pretrained.causal_subject
-        subjects = [build(model)]
+        if VISION in roles:
+            subjects = vision_language.subjects(model, request.cache)
+        else:
+            subjects = [causal.decoder_subject(causal.Decoder(model), request.cache)]
         if request.cache and _runtime_has_attention():
-            opset = FUSED_OPSET
+            opsets[-1] = FUSED_OPSET
     else:
         encoder = pretrained.encoder_subject(model, processor_source)
         subjects = [sentences.with_sentence_embedding(encoder, request.holder_of("modules.json"))]
     longest = pretrained.context_length(model) or lengths.LONGEST_CHECKED
-    return [with_stand_ins(replace(subject, longest=longest), opset) for subject in subjects]
+    return [
+        with_stand_ins(replace(subject, longest=longest, metadata=request.metadata), opset)
+        for subject, opset in zip(subjects, opsets, strict=True)
+    ]
 
 
 def _stage_files(request: Request, scratch: Path) -> None:

@@ -129,7 +129,7 @@ def module_finder(model: Any) -> Callable[[str], tuple[str, Any] | None]:
 
 
 def is_causal(model: Any) -> bool:
-    """A model that also reads images counts, and is exported for text alone."""
+    """A model that also reads images counts, since its text side can be exported alone."""
     name = type(model).__name__
     known = [*modeling_auto.MODEL_FOR_CAUSAL_LM_MAPPING_NAMES.values()]
     known += modeling_auto.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING_NAMES.values()

@@ -36,12 +36,19 @@ class Subject:
     axes: dict[str, dict[int, str]] = field(default_factory=dict)  # the free axes, and their names
     axes_required: bool = True  # otherwise an axis that the code pins simply becomes fixed
     longest: int | None = None  # the most tokens that the model is made for
+    has_lengths: bool = True  # or else its axes count images, and only `trials` vary them
+    metadata: dict[str, str] = field(default_factory=dict)  # for the graph's file
     opset: int = PLAIN_OPSET
     stand_ins: Callable[[], AbstractContextManager[Any]] = nullcontext  # in place during the trace
 
 
 def to_numpy(tensor: torch.Tensor) -> np.ndarray:
     return tensor.detach().contiguous().numpy()
+
+
+def hiding_bias(is_seen: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
+    """A mask to add to attention's scores. At half the lowest float, the sum cannot overflow."""
+    return torch.where(is_seen, torch.zeros((), dtype=dtype), torch.finfo(dtype).min / 2)
 
 
 def resized(inputs: Tensors, shapes: Shapes) -> Tensors:

@@ -166,8 +166,9 @@ def substituted(model: Any, rehearse: Callable[[], Any] | None = None) -> Iterat
                     undo.enter_context(patch.object(home, name, stand_in))
         for module in filter(experts.is_stacked_experts, model.modules()):
             undo.enter_context(patch.object(module, "forward", partial(experts.routed, module)))
-        home = sys.modules[type(model).__module__]
-        if rehearse and hasattr(home, _ROPE) and _has_plain_rope(home, rehearse):
+        rotating = [home for home in support.homes(model) if hasattr(home, _ROPE)]
+        # All are watched before any is replaced, since a stand-in computes nothing.
+        for home in [home for home in rotating if rehearse and _has_plain_rope(home, rehearse)]:
             undo.enter_context(patch.object(home, _ROPE, _rope))
         for module in model.modules():
             if isinstance(module, Conv1D):

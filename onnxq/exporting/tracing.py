@@ -46,7 +46,7 @@ def trace(subject: Subject, hollow: Collection[str] = ()) -> tuple[ir.Model, Any
     for value in list(graph.initializers.values()):
         value.name = str(value.name).removeprefix(f"{_ROOT}.")
     _name_nodes(graph)
-    _transpose_weights(graph)
+    _transpose_weights(graph, _embedding_tables(subject.module))
 
     def should_fold(node: ir.Node) -> bool | None:
         # A Transpose that is left reads a tied weight, which must stay one tensor.
@@ -62,6 +62,7 @@ def trace(subject: Subject, hollow: Collection[str] = ()) -> tuple[ir.Model, Any
     passes.NameFixPass()(model)
     _name_axes(graph, subject.axes)
     _clear_metadata(model)
+    model.metadata_props.update(subject.metadata)
     model.producer_name, model.producer_version = "onnxq", __version__
     return model, program.exported_program
 
@@ -85,9 +86,14 @@ def capture_program(subject: Subject, shapes: Shapes) -> Any:
 
 
 def weights_read(subject: Subject, program: Any) -> set[int]:
-    """The `id` of each parameter that the program uses."""
+    """The `id` of each parameter that the program's outputs depend on."""
+    *nodes, output = program.graph.nodes
+    needed = set(output.all_input_nodes)
+    for node in reversed(nodes):
+        if node in needed:
+            needed.update(node.all_input_nodes)
     names = program.graph_signature.inputs_to_parameters
-    used = (names[node.name] for node in program.graph.nodes if node.name in names and node.users)
+    used = (names[node.name] for node in needed if node.name in names)
     return {id(subject.module.get_parameter(name.removeprefix(f"{_ROOT}."))) for name in used}
 
 
@@ -129,13 +135,23 @@ def _name_nodes(graph: ir.Graph) -> None:
         counts[name] += 1
 
 
-def _transpose_weights(graph: ir.Graph) -> None:
-    """Store a linear layer's weight as MatMul reads it, under its own name, computed when saved."""
+def _embedding_tables(model: torch.nn.Module) -> set[str]:
+    """Every name that an embedding's weight goes by, such as that of a head tied to it."""
+    tables = {id(each.weight) for each in model.modules() if isinstance(each, torch.nn.Embedding)}
+    weights = model.named_parameters(remove_duplicate=False)
+    return {name for name, weight in weights if id(weight) in tables}
+
+
+def _transpose_weights(graph: ir.Graph, tables: Collection[str]) -> None:
+    """Store a linear layer's weight as MatMul reads it, under its own name, computed when saved.
+
+    The `tables` stay as they are, so that a tied head shares its bytes with another graph's table.
+    """
     for weight in graph.initializers.values():
         readers, tensor = weight.consumers(), weight.const_value
         if tensor is None or len(tensor.shape) != 2 or weight.is_graph_output():
             continue
-        if not readers or not all(_transposes_matrix(node) for node in readers):
+        if weight.name in tables or not readers or not all(map(_transposes_matrix, readers)):
             continue
         weight.shape = ir.Shape(tensor.shape.numpy()[::-1])
         weight.const_value = _lazily_transposed(tensor, weight.shape)

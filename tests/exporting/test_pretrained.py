@@ -1,6 +1,7 @@
 import json
 import os
 from collections import Counter
+from contextlib import nullcontext
 
 import numpy as np
 import onnx
@@ -12,7 +13,8 @@ import onnxq
 from onnxq import CheckFailed
 from onnxq.cli import main
 from onnxq.exporting import folder, substitutes
-from onnxq.exporting.checking import relative_error
+from onnxq.exporting.checking import _judge, row_errors
+from onnxq.exporting.subject import Trial
 from tests.exporting.helpers import assert_close, assert_same_logits, exported
 from tests.hub_models import VOCABULARY, save_tiny_model, tiny_model
 
@@ -73,6 +75,9 @@ def test_the_folder_has_the_tokenizer_and_configs_but_no_stack_traces():
     source, _, result = exported("llama")
     assert sorted(os.listdir(os.path.dirname(result["output"]))) == result["files"]
     assert set(os.listdir(source)) - set(result["files"]) == {"model.safetensors"}
+    assert "genai_config.json" in result["files"]
+    (entry,) = onnx.load(result["output"]).metadata_props
+    assert (entry.key, entry.value) == ("onnxq.source", source.name)
     assert result["left_out"] == [] and result["adapter"] is None
     with open(result["output"], "rb") as file:
         content = file.read()
@@ -149,11 +154,22 @@ def test_one_wrong_row_or_a_nan_cannot_hide():
     expected = np.ones((1000, 4), np.float32)
     actual = expected.copy()
     actual[7] = 1.5
-    assert relative_error(actual, expected) == pytest.approx(0.5)
+    assert row_errors(actual, expected).max() == pytest.approx(0.5)
     actual[7] = expected[7] = -np.inf
-    assert relative_error(actual, expected) == 0
+    assert row_errors(actual, expected).max() == 0
     actual[7] = expected[7] = np.nan
-    assert np.isnan(relative_error(actual, expected))
+    assert np.isnan(row_errors(actual, expected).max())
+
+
+@pytest.mark.parametrize(
+    ("rows", "errors", "passes"),
+    [(16, [0.005], True), (16, [0.02], False), (16, [0.005, 0.002], False), (3, [0.005], False)],
+)
+def test_rounding_may_be_magnified_at_one_token_among_many(rows, errors, passes):
+    expected = np.ones((rows, 4), np.float32)
+    actual = expected + np.pad(errors, (0, rows - len(errors)))[:, None]
+    with nullcontext() if passes else pytest.raises(CheckFailed, match="relative error"):
+        assert _judge(Trial("case", "logits", actual, expected), 1e-3) == pytest.approx(errors[0])
 
 
 def test_a_nan_fails_the_check(tmp_path):

@@ -58,11 +58,17 @@ def save(folder, tensors, config, shards=1):
 def save_checkpoint(folder, format, family="llama", shards=1, extra=(), settings=(), **options):
     """Returns the torch model with the dequantized weights, and each layer's unpacked weight."""
     model = tiny_model(family, **{"num_hidden_layers": 1, **dict(settings)})
+    return model, save_quantized(model, folder, format, shards=shards, extra=extra, **options)
+
+
+def save_quantized(model, folder, format, within="", shards=1, extra=(), **options):
+    """Give the linear layers whose names start with `within` 4-bit weights, and return those."""
     tensors, weights = model.state_dict(), {}
     if model.config.tie_word_embeddings:
         del tensors["lm_head.weight"]
     for seed, (name, module) in enumerate(model.named_modules()):
-        if not isinstance(module, torch.nn.Linear | Conv1D) or name == "lm_head":
+        is_linear = isinstance(module, torch.nn.Linear | Conv1D)
+        if not is_linear or name == "lm_head" or not name.startswith(within):
             continue
         matrix = module.weight.data.T if isinstance(module, Conv1D) else module.weight.data
         weights[name], groups, values = random_weight(*matrix.shape, seed=seed, **options)
@@ -77,4 +83,4 @@ def save_checkpoint(folder, format, family="llama", shards=1, extra=(), settings
         "quantization_config": CONFIGS[format],
     }
     save(folder, tensors | dict(extra), config, shards)
-    return model, weights
+    return weights

@@ -112,7 +112,7 @@ def test_settings_under_text_config_and_names_that_transformers_changes(tmp_path
     settings["text_config"]["quantization_config"] = CONFIGS["awq"]
     save(tmp_path / "in", tensors, settings)
 
-    result = onnxq.export(tmp_path / "in", tmp_path / "out")
+    result = onnxq.export(tmp_path / "in", tmp_path / "out", text_only=True)
     assert result["checkpoint"]["weights"] == 1
     assert_same_logits(onnxq.session(result["output"]), model, "float32")
 
