@@ -1,5 +1,6 @@
 """`onnxq chat`."""
 
+import os
 import sys
 from collections.abc import Iterator
 from contextlib import suppress
@@ -7,13 +8,13 @@ from typing import TYPE_CHECKING, Any
 
 from onnxq.cli import replies
 from onnxq.cli.options import Json
-from onnxq.errors import InputError
+from onnxq.errors import InputError, some, warn
 from onnxq.terminal import print_json, say
 
 if TYPE_CHECKING:
     from onnxq.generation import Chat
 
-_RESET, _EXIT, _TOOL = "/reset", "/exit", "/tool "
+_RESET, _EXIT, _TOOL, _IMAGE = "/reset", "/exit", "/tool ", "/image "
 
 
 @replies.with_shared_options
@@ -25,10 +26,12 @@ def command(
     """Hold a conversation: each line of stdin is a turn.
 
     /reset starts anew, /exit ends, and /tool TEXT gives the model a tool's result.
+    /image FILE adds an image to the next turn, as --image does to the first.
     """
     from onnxq.generation import Chat
 
     earlier, options = replies.parsed(options)
+    images = list(options.pop("image") or ())
     conversation = Chat(model, **options, on_text=None if json else replies.show)
     conversation.messages += earlier or []
     at_terminal = sys.stdin.isatty() and not json
@@ -38,19 +41,28 @@ def command(
             break
         if line.strip() == _RESET:
             conversation.reset()
-        elif line.strip() and (result := _reply(conversation, line, forgiving=at_terminal)):
-            turns.append(result)
-            if not json:
+        elif line.startswith(_IMAGE):
+            # A terminal quotes the path of a file that is dropped on it.
+            images.append(os.path.expanduser(line.removeprefix(_IMAGE).strip().strip("'\"")))
+        elif line.strip():
+            result, images = _reply(conversation, line, images, forgiving=at_terminal), []
+            if result:
+                turns.append(result)
+            if result and not json:
                 replies.finish(result)
+    if images:
+        warn(f"no turn followed, so the model was not shown {some(images)}")
     if json:
         print_json({"turns": turns, "messages": conversation.messages})
 
 
-def _reply(conversation: "Chat", line: str, *, forgiving: bool) -> dict[str, Any] | None:
+def _reply(
+    conversation: "Chat", line: str, images: list[str], *, forgiving: bool
+) -> dict[str, Any] | None:
     """At a terminal, a refused or interrupted turn is dropped, and the conversation goes on."""
     role = "tool" if line.startswith(_TOOL) else "user"
     try:
-        return conversation.send({"role": role, "content": line.removeprefix(_TOOL)})
+        return conversation.send({"role": role, "content": line.removeprefix(_TOOL)}, image=images)
     except (InputError, KeyboardInterrupt) as error:
         if not forgiving:
             raise

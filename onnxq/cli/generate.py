@@ -48,9 +48,9 @@ def command(
     json: Json = False,
     **options: Any,
 ) -> None:
-    """Stream text from a causal model or an encoder-decoder. Greedy unless told to sample."""
+    """Stream a model's answer to text, images or speech. Greedy unless told to sample."""
+    from onnxq.data.prompt_files import PromptFile
     from onnxq.generation import each_result, generate
-    from onnxq.generation.prompt_files import PromptFile
     from onnxq.generation.transcript_files import TranscriptFiles
 
     messages, options = replies.parsed(options)

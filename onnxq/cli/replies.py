@@ -52,6 +52,10 @@ def _shared_options(
     stop: Annotated[
         list[str] | None, Option(metavar="TEXT", help="End the reply before TEXT. May be repeated.")
     ] = None,
+    image: Annotated[
+        list[str] | None,
+        Option(metavar="FILE", help="For a vision-language model to look at. May be repeated."),
+    ] = None,
     chat: Annotated[
         bool | None, Option("--chat/--no-chat", help="Apply the chat template.  [default: if any]")
     ] = None,
@@ -95,7 +99,7 @@ def with_shared_options(command: Any) -> Any:
 
 def parsed(options: dict[str, Any]) -> tuple[list[Any] | None, dict[str, Any]]:
     """The messages of --messages, and the other shared options as `onnxq.generate` takes them."""
-    from onnxq.generation.prompt_files import read_list
+    from onnxq.data.prompt_files import read_list
 
     options = dict(options)
     messages, tools = options.pop("messages"), options["tools"]
@@ -145,9 +149,10 @@ def _what_was_read(result: dict[str, Any]) -> str:
     if "audio_seconds" in result:
         language = f" ({result['language']})" if result["language"] else ""
         return f"{result['audio_seconds']:.1f} s of audio{language} in {result['seconds']:.1f} s"
-    reused = result["reused_tokens"]
+    reused, images = result["reused_tokens"], result.get("new_images")
     return (
         f"{result['prompt_tokens'] - reused} in the prompt"
+        + (f", with {images} image{'s' * (images > 1)}," if images else "")
         + f" at {result['prefill_tokens_per_second']:.0f} tokens/s"
         + (f", after {reused} cached" if reused else "")
     )

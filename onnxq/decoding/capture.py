@@ -7,7 +7,7 @@ ops known to do neither are captured.
 
 from onnxq.graph import Model, Node, Tensor, ops
 
-_ARITHMETIC = "Add Cast Cos Div Erf Mul Neg Pow Reciprocal ReduceMean Sin Sqrt Sub"
+_ARITHMETIC = "Add Cast Cos Div Erf Mul Neg Pow Reciprocal ReduceMean Sin Sqrt Sub Where"
 _ACTIVATIONS = "FastGelu Gelu QuickGelu Relu Sigmoid Tanh"
 _MOVES = "Gather GatherBlockQuantized Identity Reshape Slice Squeeze Transpose Unsqueeze"
 _LAYERS = (

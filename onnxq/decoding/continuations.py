@@ -8,7 +8,8 @@ import numpy as np
 from onnxq.decoding.lookup import Lookup
 from onnxq.decoding.loop import NOT_FINITE, Loop
 from onnxq.errors import CheckFailed, InputError
-from onnxq.model.interface import Sample
+from onnxq.model.image_spans import Images
+from onnxq.model.interface import ENCODED, Sample
 
 # Picks the next token, given a float32 copy of the logits and the text so far. It is called once
 # for each token, in order.
@@ -28,6 +29,7 @@ class Continuation:
     choose: Choose | None = None  # None is greedy, for which the logits stay on their device
     source: Sample | None = None  # from `Loop.encode`
     logprobs: bool = False
+    images: Images = ()
 
     tokens: list[int] = field(default_factory=list, init=False)
     log_probabilities: list[float] = field(default_factory=list, init=False)
@@ -63,19 +65,27 @@ def decode(
 ) -> Iterator[Continuation]:
     """Yield a continuation after each new token, or once with its `error`, as the others go on.
 
-    The next is taken from `continuations` only when one of the `rows` is free. With `lookup`,
-    a text that is alone in the batch has its next tokens guessed and checked in one pass.
+    The next is taken from `continuations` only when one of the `rows` is free. Each gets what it
+    would alone in a new loop, but the first may go on from the loop's text, as a chat's turn does.
+    With `lookup`, a text that is alone in the batch has its next tokens guessed and checked.
     """
     waiting = iter(continuations)
     upcoming: Continuation | None = None
     batch: list[Continuation] = []  # by row; the loop holds each text but for its last token
+    is_first = True
     while True:
-        while len(batch) < rows and (upcoming := upcoming or next(waiting, None)):
+        # Where only texts of one length share a run, a latecomer would run alone.
+        is_open = loop.steps.mixes_lengths or not batch
+        most = 1 if loop.steps.widest == 1 else rows
+        while is_open and len(batch) < most and (upcoming := upcoming or next(waiting, None)):
             if batch and not _fits(loop, [*batch, upcoming]):
                 break
+            if len(batch) == 1 and loop.steps.cache:
+                _make_room(loop, upcoming, most)
             batch.append(upcoming)
             upcoming = None
-            yield _start(loop, batch[-1], len(batch) - 1)
+            yield _start(loop, batch[-1], len(batch) - 1, exact=not is_first)
+            is_first = False
             _drop_finished(loop, batch)
         if not batch:
             return
@@ -91,7 +101,16 @@ def decode(
 
 def _fits(loop: Loop, batch: list[Continuation]) -> bool:
     slots = max(max(len(each.text), len(each.prompt) + each.room) for each in batch)
+    # Cross-attention holds as much for each place of the encoder's as a token takes.
+    slots += max(each.source[ENCODED].shape[1] if each.source else 0 for each in batch)
     return len(batch) * slots * loop.steps.token_bytes <= _BATCH_BYTES
+
+
+def _make_room(loop: Loop, second: Continuation, rows: int) -> None:
+    """Where a whole batch's cache is small, have it now: each doubling copies it and binds anew."""
+    slots = len(second.prompt) + second.room
+    if rows * max(slots, loop.length(0)) * loop.steps.token_bytes <= _BATCH_BYTES // 8:
+        loop.reserve(slots, rows)
 
 
 def _drop_finished(loop: Loop, batch: list[Continuation]) -> None:
@@ -104,10 +123,15 @@ def _drop_finished(loop: Loop, batch: list[Continuation]) -> None:
                 loop.move(len(batch), row)
 
 
-def _start(loop: Loop, continuation: Continuation, row: int) -> Continuation:
+def _start(loop: Loop, continuation: Continuation, row: int, exact: bool) -> Continuation:
     try:
         continuation.reused = loop.begin(
-            continuation.prompt, continuation.room, source=continuation.source, row=row
+            continuation.prompt,
+            continuation.room,
+            source=continuation.source,
+            images=continuation.images,
+            row=row,
+            exact=exact,
         )
     except InputError as error:
         continuation.fail(error)
@@ -117,17 +141,21 @@ def _start(loop: Loop, continuation: Continuation, row: int) -> Continuation:
 
 
 def _step(loop: Loop, batch: list[Continuation]) -> Iterator[Continuation]:
+    stepping = dict(enumerate(batch))
+    if not loop.steps.mixes_lengths:  # the shortest texts catch up, and then all share a run
+        shortest = min(len(each.text) for each in batch)
+        stepping = {row: each for row, each in stepping.items() if len(each.text) == shortest}
     failures = {}
     try:
-        loop.step([each.text[-1] for each in batch])
+        loop.step([each.text[-1] if row in stepping else None for row, each in enumerate(batch)])
     except InputError:  # find out whose fault it is
-        for row, each in enumerate(batch):
+        for row, each in stepping.items():
             try:
                 if loop.length(row) < len(each.text):
                     loop.append(each.text[-1:], row=row)
             except InputError as error:
                 failures[row] = error
-    for row, each in enumerate(batch):
+    for row, each in stepping.items():
         if each.finished:  # stopped since an earlier row was yielded
             continue
         if row in failures:

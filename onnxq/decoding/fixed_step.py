@@ -1,4 +1,4 @@
-"""A step of one token a row, with every shape and address as in the step before.
+"""A step of one token a row, or a pass of a few, with the shapes and addresses of the last.
 
 It is bound once. Its inputs share a block, so the host's part is to write a few numbers. On CUDA it
 is one captured graph. There, in ONNX Runtime:
@@ -19,8 +19,9 @@ import numpy as np
 from onnxq.decoding.kv_cache import KvCache
 from onnxq.decoding.memory import Block
 from onnxq.decoding.step_graph import GREEDY_TOKEN
+from onnxq.model.image_spans import Images, skipped_positions
 from onnxq.model.ports import Port
-from onnxq.model.token_inputs import TokenInputs
+from onnxq.model.token_inputs import LAST, TokenInputs
 from onnxq.running import runtime
 
 
@@ -34,23 +35,31 @@ class FixedStep:
         logits: Port,
         cache: KvCache,
         rows: range,
+        tokens: int,
         graph_id: int,
     ) -> None:
         device, count = runtime.device_of(session), len(rows)
-        slot_ports = [port for port in (inputs.last, inputs.positions) if port]
-        layout = {
-            port.name: (port.dtype, [count] + [1] * (len(port.shape) - 1))
-            for port in (inputs.ids, *slot_ports)
-        }
-        if inputs.scored:
-            layout[inputs.scored.name] = inputs.scored.dtype, [1]  # it stays 0, for the one token
+        position_axes = len(inputs.positions.shape) if inputs.positions else 0
+        shapes = (
+            (inputs.ids, [count, tokens]),
+            (inputs.last, [count]),
+            (inputs.positions, [3, count, tokens][-position_axes:]),
+            (inputs.scored, [tokens]),
+            (inputs.is_image, [1, 1, 1]),  # it stays false
+            (inputs.features, [1, 1, inputs.features and inputs.features.size(2)]),
+        )
+        layout: Any = {port.name: (port.dtype, shape) for port, shape in shapes if port}
         self._inputs = Block(device, layout)
-        self._ids = self._inputs.arrays[inputs.ids.name]
-        self._slots = [self._inputs.arrays[port.name].reshape(-1) for port in slot_ports]
+        arrays, self._tokens = self._inputs.arrays, tokens
+        self._ids, self._last = _flat(arrays[inputs.ids.name]), _flat(arrays[LAST])
+        self._positions = arrays[inputs.positions.name] if inputs.positions else None
+        self._has_grid_positions = inputs.has_grid_positions
+        if inputs.scored:
+            arrays[inputs.scored.name][:] = range(tokens)
         width = logits.size(2) or 0
-        self._logits = Block(device, {logits.name: (logits.dtype, (count, 1, width))})
-        self._greedy = Block(device, {GREEDY_TOKEN: (np.dtype(np.int64), (count, 1))})
-        self._logits_name = logits.name
+        self._logits = Block(device, {logits.name: (logits.dtype, (count, tokens, width))})
+        self._greedy = Block(device, {GREEDY_TOKEN: (np.dtype(np.int64), (count, tokens))})
+        self._logits_name, self._picks = logits.name, _flat(self._greedy.arrays[GREEDY_TOKEN])
 
         binding = session.io_binding()
         cache.bind(binding, rows)
@@ -68,10 +77,17 @@ class FixedStep:
         self._run = partial(session.run_with_iobinding, binding, options)
         self._unfetched: set[Block] = set()
 
-    def run(self, ids: list[list[int]], slots: list[int]) -> None:
-        self._ids[:] = ids
-        for array in self._slots:
-            array[:] = slots
+    def run(self, ids: list[list[int]], slots: list[int], images: list[Images]) -> None:
+        """`slots` are those of each row's first new token."""
+        for row, slot in enumerate(slots):
+            self._last[row] = slot + self._tokens - 1
+            for at, token in enumerate(ids[row], row * self._tokens):
+                self._ids[at] = token
+        if self._positions is not None:
+            firsts = np.array(slots)
+            if self._has_grid_positions:
+                firsts -= [skipped_positions(each) for each in images]
+            self._positions[:] = firsts[:, None] + np.arange(self._tokens)
         if self._counts_total:
             self._total.fill(max(slots) + 1)
         self._inputs.upload()
@@ -82,10 +98,16 @@ class FixedStep:
         return self._fetched(self._logits).arrays[self._logits_name][row]
 
     def greedy(self, row: int, at: int) -> int:
-        return self._fetched(self._greedy).arrays[GREEDY_TOKEN].item(row)
+        self._fetched(self._greedy)
+        return self._picks[row * self._tokens + at % self._tokens]
 
     def _fetched(self, block: Block) -> Block:
         if block in self._unfetched:
             self._unfetched.remove(block)
             block.download()
         return block
+
+
+def _flat(array: np.ndarray) -> memoryview:
+    """A run empties the processor's caches, after which a call into NumPy costs many times more."""
+    return array.reshape(-1).data

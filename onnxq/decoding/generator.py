@@ -5,6 +5,8 @@ from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any, NamedTuple
 
+import numpy as np
+
 from onnxq.decoding import Continuation, Loop, loop_on, open_loop
 from onnxq.decoding.logits_rules import Rule, logits_rules
 from onnxq.decoding.sampler import Sampler, Sampling
@@ -12,6 +14,7 @@ from onnxq.errors import InputError, warn
 from onnxq.model.bundle import ENCODER, Bundle
 from onnxq.model.config_files import Source
 from onnxq.model.generation_config import GenerationConfig
+from onnxq.model.image_spans import Images, is_image
 from onnxq.model.tokenizer import load_tokenizer
 from onnxq.running import runtime
 
@@ -47,7 +50,7 @@ class Generator:
     ) -> None:
         self._model, self._threads, self._loop_options = model, threads, loop_options
         self.provider = provider
-        self.is_causal = not isinstance(model, Bundle) or model.is_single
+        self.is_causal = not isinstance(model, Bundle) or not model.is_encoder_decoder
         file: Source | None
         if isinstance(model, Bundle):
             file = model.entry.path
@@ -78,18 +81,19 @@ class Generator:
         """Open the loop now, so that its failure is not taken for that of one prompt."""
         _ = self.loop
 
-    def check_prompt(self, ids: list[int]) -> None:
+    def check_prompt(self, ids: list[int], images: Images = ()) -> None:
         if self.is_causal:
             vocabulary, context = self.loop.vocabulary, self._context_length()
         else:
             vocabulary = self.loop.interfaces[ENCODER].vocabulary
             context = self.config.positions("encoder")
-        if vocabulary and max(ids) >= vocabulary:
+        words = np.array(ids)[~is_image(images, 0, len(ids))]
+        if vocabulary and words.max(initial=0) >= vocabulary:
             raise InputError(f"the model knows {vocabulary} tokens; the tokenizer has more")
         if context and len(ids) > context:
             raise InputError(f"the prompt has {len(ids)} tokens, and the model takes {context}")
 
-    def continuation(self, ids: list[int], options: Options) -> Continuation:
+    def continuation(self, ids: list[int], options: Options, images: Images = ()) -> Continuation:
         """The reply to a text, which a causal model continues and an encoder reads."""
         prompt, source = ids, None
         if not self.is_causal:
@@ -97,7 +101,7 @@ class Generator:
         limit = self.limit(len(prompt), options).tokens
         sampler = self.sampler(options, len(prompt), limit, source=ids)
         choose = None if sampler.is_greedy else sampler.choose
-        return Continuation(prompt, limit, self.ends, choose, source, options.logprobs)
+        return Continuation(prompt, limit, self.ends, choose, source, options.logprobs, images)
 
     def limit(self, given: int, options: Options) -> Limit:
         """How many tokens may follow the `given` first ones."""

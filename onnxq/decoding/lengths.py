@@ -5,7 +5,7 @@ to the lengths that act on tokens (length_values.py). transformers reads a promp
 every chunk of a prompt, and every token that is reused, must have the behaviour of that run.
 """
 
-from collections.abc import Hashable
+from collections.abc import Hashable, Iterable
 from functools import lru_cache
 
 import numpy as np
@@ -34,13 +34,14 @@ class Lengths:
     def behaviour(self, start: int, end: int) -> Hashable:
         return start, end
 
-    def cuts(self, start: int, end: int, chunk: int) -> list[int]:
-        """Where the chunks end that read these tokens as one run would."""
-        wanted, ends = self.behaviour(start, end), []
-        for cut in range(start + chunk, end, chunk):
+    def cuts(self, start: int, end: int, candidates: Iterable[int]) -> list[int]:
+        """Those of the cuts between which chunks read these tokens as one run would."""
+        wanted, cuts = self.behaviour(start, end), []
+        for cut in candidates:
             if self.behaviour(start, cut) == wanted == self.behaviour(cut, end):
-                ends.append(start := cut)
-        return [*ends, end]
+                cuts.append(cut)
+                start = cut
+        return cuts
 
     def must_reread(self, held: int, total: int) -> bool:
         """Whether a text passes a switch as it grows. What changes with each token is no switch."""

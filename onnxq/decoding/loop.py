@@ -2,19 +2,22 @@
 
 import itertools
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import replace
 
 import numpy as np
 from numpy.typing import ArrayLike
 
+from onnxq.decoding import prefixes
 from onnxq.decoding.encoder import Encoder
-from onnxq.decoding.steps import NOT_FINITE, GraphSteps, HostScores, Row, Steps
+from onnxq.decoding.steps import NOT_FINITE, GraphSteps, Row, Steps
 from onnxq.errors import InputError, warn
+from onnxq.model.image_spans import Images
 from onnxq.model.interface import Interface, Sample
 from onnxq.model.ports import Port
 from onnxq.running import runtime
 
 __all__ = ["NOT_FINITE", "Loop"]
+
+_WAITS = object()  # the batch key of a row that takes no token
 
 
 class Loop:
@@ -36,6 +39,7 @@ class Loop:
         self.wider_steps: Callable[[], Steps] | None = None
         self.checks_guesses = steps.checks_guesses
         self._proved_passes: set[int] = set()  # by their count of tokens
+        self._proved_batches: set[int] = set()  # by the bit length of their count of rows
         self._rows = [Row()]
 
     @property
@@ -59,28 +63,41 @@ class Loop:
         return self._encoder.run(source, mask)
 
     def begin(
-        self, ids: Sequence[int], room: int = 0, *, source: Sample | None = None, row: int = 0
+        self,
+        ids: Sequence[int],
+        room: int = 0,
+        *,
+        source: Sample | None = None,
+        images: Images = (),
+        row: int = 0,
+        exact: bool = False,
     ) -> int:
         """Make `ids` the text of a row, with `room` for more, and forget the rows after it.
 
         Returns how many of the tokens the cache held already, in this row or an earlier one.
+        With `exact`, only those are reused that leave the result a new loop's, bit for bit.
         """
         ids, rows = list(ids), self._rows
         rows[:] = [*rows, Row()][: row + 1]
         self._check_length(len(ids))
+        self._check_images(images, len(ids))
+        prompt = prefixes.Prompt(ids, source, images)
         for number, other in enumerate(rows[:row]):
-            if self._has_read(other, ids, source):
+            if prefixes.has_read(self.steps, other, prompt):
                 self.reserve(len(ids) + room)
                 self.move(number, row)
                 return len(ids) - 1 if self.has_state else 0
-        shared = [self._reusable(each, ids, source) for each in rows]
+        shared = [prefixes.reusable(self.steps, each, prompt, exact) for each in rows]
         best = max(shared) if self.steps.can_rewind else shared[row]
         self.rewind(shared[row], source=source, row=row)
         self.reserve(len(ids) + room)
         if best > shared[row]:
             self._copy(shared.index(best), row, best)
-        kept = len(rows[row].tokens)
+        kept = self.length(row)
+        rows[row].images, rows[row].prompt_ends = images, []
         self.append(ids[kept:], row=row)
+        if exact or not kept:
+            rows[row].prompt_ends = prefixes.prompt_ends(self.steps, images, 0, len(ids))
         return kept if self.has_state else 0
 
     def rewind(self, length: int = 0, *, source: Sample | None = None, row: int = 0) -> None:
@@ -88,20 +105,30 @@ class Loop:
         held = self._rows[row]
         if 0 < length < len(held.tokens) and self.steps.can_rewind:
             held.tokens, held.scores = held.tokens[:length], None
+            held.images = [image for image in held.images if image.start < length]
+            held.prompt_ends = [end for end in held.prompt_ends if end <= length]
         elif length < len(held.tokens) or not length:
             self._rows[row] = Row(source=source)
 
     def append(self, ids: Sequence[int], *, scored: int = 1, row: int = 0) -> None:
         """Feed a row more tokens. The last `scored` of them, all in one chunk, get logits."""
-        held = len(self._rows[row].tokens)
+        held = self.length(row)
         self._check_length(held + len(ids))
+        if len(ids) == 1 and not self.steps.lengths:
+            self._run(row, [[ids[0]]], 1)
+            return
+        if not len(ids):
+            return
         if self._must_reread(self._rows[row], len(ids)):
             ids, held = [*self._rows[row].tokens, *ids], 0
-            self.rewind(row=row)
-        # An encoder-decoder's first graph takes any number of tokens.
-        chunk = len(ids) if self._encoder and not held else self.steps.chunk or len(ids)
-        for part in self._chunks(list(ids), held, chunk):
-            self._run(row, [part], min(scored, len(part)))
+            self._rows[row] = Row(images=self._rows[row].images)
+        total = held + len(ids)
+        if self._encoder and not held:  # its first graph takes any number of tokens
+            ends = [total]
+        else:
+            ends = prefixes.prompt_ends(self.steps, self._rows[row].images, held, total)
+        for start, end in itertools.pairwise([held, *ends]):
+            self._run(row, [list(ids[start - held : end - held])], min(scored, end - start))
 
     def append_guesses(self, ids: list[int]) -> bool:
         """Score each of `ids` in one pass of the first row, if it gives the bits that steps would.
@@ -113,15 +140,16 @@ class Loop:
         end = held + len(ids)
         if self.longest and end > self.longest:
             return False
+        # CUDA's attention divides its work by the cache's size, which must grow where steps would.
+        if self.steps.cache and end > self.steps.cache.slots:
+            return False
         if lengths:
             runs = [(held, end), *((at, at + 1) for at in range(held, end))]
             if len({self._rows[0].behaviour, *(lengths.behaviour(*run) for run in runs)}) > 1:
                 return False
         try:
             if len(ids) not in self._proved_passes:
-                self._run(0, [ids[:1]], 1)
-                alone = self.logits().copy()
-                self.rewind(held)
+                alone = self._logits_of_a_step(0, ids[0])
             self._run(0, [ids], len(ids))
             if len(ids) in self._proved_passes or np.array_equal(self.logits(at=0), alone):
                 self._proved_passes.add(len(ids))
@@ -132,23 +160,32 @@ class Loop:
         self.rewind(held)
         return False
 
-    def step(self, tokens: Sequence[int]) -> None:
-        """Feed a token to each of the first rows, in as few runs as the graph allows."""
-        if len(tokens) == 1:
-            self.append(tokens)
-            return
-        for _, group in itertools.groupby(range(len(tokens)), self._batch_key):
-            for rows in _pieces(list(group), self.steps.widest):
-                if len(rows) == 1:
-                    self.append([tokens[rows[0]]], row=rows[0])
-                    continue
-                self._check_length(max(len(self._rows[row].tokens) for row in rows) + 1)
-                self._run(rows[0], [[tokens[row]] for row in rows], 1)
+    def step(self, tokens: Sequence[int | None]) -> None:
+        """Feed a token to each of the first rows, in as few runs as the graph allows.
 
-    def reserve(self, slots: int) -> None:
-        """Make room for texts of this length, which saves growing the cache on the way."""
+        A row with None waits.
+        """
+        if len(tokens) == 1 and tokens[0] is not None:
+            self.append([tokens[0]])
+            return
+
+        def batch_key(row: int) -> object:
+            return _WAITS if tokens[row] is None else self._batch_key(row)
+
+        for _, group in itertools.groupby(range(len(tokens)), batch_key):
+            pairs = [(row, token) for row in group if (token := tokens[row]) is not None]
+            width = self.steps.widest or len(tokens)
+            for start in range(0, len(pairs), width):
+                rows, ids = zip(*pairs[start : start + width], strict=True)
+                if len(rows) == 1 or not self._step_together(rows, ids):
+                    for row, token in zip(rows, ids, strict=True):
+                        self.append([token], row=row)
+
+    def reserve(self, slots: int, rows: int = 0) -> None:
+        """Make room for `rows` texts of this length, which saves growing the cache on the way."""
+        spare = [Row()] * (rows - len(self._rows))
         with runtime.ort_errors("there is no room for the cache"):
-            self.steps.reserve(slots, self._rows)
+            self.steps.reserve(slots, self._rows + spare)
 
     def length(self, row: int) -> int:
         return len(self._rows[row].tokens)
@@ -172,14 +209,19 @@ class Loop:
         assert held.scores is not None
         return held.scores.greedy(held.index, at)
 
-    def score(self, ids: Sequence[int], step: int = 1, source: Sample | None = None) -> np.ndarray:
+    def score(
+        self, ids: Sequence[int], step: int = 1, source: Sample | None = None, images: Images = ()
+    ) -> np.ndarray:
         """The logits after each of `ids`, as a new text fed `step` tokens at a time."""
         self._check_length(len(ids))
-        self._rows[:] = [Row(source=source)]
+        self._check_images(images, len(ids))
+        self._rows[:] = [Row(source=source, images=images)]
         self.reserve(len(ids))
-        scores = []
-        for part in self._chunks([*map(int, ids)], 0, min(step, self.steps.chunk or step)):
-            self._run(0, [part], len(part))
+        scores, tokens = [], [*map(int, ids)]
+        chunk = min(step, self.steps.chunk or step)
+        ends = prefixes.run_ends(self.steps, images, 0, len(tokens), chunk)
+        for start, end in itertools.pairwise([0, *ends]):
+            self._run(0, [tokens[start:end]], end - start)
             scores.append(self.scored_logits().astype(np.float32))
         if sum(map(len, scores)) != len(ids):
             raise InputError("the model scores only the last token of a step")
@@ -199,7 +241,7 @@ class Loop:
         for number, row in enumerate(rows):
             self._rows[number:] = [Row()]
             if row.tokens:
-                self.begin(row.tokens, source=row.source, row=number)
+                self.begin(row.tokens, source=row.source, images=row.images, row=number)
 
     def _run(self, first: int, ids: list[list[int]], scored: int) -> None:
         rows = self._rows[first : first + len(ids)]
@@ -216,19 +258,30 @@ class Loop:
             row.tokens += ids[index]
             row.scores, row.index = scores, index
 
-    def _has_read(self, row: Row, ids: list[int], source: Sample | None) -> bool:
-        """Whether a copy of the row, with its scores, saves reading `ids` at all."""
-        is_scored = isinstance(row.scores, HostScores)  # a fixed step's may be written over
-        return is_scored and not self.steps.lengths and row.tokens == ids and row.source is source
+    def _step_together(self, rows: Sequence[int], tokens: Sequence[int]) -> bool:
+        """False, with the rows as they were, if one run would not give them a lone step's bits."""
+        self._check_length(max(map(self.length, rows)) + 1)
+        ids, size = [[token] for token in tokens], len(rows).bit_length()
+        if not self.steps.same_bits.proves_batches or size in self._proved_batches:
+            self._run(rows[0], ids, 1)
+            return True
+        alone = self._logits_of_a_step(rows[-1], tokens[-1])
+        before = [self._rows[row].copy() for row in rows]
+        self._run(rows[0], ids, 1)
+        if np.array_equal(self.logits(rows[-1]), alone, equal_nan=True):
+            self._proved_batches.add(size)
+            return True
+        self._rows[rows[0] : rows[-1] + 1] = before
+        self.steps.widest = 1
+        return False
 
-    def _reusable(self, row: Row, ids: list[int], source: Sample | None) -> int:
-        """How many tokens of `ids` the row holds as a run over all of them would leave them."""
-        shared = _shared_length(row.tokens, ids[:-1])  # the last is run again, for its logits
-        if lengths := self.steps.lengths:
-            whole = lengths.behaviour(0, len(ids))
-            if not row.behaviour == whole == lengths.behaviour(shared, len(ids)):
-                return 0
-        return shared if row.source is source else 0
+    def _logits_of_a_step(self, row: int, token: int) -> np.ndarray:
+        """The step is taken back."""
+        before = self._rows[row].copy()
+        self._run(row, [[token]], 1)
+        logits = self.logits(row).copy()
+        self._rows[row] = before
+        return logits
 
     def _must_reread(self, row: Row, new: int) -> bool:
         lengths, held = self.steps.lengths, len(row.tokens)
@@ -236,17 +289,10 @@ class Loop:
             return False
         return row.behaviour != lengths.behaviour(0, held + new)  # it may be cut from a longer text
 
-    def _chunks(self, ids: list[int], held: int, chunk: int) -> list[list[int]]:
-        if not self.steps.lengths or len(ids) <= chunk:
-            return _pieces(ids, chunk)
-        ends = self.steps.lengths.cuts(held, held + len(ids), chunk)
-        return [ids[start - held : end - held] for start, end in itertools.pairwise([held, *ends])]
-
     def _copy(self, source: int, target: int, length: int) -> None:
         if self.steps.cache:
             self.steps.cache.copy_row(source, target, length)
-        original = self._rows[source]
-        self._rows[target] = replace(original, tokens=original.tokens[:length])
+        self._rows[target] = self._rows[source].copy(length)
 
     def _batch_key(self, number: int) -> object:
         """Equal for the rows that can share a run."""
@@ -258,16 +304,22 @@ class Loop:
             return lengths and lengths.behaviour(held, held + 1)
         return held, [array.shape for array in (row.source or {}).values()]
 
+    def _check_images(self, images: Images, length: int) -> None:
+        if not images:
+            return
+        if not self.inputs.features:
+            raise InputError("the model takes no images")
+        width, end = self.inputs.features.size(2), 0
+        for image in images:
+            if not end <= image.start < image.end <= length:
+                raise InputError("the images must lie within the prompt, in order")
+            if image.features.shape[1:] != (width,):
+                raise InputError(
+                    f"the decoder takes image features of [tokens, {width}]; "
+                    f"got {list(image.features.shape)}"
+                )
+            end = image.end
+
     def _check_length(self, length: int) -> None:
         if self.longest and length > self.longest:
             raise InputError(f"the model takes {self.longest} tokens; got {length}")
-
-
-def _shared_length(first: list[int], second: list[int]) -> int:
-    differences = (at for at, (a, b) in enumerate(zip(first, second, strict=False)) if a != b)
-    return next(differences, min(len(first), len(second)))
-
-
-def _pieces(items: list[int], size: int | None) -> list[list[int]]:
-    size = size or len(items)
-    return [items[start : start + size] for start in range(0, len(items), size)]

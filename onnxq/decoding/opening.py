@@ -13,16 +13,18 @@ from onnxq.decoding import step_graph
 from onnxq.decoding.angles import tabulate_angles
 from onnxq.decoding.capture import is_replayable
 from onnxq.decoding.encoder import Encoder
+from onnxq.decoding.joining import join_embedding
 from onnxq.decoding.kv_cache import KvCache
 from onnxq.decoding.last_token import score_chosen_tokens
 from onnxq.decoding.lengths import Lengths, read_lengths
 from onnxq.decoding.loop import Loop
 from onnxq.decoding.narrowing import bears_float16
+from onnxq.decoding.same_bits import same_bits
 from onnxq.decoding.sessions import open_session
 from onnxq.decoding.steps import Graph, GraphSteps, decoding_ports
 from onnxq.errors import InputError, check_choice, some, warn
 from onnxq.graph import Model, load
-from onnxq.model.bundle import DECODER, ENCODER, MODEL, WITH_PAST, Bundle
+from onnxq.model.bundle import DECODER, EMBED, ENCODER, MERGED, MODEL, WITH_PAST, Bundle
 from onnxq.model.interface import ENCODED, ENCODER_MASK, Interface
 from onnxq.model.ports import keep_outputs, proto_with_ports
 from onnxq.model.state import find_state
@@ -54,14 +56,18 @@ def open_loop(
     in_place: bool = True,
     capture: bool = True,
 ) -> Loop:
-    """A loop over a causal model or an encoder-decoder.
+    """A loop over a causal model, an encoder-decoder, or a vision-language model's text side.
 
     Without `in_place`, the graphs keep the inputs that their files declare. Without `capture`,
     CUDA runs each step node by node.
     """
     check_choice("cache", cache, CACHES)
     (provider,) = runtime.provider_options(provider)
-    models = bundle.steps
+    if bundle.is_vision_language:
+        decoder = bundle.graphs.get(MERGED) or bundle.graphs[DECODER]
+        models = {MODEL: join_embedding(bundle.graphs[EMBED], decoder)}
+    else:
+        models = bundle.steps
     interfaces = {role: Interface(model.proto.graph) for role, model in models.items()}
     _check_inputs(interfaces)
     settings = _Settings(provider, threads, cache, in_place, capture)
@@ -69,10 +75,10 @@ def open_loop(
 
     encoder = opening = None
     if ENCODER in models:
-        session = open_session(copy.deepcopy(models[ENCODER].proto), provider, threads)
+        session = open_session(copy.deepcopy(models[ENCODER].proto), provider, threads, once=True)
         encoder = Encoder(session, interfaces[ENCODER])
     if role == WITH_PAST:
-        opening = _carrying_graph(models[DECODER], interfaces[DECODER], settings)
+        opening = _carrying_graph(models[DECODER], interfaces[DECODER], settings, once=True)
 
     def open_steps(settings: _Settings) -> GraphSteps:
         model, interface = models[role], interfaces[role]
@@ -80,7 +86,13 @@ def open_loop(
             return steps
         graph = _carrying_graph(model, interface, settings)
         lengths = read_lengths(model, decoding_ports(interface)[0])
-        return GraphSteps(graph, opening, longest=step_graph.rope_rows(model), lengths=lengths)
+        return GraphSteps(
+            graph,
+            opening,
+            longest=step_graph.rope_rows(model),
+            lengths=lengths,
+            same_bits=same_bits(model, graph.session),
+        )
 
     loop = Loop(open_steps(settings), interfaces, encoder)
     if cache == "auto" and loop.cache_type == "float16" and _is_wide(interfaces[role]):
@@ -115,7 +127,7 @@ def loop_on(session: Any, cache: str = "auto") -> Loop:
         cache=kv_cache,
         longest=longest,
         lengths=lengths,
-        steps_alike=bool(model and step_graph.steps_alike(model)),
+        same_bits=same_bits(seen, session) if seen else None,
     )
     return Loop(steps, {MODEL: interface})
 
@@ -147,14 +159,16 @@ def _check_inputs(interfaces: dict[str, Interface]) -> None:
         decoding_ports(interface)
 
 
-def _carrying_graph(model: Model, interface: Interface, settings: _Settings) -> Graph:
+def _carrying_graph(
+    model: Model, interface: Interface, settings: _Settings, *, once: bool = False
+) -> Graph:
     """The model's own graph, less the logits and outputs that the loop has no use for."""
     step = Model(model.proto)
     if settings.in_place:
         _trim(step, interface)
     proto = proto_with_ports(step)
     described = Interface(proto.graph)
-    return Graph(open_session(proto, settings.provider, settings.threads), described)
+    return Graph(open_session(proto, settings.provider, settings.threads, once=once), described)
 
 
 def _trim(step: Model, interface: Interface) -> None:
@@ -219,7 +233,7 @@ def _in_place_steps(
         longest=longest,
         lengths=read_lengths(step, decoding_ports(edited)[0]),
         replays=captures and is_replayable(step),
-        steps_alike=step_graph.steps_alike(step),
+        same_bits=same_bits(step, session),
     )
 
 

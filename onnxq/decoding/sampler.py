@@ -3,12 +3,16 @@
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import lru_cache
 
 import numpy as np
 
 from onnxq.decoding.logits_rules import Rule
 from onnxq.decoding.loop import NOT_FINITE
 from onnxq.errors import InputError
+
+_COLDEST, _HOTTEST = 1e-30, 1e30  # temperatures are float32
+_BLOCK = 256  # tokens
 
 
 @dataclass(frozen=True)
@@ -29,20 +33,31 @@ class Sampling:
 
     def candidates(self, scores: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         """The tokens that may be drawn, and their probabilities."""
-        tokens = np.arange(len(scores))
+        tokens = _all_tokens(len(scores))
         if self.top_k is not None and self.top_k < len(scores):
             tokens = np.argpartition(scores, -self.top_k)[-self.top_k :]
             scores = scores[tokens]
+        temperature = np.float32(min(max(self.temperature, _COLDEST), _HOTTEST))
         with np.errstate(over="ignore"):
-            weights = np.exp((scores.astype(float) - scores.max()) / self.temperature)
+            weights = scores - scores.max()
+            weights /= temperature
+            np.exp(weights, out=weights)
         if self.top_p is not None and self.top_p < 1:
             # Tokens below this weigh under 1 - p together, so they need no place in the order.
-            total = weights.sum()
+            total = float(weights.sum())
             likely = np.flatnonzero(weights >= (1 - self.top_p) * total / len(weights))
             order = likely[np.argsort(-weights[likely])]
-            kept = order[: np.searchsorted(weights[order].cumsum(), self.top_p * total) + 1]
+            kept = order[
+                : np.searchsorted(weights[order].cumsum(dtype=float), self.top_p * total) + 1
+            ]
             tokens, weights = tokens[kept], weights[kept]
-        return tokens, weights / weights.sum()
+        weights /= weights.sum()
+        return tokens, weights
+
+
+@lru_cache(4)
+def _all_tokens(vocabulary: int) -> np.ndarray:
+    return np.arange(vocabulary)
 
 
 class Sampler:
@@ -74,5 +89,24 @@ class Sampler:
         if self._sampling.temperature == 0:
             return best
         tokens, chances = self._sampling.candidates(scores)
-        totals = chances.cumsum()
-        return int(tokens[totals.searchsorted(self._random.random() * totals[-1], side="right")])
+        return int(tokens[_draw(chances, self._random.random())])
+
+
+def _draw(chances: np.ndarray, share: float) -> int:
+    """The index at which the running sum of `chances` passes this share of their total.
+
+    A running sum of a whole vocabulary is slow, so the block is found first.
+    """
+    blocks = np.add.reduceat(chances, np.arange(0, len(chances), _BLOCK))
+    block, share = _passing(blocks, share)
+    start = block * _BLOCK
+    return start + _passing(chances[start : start + _BLOCK], share)[0]
+
+
+def _passing(chances: np.ndarray, share: float) -> tuple[int, float]:
+    """The same, and the share of that index's own chance at which it does."""
+    totals = chances.cumsum(dtype=float)
+    goal = min(share * totals[-1], math.nextafter(totals[-1], 0))
+    index = int(totals.searchsorted(goal, side="right"))
+    before = totals[index - 1] if index else 0.0
+    return index, (goal - before) / (totals[index] - before)

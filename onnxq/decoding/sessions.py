@@ -7,19 +7,31 @@ from typing import Any
 import onnx
 
 from onnxq.decoding.capture import SLICE_FUSION
+from onnxq.decoding.chains import chain_nodes
 from onnxq.decoding.memory import turn_at
 from onnxq.errors import require
 from onnxq.graph import storage
 from onnxq.running import runtime
 
 
-def open_session(proto: onnx.ModelProto, provider: runtime.Provider, threads: int | None) -> Any:
-    """A session of a loaded model's proto, which is changed to find its weights."""
+def open_session(
+    proto: onnx.ModelProto, provider: runtime.Provider, threads: int | None, *, once: bool = False
+) -> Any:
+    """A session of a loaded model's proto, which is changed to find its weights and to chain.
+
+    `once` is for a graph that runs once a text, such as an encoder. Each session has threads of its
+    own, which would go on spinning after its run, on the cores that the next session needs.
+    """
     options = require("onnxruntime", "cpu").SessionOptions()
+    if once:
+        options.add_session_config_entry("session.force_spinning_stop", "1")
     if folder := _locate_weights(proto):
         key = "session.model_external_initializers_file_folder_path"
         options.add_session_config_entry(key, str(folder))
-    is_cuda = runtime.CUDA in runtime.provider_options(provider)
+    providers = list(runtime.provider_options(provider))
+    if providers == [runtime.CPU]:
+        chain_nodes(proto.graph)
+    is_cuda = runtime.CUDA in providers
     if is_cuda:
         options.add_session_config_entry("optimization.disable_specified_optimizers", SLICE_FUSION)
     with turn_at("cuda" if is_cuda else "cpu"):

@@ -1,11 +1,11 @@
 """Decode one window of sound, or another input that is not text, from the model's own opening."""
 
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 
-from onnxq.decoding import Continuation, decode_one, log_probability
+from onnxq.decoding import Continuation, log_probability
 from onnxq.decoding.generator import Generator, Options
 from onnxq.decoding.logits_rules import Rule
 from onnxq.model.interface import IDS
@@ -72,21 +72,14 @@ class Window:
         return token
 
 
-class Answer(NamedTuple):
-    source: Any  # what the loop's `encode` returned
-    opening: list[int]  # the start token, and Whisper's language and task
-    tokens: list[int]
-
-
-def own_answer(generator: Generator, example: np.ndarray, options: Options) -> Answer:
-    """What an encoder-decoder writes for a batch of one, of whatever its encoder reads."""
+def own_continuation(
+    generator: Generator, example: np.ndarray, options: Options
+) -> tuple[Continuation, int]:
+    """An encoder-decoder's answer to a batch of one, and the count of its opening tokens."""
     port = generator.loop.source_port
     if port and port.name == IDS:
         continuation = generator.continuation(example[0].tolist(), options)
-        given = len(continuation.prompt)
-    else:
-        whisper, source = Whisper(generator.config), generator.loop.encode(example)
-        window = Window(generator, whisper, source, whisper.opening(), options)
-        continuation, given = window.continuation, len(window.opening)
-    text = [*continuation.prompt, *decode_one(generator.loop, continuation)]
-    return Answer(continuation.source, text[:given], text[given:])
+        return continuation, len(continuation.prompt)
+    whisper, source = Whisper(generator.config), generator.loop.encode(example)
+    window = Window(generator, whisper, source, whisper.opening(), options)
+    return window.continuation, len(window.opening)

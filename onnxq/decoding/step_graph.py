@@ -43,20 +43,6 @@ def is_ours(model: Model) -> bool:
     return all(node.key == _OURS for node in attention_nodes(model))
 
 
-def steps_alike(model: Model) -> bool:
-    """Whether our CPU kernels give each of a few new tokens what they would give it alone."""
-    nodes = attention_nodes(model)
-    is_causal = all(node.key == _OURS and node.attrs.get("causal") for node in nodes)
-    matmuls = (node for node in model.nodes() if node.op in ("QuantMatMul", "ExpertMatMul"))
-    return bool(nodes) and is_causal and all(map(_streams_few_rows, matmuls))
-
-
-def _streams_few_rows(matmul: Node) -> bool:
-    """Other than at 4 and 8 bits, only long rows of whole blocks have one kernel for 1 to 4."""
-    bits, block_size, k = (matmul.attrs.get(name, 0) for name in ("bits", "block_size", "K"))
-    return bits in (4, 8) or (block_size >= 32 and k >= 512)
-
-
 def appends_in_place(model: Model, state: tuple[State, ...]) -> bool:
     """Whether one roomy buffer can be both past and present, for all of the model's KV cache.
 
@@ -106,10 +92,10 @@ def feed_last_slot(model: Model, inputs: TokenInputs) -> None:
         positions = named.get("positions")
         if positions and inputs.positions and positions.name == inputs.positions.name:
             del named["positions"]
-        node.inputs = [
-            *(named.get(role, Variable("")) for role in INPUTS[: INPUTS.index("last")]),
-            last,
-        ]
+        named.pop("total", None)
+        named["last"] = last
+        count = 1 + max(INPUTS.index(role) for role, tensor in named.items() if tensor.name)
+        node.inputs = [named.get(role, Variable("")) for role in INPUTS[:count]]
 
 
 def feed_past_length(model: Model, inputs: TokenInputs) -> None:

@@ -8,7 +8,7 @@ made. A graph with no state rereads the whole text.
 import itertools
 import math
 from collections.abc import Hashable, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple, Protocol
 
 import numpy as np
@@ -17,12 +17,15 @@ from onnxq.decoding.fixed_step import FixedStep
 from onnxq.decoding.kv_cache import KvCache, as_cache_type
 from onnxq.decoding.lengths import Lengths
 from onnxq.decoding.memory import OnDevice
+from onnxq.decoding.same_bits import SameBits
 from onnxq.errors import InputError
+from onnxq.model.image_spans import Images
 from onnxq.model.interface import Interface, Sample
 from onnxq.model.ports import Port
 from onnxq.model.state import State, find_state
 from onnxq.model.token_inputs import TokenInputs
 from onnxq.running import runtime
+from onnxq.running.binding import MOST_STEP_TOKENS
 
 NOT_FINITE = -1
 
@@ -30,7 +33,7 @@ Values = dict[str, Any]  # by input name: arrays, or OrtValues that are left on 
 
 # Prompt tokens a run. On the CPU more would take memory and gain little.
 CHUNK = {"cpu": 256, "cuda": 2048}
-_KEPT_BINDINGS = 8
+_KEPT_STEPS, _KEPT_PROMPTS = 8, 64  # bindings; a step's holds the logits of all its rows
 
 
 class Scores(Protocol):
@@ -68,10 +71,16 @@ class Row:
 
     tokens: list[int] = field(default_factory=list)
     source: Sample | None = None  # what an encoder made of the input that this text answers
+    images: Images = ()  # of its prompt, which it may not have read to the end yet
+    # Where the runs end in which a new loop reads its prompt, if it holds the bits of those.
+    prompt_ends: list[int] = field(default_factory=list)
     behaviour: Hashable = None  # of every run that read it, if they had one; see lengths.py
     carried: Carried | None = None
     scores: Scores | None = None
     index: int = 0  # of this row in `carried` and `scores`
+
+    def copy(self, length: int | None = None) -> "Row":
+        return replace(self, tokens=self.tokens[:length])
 
 
 class Steps:
@@ -79,6 +88,7 @@ class Steps:
 
     cache: KvCache | None = None
     lengths: Lengths | None = None  # if what the graph does to a token depends on the run's length
+    same_bits = SameBits()
     can_rewind = False  # to any length, and not just to none
     checks_guesses = False  # whether a pass of a few tokens may give each the bits of a step
     mixes_lengths = False  # whether texts of several lengths can take a token in one run
@@ -118,8 +128,7 @@ class Graph(NamedTuple):
 class GraphSteps(Steps, OnDevice):
     """An encoder-decoder has a graph of its own for the `opening` tokens, which starts the state.
 
-    `replays` says that a fixed step may be captured on CUDA, and `steps_alike` that the kernels
-    treat a few tokens together as they would each alone.
+    `replays` says that a fixed step may be captured on CUDA.
     """
 
     def __init__(
@@ -131,7 +140,7 @@ class GraphSteps(Steps, OnDevice):
         longest: int | None = None,
         lengths: Lengths | None = None,
         replays: bool = False,
-        steps_alike: bool = False,
+        same_bits: SameBits | None = None,
     ) -> None:
         self._device = runtime.device_of(graph.session)
         OnDevice.__init__(self, self._device)
@@ -142,8 +151,9 @@ class GraphSteps(Steps, OnDevice):
         self.lengths = lengths if self.chunk not in (None, 1) else None
         self._options = runtime.quiet_run_options()
         self._graph_ids = itertools.count(1) if replays else itertools.repeat(-1)
-        self._fixed_steps: dict[range, FixedStep] = {}
+        self._fixed_steps: dict[tuple[range, int], FixedStep] = {}
         self._bindings: dict[range, Any] = {}
+        self._last_bound: tuple[Any, Values] = None, {}
 
         self._started: tuple[State, ...] = ()  # what the opening graph gives
         if opening:
@@ -155,13 +165,12 @@ class GraphSteps(Steps, OnDevice):
         self._is_fixed = bool(
             cache and self.inputs.has_fixed_steps and not self._carried and not opening
         )
-        positions = self.inputs.positions
-        if self._is_fixed and positions and (len(positions.shape) == 1 or positions.size(0)):
+        self.same_bits = same_bits or SameBits()
+        if self.same_bits.runs_rows_apart or (self._is_fixed and self.inputs.shares_positions):
             self.widest = 1
         self.mixes_lengths = self._is_fixed
         takes_several = self.chunk != 1 and self.logits.size(1) != 1
-        is_on_cpu = self._device.kind == "cpu"
-        self.checks_guesses = steps_alike and is_on_cpu and self.can_rewind and takes_several
+        self.checks_guesses = self.same_bits.has_passes and self.can_rewind and takes_several
         ports = (self.logits, *(each.past for each in self.inputs.state))
         is_native = all(runtime.is_native(port.dtype) for port in ports)
         self._needs_binding = self._device.kind != "cpu" or not is_native
@@ -177,10 +186,12 @@ class GraphSteps(Steps, OnDevice):
 
     def _run(self, first: int, rows: Sequence[Row], ids: list[list[int]], scored: int) -> Scores:
         numbers, start = range(first, first + len(rows)), len(rows[0].tokens)
+        count = len(ids[0])
+        is_step = count == 1 or (self.checks_guesses and count == scored <= MOST_STEP_TOKENS)
         # GroupQueryAttention treats a first token as a prompt, which a fixed total would hide.
-        if self._is_fixed and len(ids[0]) == 1 and start:
-            step = self._fixed_steps.get(numbers) or self._new_fixed_step(numbers)
-            step.run(ids, [len(row.tokens) for row in rows])
+        if self._is_fixed and is_step and start and not _in_image(rows[0]):
+            step = self._fixed_steps.get((numbers, count)) or self._new_fixed_step(numbers, count)
+            step.run(ids, [len(row.tokens) for row in rows], [row.images for row in rows])
             return step
 
         is_opening = bool(self._opening) and not start
@@ -244,7 +255,7 @@ class GraphSteps(Steps, OnDevice):
             for name, value in values.items()
             if name in ports
         }
-        return graph, feeds | inputs.step_feeds(tokens, mask), values
+        return graph, feeds | inputs.step_feeds(tokens, mask, [row.images for row in rows]), values
 
     def _execute(
         self, session: Any, feeds: Values, outputs: list[str], in_place: range | None
@@ -261,19 +272,26 @@ class GraphSteps(Steps, OnDevice):
         if in_place and self.cache and is_new:
             self.cache.bind(binding, in_place)
             if len(outputs) == 1:  # a second run would take the other outputs from their rows
-                _keep(self._bindings, in_place, binding)
+                most = _KEPT_PROMPTS if self._is_fixed else _KEPT_STEPS
+                _keep(self._bindings, in_place, binding, most)
+        last_binding, last_feeds = self._last_bound
+        self._last_bound = None, {}  # in case a feed is refused
         for name, value in feeds.items():
+            if binding is last_binding and value is last_feeds.get(name):
+                continue  # as what an encoder has made is, at each step
             is_array = isinstance(value, np.ndarray)
             binding.bind_ortvalue_input(name, runtime.host_value(value) if is_array else value)
+        if in_place:
+            self._last_bound = binding, feeds
         session.run_with_iobinding(binding, self._options)
         first, *others = binding.get_outputs()[: len(outputs)]
         return [first.numpy(), *others]
 
-    def _new_fixed_step(self, rows: range) -> FixedStep:
+    def _new_fixed_step(self, rows: range, tokens: int) -> FixedStep:
         assert self.cache
         session, graph_id = self._graph.session, next(self._graph_ids)
-        step = FixedStep(session, self.inputs, self.logits, self.cache, rows, graph_id)
-        _keep(self._fixed_steps, rows, step)
+        step = FixedStep(session, self.inputs, self.logits, self.cache, rows, tokens, graph_id)
+        _keep(self._fixed_steps, (rows, tokens), step, _KEPT_STEPS)
         return step
 
 
@@ -294,10 +312,15 @@ def carried_by(rows: Sequence[Row], state: Sequence[State] = ()) -> Values:
     return {name: joined(name, batch_axes.get(name, 0)) for name in whole.values}
 
 
-def _keep(kept: dict[range, Any], rows: range, value: Any) -> None:
-    if len(kept) == _KEPT_BINDINGS:
+def _in_image(row: Row) -> bool:
+    """Whether the row's next token may be an image's, as it can be only in a prompt."""
+    return bool(row.images) and len(row.tokens) < row.images[-1].end
+
+
+def _keep(kept: dict[Any, Any], key: Hashable, value: Any, most: int) -> None:
+    if len(kept) == most:
         del kept[next(iter(kept))]
-    kept[rows] = value
+    kept[key] = value
 
 
 def _on_host(value: Any) -> np.ndarray:

@@ -4,11 +4,13 @@ from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass, replace
 from typing import Any
 
+from onnxq.data.message_images import ImageSources
+from onnxq.data.prompts import Prompts
+from onnxq.data.vision import Vision
 from onnxq.decoding import CACHES
 from onnxq.decoding.generator import Generator
 from onnxq.errors import InputError, check_choice
 from onnxq.generation.jobs import Failure, Job, Result, run_jobs
-from onnxq.generation.prompts import Prompts
 from onnxq.generation.reply import Reply
 from onnxq.generation.request import Request, SpeechRequest
 from onnxq.model.bundle import Bundle, open_bundle
@@ -30,7 +32,7 @@ class Setup:
 
 
 def open_prompts(model: Any, setup: Setup, chat: bool | None, system: str | None) -> Prompts:
-    """A model that reads text."""
+    """A model that reads text, and perhaps images."""
     opened, inputs = _open(model)
     if inputs.intersection(AUDIO_INPUTS):
         raise InputError("the model reads audio: give it a file with --audio, and no prompt")
@@ -39,13 +41,22 @@ def open_prompts(model: Any, setup: Setup, chat: bool | None, system: str | None
         raise InputError(f"the model is not a causal language model, but a {name}")
     if not generator.is_causal and "input_ids" not in inputs:
         raise InputError(f"the model reads {min(inputs)}; generate can give it text or audio only")
-    return Prompts(generator, chat, system)
+    sees = isinstance(opened, Bundle) and opened.is_vision_language
+    vision = Vision(opened, generator, setup.threads) if sees else None
+    return Prompts(generator, chat, system, vision)
 
 
 def replies(
-    prompts: Prompts, items: Iterable[Any], new_request: Callable[[], Request], rows: int
+    prompts: Prompts,
+    items: Iterable[Any],
+    new_request: Callable[[], Request],
+    rows: int,
+    image: ImageSources | None,
 ) -> Iterator[Result | Failure]:
-    """An item is a text, messages, or a record with either. An InputError is its own outcome."""
+    """An item is a text, messages, or a record with either. An InputError is its own outcome.
+
+    `image` goes with each item that is not a record with images of its own.
+    """
 
     def job(item: Any) -> Job | InputError:
         if isinstance(item, InputError):
@@ -54,19 +65,11 @@ def replies(
         try:
             if isinstance(item, Mapping):
                 request = replace(request, tools=item.get("tools", request.tools))
-                item = _prompt_of(item)
-            return Reply(prompts, prompts.conversation(item), request)
+            return Reply(prompts, prompts.conversation(item, image), request)
         except InputError as error:
             return error
 
     return run_jobs(prompts.generator, map(job, items), rows=rows, lookup=new_request().lookup)
-
-
-def _prompt_of(record: Mapping[str, Any]) -> Any:
-    for key in ("messages", "prompt", "text"):
-        if record.get(key) is not None:
-            return record[key]
-    raise InputError('a record needs a "prompt", a "text" or "messages"')
 
 
 def transcripts(

@@ -9,11 +9,12 @@ from functools import partial
 from typing import TYPE_CHECKING, Any
 
 from onnxq.arguments import checked_arguments
+from onnxq.data.message_images import ImageSources, with_pictures
+from onnxq.data.prompt_files import recordings
+from onnxq.data.prompts import message
 from onnxq.errors import InputError, warn
 from onnxq.generation.driver import Setup, open_prompts, replies, transcripts
 from onnxq.generation.jobs import only_result, run_jobs
-from onnxq.generation.prompt_files import recordings
-from onnxq.generation.prompts import message
 from onnxq.generation.reply import Reply
 from onnxq.generation.request import make_request, make_speech_request
 from onnxq.graph import ModelSource
@@ -32,6 +33,7 @@ def generate(
     model: ModelSource | onnxruntime.InferenceSession,
     prompt: str | Sequence[Message] | None = None,
     *,
+    image: ImageSources | None = None,
     audio: Source | None = None,
     language: str | None = None,
     task: str | None = None,
@@ -62,6 +64,7 @@ def generate(
     unless `temperature`, `top_k` or `top_p` is given. The chat template is applied if there is one,
     unless `chat` is False. `on_text` gets each piece of text as it comes.
 
+    A vision-language model also reads `image`: a path, a file's bytes, a PIL image, or a list.
     A speech model transcribes the file `audio` instead, in `language` or else the one it hears.
     """
     request = make_request(
@@ -83,10 +86,12 @@ def generate(
     speech = make_speech_request(audio, language, task, timestamps, subtitles)
     setup = Setup(tokenizer, provider, threads, cache)
     if audio is not None:
-        _refuse_messages(chat=chat, system=system, tools=tools, template_args=template_args)
+        _refuse_messages(
+            image=image, chat=chat, system=system, tools=tools, template_args=template_args
+        )
         return only_result(transcripts(model, setup, speech, [audio], lambda: request, rows=1))
     prompts = open_prompts(model, setup, chat, system)
-    return only_result(replies(prompts, [prompt], lambda: request, rows=1))
+    return only_result(replies(prompts, [prompt], lambda: request, 1, image))
 
 
 def _refuse_messages(**options: Any) -> None:
@@ -113,6 +118,7 @@ def each_result(
     model: ModelSource | onnxruntime.InferenceSession,
     prompts: Iterable[Any] | None = None,
     *,
+    image: ImageSources | None = None,
     audio: Source | Iterable[Source] | None = None,
     language: str | None = None,
     task: str | None = None,
@@ -143,7 +149,11 @@ def each_result(
     paths = [] if audio is None else recordings(audio)
     if prompts is None:
         _refuse_messages(
-            chat=chat, system=system, tools=request.tools, template_args=request.template_args
+            image=image,
+            chat=chat,
+            system=system,
+            tools=request.tools,
+            template_args=request.template_args,
         )
         outcomes = transcripts(
             model, setup, speech, paths, new_request, batch_size or _RECORDINGS_A_BATCH
@@ -151,7 +161,7 @@ def each_result(
     else:
         opened = open_prompts(model, setup, chat, system)
         opened.generator.open()
-        outcomes = replies(opened, prompts, new_request, batch_size or _PROMPTS_A_BATCH)
+        outcomes = replies(opened, prompts, new_request, batch_size or _PROMPTS_A_BATCH, image)
 
     total = len(prompts) if isinstance(prompts, Sized) else len(paths)
     with progress("Generating", total) if total else nullcontext(lambda _: None) as advance:
@@ -204,24 +214,34 @@ class Chat:
             self.messages: list[Message] = [dict(each) for each in self._prompts.opening]
 
     @checked_arguments
-    def send(self, text: str | Message | Sequence[Message], **options: Any) -> dict[str, Any]:
+    def send(
+        self,
+        text: str | Message | Sequence[Message],
+        *,
+        image: ImageSources | None = None,
+        **options: Any,
+    ) -> dict[str, Any]:
         """Answer `text`, and return what `generate` does. A turn that fails leaves no trace.
 
-        In place of a text it takes one or more messages, such as the results of tools.
+        In place of a text it takes one or more messages, such as the results of tools. An `image`
+        stays in the conversation as it is now, whatever becomes of its file.
         """
         if isinstance(text, str):
             text = message("user", text)
-        turn = [text] if isinstance(text, Mapping) else list(text)
+        turn = self._prompts.with_image([text] if isinstance(text, Mapping) else text, image)
         request = make_request(**self._options | options)
         with self._lock:
             if self._is_replying:  # the lock lets its own thread through
                 raise InputError("on_text cannot send a turn to the Chat that is replying")
             self._is_replying = True
             try:
-                reply = Reply(self._prompts, [*self.messages, *turn], request)
+                messages = [*self.messages, *turn]
+                if self._prompts.vision:
+                    messages = with_pictures(messages)
+                reply = Reply(self._prompts, messages, request)
                 generator = self._prompts.generator
                 result = only_result(run_jobs(generator, [reply], rows=1, lookup=request.lookup))
             finally:
                 self._is_replying = False
-            self.messages += [*turn, message("assistant", result["text"])]
+            self.messages[:] = [*messages, message("assistant", result["text"])]
         return result

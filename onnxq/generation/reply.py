@@ -3,9 +3,9 @@
 import time
 from collections.abc import Iterator, Sequence
 
+from onnxq.data.prompts import Prompts
 from onnxq.decoding import Continuation
 from onnxq.generation.jobs import Result
-from onnxq.generation.prompts import Prompts
 from onnxq.generation.request import Request
 from onnxq.generation.text import TextStream
 from onnxq.model.chat_messages import Message
@@ -18,18 +18,24 @@ class Reply:
         self._prompts, self._messages, self._request = prompts, messages, request
         self._generator = prompts.generator
         self._times: list[float] = []
+        self._image_figures: dict[str, int] = {}
 
     def continuations(self) -> Iterator[Continuation]:
         generator, request = self._generator, self._request
-        self._ids = self._prompts.encode(self._messages, request)
+        prompt = self._prompts.encode(self._messages, request.tools, request.template_args)
+        self._ids, vision = prompt.ids, self._prompts.vision
         # A templated reply, or an encoder-decoder's, is a text of its own.
         continues = generator.is_causal and self._prompts.template is None
         stops = [*request.stops, *generator.config.stop_strings()]
         before = self._ids if continues else []
         self._text = TextStream(generator.tokenizer, before, stops, request.on_text)
-        generator.check_prompt(self._ids)  # opens the model, which the clock leaves out
+        # These open the model's graphs, which the clock leaves out.
+        generator.check_prompt(vision.text_ids(prompt) if vision else prompt.ids)
+        if vision:
+            self._image_figures = {"images": len(prompt.images), "new_images": vision.open(prompt)}
         self._started = time.perf_counter()
-        self._continuation = generator.continuation(self._ids, request.options)
+        spans = vision.spans(prompt) if vision else []
+        self._continuation = generator.continuation(self._ids, request.options, spans)
         yield self._continuation
 
     def on_token(self) -> None:
@@ -55,6 +61,7 @@ class Reply:
             "seed": options.seed,
             "provider": self._generator.provider,
             "cache": self._generator.loop.cache_type,
+            **self._image_figures,
         }
         return result | ({"logprobs": continuation.log_probabilities} if options.logprobs else {})
 

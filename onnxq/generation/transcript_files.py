@@ -3,9 +3,9 @@
 from pathlib import Path
 from typing import Any
 
+from onnxq.data.prompt_files import recordings
 from onnxq.errors import InputError
 from onnxq.files import check_outputs, write_file
-from onnxq.generation.prompt_files import recordings
 from onnxq.generation.subtitles import FORMATS
 
 

@@ -17,6 +17,7 @@ from onnxq.running.binding import Library
 from tests.cuda import builds
 
 _WHOLE_CHECKS = (cuda_trial.START, "decoding loop", cuda_trial.CAPTURE)
+_ONE_AT_LEAST = ("CrossAttention", "sinks")  # too few cases have these for a sample to meet one
 
 
 def install(patch=setattr):
@@ -35,8 +36,12 @@ def install(patch=setattr):
 def _thinned(checks):
     def some(trial):
         every = int(os.environ.get("PRETEND_EVERY", 1))
+        unmet = set(_ONE_AT_LEAST)
         for index, check in enumerate(checks(trial)):
-            if check.subject in _WHOLE_CHECKS or check.name == "planning" or index % every == 0:
+            met = unmet.intersection(check.name.split("-"))
+            unmet -= met
+            is_whole = check.subject in _WHOLE_CHECKS or check.name == "planning"
+            if is_whole or met or index % every == 0:
                 yield check
 
     return some

@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 from onnxq.diagnosis import cuda_worker
-from onnxq.diagnosis.attention.cases import attention
+from onnxq.diagnosis.attention.cases import attention, cross_attention
 from onnxq.diagnosis.cases import all_cases
 from onnxq.diagnosis.checking import torch_outputs, verify
 from onnxq.diagnosis.cuda_cases import (
@@ -26,6 +26,7 @@ from onnxq.running.binding import Context
 from onnxq.running.cuda_trial import Trial
 from tests.cuda import builds, tools
 from tests.cuda.turbomind import TURBOMIND_SHAPES, check_turbomind
+from tests.diagnosis import test_same_bits as same_bits
 
 SORTED = ("sort_choices", "stage_rows", "write_choices")
 
@@ -140,6 +141,13 @@ def test_the_order_of_threads_and_blocks_changes_no_bit(emulated, emulate):
         assert len(results) == 1, case.name
 
 
+@pytest.mark.parametrize("card", ["h100", "a100"])
+def test_guessed_tokens_get_the_bits_of_steps(emulated_path, emulate, monkeypatch, card):
+    emulate(card=card)
+    monkeypatch.setenv("ONNXQ_LIBRARY", str(emulated_path))
+    same_bits.assert_tokens_get_the_bits_of_steps({"heads": 4, "kv_heads": 2}, 509, 4)
+
+
 def test_shared_memory_has_no_bank_conflicts(emulated, emulate):
     emulate(card="small-h100", banks=1)
     for bits in (4, 8):
@@ -173,6 +181,8 @@ def test_shared_memory_has_no_bank_conflicts(emulated, emulate):
         ("h100", decode(2048, (8, 2, 64), dtype="float16"), {"attend_once"}),
         ("a100", decode(2048, (8, 2, 64), dtype="float16"), {"attend_once", "merge_parts"}),
         ("h100", attention((1, 9), None, (2, 2, 32)), {"attend_in_tiles"}),
+        ("h100", cross_attention((1, 1), 1500, (6, 6, 64)), {"attend_once"}),
+        ("h100", cross_attention((1, 4), 1500, (6, 6, 64)), {"attend_in_tiles"}),
     ],
     ids=lambda value: getattr(value, "name", None),
 )

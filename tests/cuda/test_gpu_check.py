@@ -59,6 +59,7 @@ def test_the_rehearsal_needs_no_onnx_package_and_writes_one_report(emulated_path
     (tmp_path / "sitecustomize.py").write_text(hide)
     steps = rehearse(tmp_path, PYTHONPATH=str(tmp_path))
     assert list(steps)[:2] == ["quick", "speed"]
+    assert "CrossAttention" in steps["quick"]["output"]
     skipped = [title for title, step in steps.items() if step["verdict"].startswith("skipped")]
     assert skipped == ["model", "sessions", "commands", "sanitizer"]
     assert steps.keys() >= {"all kernels", "basic kernels", "general kernels"}

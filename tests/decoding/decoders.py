@@ -198,6 +198,18 @@ def whole_run(model, ids):
     return session(model, threads=1).run(["logits"], feeds)[0][0]
 
 
+def count_runs(loop):
+    """The shape of the ids of each run from now on."""
+    shapes, run = [], loop.steps.run
+
+    def counted(first, rows, ids, scored):
+        shapes.append(np.shape(ids))
+        return run(first, rows, ids, scored)
+
+    loop.steps.run = counted
+    return shapes
+
+
 def assert_close(actual, expected, tolerance=1e-4):
     np.testing.assert_allclose(actual, expected, rtol=0, atol=tolerance, equal_nan=False)
 
@@ -211,3 +223,63 @@ def assert_follows(loop, model, prompt, tolerance=1e-4):
         assert_close(loop.logits(), expected[at - 1], tolerance)
         assert loop.greedy() == loop.logits().argmax()
         loop.append([ids[at]])
+
+
+# What a vision-language model's decoder adds to a form: its nodes, and its inputs.
+_SEEING = {
+    "plain": ("ours", None, {}),
+    "published": ("genai", None, {}),
+    "grid": (
+        "ours",
+        """numbers = Cast<to = 1>(position_ids)
+        places = Transpose<perm = [1, 2, 0]>(numbers)
+        angles = MatMul(places, sections)
+        cosines = Cos(angles)
+        sines = Sin(angles)""",
+        {"position_ids": [3, "b", "s"]},
+    ),
+    # The tokens of an image see the next token too, if that is an image's.
+    "both ways": (
+        "bias",
+        FORMS["bias"][0].replace(
+            "hidden = Greater(ahead, one)",
+            """past = Sub(attention_mask, attention_mask)
+            padded = Concat<axis = 1>(past, token_type_ids)
+            start = Shape<start = 1>(token_type_ids) end = Shape<start = 1>(padded)
+            every = Slice(padded, start, end, ones)
+            key_types = Unsqueeze(every, middle) query_types = Unsqueeze(token_type_ids, outer)
+            both = Mul(key_types, query_types)
+            reach = Add(both, one)
+            hidden = Greater(ahead, reach)""",
+        ),
+        {"token_type_ids": ["b", "s"]},
+    ),
+}
+SEEING_FORMS = tuple(_SEEING)
+
+
+def save_vision_language(folder, name):
+    """An embedding and a decoder that reads embeddings. The vision encoder is never run."""
+    form, shared, ports = _SEEING[name]
+    model, table = decoder(form, shared=shared), _weights(1)["table"]
+    graph = model.graph
+    lookup = next(node for node in graph.node if node.output == ["x0"])
+    lookup.CopyFrom(helper.make_node("Identity", ["inputs_embeds"], ["x0"]))
+    graph.input[0].CopyFrom(helper.make_tensor_value_info("inputs_embeds", 1, ["b", "s", WIDTH]))
+    for value in [value for value in graph.input if value.name in ports]:
+        graph.input.remove(value)
+    graph.input.extend(helper.make_tensor_value_info(port, 7, ports[port]) for port in ports)
+    if name == "grid":  # each frequency follows one of the three positions
+        sections = (np.arange(8) % 3 == np.arange(3)[:, None]) * _weights(1)["frequencies"]
+        graph.initializer.append(numpy_helper.from_array(sections, "sections"))
+    # Its opset is older, and its table has the name of one of the decoder's weights.
+    embedding = parser.parse_model(
+        f"""<ir_version: 8, opset_import: ["": 13]>
+        g (int64[n, m] input_ids) => (float[n, m, {WIDTH}] inputs_embeds) {{
+            inputs_embeds = Gather(head, input_ids) }}"""
+    )
+    embedding.graph.initializer.append(numpy_helper.from_array(table, "head"))
+    graphs = {"vision_encoder": embedding, "embed_tokens": embedding, "decoder_model_merged": model}
+    for role, each in graphs.items():
+        onnx.save(each, folder / f"{role}.onnx")
+    return model, table

@@ -2,32 +2,25 @@
 
 import numpy as np
 import pytest
-from onnx import helper, numpy_helper
 
-import onnxq
 from onnxq import CheckFailed, InputError
 from onnxq.decoding import Continuation, continuations, decode, decode_one, open_loop
 from onnxq.decoding.kv_cache import as_cache_type
 from onnxq.decoding.lookup import Lookup
-from onnxq.decoding.sampler import Sampler, Sampling
 from onnxq.model.bundle import open_bundle
-from tests.decoding.decoders import FORMS, VOCABULARY, assert_close, decoder, text, whole_run
+from tests.decoding.decoders import (
+    FORMS,
+    VOCABULARY,
+    assert_close,
+    count_runs,
+    decoder,
+    text,
+    whole_run,
+)
 
 
 def opened(model, cache="model"):
     return open_loop(open_bundle(model), threads=1, cache=cache)
-
-
-def count_runs(loop):
-    """The shape of the ids of each run from now on."""
-    shapes, run = [], loop.steps.run
-
-    def counted(first, rows, ids, scored):
-        shapes.append(np.shape(ids))
-        return run(first, rows, ids, scored)
-
-    loop.steps.run = counted
-    return shapes
 
 
 @pytest.mark.parametrize("form", FORMS)
@@ -48,11 +41,20 @@ def test_rows_of_any_lengths_share_runs_and_their_prefix():
     loop = opened(decoder("ours"))
     shapes = count_runs(loop)
     texts = [
-        Continuation(text(20) + text(n, seed=n), limit) for n, limit in ((2, 2), (9, 4), (5, 3))
+        Continuation(text(20) + text(n, seed=n), limit) for n, limit in ((2, 2), (10, 4), (5, 3))
     ]
     list(decode(loop, texts, rows=2, lookup=False))
-    assert [each.reused for each in texts] == [0, 20, 20]
-    assert shapes == [(1, 22), (1, 9), (2, 1), (1, 5), (2, 1), (2, 1)]
+    assert [each.reused for each in texts] == [0, 20, 16]  # a prompt's run has at least 9 tokens
+    assert shapes == [(1, 22), (1, 10), (2, 1), (1, 9), (2, 1), (2, 1)]
+
+
+def test_where_only_rows_of_one_length_share_a_run_the_short_ones_catch_up():
+    loop = opened(decoder("peeking"))
+    shapes = count_runs(loop)
+    texts = [Continuation(text(n, seed=n), limit) for n, limit in ((5, 5), (3, 6), (4, 2))]
+    list(decode(loop, texts, rows=2))
+    prompts, catching_up, together = [(1, 5), (1, 3)], [(1, 1)] * 2, [(2, 1)] * 3
+    assert shapes == [*prompts, *catching_up, *together, (1, 1), (1, 4), (1, 1)]
 
 
 def test_a_batch_is_bounded_in_rows_and_bytes(monkeypatch):
@@ -95,59 +97,13 @@ def test_logits_that_are_not_finite_fail_the_text():
         list(decode_one(loop, Continuation([3], 4)))
 
 
-@pytest.fixture(scope="module")
-def quantized(tmp_path_factory):
-    """Its MatMuls compute in int8, which makes much of any difference in the last bit."""
-    path = tmp_path_factory.mktemp("quantized") / "model.onnx"
-    onnxq.rewrite(decoder("ours"), path, bits=4)
-    return path
-
-
-@pytest.mark.parametrize("cache", ["model", "float16", "int8"])
-def test_a_pass_of_guesses_gives_the_bits_of_steps(quantized, cache):
-    loop, ids = opened(quantized, cache), text(800)
-    for held in (1, 46, 382, 766):  # where attention divides the slots in another way
-        loop.begin(ids[:held])
-        steps = [loop.append([token]) or loop.logits().copy() for token in ids[held : held + 4]]
-        for count in (2, 3, 4):
-            loop.rewind(held)
-            assert loop.append_guesses(ids[held : held + count])
-            np.testing.assert_array_equal(loop.scored_logits(), steps[:count])
-
-
-@pytest.mark.parametrize("temperature", [0, 0.02])
-def test_lookup_saves_runs_and_changes_no_token(quantized, temperature):
-    results = []
-    for lookup in (False, True):
-        loop, sampler = opened(quantized), Sampler(Sampling(temperature), seed=1)
-        shapes = count_runs(loop)
-        written = Continuation(text(9), 150, choose=sampler.choose, logprobs=True)
-        list(decode_one(loop, written, lookup))
-        assert loop.tokens == written.text[:-1]
-        results.append((written.tokens, written.log_probabilities, len(shapes)))
-    (*plain, steps), (*guessed, passes) = results
-    assert guessed == plain and passes < steps == 150
-
-
-def test_a_model_whose_passes_differ_from_its_steps_goes_without():
-    """This one adds a trace of the count of tokens in the run."""
-    model = decoder("ours", ending="y = MatMul(normed, head) logits = Add(y, trace)")
-    model.graph.initializer.append(numpy_helper.from_array(np.float32(1e-3), "little"))
-    model.graph.node.extend(
-        [
-            helper.make_node("ReduceSum", ["normed"], ["all"], keepdims=0),
-            helper.make_node("Mul", ["all", "little"], ["trace"]),
-        ]
-    )
-    loop = opened(model)
-    loop.begin(text(9))
-    assert not loop.append_guesses(text(3)) and not loop.checks_guesses
-    assert loop.tokens == text(9)
-
-
-def test_short_rows_of_5_bits_go_without(quantized, tmp_path):
-    onnxq.rewrite(decoder("ours"), tmp_path / "five.onnx", bits=5)
-    assert opened(quantized).checks_guesses and not opened(tmp_path / "five.onnx").checks_guesses
+def test_the_longest_match_is_followed_and_says_how_far():
+    words = list(range(100, 140))
+    assert Lookup([*words, 7, 102, 103, 9, *words[:4]]).guess(9) == words[4:7]
+    assert Lookup([*words, *words[:3]]).guess(9) == words[3:4]
+    assert Lookup([*words, *words[:2]]).guess(9) == []  # until guesses have paid
+    assert [len(Lookup(words + words[:30]).guess(most)) for most in (9, 6, 2, 0)] == [7, 3, 1, 0]
+    assert Lookup([1, 2] * 3).guess(9) == [1, 2, 1]
 
 
 def test_guessing_backs_off_when_it_fails():
@@ -158,7 +114,7 @@ def test_guessing_backs_off_when_it_fails():
         if guessed := lookup.guess(3):
             guesses += len(guessed)
             lookup.learn(len(guessed), 0)
-    assert 0 < guesses < 20
+    assert 0 < guesses < 15
 
 
 def test_an_opening_graphs_keys_are_stored_as_attention_would_store_them():

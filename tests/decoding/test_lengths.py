@@ -89,8 +89,8 @@ def test_group_query_attention_takes_its_tables_from_an_if():
 
 def test_each_side_of_a_switch_is_still_chunked_and_reused():
     loop, ids = opened(switching()), text(SWITCH + 60)
-    assert loop.steps.lengths.cuts(0, 40, 16) == [16, 32, 40]
-    assert loop.steps.lengths.cuts(0, 120, 16) == [80, 96, 112, 120]
+    assert loop.steps.lengths.cuts(0, 40, [16, 32]) == [16, 32]
+    assert loop.steps.lengths.cuts(0, 120, range(16, 120, 16)) == [80, 96, 112]
     assert [loop.begin(ids[:n]) for n in (30, 50, 100, 120)] == [0, 30, 0, 100]
 
 

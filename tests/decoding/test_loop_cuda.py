@@ -174,7 +174,7 @@ def rewritten(request, tmp_path_factory):
 
 def test_a_rewritten_export_has_only_nodes_with_cuda_kernels(rewritten, monkeypatch):
     sampled = {"max_new_tokens": 12, "temperature": 1, "seed": 0, "cache": "model"}
-    requests = [{"max_new_tokens": 12, "cache": "model"}, sampled]
+    requests = [{"max_new_tokens": 12, "cache": "model", "lookup": False}, sampled]
     expected = [onnxq.generate(rewritten, "A", **options)["token_ids"] for options in requests]
     card = Card(monkeypatch)
     for options, tokens in zip(requests, expected, strict=True):
