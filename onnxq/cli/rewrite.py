@@ -30,7 +30,11 @@ def command(
     ] = True,
     host: Annotated[
         str | None,
-        typer.Option("--for", metavar="genai", help="Lay the folder out for onnxruntime-genai."),
+        typer.Option(
+            "--for",
+            metavar="genai|web",
+            help="Lay the folder out for onnxruntime-genai or a browser.",
+        ),
     ] = None,
     provider: Provider = "cpu",
     json: Json = False,

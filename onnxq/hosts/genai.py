@@ -11,7 +11,9 @@ import onnx
 from onnxq.analysis.attention.form import INPUTS
 from onnxq.decoding.step_graph import appends_in_place, attention_nodes
 from onnxq.errors import InputError, some
+from onnxq.files import write_file
 from onnxq.graph import Model, Node, ops
+from onnxq.graph.storage import all_nodes
 from onnxq.model.generation_config import OUR_LOG_ID, GenerationConfig, as_list
 from onnxq.model.interface import Interface
 from onnxq.model.state import State
@@ -86,6 +88,21 @@ def make_config(graph: onnx.GraphProto, file_name: str, source: Path) -> Config:
     }
 
 
+def update_config(graph: onnx.GraphProto, model_file: Path) -> bool:
+    """Write one beside a new model if genai can run it, and return whether it did.
+
+    Ours for an earlier model does not stay. One that the user wrote or edited does.
+    """
+    place = model_file.with_name(CONFIG)
+    if not is_free(place):
+        return False
+    try:
+        write_file(place, stamped(make_config(graph, model_file.name, model_file)))
+    except InputError:  # most models are not for genai, and nobody asked
+        place.unlink(missing_ok=True)
+    return place.exists()
+
+
 def _cache_layout(state: tuple[State, ...]) -> tuple[int, int, int]:
     """The layers, KV heads and head size. genai allocates every layer's cache alike."""
     layers = len(state) // 2
@@ -109,8 +126,11 @@ def tuned(config: Config, model: Model, library: str | None) -> Config:
     if library:
         config["model"]["decoder"].setdefault("session_options", {})["custom_ops_library"] = library
     # Our op learns the text's length from a mask, a bias or `total`, and not from a roomy past.
-    knows_length = all(_reads_length(node) for node in attention_nodes(model))
-    if knows_length and appends_in_place(model, Interface(model.proto.graph).state):
+    takes_room = all(
+        _reads_length(node) if library else _body_takes_room(model, node)
+        for node in attention_nodes(model)
+    )
+    if takes_room and appends_in_place(model, Interface(model.proto.graph).state):
         config.setdefault("search", {})["past_present_share_buffer"] = True
     return config
 
@@ -123,6 +143,14 @@ def _reads_length(node: Node) -> bool:
     )
 
 
+def _body_takes_room(model: Model, node: Node) -> bool:
+    """Without the library, only GroupQueryAttention writes into a past that has unused slots."""
+    function = model.functions.get((node.domain, node.op, node.overload))
+    if function is None:
+        return node.domain != ops.DOMAIN
+    return any(inner.op_type == "GroupQueryAttention" for inner in all_nodes(function.node))
+
+
 def stamped(config: Config) -> bytes:
     """The file's content, with a checksum in its log id by which `is_untouched` knows it."""
     config = copy.deepcopy(config)
@@ -130,6 +158,10 @@ def stamped(config: Config) -> bytes:
     options.pop("log_id", None)
     options["log_id"] = f"{OUR_LOG_ID}{zlib.crc32(json.dumps(config).encode()):08x}"
     return (json.dumps(config, indent=2) + "\n").encode()
+
+
+def is_free(path: Path) -> bool:
+    return not path.exists() or is_untouched(path)
 
 
 def is_untouched(path: Path) -> bool:

@@ -21,7 +21,7 @@ class TextSession:
     def __init__(self, model: PathLike, provider: str, threads: int | None) -> None:
         bundle = open_bundle(model, rewritten=True)
         if not bundle.is_single or bundle.path is None:
-            raise InputError(f"{model} is an encoder-decoder; an embedder is one graph")
+            raise InputError(f"{model} is several graphs; an embedder is one")
         self.path, options = bundle.path, runtime.session_options()
         options.intra_op_num_threads = runtime.checked_threads(threads or 0)
         self._session, self.interface = open_model(bundle.entry, provider, options)

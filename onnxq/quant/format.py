@@ -21,6 +21,8 @@ class WeightFormat:
     symmetric: bool = False
     method: str = "search"
     clip_percentile: float | None = None
+    # The grid also holds the sum of columns 2i and 2i + 1, which some integer kernels add in place.
+    bounds_pairs: bool = False
 
     def __post_init__(self) -> None:
         if isinstance(self.block_size, str) and self.block_size.isdecimal():

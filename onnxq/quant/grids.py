@@ -111,7 +111,7 @@ def _candidates(
     top = format.packing.top
     middle = np.full(len(low), format.packing.middle, np.float32)
     yield 1.0, middle if format.symmetric else np.clip(np.rint(-low), 0, top).astype(np.float32)
-    if format.method == "rtn":
+    if format.method == "rtn" or format.bounds_pairs:
         return
     steps = top // 2 if format.symmetric else top
     for extra in _EXTRA_STEPS + (_LONG_BLOCK_EXTRA_STEPS if length >= _LONG_BLOCK else ()):

@@ -180,6 +180,8 @@ def _finite_range(
 ) -> tuple[np.ndarray, np.ndarray]:
     if not np.isfinite(blocks).all():
         raise NotFinite(f"{name} holds NaN or infinity")
+    if format.bounds_pairs:
+        blocks = np.concatenate([blocks, blocks[:-1:2].astype(np.float64) + blocks[1::2]])
     return grids.block_range(blocks, format.clip_percentile)
 
 

@@ -7,6 +7,7 @@ from onnxq.errors import some
 from onnxq.graph import Linear
 from onnxq.model.interface import Interface
 from onnxq.rewriter.plan import Plan, WeightJob
+from onnxq.rewriter.plan.encoders import has_float_bodies, is_encoder
 from onnxq.rewriter.plan.formats import is_table
 from onnxq.rewriter.plan.records import needs_matrix
 from onnxq.rewriter.targets.ort import is_expanded
@@ -42,25 +43,34 @@ def _slow_products(plan: Plan, products: list[WeightJob]) -> Iterator[str]:
             f"Float compute in {_names(in_float)} can be slower than the float model, for more "
             "than a few tokens at a time. --compute int8 is faster, but rounds activations."
         )
-    if expanded := [j for j in in_float if is_expanded(j.format.packing.common.bits, j.compute)]:
+    if has_float_bodies(plan):
+        yield (
+            f"{runtime} expands an encoder's linears as it loads, to the float model's speed and "
+            "memory. --target ort is faster there."
+        )
+        return
+    if expanded := [job for job in in_float if is_expanded(job.format.bits, job.compute)]:
         yield (
             f"{runtime} has no kernel for float compute over 4 bits. It expands {_names(expanded)} "
             "as it loads, to the float model's speed and memory."
         )
-    wide = [job for job in products if not job.format.packing.common.shares_bytes]
-    if _weighs_much([j for j in wide if j.compute == "int8" and not is_table(j)], [plan]):
+    in_blocks = [job for job in products if job.compute == "int8" and not job.format.bounds_pairs]
+    wide = [job for job in in_blocks if not job.format.packing.common.shares_bytes]
+    if _weighs_much([job for job in wide if not is_table(job)], [plan]):
         yield (
             f"{runtime} multiplies weights of over 4 bits as 8-bit ones. For many tokens at a "
             "time, that is slower than float on a processor with only AVX2."
         )
-    elif len(in_float) < len(products) and _is_encoder(plan):
+    elif in_blocks and is_encoder(plan):
         yield f"{runtime} may run an encoder's long inputs no faster than the float model."
+    if any(job.format.bounds_pairs for job in products):
+        yield "ONNX Runtime's integer MatMul is for CPUs. For a GPU, give --bits 8 or --bits 4."
 
 
 def advice(plans: Sequence[Plan], check: Mapping[str, Any]) -> Iterator[str]:
     """What to try next, of the things that apply to this model. `check` is the summary's entry."""
     settings, matrices = plans[0].settings, [job for plan in plans for job in plan.matrix_jobs]
-    rounds = any(plan.edges for plan in plans)
+    rounds = any(plan.edges or plan.integer_ops for plan in plans)
     if check.get("meets_floor") is False and not (
         settings.chooses_widths or check["limits"] or rounds
     ):
@@ -85,18 +95,9 @@ def advice(plans: Sequence[Plan], check: Mapping[str, Any]) -> Iterator[str]:
 
 def _weighs_much(jobs: Sequence[WeightJob], plans: Sequence[Plan]) -> bool:
     """Whether these are a real part of a model, and not, say, the last layer after its Convs."""
-    filters = (job for plan in plans for job in plan.jobs if job.expanded)
+    filters = (job for plan in plans for job in plan.jobs if job.is_filter)
     own, others = (sum(job.weight.n * job.weight.k for job in part) for part in (jobs, filters))
     return own > others * _LEAST_SHARE
-
-
-def _is_encoder(plan: Plan) -> bool:
-    names = {site.name for site in plan.sites}
-    if any(site.cross for site in plan.sites):
-        return False
-    if fused := plan.attention.fused:
-        return not any(each.form.causal or "past_key" in each.feeds for each in fused)
-    return "attn_proj" in names and "lm_head" not in names
 
 
 def _is_product(job: WeightJob) -> bool:

@@ -7,12 +7,12 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from onnxq.errors import InputError, warn
-from onnxq.files import PathLike, free_name, is_among
+from onnxq.files import PathLike, check_outputs, free_name, is_among, is_untouched, stamped
 from onnxq.graph.locate import REWRITTEN_SUFFIX
-from onnxq.graph.output import is_model_name, usual_data_path
-from onnxq.model.bundle import Bundle, check_no_other_graphs
+from onnxq.graph.output import fixed_data_path, is_model_name, usual_data_path
+from onnxq.hosts import web
+from onnxq.model.bundle import MODEL, Bundle, check_no_other_graphs
 from onnxq.model.shared_data import SharedStore, check_graph_paths, staged_graphs
-from onnxq.rewriter.recipes import is_untouched, stamped
 
 _DEFAULT_FOLDER = "int4"
 
@@ -22,6 +22,8 @@ class Destination:
     path: Path | None  # names the whole: a file or a folder; None if the result stays in memory
     graphs: dict[str, Path]  # by role
     inputs: Sequence[Path]  # which no output may replace
+    root: Path  # gets the tokenizer and configs: the graphs' folder, or the one above it
+    data_name: str | None = None  # if the host looks for the data file by name
 
     @property
     def main(self) -> Path:
@@ -34,14 +36,20 @@ class Destination:
 
     def unwritten_store(self, *, counting: bool = False) -> SharedStore:
         """With no file, it counts the data's bytes. For a result in memory, it keeps all inline."""
-        has_data_file = counting or self.path
-        return SharedStore(usual_data_path(*self.graphs.values()).name if has_data_file else None)
+        name = self.data_name or usual_data_path(*self.graphs.values()).name
+        return SharedStore(name if counting or self.path else None)
+
+    def staged_root(self, scratch: Path) -> Path:
+        """Where the files for `root` go, given the scratch folder that `staged` yields."""
+        return scratch if self.root == self.main.parent else scratch.parent
 
     @contextmanager
     def staged(self) -> Iterator[tuple[Path, SharedStore]]:
         """A scratch folder and a store in it, which are moved into place if the block succeeds."""
         names = list(self.names.values())
-        with staged_graphs(self.main.parent, names, self.inputs) as staging:
+        with staged_graphs(
+            self.main.parent, names, self.inputs, root=self.root, data_name=self.data_name
+        ) as staging:
             yield staging
 
 
@@ -53,6 +61,8 @@ def choose_destination(
         raise InputError("the output's path is empty")
     if host and output is None and bundle.path and bundle.is_single:
         output = f"{bundle.path.with_name(host)}/"
+    if host == "web" and output is not None:
+        return _web_destination(output, inputs)
     if bundle.is_single:
         path = _output_file(bundle.path, output)
         graphs = dict.fromkeys(bundle.graphs, path or Path("model.onnx"))
@@ -64,7 +74,16 @@ def choose_destination(
         check_no_other_graphs(path, [graph.name for graph in graphs.values()])
     if path:
         check_graph_paths(list(graphs.values()), inputs)
-    return Destination(path, graphs, inputs)
+    return Destination(path, graphs, inputs, next(iter(graphs.values())).parent)
+
+
+def _web_destination(output: PathLike, inputs: Sequence[Path]) -> Destination:
+    if not _names_folder(output):
+        raise InputError(f"--for web names the files itself, so {output} must be a folder")
+    graph = Path(output) / web.GRAPH
+    check_graph_paths([graph], inputs)
+    check_outputs([fixed_data_path(web.DATA, graph)], inputs)
+    return Destination(graph, {MODEL: graph}, inputs, Path(output), web.DATA)
 
 
 def _output_file(source: Path | None, output: PathLike | None) -> Path | None:
@@ -79,7 +98,7 @@ def _output_folder(bundle: Bundle, output: PathLike | None) -> Path:
         assert bundle.path is not None
         return bundle.path / _DEFAULT_FOLDER
     if not _names_folder(output):
-        raise InputError(f"an encoder-decoder is several files, so {output} must be a folder")
+        raise InputError(f"the model is several files, so {output} must be a folder")
     return Path(output)
 
 

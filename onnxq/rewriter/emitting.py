@@ -7,7 +7,7 @@ from typing import Any
 import onnx
 
 from onnxq.graph import Model
-from onnxq.model.bundle import DECODER, ENCODER, MERGED, MODEL, WITH_PAST, Bundle
+from onnxq.model.bundle import DECODER, EMBED, ENCODER, MERGED, MODEL, VISION, WITH_PAST, Bundle
 from onnxq.model.merged_decoder import is_merged, join_merged, split_merged
 from onnxq.model.shared_data import SharedStore
 from onnxq.rewriter import quantizing
@@ -20,7 +20,7 @@ from onnxq.rewriter.settings import Settings
 from onnxq.rewriter.sharing import SharedWeights
 
 # The decoder without a past has every weight but the encoder's, and calibrates on whole texts.
-_ORDER = (MODEL, DECODER, MERGED, WITH_PAST, ENCODER)
+_ORDER = (MODEL, DECODER, MERGED, WITH_PAST, ENCODER, EMBED, VISION)
 
 
 @dataclass(frozen=True)
@@ -79,8 +79,9 @@ def emit(
             samples = calibration.samples(remaining)
             new = quantizing.quantized_weights(remaining, samples, statistics, journal)
         ranges = quantizing.static_ranges(plan, samples)
+        fitted = quantizing.fitted_convolutions(plan, samples, statistics)
         results = shared.results(plan, remaining, new, statistics)
-        proto = apply_plan(model, plan, results, ranges, store)
+        proto = apply_plan(model, plan, results, ranges, fitted, store)
         left = list(left_in_float(model, floats, reasons))
         file = names[role_of[model.path]]
         emitted.append(Emitted(plan, file, proto, remaining.jobs, statistics, left, journal.steps))

@@ -65,6 +65,8 @@ def _idle_options(plans: Sequence[Plan]) -> Iterator[str]:
         idle = [name for name in for_weights if name != "--method"]
         if idle:
             yield f"{some(idle)} had no effect: the only weights are filters, which are 8-bit"
+    if settings.integer_convolutions and not any(plan.integer_ops for plan in plans):
+        yield "--filters int8 had no effect: no selected Conv would run faster in 8 bits"
     if "calibration" in settings.given and not any(plan.needs_data for plan in plans):
         yield "--calibration had no effect: no weight uses the gptq method"
     if "tokenizer" in settings.flags and not settings.calibration:
@@ -98,7 +100,7 @@ def _attention(plans: Sequence[Plan]) -> Iterator[str]:
 def _unfused_self_attention(plan: Plan) -> list[LeftAttention]:
     """Cross-attention has no cache that grows, so the options for attention are not about it."""
     with_cross = {site.layer for site in plan.sites if site.cross}
-    done = with_cross.intersection(fused.layer for fused in plan.attention.fused)
+    done = with_cross.intersection(each.layer for each in plan.attention.fused if not each.is_cross)
     return [each for each in plan.attention.left if each.layer not in done]
 
 
@@ -116,7 +118,7 @@ def _overruled_flags(plans: Sequence[Plan]) -> Iterator[str]:
 
 def _formats(plans: Sequence[Plan]) -> Iterator[str]:
     target = plans[0].settings.target
-    formats = [job.format for plan in plans for job in plan.jobs]
+    formats = [job.format for plan in plans for job in plan.matrix_jobs]
     for bits, stored in sorted({(format.bits, target.packing(format).bits) for format in formats}):
         if stored != bits:
             yield (

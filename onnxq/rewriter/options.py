@@ -48,6 +48,13 @@ class _Graph(TypedDict, total=False):
             choices=("auto", "gqa", "keep"),
         ),
     ]
+    filters: Annotated[
+        str | None,
+        Option(
+            "How convolutions compute. Default: float. int8 is faster, and needs --calibration.",
+            choices=("float", "int8"),
+        ),
+    ]
     cache: Annotated[
         str | None,
         Option(

@@ -95,7 +95,8 @@ def _print_expanded(weights: list[Entry]) -> None:
     if any(entry["expanded"] for entry in weights):
         say(
             "Convolutions and recurrent layers run in float: 8 bits save bytes, but not time or "
-            "memory. To leave them as they are: --exclude filters"
+            "memory. To leave them as they are: --exclude filters. For faster convolutions: "
+            "--filters int8 --calibration DATA"
         )
         say()
 

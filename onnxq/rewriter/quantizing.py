@@ -13,10 +13,12 @@ from onnxq.graph import Tensor
 from onnxq.model.interface import Sample
 from onnxq.quant import QuantizedWeight, quantize_rows
 from onnxq.quant.quantizer import NotFinite
+from onnxq.quant.static_grid import StaticGrid
 from onnxq.quant.weight import row_chunks
 from onnxq.rewriter.automatic import channel_weights
 from onnxq.rewriter.journal import Journal
 from onnxq.rewriter.passes.activations import Ranges
+from onnxq.rewriter.passes.convolutions import FittedConv, FittedOps
 from onnxq.rewriter.passes.storing import Quantized
 from onnxq.rewriter.plan import Plan, WeightJob
 from onnxq.rewriter.recipes import recipe_text
@@ -102,6 +104,35 @@ def static_ranges(plan: Plan, samples: Sequence[Sample] = ()) -> Ranges:
     return activation_ranges(plan.model, tensors, samples, plan.settings.provider)
 
 
+def fitted_convolutions(plan: Plan, samples: Sequence[Sample], statistics: Statistics) -> FittedOps:
+    """The integer ops' grids and weights; stand-ins of the same size if there are no samples."""
+    if not plan.integer_ops or not samples:
+        return _blank_convolutions(plan)
+    from onnxq.rewriter.calibration.convolutions import fit_convolutions
+
+    fitted = fit_convolutions(plan, samples)
+    for job, conv in fitted.convs.items():
+        statistics[job] = conv.weight.statistics() | {"least_scale": 1.0}
+    return fitted
+
+
+def _blank_convolutions(plan: Plan) -> FittedOps:
+    """Of random numbers, as equal tensors would be stored once."""
+    random, is_signed = np.random.default_rng(0), plan.settings.target.FOLLOWS_TENSORRT
+    grids, convs = {}, {}
+    for op in plan.integer_ops:
+        for tensor in (*op.inputs, op.output):
+            size = (tensor.shape or (None, None))[1]
+            factors = 1 + random.random(size if isinstance(size, int) else 1)
+            grids[tensor] = StaticGrid.spanning(-1, 1, factors, is_signed)
+        if op.job:
+            n, k, bits = op.job.weight.n, op.job.weight.k, op.job.format.bits
+            codes = random.integers(2**bits, size=(n, k), dtype=np.uint8)
+            weight = QuantizedWeight(codes, 1 + random.random((n, 1)), None, bits, k, k)
+            convs[op.job] = FittedConv(weight, np.zeros(n))
+    return FittedOps(grids, convs)
+
+
 def quantized_weights(
     plan: Plan, samples: Sequence[Sample], statistics: Statistics, journal: Journal
 ) -> Iterator[Quantized]:
@@ -114,9 +145,14 @@ def quantized_weights(
         yield job, weight, input_scale
 
 
+def _streamed_jobs(plan: Plan) -> list[WeightJob]:
+    """Those that are stored one by one. An integer Conv's weight is written with its grids."""
+    return [job for group in plan.groups for job in group.jobs if not job.integer]
+
+
 def _results(plan: Plan, samples: Sequence[Sample], journal: Journal) -> Iterator[Quantized]:
     weighed = channel_weights(plan, journal)
-    jobs = [job for group in plan.groups for job in group.jobs if not job.calibrated]
+    jobs = [job for job in _streamed_jobs(plan) if not job.calibrated]
     with progress("Quantizing", sum(job.weight.n * job.weight.k for job in jobs)) as advance:
         for job in jobs:
             weight = job.weight
@@ -125,7 +161,7 @@ def _results(plan: Plan, samples: Sequence[Sample], journal: Journal) -> Iterato
             else:
                 yield _quantized(job, weighed.get(job))
             advance(weight.n * weight.k)
-    calibrated = [job for job in plan.jobs if job.calibrated]
+    calibrated = [job for job in plan.matrix_jobs if job.calibrated]
     if quick := [job for job in calibrated if job.format.method == "quick"]:
         from onnxq.rewriter.calibration.quick import quickly_fitted
 
@@ -168,7 +204,7 @@ def blank_weights(
     scale is taken to be scaled, and so are those of `also_scaled`.
     """
     inputs: dict[Tensor, int] = {}
-    for job in (job for group in plan.groups for job in group.jobs):
+    for job in _streamed_jobs(plan):
         format, n, k = job.format, job.weight.n, job.weight.k
         length, packing = format.block_length(n, k), format.packing
         grid = (1, 1) if format.block_size == "tensor" else (n, -(-k // length))

@@ -3,7 +3,6 @@
 import os
 import re
 import tomllib
-import zlib
 from collections.abc import Iterator, Mapping
 from dataclasses import replace
 from pathlib import Path
@@ -123,15 +122,3 @@ def recipe_text(settings: Settings, *, with_folders: bool = True) -> str:
     parts = [tomli_w.dumps({"version": FORMAT_VERSION, **options})]
     parts += [f"[[rule]]\n{tomli_w.dumps(dict(rule.options))}" for rule in settings.rules]
     return "\n".join(parts)
-
-
-def stamped(text: str) -> str:
-    """A recipe under a first line by which `is_untouched` knows it."""
-    checksum = zlib.crc32(text.encode())
-    return f"# onnxq wrote this file, and replaces it unless you edit it ({checksum:08x}).\n{text}"
-
-
-def is_untouched(path: Path) -> bool:
-    """Whether a file is a recipe exactly as onnxq wrote it."""
-    text = path.read_text("utf-8", errors="replace") if path.is_file() else ""
-    return text == stamped(text.partition("\n")[2])

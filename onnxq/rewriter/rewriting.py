@@ -11,8 +11,9 @@ from typing import Any, Unpack, get_type_hints
 from onnxq.errors import CheckFailed, InputError, check_choice, suggestion, warn
 from onnxq.files import PathLike
 from onnxq.graph import ModelSource
+from onnxq.hosts import web
 from onnxq.model.bundle import Bundle, open_bundle
-from onnxq.model.config_files import own_files
+from onnxq.model.config_files import CARD, own_files
 from onnxq.model.shared_data import SharedStore
 from onnxq.rewriter import tensorrt
 from onnxq.rewriter.check import Unchecked
@@ -24,8 +25,9 @@ from onnxq.rewriter.destination import (
     stage_recipe,
 )
 from onnxq.rewriter.emitting import Emitted, emit
-from onnxq.rewriter.host_files import check_suits_genai, for_host, stage_files
+from onnxq.rewriter.host_files import for_host, prepare_for_host, stage_files
 from onnxq.rewriter.journal import Journal, journal_for
+from onnxq.rewriter.model_card import stage_card
 from onnxq.rewriter.options import Keywords, flag
 from onnxq.rewriter.plan import Plan, ReadyWeight
 from onnxq.rewriter.quantizing import Calibration, blank_weights
@@ -54,7 +56,7 @@ def rewrite(
     The options are those of `onnxq rewrite`; None means the recipe's value, or else the default.
     Without `output`, a file is written to `<stem>.int4.onnx` beside it, and a proto's result stays
     in memory. Either way it is the summary's `.model`. `provider` is where calibration runs.
-    `host` is the flag `--for`: with "genai", the output is a folder laid out for that library.
+    `host` is the flag `--for`: with "genai" or "web", the output is laid out for that host.
     A result that fails the check, or that cannot hold a limit, raises CheckFailed.
     """
     if "asymmetric" in options:  # the nearest name, act_asymmetric, would mislead
@@ -112,7 +114,7 @@ def _rewrite(
     inputs = [*bundle.files, *beside, *settings.paths, *([Path(recipe)] if recipe else [])]
     destination = choose_destination(bundle, output, inputs, settings.host)
     if settings.host:
-        check_suits_genai(bundle, destination, settings)
+        prepare_for_host(bundle, destination, settings)
     summary = Summary(
         input=bundle.path and str(bundle.path),
         output=destination.path and str(destination.path),
@@ -125,8 +127,15 @@ def _rewrite(
     )
     planner = Planner(bundle, ready)
     plans = _first_plans(planner, settings, check)
+    if settings.host == "web":  # what is known before the work, at 4 bits a weight
+        count = sum(job.weight.n * job.weight.k for plan in plans for job in plan.jobs)
+        web.check_loadable(bundle.entry.proto, count // 2)
     with _journal(bundle, destination, settings, dry_run) as journal:
         calibration = Calibration(journal)
+        if any(plan.integer_ops for plan in plans):
+            from onnxq.rewriter.lossy_convolutions import settle_convolutions  # slow to load
+
+            plans = settle_convolutions(planner, plans, calibration, dry_run)
         if settings.max_size and not settings.limits:
             from onnxq.rewriter.size_budget import spend_budget  # late, as it is slow to load
 
@@ -143,11 +152,14 @@ def _rewrite(
                 cause = "holds the limit" if settings.limits else "passes the check"
                 size = size_text(store.total_size)
                 raise CheckFailed(f"the smallest file that {cause} is {size}, over --max-size")
-            if scratch and bundle.entry.path:
+            if settings.host == "web":
+                web.check_loadable(store.graphs[destination.main.name], store.size)
+            summary.update(describe(draft.emitted, summary["check"]), output_bytes=store.total_size)
+            if scratch and (first := bundle.entry.path):
                 graph = store.graphs[destination.main.name]
-                summary["copied"] = stage_files(
-                    bundle.entry.path, graph, destination, scratch, bool(settings.host)
-                )
+                summary["copied"] = stage_files(first, graph, destination, scratch, settings.host)
+                if stage_card(bundle, settings, summary, destination, scratch):
+                    summary["copied"].append(CARD)
             if scratch and (settings.max_size or settings.limits):
                 chosen = recipe_text(draft.settings)
                 summary["recipe"] = str(stage_recipe(chosen, destination, scratch))
@@ -155,7 +167,6 @@ def _rewrite(
         summary.in_memory = store.graphs[destination.main.name]
     _warn_of_tensorrt(draft.emitted)
     steps = [*journal.steps, *(step for each in draft.emitted for step in each.steps)]
-    summary.update(describe(draft.emitted, summary["check"]), output_bytes=store.total_size)
     summary.update(
         steps=list(dict.fromkeys(steps)), seconds=round(time.perf_counter() - started, 2)
     )

@@ -22,7 +22,7 @@ from onnxq.rewriter.options import (
     WEIGHT_OPTIONS,
     Option,
 )
-from onnxq.rewriter.targets import TARGETS, Target
+from onnxq.rewriter.targets import TARGETS, WEB, Target
 from onnxq.tagging import split_selectors
 from onnxq.tagging.table import DEFAULT_SITES
 
@@ -65,6 +65,11 @@ class Settings:
     def __post_init__(self) -> None:
         self.weight_format({}, table=False)
         self.activation_format({})
+        if self.integer_convolutions and not self.calibration_data:
+            raise InputError(
+                "--filters int8 needs --calibration with inputs of your own, such as a folder of "
+                "images or a .npz file, to fix the range of each activation"
+            )
 
     @property
     def sites(self) -> Sequence[str]:
@@ -76,7 +81,7 @@ class Settings:
 
     @property
     def target(self) -> Target:
-        return TARGETS[self.given.get("target", "onnxq")]
+        return WEB if self.host == "web" else TARGETS[self.given.get("target", "onnxq")]
 
     @property
     def fuse(self) -> bool:
@@ -97,6 +102,10 @@ class Settings:
         """The KV cache's new type; None if it keeps the one it has."""
         cache = self.given.get("cache")
         return None if cache == "same" else cache
+
+    @property
+    def integer_convolutions(self) -> bool:
+        return self.given.get("filters") == "int8"
 
     @property
     def method(self) -> str:

@@ -26,7 +26,9 @@ class _Done(NamedTuple):
 
 def weight_digests(plans: Sequence[Plan]) -> dict[WeightJob, bytes]:
     """Equal for equal weights. A lone graph shares with none, so its weights are not read."""
-    return {job: _digest(job) for plan in plans for job in plan.jobs} if len(plans) > 1 else {}
+    # An integer Conv's codes suit the grids of its own graph.
+    jobs = (job for plan in plans for job in plan.jobs if not job.integer)
+    return {job: _digest(job) for job in jobs} if len(plans) > 1 else {}
 
 
 class SharedWeights:
@@ -85,7 +87,7 @@ class SharedWeights:
 
 def _digest(job: WeightJob) -> bytes:
     values = job.weight.values()
-    digest = hashlib.sha256(repr((values.shape, values.dtype, job.expanded)).encode())
+    digest = hashlib.sha256(repr((values.shape, values.dtype, job.is_filter)).encode())
     for rows in row_chunks(*values.shape):
         digest.update(values[rows].tobytes())
     return digest.digest()

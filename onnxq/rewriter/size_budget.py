@@ -13,7 +13,7 @@ from onnxq.model.bundle import Bundle
 from onnxq.model.shared_data import SharedStore
 from onnxq.quant.format import BLOCK_SIZES
 from onnxq.quant.quantizer import scale_types
-from onnxq.rewriter.automatic import freely_scaled, weighed_jobs
+from onnxq.rewriter.automatic import freely_scaled, smoothed_jobs, weighed_jobs
 from onnxq.rewriter.calibration.sensitivity import Losses, choose_formats, is_measurable
 from onnxq.rewriter.destination import Destination
 from onnxq.rewriter.emitting import emit, plain_graphs
@@ -137,8 +137,10 @@ class Budget:
         }
 
         def blank(plan: Plan) -> Iterator[Quantized]:
-            also_scaled = freely_scaled(plan, weighed_jobs(plan))
+            also_scaled = {*freely_scaled(plan, weighed_jobs(plan)), *smoothed_jobs(plan)}
             for job, weight, input_scale in blank_weights(plan, wide, also_scaled):
+                if job.format.bounds_pairs:  # codes that suit int8 take more nodes than others
+                    weight.codes[...] = weight.packing.middle
                 yield job, weight, input_scale if scaled else None
 
         store, names = self._destination.unwritten_store(), self._destination.names

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 import onnx
 
-from onnxq.model.bundle import DECODER, ENCODER, MODEL, WITH_PAST
+from onnxq.model.bundle import STEPS, WITH_PAST
 from onnxq.rewriter.advice import advice, slow_paths
 from onnxq.rewriter.emitting import Emitted
 from onnxq.rewriter.plan import Plan
@@ -28,15 +28,14 @@ class Summary(dict[str, Any]):
         if self["dry_run"]:
             raise AttributeError("a dry run makes no model")
         if len(self["graphs"]) > 1:
-            raise AttributeError("an encoder-decoder is several graphs: see 'output' and 'graphs'")
+            raise AttributeError("the model is several graphs: see 'output' and 'graphs'")
         return self.in_memory or onnx.load(self["output"])
 
 
 def describe(emitted: Sequence[Emitted], check: Entry) -> Entry:
     """A weight is listed once, and a graph that is both a file and a branch counts once."""
     first_with_role = {each.plan.role: each for each in reversed(emitted)}
-    roles = (MODEL, ENCODER, DECODER, WITH_PAST)
-    distinct = [first_with_role[role] for role in roles if role in first_with_role]
+    distinct = [first_with_role[role] for role in STEPS if role in first_with_role]
     plans = [each.plan for each in distinct]
 
     def entries(of: Iterable[Emitted], listed: Callable[[Emitted], list[Entry]]) -> list[Entry]:

@@ -61,7 +61,7 @@ def broken_rules(model: Model, signed_weights: Sequence[str], is_checkpoint: boo
         (
             "takes an INT8 constant only before DequantizeLinear",
             where(_casts_stored_int8),
-            "For it, use --exclude filters",
+            "For it, use --exclude filters, or --filters int8 for convolutions",
         ),
         (
             "parses Attention with one output only",

@@ -10,7 +10,7 @@ from functools import partial
 
 import numpy as np
 
-from onnxq.model.bundle import DECODER, ENCODER, WITH_PAST
+from onnxq.model.bundle import DECODER, EMBED, ENCODER, VISION, WITH_PAST
 from onnxq.model.interface import Sample
 from onnxq.quant import WeightFormat
 from onnxq.rewriter.calibration.encoder_effect import kl_per_squared_error
@@ -74,7 +74,7 @@ class Widths:
         self.scale_types: dict[WeightJob, dict[WeightFormat, np.dtype]] = {}
         self.candidates: dict[Unit, Sequence[Format]] = {}
         for unit in find_units(plans, self._digests):
-            if unit[0].expanded and float_filters:
+            if unit[0].is_filter and float_filters:
                 self.candidates[unit] = [unit[0].format, None]
             elif unpinned := tuple(job for job in unit if not job.pinned):
                 self.candidates[unpinned] = self._formats(unpinned[0], blocks)
@@ -131,8 +131,10 @@ class Widths:
             if not (samples := samples_of(plan)):
                 continue
             factor, decoder = 1.0, first_with_role.get(DECODER)
-            if plan.role == ENCODER and decoder and (texts := samples_of(decoder)):
-                factor = kl_per_squared_error(decoder.model, texts, plan.settings.provider)
+            if plan.role in (ENCODER, EMBED, VISION) and decoder and (texts := samples_of(decoder)):
+                factor = kl_per_squared_error(
+                    plan.role, decoder.model, texts, plan.settings.provider
+                )
             for unit, format, loss in self._measured(plan, samples, journal.part(plan.name), quick):
                 losses[unit][format] += factor * loss
         return losses
@@ -146,14 +148,7 @@ class Widths:
         candidates = {part: self.candidates[unit] for unit, part in parts.items() if part}
 
         def measure() -> np.ndarray:
-            losses = measure_losses(
-                plan.model,
-                candidates,
-                samples,
-                channel_scales=plan.channel_scales,
-                provider=plan.settings.provider,
-                quick=quick,
-            )
+            losses = measure_losses(plan, candidates, samples, quick=quick)
             return np.array([loss for own in losses.values() for loss in own.values()])
 
         in_order = iter(journal.array("losses", measure).tolist())

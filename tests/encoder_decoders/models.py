@@ -52,16 +52,22 @@ def tiny(family, **settings):
     return randomize(getattr(transformers, auto).from_config(config))
 
 
-@functools.cache
-def _exported(family):
-    scratch, model = tempfile.TemporaryDirectory(), tiny(family)
-    source = Path(scratch.name, "source")
+def save_source(family, source):
+    """Write a model folder as the hub has them. Returns the torch model."""
+    model = tiny(family)
     model.save_pretrained(source)
     tiny_tokenizer().save_pretrained(source)
     if family == "whisper":
         whisper_features().save_pretrained(source)
         configure(source, **WHISPER_TOKENS, _from_model_config=False)
         model = type(model).from_pretrained(source)
+    return model
+
+
+@functools.cache
+def _exported(family):
+    scratch = tempfile.TemporaryDirectory()
+    model = save_source(family, source := Path(scratch.name, "source"))
     onnxq.export(source, Path(scratch.name, "onnx"))
     return scratch, model
 

@@ -63,5 +63,5 @@ def test_an_encoder_is_told_only_what_applies_to_it(options):
     summary = graphs.rewrite(encoder, dry_run=True, compute="int8", **options)
     (advice,) = summary["advice"]
     assert "--calibration" in advice and "self" not in advice
-    is_warned = any("an encoder's long inputs" in line for line in summary["slow_paths"])
+    is_warned = any("expands an encoder's linears" in line for line in summary["slow_paths"])
     assert is_warned == (summary["target"] != "qdq")

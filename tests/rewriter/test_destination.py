@@ -108,6 +108,7 @@ def test_a_new_name_without_a_models_suffix_is_a_folder(name, tmp_path):
     (source.parent / "1_Pooling").mkdir(parents=True)
     onnx.save(MODEL, source)
     own = {
+        "README.md": "Its card",
         "config.json": "{}",
         "modules.json": '[{"path": "1_Pooling", "type": "sentence_transformers.models.Pooling"}]',
         "1_Pooling/config.json": '{"pooling_mode_cls_token": true}',

@@ -119,7 +119,7 @@ def test_a_dry_run_writes_nothing_and_knows_the_size(tmp_path):
 def test_tokenizer_and_config_go_along_and_overwrite_nothing(tmp_path):
     model = save_external(tmp_path / "in" / "onnx" / "model.onnx")
     files = {"tokenizer.json": "t", "config.json": "c", "genai_config.json": '{"f": "model.onnx"}'}
-    for name, text in {**files, "notes.txt": "private"}.items():
+    for name, text in {**files, "README.md": "r", "notes.txt": "private"}.items():
         (tmp_path / "in" / name).write_text(text)
     (tmp_path / "out").mkdir()
     (tmp_path / "out" / "config.json").write_text("mine")
@@ -130,6 +130,7 @@ def test_tokenizer_and_config_go_along_and_overwrite_nothing(tmp_path):
     } == {
         "tokenizer.json": "t",
         "config.json": "mine",
+        "README.md": "r",
         "genai_config.json": '{"f": "model.int4.onnx"}',
     }
 

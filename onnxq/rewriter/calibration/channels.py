@@ -17,10 +17,12 @@ from onnxq.data.windows import token_samples
 from onnxq.errors import InputError
 from onnxq.graph import Lookup, Model, Use
 from onnxq.model.interface import Interface, Sample
+from onnxq.model.vision_language import decoder_sample, vision_language_bundle
 from onnxq.quant.gptq import Factors, channel_scales, row_sample
 from onnxq.rewriter.calibration.stages import Stage, find_stages, operand
 from onnxq.rewriter.plan import WeightJob
 from onnxq.rewriter.plan.records import needs_matrix
+from onnxq.running.probing.graph_runner import GraphRunner
 from onnxq.running.probing.pieces import Values, cut_graph
 from onnxq.running.probing.sessions import widened
 from onnxq.terminal import progress
@@ -33,7 +35,7 @@ _SAME = 0.02  # a relative difference that rounding, even in float16, stays unde
 
 
 class Channels(NamedTuple):
-    costs: np.ndarray  # [K]: of an error in each column of the weight, once that is scaled
+    costs: np.ndarray | None  # [K]: of an error in each column of the weight, once that is scaled
     input_scale: np.ndarray | None
 
 
@@ -73,7 +75,8 @@ def _trial(model: Model, stages: list[Stage], provider: str) -> tuple[list[np.nd
     Weights are fed from their files, and a table is read only where a token is, to spare memory.
     """
     interface = Interface(model.proto.graph)
-    samples = _random_samples(interface)
+    bundle = vision_language_bundle(model)
+    samples = _embedded_samples(bundle.entry, interface) if bundle else _random_samples(interface)
     uses = [use for weight in find_weights(model) if not weight.reason for use in weight.uses]
     uses = [use for use in uses if use.node.graph is model.graph]
     lookups = [use for use in uses if isinstance(use, Lookup) and not needs_matrix(use)]
@@ -118,6 +121,12 @@ def _looked_up(use: Lookup, values: Values) -> np.ndarray:
         return widened(use.weight.values()[values[use.input.name]].astype(use.dtype))
     except IndexError:
         raise InputError(f"'{use.weight.name}' has too few rows for {_LENGTH} tokens") from None
+
+
+def _embedded_samples(embedding: Model, decoder: Interface) -> list[Sample]:
+    runner = GraphRunner(embedding)
+    name, texts = runner.interface.results[0], _random_samples(runner.interface)
+    return [decoder_sample(decoder, text, runner.results(text)[name]) for text in texts]
 
 
 def _random_samples(interface: Interface) -> list[Sample]:

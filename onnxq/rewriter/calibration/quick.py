@@ -14,8 +14,10 @@ from onnxq.graph import Linear, Model, Use
 from onnxq.model.generation_config import GenerationConfig
 from onnxq.model.interface import Interface, Sample
 from onnxq.model.tokenizer import load_tokenizer
+from onnxq.model.vision_language import vision_language_bundle
 from onnxq.quant.quantizer import scale_types
 from onnxq.rewriter.calibration.fitting import stacked_rows, stage_moments
+from onnxq.rewriter.calibration.samples import load_samples
 from onnxq.rewriter.calibration.solving import Calibrated, fit_weights, uncalibrated
 from onnxq.rewriter.calibration.stages import find_stages, why_not_calibrated
 from onnxq.rewriter.plan import WeightJob
@@ -28,7 +30,9 @@ _WINDOW = 256
 
 
 def built_in_samples(model: Model, tokenizer: PathLike | None) -> list[Sample]:
-    """The text that onnxq ships, in the model's tokens."""
+    """The text that onnxq ships, in the model's tokens; or made-up images, for one that sees."""
+    if vision_language_bundle(model):
+        return load_samples(model, "self", tokenizer=tokenizer)
     interface, place = Interface(model.proto.graph), tokenizer or model.path
     if not place or not interface.tokens:
         raise InputError("the built-in text needs a model that reads text, and its tokenizer")

@@ -1,6 +1,6 @@
 """The range that activations take on the calibration data, for static scales."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 
 import numpy as np
 
@@ -17,6 +17,24 @@ def activation_ranges(
     model: Model, tensors: Iterable[Tensor], samples: Sequence[Sample], provider: str = "cpu"
 ) -> dict[Tensor, tuple[float, float]]:
     """The lowest and highest value of each tensor in the float model, widened to hold 0."""
+    ranges = {}
+    for tensor, arrays in tensor_values(model, tensors, samples, provider):
+        parts = map(real_rows, arrays, samples)
+        ends = np.array([(part.min(initial=0), part.max(initial=0)) for part in parts], float)
+        if not np.isfinite(ends).all():
+            raise InputError(f"'{tensor.name}' holds NaN or infinity on the calibration data")
+        ranges[tensor] = (float(ends.min()), float(ends.max()))
+    return ranges
+
+
+def tensor_values(
+    model: Model,
+    tensors: Iterable[Tensor],
+    samples: Sequence[Sample],
+    provider: str,
+    title: str = "Measuring activations",
+) -> Iterator[tuple[Tensor, list[np.ndarray]]]:
+    """Each tensor, in the order that they are computed, with its value for each sample."""
     position = {t: index for index, node in enumerate(model.graph.nodes) for t in node.outputs}
     ordered = sorted(dict.fromkeys(tensors), key=lambda tensor: position.get(tensor, -1))
     for tensor in ordered:
@@ -29,15 +47,9 @@ def activation_ranges(
     interface = Interface(model.proto.graph)
     states = States([interface.feeds(sample) for sample in samples])
     pieces = cut_graph(model, [[tensor] for tensor in ordered], provider=provider)
-    ranges = {}
-    with progress("Measuring activations", len(pieces)) as advance:
+    with progress(title, len(pieces)) as advance:
         for tensor, piece in zip(ordered, pieces, strict=True):
             states = states.after(piece.run)
             piece.close()
-            parts = (real_rows(s[tensor.name], x) for s, x in zip(states, samples, strict=True))
-            ends = np.array([(part.min(initial=0), part.max(initial=0)) for part in parts], float)
-            if not np.isfinite(ends).all():
-                raise InputError(f"'{tensor.name}' holds NaN or infinity on the calibration data")
-            ranges[tensor] = (float(ends.min()), float(ends.max()))
+            yield tensor, [state[tensor.name] for state in states]
             advance(1)
-    return ranges

@@ -71,15 +71,16 @@ def load_samples(
         # Joining the texts shows calibration the later positions too.
         return np.split(tokens, range(length, len(tokens), length))
 
-    if source == "self":
+    if source == "self" and not bundle.is_vision_language:
         _check_writes_text(bundle, interface, run)
         if check_only:
             return []
         windows = own_windows(longest_window(interface, run), max(_SAMPLED_TOKENS, needed))
         return list(token_samples(windows, interface))
-    if not os.path.exists(source):
+    if source != "self" and not os.path.exists(source):
         raise InputError(f"{source}: no such calibration file (the other choice is 'self')")
-    data = Data(kind_of(source, bundle), source, tokenizer, seed=seed, part=part)
+    kind = "random" if source == "self" else kind_of(source, bundle)  # made-up images, then
+    data = Data(kind, source, tokenizer, seed=seed, part=part, brief=True)
     samples = open_samples(data, bundle, interface, run, provider=provider, calibrating=True)
     wanted = max(_TOKENS, needed)
 
@@ -88,6 +89,8 @@ def load_samples(
         if check_only:
             return [next(items)]
         return _take_tokens(samples.feed(items), max(_ANSWERED_TOKENS, needed))
+    if samples.unit == "prompt":  # for a vision encoder, or the embedding beside it
+        return list(islice(samples, 1 if check_only or interface.tokens else _FEWEST["image"]))
     if samples.unit == "line":
         return _take_tokens(_shuffled(samples, seed), wanted)
     rows_a_sample = partial(_rows_a_sample, model, interface, stages, provider)
@@ -97,7 +100,10 @@ def load_samples(
         rest = iter(samples)
         first = next(rest)
         batch = len(next(iter(first.values())))
-        count = math.ceil(max(wanted / rows_a_sample([first]), _FEWEST[samples.unit] / batch))
+        # A convolutional network's one MatMul meets a single row an image, so bytes count too.
+        affordable = _MOST_BYTES / sum(array.nbytes for array in first.values())
+        enough = min(wanted / rows_a_sample([first]), affordable)
+        count = math.ceil(max(enough, _FEWEST[samples.unit] / batch))
         return [first, *islice(rest, count - 1)]
 
     blends = samples.is_causal and blend is not False and not check_only

@@ -19,6 +19,7 @@ from onnxq.graph import Model, Use
 from onnxq.model.interface import Interface, Sample
 from onnxq.quant import WeightFormat, quantize_rows
 from onnxq.quant.gptq import Factors, expected_cost, factorize, gptq, row_sample
+from onnxq.rewriter.calibration.convolutions import convolution_losses
 from onnxq.rewriter.calibration.fitting import stage_moments, swappable_operands
 from onnxq.rewriter.calibration.moments import Moments
 from onnxq.rewriter.calibration.solving import Calibrated, paying_input_scale
@@ -29,7 +30,7 @@ from onnxq.rewriter.calibration.stages import (
     operand,
     why_not_calibrated,
 )
-from onnxq.rewriter.plan import WeightJob
+from onnxq.rewriter.plan import Plan, WeightJob
 from onnxq.running.probing.effects import THOROUGH, Effort, Step, probe_samples, site_effects
 from onnxq.running.probing.pieces import Piece, Values, cut_graph
 from onnxq.running.probing.spilling import States
@@ -54,12 +55,10 @@ def is_measurable(unit: Unit) -> bool:
 
 
 def measure_losses(
-    model: Model,
+    plan: Plan,
     candidates: Mapping[Unit, Sequence[Format]],
     samples: Sequence[Sample],
     *,
-    channel_scales: bool = True,
-    provider: str = "cpu",
     quick: bool = False,
 ) -> Losses:
     """What each unit would add to the loss at the model's output, in each candidate format.
@@ -67,8 +66,22 @@ def measure_losses(
     If `quick`, weights are rounded without GPTQ and fewer runs go to the output. A unit that
     cannot be measured has no loss.
     """
-    interface = Interface(model.proto.graph)
     units = [unit for unit in candidates if len(candidates[unit]) > 1 and is_measurable(unit)]
+    losses = {unit: dict.fromkeys(own, 0.0) for unit, own in candidates.items()}
+    if others := {unit: candidates[unit] for unit in units if not unit[0].integer}:
+        losses |= _weight_losses(plan, others, samples, quick)
+    if convs := [unit for unit in units if unit[0].integer]:
+        stakes = convolution_losses(plan, samples)
+        for unit in convs:
+            losses[unit][unit[0].format] = stakes[unit[0]].loss
+    return losses
+
+
+def _weight_losses(
+    plan: Plan, candidates: Mapping[Unit, Sequence[Format]], samples: Sequence[Sample], quick: bool
+) -> Losses:
+    model, provider, units = plan.model, plan.settings.provider, list(candidates)
+    interface = Interface(model.proto.graph)
     unit_of = {job: unit for unit in units for job in unit}
     owners = {use: job for job in unit_of for use in job.uses}
     stops = _stops(model, owners)
@@ -81,7 +94,7 @@ def measure_losses(
     read = [[use for tensor in piece.swappable for use in readers[tensor]] for piece in pieces]
     last_read = {owners[use]: index for index, uses in enumerate(read) for use in uses}
     formats = {job: candidates[unit] for job, unit in unit_of.items()}
-    trials = _Trials(formats, channel_scales, _QUICKLY_PRICED_ROWS if quick else _PRICED_ROWS)
+    trials = _Trials(formats, plan.channel_scales, _QUICKLY_PRICED_ROWS if quick else _PRICED_ROWS)
 
     # The probes come from the other end, as a weight looks too good on data it was fitted to.
     count = _quick_probes(stops) if quick else _PROBES

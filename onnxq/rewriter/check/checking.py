@@ -11,13 +11,14 @@ from onnxq.data.made_up.samples import BUILT_IN_TEXT
 from onnxq.errors import CheckFailed, InputError, warn
 from onnxq.rewriter.check.attempts import Draft
 from onnxq.rewriter.check.floors import LANGUAGE_MODEL, shortfall
+from onnxq.rewriter.check.integer_choices import integer_choices
 from onnxq.rewriter.check.reference import Measurement, Reference
 from onnxq.rewriter.plan import Plan
 from onnxq.rewriter.settings import Settings
 from onnxq.running.probing.graph_runner import GraphRunner
 from onnxq.terminal import size_text
 
-# An error above these is looked into. The second is for weights of over 4 bits.
+# An error above these is looked into. The second is for over 4 bits, and float Convs.
 _SUSPECT, _SUSPECT_WHEN_WIDE = 0.25, 0.08
 _RUINOUS = 0.5
 # The share of a limit that is aimed at, since other inputs will lose a little more or less.
@@ -39,13 +40,20 @@ class Check:
         self._retreats: list[str] = []
         if self._limits:
             self._check_limits_apply()
+        self._integer_choices = integer_choices(plans)
+        if self._integer_choices:
+            plans = draft.planner.plans(self._integer_choices[0])
         draft.write(plans)
         self._measured = self._measure()
 
     def run(self) -> dict[str, Any]:
         """The summary's entry."""
-        bits = (job.format.bits for each in self._draft.emitted for job in each.plan.jobs)
-        if self._measured.error > (_SUSPECT if min(bits, default=4) <= 4 else _SUSPECT_WHEN_WIDE):
+        if any(self._attempt(settings) <= 1 for settings in self._integer_choices):
+            return self._report(None)
+        self._attempt(self._settings)
+        jobs = [job for each in self._draft.emitted for job in each.plan.jobs]
+        is_wide = jobs and all(job.format.bits > 4 and not job.integer for job in jobs)
+        if self._measured.error > (_SUSPECT_WHEN_WIDE if is_wide else _SUSPECT):
             self._retreat()
         plain = None
         if self._limits or (self._settings.chooses_widths and self._shortfall() > 1):

@@ -22,6 +22,9 @@ class Kind(NamedTuple):
 
 LANGUAGE_MODEL = Kind("language model", {"max_kl": 0.05})
 ENCODER_DECODER = Kind("encoder-decoder", {"max_kl": 0.015})
+# Half a language model's. The check's stock answers depend on the image less than real ones do, so
+# they show only a part of what the vision encoder loses.
+VISION_LANGUAGE = Kind("vision-language model", {"max_kl": 0.025})
 _TEXT_EMBEDDER = Kind("text embedder", {"min_pooled_cosine": 0.997})
 _EMBEDDER = Kind("embedder", {"min_pooled_cosine": 0.995})
 # A classifier that is sure of every made-up example has no KL to show, so its logits count too.

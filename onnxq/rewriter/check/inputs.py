@@ -1,13 +1,15 @@
 """The samples that the check runs: held-out calibration data, or else made-up inputs."""
 
-from collections.abc import Iterable
+import sys
+from collections.abc import Iterable, Sequence
 from contextlib import suppress
 from itertools import islice
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 from tokenizers import Tokenizer
 
+from onnxq.data.made_up.questions import DESCRIPTIONS
 from onnxq.data.made_up.samples import made_up_arrays, made_up_text
 from onnxq.data.made_up.texts import random_windows, text_windows
 from onnxq.data.sources import Data, kind_of, open_samples
@@ -16,7 +18,8 @@ from onnxq.model.bundle import DECODER, Bundle
 from onnxq.model.generation_config import GenerationConfig
 from onnxq.model.interface import IDS, MASK, Interface, Sample
 from onnxq.model.task import Task, find_task, text_probe
-from onnxq.model.tokenizer import find_tokenizer, load_tokenizer
+from onnxq.model.tokenizer import find_tokenizer, load_tokenizer, tokenizer_errors
+from onnxq.model.vision_language import IS_IMAGE
 from onnxq.model.whisper import Whisper
 from onnxq.rewriter.settings import Settings
 from onnxq.running.probing.graph_runner import GraphRunner
@@ -26,9 +29,9 @@ _TOKENS, _LIMIT_FACTOR = 640, 5
 _MOST_LOGITS = 5e7  # which fewer tokens reach in a large vocabulary
 _VALUES_A_TOKEN = 1400  # of an image or a clip, which cost about as much to run
 _LEAST_COST = 110  # of a sample that is no text
-_FEWEST_SAMPLES = 2
+_FEWEST_SAMPLES, _FEWEST_PROMPTS = 2, 4  # a prompt's image is much work for one short answer
 _TEXTS_CONSIDERED = 2048
-_ANSWER_LENGTH = 48
+_ANSWER_LENGTH, _DESCRIPTION_LENGTH = 48, 96
 
 
 class Inputs(NamedTuple):
@@ -52,12 +55,14 @@ def own_inputs(bundle: Bundle, settings: Settings, entry: GraphRunner) -> Inputs
     if not (source := settings.calibration_data):
         return None
     kind, task = kind_of(source, bundle), "auto" if bundle.is_single else "other"
+    if bundle.is_vision_language and kind == "inputs":  # arrays are for one graph
+        return None
     for part in ("held", "all"):  # the second is for data that is too little to split
         with suppress(InputError):
-            data = Data(kind, source, settings.tokenizer, task=task, part=part)
+            data = Data(kind, source, settings.tokenizer, task=task, part=part, brief=True)
             read = open_samples(data, bundle, entry.interface, entry.results)
             items = read.items
-            if kind == "text":  # which may be sorted by subject or class
+            if kind == "text" and read.unit != "prompt":  # which may be sorted by subject or class
                 texts = list(islice(items, _TEXTS_CONSIDERED))
                 items = [texts[at] for at in np.random.default_rng(0).permutation(len(texts))]
             samples = _enough(read.feed(items), entry.interface, read.task, settings)
@@ -71,7 +76,11 @@ def made_up_inputs(bundle: Bundle, settings: Settings, entry: GraphRunner, lengt
     """A text has at most `length` tokens."""
     interface, task = entry.interface, None
     places = [bundle.entry.path] if bundle.entry.path else []
-    if reads_text(interface):
+    if bundle.is_vision_language:
+        data = Data(tokenizer=settings.tokenizer, brief=True)
+        what = "made-up images and prompts"
+        samples = iter(open_samples(data, bundle, interface, entry.results))
+    elif reads_text(interface):
         if bundle.is_single and not interface.decodes_with_state:
             probe = text_probe(interface)
             task = find_task(interface, probe, entry.results(probe), places=places)
@@ -99,15 +108,45 @@ def _enough(
         values = sum(np.size(array) for key, array in sample.items() if key not in (IDS, MASK))
         cost = values / _VALUES_A_TOKEN
         left -= cost + sample[IDS].size if reads_text(interface) else max(cost, _LEAST_COST)
-        if left <= 0 and len(chosen) >= _FEWEST_SAMPLES:
+        if left <= 0 and len(chosen) >= (
+            _FEWEST_PROMPTS if IS_IMAGE in sample else _FEWEST_SAMPLES
+        ):
             break
     return chosen
 
 
-def made_up_answers(bundle: Bundle, settings: Settings, count: int) -> list[np.ndarray]:
-    """What an encoder-decoder's decoder reads for each sample: its own opening, and then text."""
+def made_up_answers(
+    bundle: Bundle, settings: Settings, samples: Sequence[Sample]
+) -> list[np.ndarray]:
+    """What the decoder of a model with several graphs reads for each sample."""
+    if bundle.is_single:
+        return []
     assert bundle.entry.path
     config = GenerationConfig([bundle.entry.path])
+    if bundle.is_vision_language:
+        return _answers_to_prompts(config, tokenizer_of(bundle, settings), samples)
+    return _texts_after_opening(bundle, settings, config, len(samples))
+
+
+def _answers_to_prompts(
+    config: GenerationConfig, tokenizer: Tokenizer | None, prompts: Sequence[Sample]
+) -> list[np.ndarray]:
+    assert tokenizer  # it has made the prompts
+    texts = text_windows("fitting", tokenizer, _DESCRIPTION_LENGTH, special_tokens=False)
+    with tokenizer_errors():
+        described = [tokenizer.encode(text, add_special_tokens=False).ids for text in DESCRIPTIONS]
+    answers, context = [], config.context_length() or sys.maxsize
+    for number, prompt in enumerate(prompts):
+        choices: Sequence[Any] = described if prompt[IS_IMAGE].any() else texts
+        length = max(min(_DESCRIPTION_LENGTH, context - prompt[IDS].size), 1)
+        answers.append(np.array(choices[number % len(choices)][:length], np.int64))
+    return answers
+
+
+def _texts_after_opening(
+    bundle: Bundle, settings: Settings, config: GenerationConfig, count: int
+) -> list[np.ndarray]:
+    """An encoder-decoder's own first tokens, and then text."""
     opening: list[int] = []
     with suppress(InputError):  # a folder without configs can be rewritten all the same
         whisper = Whisper(config)  # which for any other model gives just its start token

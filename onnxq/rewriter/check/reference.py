@@ -9,11 +9,12 @@ import numpy as np
 
 from onnxq.comparison.figures import Figures
 from onnxq.errors import InputError, require
-from onnxq.model.bundle import DECODER, ENCODER, Bundle
+from onnxq.model.bundle import EMBED, ENCODER, VISION, Bundle
 from onnxq.model.interface import Interface, Sample, real_rows
 from onnxq.model.task import find_task
+from onnxq.model.vision_language import answer_rows
 from onnxq.rewriter.check import Unchecked
-from onnxq.rewriter.check.floors import ENCODER_DECODER, find_kind
+from onnxq.rewriter.check.floors import ENCODER_DECODER, VISION_LANGUAGE, find_kind
 from onnxq.rewriter.check.inputs import (
     Inputs,
     made_up_answers,
@@ -73,7 +74,9 @@ class Reference:
         except MemoryError:
             raise Unchecked("there is too little memory to run the float model") from None
         first = next(self._expected(), None)
-        if first is None:
+        # Prompts of text alone would say nothing of a vision encoder.
+        is_blind = bundle.is_vision_language and not self.samples_of(VISION)
+        if first is None or is_blind:
             failures = (values.get(FAILURE) for step in self._steps for values in step.outputs)
             cause = next(filter(None, failures), "it gives NaN, or no numbers")
             raise Unchecked(f"the float model fails on {self.inputs.what}: {cause}")
@@ -84,15 +87,16 @@ class Reference:
             self.task = self.inputs.task
             if not reads_text(self._interface):
                 self.task = find_task(self._interface, sample, outputs, places=places)
-        if bundle.is_single or not self._interface.logits_name(outputs):
+        if bundle.is_vision_language:
+            self.kind = VISION_LANGUAGE
+        elif bundle.is_single or not self._interface.logits_name(outputs):
             self.kind = find_kind(self._interface, self.task, outputs)
 
     def _run_float(self, runner: BundleRunner, settings: Settings) -> None:
         bundle = self.bundle
 
         def run(inputs: Inputs) -> bool:
-            self.inputs, count = inputs, len(inputs.samples)
-            self._answers = [] if bundle.is_single else made_up_answers(bundle, settings, count)
+            self.inputs, self._answers = inputs, made_up_answers(bundle, settings, inputs.samples)
             self._steps = runner.run(inputs.samples, self._answers)
             return FAILURE not in self._steps[0].outputs[0]
 
@@ -108,9 +112,9 @@ class Reference:
         """The step, number, sample and outputs of each run that can be compared."""
         for place, step in enumerate(self._steps):
             for number, sample, values in step.runs():
-                if step.role != ENCODER and FAILURE not in values:
+                if step.role not in (ENCODER, EMBED, VISION) and FAILURE not in values:
                     outputs = self._compared(step.interface, values)
-                    rows = (real_rows(array, sample) for array in outputs.values())
+                    rows = (real_rows(answer_rows(a, sample), sample) for a in outputs.values())
                     if outputs and not any(np.isnan(each).any() for each in rows):
                         yield place, number, sample, outputs
 
@@ -125,7 +129,7 @@ class Reference:
 
     def samples_of(self, role: str) -> list[Sample]:
         """What the graph with this role read, where it ran."""
-        step = self._steps[1 if role == DECODER and not self.bundle.is_single else 0]
+        step = next((step for step in self._steps if step.role == role), self._steps[0])
         return [sample for _, sample, values in step.runs() if FAILURE not in values]
 
     def new_figures(self) -> Figures:

@@ -94,7 +94,7 @@ class Search:
 
     def _price(self, unit: Unit, format: Format) -> int:
         """Its bytes. Where 6 bits can be had, a linear of 8 pays for being slower as well."""
-        is_linear = not unit[0].expanded and not is_table(unit[0])
+        is_linear = not unit[0].is_filter and not is_table(unit[0])
         is_slow = self._shuns_8_bits and is_linear and format is not None and format.is_fine
         return self._widths.bytes(unit, format) * (_SLOW_PRICE if is_slow else 1)
 
@@ -121,7 +121,7 @@ def _losses(widths: Widths, reference: Reference, journal: Journal) -> Losses:
         return widths.bytes(unit, unit[0].format)
 
     measured = {unit for unit in losses if is_measurable(unit) and any(losses[unit].values())}
-    linears = [u for u in losses if u in measured and not u[0].expanded and not is_table(u[0])]
+    linears = [u for u in losses if u in measured and not u[0].is_filter and not is_table(u[0])]
     total = sum(losses[unit].get(unit[0].format, 0.0) for unit in linears)
     density = total / sum(map(size, linears)) if total else 1 / sum(map(size, losses), 1)
     trust = _LANGUAGE_MODEL_TRUST if reference.kind is LANGUAGE_MODEL else 1.0

@@ -11,6 +11,7 @@ from onnx import helper
 from onnxq.analysis.attention.form import PASTS
 from onnxq.analysis.attention.layout_ops import is_copy
 from onnxq.analysis.attention.records import (
+    MULTI_HEAD,
     OURS,
     Conversion,
     Feed,
@@ -24,9 +25,11 @@ from onnxq.rewriter.plan import Plan
 from onnxq.rewriter.targets.attention import (
     AttentionForm,
     attention,
+    cross_attention,
     grouped_attention,
     slots_in_use,
 )
+from onnxq.rewriter.targets.attention.multi_head import multi_head_attention
 from onnxq.rewriter.targets.functions import Inputs
 
 Caches = dict[str, AttentionForm]  # the pasts and presents whose type changes, by name
@@ -62,10 +65,16 @@ def fuse_attention(model: Model, plan: Plan) -> Caches:
         b = Builder(model, fused.node.graph, fused.node.name or "attention")
         inputs: Inputs = {name: shared.fed(b, feed) for name, feed in fused.feeds.items()}
         inputs |= {name: b.constant(gain) for name, gain in fused.gains.items()}
+        if fused.sinks is not None:
+            inputs["sinks"] = b.constant(fused.sinks)
         if fused.bias:
             inputs["bias"] = shared.bias(b, fused.bias, fused.dtype)
         if fused.op == OURS:
             results = attention(b, inputs, fused.form, fused.dtype)
+        elif fused.is_cross:
+            results = cross_attention(b, inputs, fused.form, fused.dtype)
+        elif fused.op == MULTI_HEAD:
+            results = [multi_head_attention(b, inputs, fused.form)]
         else:
             key = ("slots", inputs.get("mask") or inputs["query"], fused.form.window > 0)
             inputs |= shared.once(b, key, partial(slots_in_use, b, inputs, fused.form))

@@ -11,6 +11,7 @@ from onnxq.graph.save import Store
 from onnxq.graph.spell_out_experts import settle_replaced
 from onnxq.rewriter.passes.activations import Ranges, round_activations
 from onnxq.rewriter.passes.attention import declare_caches, fuse_attention
+from onnxq.rewriter.passes.convolutions import FittedOps, write_integer_ops
 from onnxq.rewriter.passes.experts import ExpertStacks
 from onnxq.rewriter.passes.norms import bypass_norms
 from onnxq.rewriter.passes.search_ops import move_constants_inside
@@ -21,7 +22,12 @@ from onnxq.rewriter.recipes import recipe_text
 
 
 def apply_plan(
-    model: Model, plan: Plan, results: Iterable[Quantized], ranges: Ranges, data: Store
+    model: Model,
+    plan: Plan,
+    results: Iterable[Quantized],
+    ranges: Ranges,
+    fitted: FittedOps,
+    data: Store,
 ) -> onnx.ModelProto:
     """Edit the model, and return it as a proto whose large tensors are all in `data`."""
     unread_in_source = model.graph.unread()
@@ -32,6 +38,7 @@ def apply_plan(
         model, [job.weight.root for job in plan.jobs], bool(plan.edges)
     )
     round_activations(model, plan, ranges)
+    write_integer_ops(model, plan, fitted, data)
     caches = fuse_attention(model, plan)
     bypass_norms(model, plan)
     replace_weights(model, plan, stored)

@@ -13,8 +13,11 @@ from onnxq.quant.grids import spans_within_float16
 from onnxq.quant.weight import stack_rows
 from onnxq.rewriter.passes.filters import store_filter
 from onnxq.rewriter.plan import Plan, WeightGroup, WeightJob
+from onnxq.rewriter.plan.encoders import has_float_bodies
 from onnxq.rewriter.plan.records import LayerScale
 from onnxq.rewriter.targets import StoredWeight
+from onnxq.rewriter.targets.integer import integer_form
+from onnxq.rewriter.targets.protocol import IntegerForm
 
 # A job's result, and the factor that its input must be multiplied by, if any.
 Quantized = tuple[WeightJob, QuantizedWeight, np.ndarray | None]
@@ -34,7 +37,7 @@ def store_weights(
     model, target = plan.model, plan.settings.target
     group_of = {job: group for group in groups for job in group.jobs}
     waiting: dict[WeightJob, QuantizedWeight] = {}
-    stored = {}
+    stored, expands = {}, has_float_bodies(plan)
     for job, weight, input_scale in results:
         group, waiting[job] = group_of[job], weight
         if not all(part in waiting for part in group.jobs):
@@ -49,9 +52,21 @@ def store_weights(
         if first.expanded:
             written = store_filter(builder, data, joined)
         else:
-            written = target.store(builder, data, joined, use)
+            written = replace(
+                target.store(builder, data, joined, use),
+                expands=expands,
+                integer=_integer_form(plan, first, joined),
+            )
         stored[group] = StoredGroup(written, input_scale, order)
     return stored
+
+
+def _integer_form(plan: Plan, job: WeightJob, weight: QuantizedWeight) -> IntegerForm | None:
+    if not job.format.bounds_pairs:
+        return None
+    is_gated = any(site.name in ("mlp_gate", "mlp_gate_up") for site in plan.sites)
+    follows_activation = job.sites[0].name == "mlp_down" and not is_gated
+    return integer_form(weight, reads_mostly_positive=follows_activation)
 
 
 def _scaled_rows(weight: QuantizedWeight, layer_scale: LayerScale) -> QuantizedWeight:

@@ -1,8 +1,8 @@
-"""Plan the filters: each is stored in 8 bits for the runtime to expand, or has a reason to stay."""
+"""Plan the filters: each gets 8 bits, to be expanded or computed with, or a reason to stay."""
 
 import math
 from collections.abc import Container, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 
@@ -10,6 +10,7 @@ from onnxq.graph import Filter, Model, Node, Tensor, Weight
 from onnxq.graph.constants import stored_proto
 from onnxq.graph.matrices import MIN_ELEMENTS
 from onnxq.quant import WeightFormat
+from onnxq.rewriter.plan.convolutions import integer_format, why_not_integer
 from onnxq.rewriter.plan.formats import NO_SMALLER, TOO_SMALL, job_bytes
 from onnxq.rewriter.plan.records import WeightJob
 from onnxq.rewriter.settings import Settings
@@ -45,13 +46,15 @@ def plan_filters(
     site_of = {site.use: site for site in sites if site.kind == "filter" and site.use}
     replaced = {(use.node, use.slot) for use, site in site_of.items() if site in picked}
     replaced.update((use.node, use.slot) for job in others for use in job.uses)
+    wants_integers = settings.integer_convolutions and not settings.is_control
     jobs, skipped = [], {}
     for weight in dict.fromkeys(use.weight for use in site_of):
         own_sites = [site_of[use] for use in weight.uses]
         job = WeightJob(weight, weight.uses, own_sites, format, "float", pinned=True)
+        is_integer = wants_integers and own_sites[0].name == "conv"
         if weight.reason:
             skipped[weight] = weight.reason
-        elif weight.n * weight.k < MIN_ELEMENTS:
+        elif weight.n * weight.k < (1 if is_integer else MIN_ELEMENTS):
             skipped[weight] = TOO_SMALL
         elif excluded.intersection(own_sites):
             skipped[weight] = "excluded"
@@ -59,6 +62,13 @@ def plan_filters(
             skipped[weight] = f"not selected: --sites lacks '{own_sites[0].tags[0]}'"
         elif _is_filter_bank(job):
             skipped[weight] = "a filter bank such as an STFT, whose quiet bands 8 bits would drown"
+        elif is_integer:
+            assert isinstance(weight, Filter)
+            if reason := why_not_integer(model, weight):
+                skipped[weight] = reason
+            else:
+                own_format = integer_format(job.uses[0].node, weight, settings)
+                jobs.append(replace(job, format=own_format, compute="int8"))
         elif _stays_in_file(model, weight, replaced):
             skipped[weight] = "also read in float, so a quantized copy would only add bytes"
         elif job_bytes(job, format, settings.target, np.dtype(np.float16)) >= weight.stored_bytes:

@@ -1,11 +1,12 @@
 """Plan the weights: a format for each, or the reason that it stays as it is."""
 
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 
 import numpy as np
 
 from onnxq.errors import InputError
-from onnxq.graph import Lookup, Model, Node, Use, Weight
+from onnxq.graph import Linear, Lookup, Model, Node, Use, Weight
 from onnxq.graph.matrices import MIN_ELEMENTS
 from onnxq.quant import WeightFormat
 from onnxq.quant.weight import row_chunks
@@ -13,7 +14,7 @@ from onnxq.rewriter.plan.outliers import has_outlier_gains
 from onnxq.rewriter.plan.records import Note, Plan, ReadyWeight, WeightJob
 from onnxq.rewriter.plan.selection import Picked, is_weight_site
 from onnxq.rewriter.settings import Settings
-from onnxq.rewriter.targets import Target
+from onnxq.rewriter.targets import Target, integer
 from onnxq.rewriter.targets.blocks import kernel_block
 from onnxq.tagging import Site
 
@@ -71,11 +72,32 @@ def plan_weights(
         elif job_bytes(job, format, settings.target, np.dtype(np.float16)) >= weight.stored_bytes:
             skipped[weight] = NO_SMALLER
             continue
+        elif _is_integer_matmul(job, model, settings.target):
+            job.format = replace(format, bounds_pairs=True)
         jobs.append(job)
     missed = set(ready).difference(job.weight.name for job in jobs)
     if missed:
         raise InputError(f"the graph has no product that can take the weight '{min(missed)}'")
     return jobs, skipped, notes
+
+
+def has_integer_matmul(model: Model, target: Target) -> bool:
+    """Whether linears are ONNX Runtime's own ops, and may be those of targets/integer.py."""
+    return target.HAS_MATMUL and not target.HAS_OWN_OPS and model.opset >= integer.OPSET
+
+
+def _is_integer_matmul(job: WeightJob, model: Model, target: Target) -> bool:
+    format = job.format
+    is_per_channel = format.is_fine and format.symmetric and format.block_size == "channel"
+    return (
+        has_integer_matmul(model, target)
+        and is_per_channel
+        and format.clip_percentile is None
+        and job.compute == "int8"
+        and job.weight.k <= integer.LONGEST_ROW
+        and any(isinstance(use, Linear) for use in job.uses)
+        and all(use.dtype == np.float32 and not use.routed for use in job.uses)
+    )
 
 
 def is_table(job: WeightJob) -> bool:
@@ -127,6 +149,8 @@ def job_bytes(job: WeightJob, format: WeightFormat, target: Target, scale_type: 
     """The size of a weight's codes, scales and zeros in the file."""
     n, k = job.weight.n, job.weight.k
     length = format.block_length(n, k)
+    if job.integer:
+        return n * k + n * 5  # a float32 scale and a zero point for each channel
     if job.expanded:
         return n * k + n * k // length * scale_type.itemsize
     dtype = np.dtype(np.float32) if job.uses[0].dtype is None else job.uses[0].dtype

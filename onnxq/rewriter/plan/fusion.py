@@ -47,8 +47,34 @@ def plan_linears(
     uses = [use for job in jobs for use in job.uses if is_direct(use)]
     hosts = {job.uses[0].node for job in jobs if as_members[job] and _can_return_norm(job)}
     norms = plan_prologues(prober, uses, edges, hosts)
-    skip_norms = {fused.norm.skip for fused in norms}
+    return norms, _groups(prober, as_members, edges, {fused.norm.skip for fused in norms})
 
+
+def plan_runtime_linears(
+    prober: Prober, jobs: Sequence[WeightJob], edges: Edges, *, joins_qkv: bool
+) -> list[WeightGroup]:
+    """For ONNX Runtime's own ops, the few fusions that make them faster.
+
+    An integer MatMul takes in its layer scale and residual. With `joins_qkv`, which pays for one
+    token at a time, q, k and v become one MatMulNBits.
+    """
+
+    def gains(job: WeightJob) -> bool:
+        name = job.sites[0].name
+        if job.format.bounds_pairs:
+            return name in _BEFORE_RESIDUAL
+        return joins_qkv and _SIBLINGS.get(name) == "attn"
+
+    members = {job: _as_member(prober.model, job, edges) if gains(job) else None for job in jobs}
+    return _groups(prober, members, edges, ())
+
+
+def _groups(
+    prober: Prober,
+    as_members: dict[WeightJob, Member | None],
+    edges: Edges,
+    skip_norms: Container[Node | None],
+) -> list[WeightGroup]:
     groups = []
     siblings: dict[Hashable, list[Member]] = defaultdict(list)
     for job, member in as_members.items():
@@ -65,7 +91,7 @@ def plan_linears(
                 group = WeightGroup(group.jobs, group.members)
             taken.update(group.tail)
             groups.append(group)
-    return norms, groups
+    return groups
 
 
 def _can_return_norm(job: WeightJob) -> bool:

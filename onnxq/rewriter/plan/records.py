@@ -9,6 +9,7 @@ import numpy as np
 from onnxq.analysis.activation_functions import Activation
 from onnxq.graph import Filter, Linear, Lookup, Model, Node, Tensor, Use, Weight
 from onnxq.graph.matrices import RoutedLinear
+from onnxq.graph.rectifiers import Rectified
 from onnxq.quant import QuantizedWeight, WeightFormat
 from onnxq.rewriter.plan.attention import AttentionPlan
 from onnxq.rewriter.plan.edges import RoundedEdge
@@ -40,6 +41,7 @@ class WeightJob:
     compute: str
     ready: ReadyWeight | None = None
     pinned: bool = False  # a budget leaves its format alone, as when a rule gave it its bits
+    tied: bool = False  # a head whose codes also serve another graph's embedding
 
     @property
     def calibrated(self) -> bool:
@@ -47,9 +49,18 @@ class WeightJob:
         return self.format.needs_data and not self.ready
 
     @property
+    def is_filter(self) -> bool:
+        return isinstance(self.weight, Filter)
+
+    @property
+    def integer(self) -> bool:
+        """Whether it is the weight of a Conv that computes in 8 bits."""
+        return self.is_filter and self.compute == "int8"
+
+    @property
     def expanded(self) -> bool:
         """Whether the runtime turns it back to float as it loads, so that it saves bytes alone."""
-        return isinstance(self.weight, Filter)
+        return self.is_filter and not self.integer
 
     @property
     def direct(self) -> bool:
@@ -59,7 +70,7 @@ class WeightJob:
     @property
     def can_scale(self) -> bool:
         """Whether it has one input, which channel scales may be applied to."""
-        return self.direct and len(self.uses) == 1 and not self.uses[0].routed
+        return self.direct and len(self.uses) == 1 and not self.uses[0].routed and not self.tied
 
 
 def is_direct(use: Use) -> bool:
@@ -143,6 +154,21 @@ class FusedExperts:
         return self.stacks[-1].routed.output
 
 
+@dataclass(eq=False)
+class IntegerOp:
+    """A Conv that computes in 8 bits, or a node between two such that does too."""
+
+    node: Node
+    inputs: list[Tensor]  # the activations, which are its first operands
+    result: Rectified
+    job: WeightJob | None = None  # a Conv's
+    keeps_grid: bool = False  # its output is on the grid of its input
+
+    @property
+    def output(self) -> Tensor:
+        return self.result.output
+
+
 class Note(NamedTuple):
     """Something that the user should know. rewriter/notes.py has the sentence for each kind."""
 
@@ -170,6 +196,7 @@ class Plan:
     norms: Sequence[FusedNorm]
     opset: int  # what the emitted nodes need
     experts: Sequence[FusedExperts] = ()
+    integer_ops: Sequence[IntegerOp] = ()  # in the graph's order
     notes: tuple[Note, ...] = ()
 
     @property
@@ -184,7 +211,7 @@ class Plan:
     @property
     def matrix_jobs(self) -> list[WeightJob]:
         """Those of linears and lookups, which the weight options apply to."""
-        return [job for job in self.jobs if not job.expanded]
+        return [job for job in self.jobs if not job.is_filter]
 
     @property
     def static_tensors(self) -> list[Tensor]:
@@ -210,4 +237,5 @@ class Plan:
     @property
     def needs_data(self) -> bool:
         has_budget = bool(self.settings.max_size and self.matrix_jobs)
-        return has_budget or any(job.calibrated for job in self.jobs) or bool(self.static_tensors)
+        has_static_scales = bool(self.static_tensors or self.integer_ops)
+        return has_budget or has_static_scales or any(job.calibrated for job in self.jobs)

@@ -14,7 +14,6 @@ from onnxq.rewriter.targets.functions import Inputs, call
 from onnxq.rewriter.targets.prologue import Prologue, apply_prologue
 from onnxq.rewriter.targets.protocol import Epilogue, Rounding, StoredWeight
 from onnxq.rewriter.targets.rounding import needed_opset
-from onnxq.rewriter.targets.widening import widened
 
 NAME = "onnxq"
 IR_VERSION = 10  # for function overloads
@@ -43,9 +42,9 @@ def weight_attrs(weight: StoredWeight) -> dict[str, Any]:
     return {"K": weight.k, "N": weight.n, "block_size": weight.block_size}
 
 
-def inside(b: Builder, weight: StoredWeight, formal: dict[str, Any]) -> StoredWeight:
-    """The weight as a function's body sees it, in a width that ONNX Runtime's ops take."""
-    return widened(b, replace(weight, **{name: formal[name] for name in weight_inputs(weight)}))
+def inside(weight: StoredWeight, formal: dict[str, Any]) -> StoredWeight:
+    """The weight as a function's body sees it."""
+    return replace(weight, **{name: formal[name] for name in weight_inputs(weight)})
 
 
 def matmul(
@@ -63,7 +62,7 @@ def matmul(
         if prologue:
             vectors = replace(prologue, gain=formal["gain"], shift=formal["shift"])
             a = apply_prologue(inner, a, dtype, vectors)
-        results = ort.matmul(inner, a, inside(inner, weight, formal), dtype, compute, extras)
+        results = ort.matmul(inner, a, inside(weight, formal), dtype, compute, extras)
         return [*results, a] if returns_normed else results
 
     returns_normed = bool(prologue and prologue.returned)
@@ -89,12 +88,12 @@ def matmul(
     if op is None:
         op, attrs["bits"] = "QuantMatMul", weight.bits
     types = [dtype] * ((len(epilogue.split) or 1) + returns_normed)
-    return call(b, op, inputs, attrs, types, body, weight.scale_type.name)
+    return call(b, op, inputs, attrs, types, body, (weight.scale_type.name, weight.expands))
 
 
 def lookup(b: Builder, indices: Tensor, weight: StoredWeight, dtype: np.dtype) -> Tensor:
     def body(inner: Builder, formal: dict[str, Any]) -> list[Tensor]:
-        return [ort.lookup(inner, formal["indices"], inside(inner, weight, formal), dtype)]
+        return [ort.lookup(inner, formal["indices"], inside(weight, formal), dtype)]
 
     inputs = {"like": b.constant(np.zeros((), dtype)), "indices": indices, **weight_inputs(weight)}
     attrs = {**weight_attrs(weight), "bits": weight.bits}
@@ -103,7 +102,7 @@ def lookup(b: Builder, indices: Tensor, weight: StoredWeight, dtype: np.dtype) -
 
 def dequantize(b: Builder, weight: StoredWeight, dtype: np.dtype) -> Tensor:
     def body(inner: Builder, formal: dict[str, Any]) -> list[Tensor]:
-        return [ort.dequantize(inner, inside(inner, weight, formal), dtype)]
+        return [ort.dequantize(inner, inside(weight, formal), dtype)]
 
     inputs = {"like": b.constant(np.zeros((), dtype)), **weight_inputs(weight)}
     attrs = {**weight_attrs(weight), "bits": weight.bits}

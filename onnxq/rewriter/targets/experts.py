@@ -15,6 +15,7 @@ from onnxq.graph.ops import MICROSOFT
 from onnxq.rewriter.targets import custom, ort
 from onnxq.rewriter.targets.functions import call
 from onnxq.rewriter.targets.protocol import Epilogue, StoredWeight
+from onnxq.rewriter.targets.widening import widened
 
 _FLOAT32 = np.dtype(np.float32)
 _QMOE_FUNCTIONS = {"relu": "relu", "silu": "silu", "gelu_tanh": "gelu"}
@@ -42,7 +43,7 @@ def expert_matmul(
 
     def body(inner: Builder, formal: dict[str, Any]) -> list[Tensor]:
         # The runtime cuts the stack up once, as it loads.
-        each = _each_expert(inner, custom.inside(inner, weight, formal), stack)
+        each = _each_expert(inner, widened(inner, custom.inside(weight, formal)), stack)
 
         def multiply(expert: int, share: Tensor) -> Tensor:
             return ort.matmul(inner, share, each[expert], dtype, compute, Epilogue())[0]

@@ -31,6 +31,41 @@ class _BodyBuilder(Builder):
         return self.op("Constant", value=numpy_helper.from_array(values))
 
 
+def either(
+    b: Builder,
+    condition: Tensor,
+    then: Callable[[], list[Tensor]],
+    otherwise: Callable[[], list[Tensor]],
+    operands: Sequence[Tensor],
+) -> list[Tensor]:
+    """Add an If. Its branches are the nodes that the two functions add with `b`.
+
+    Those that do not depend on `operands` stay outside it, where the runtime merges them with
+    their equals in other layers.
+    """
+
+    def branch(build: Callable[[], list[Tensor]]) -> Graph:
+        first = len(b.graph.nodes)
+        results = build()
+        declared = [onnx.ValueInfoProto(name=result.name) for result in results]
+        graph = Graph(onnx.GraphProto(name=b.fresh_name("branch"), output=declared), b.graph)
+        dependent = set(operands)
+        for node in b.graph.nodes[first:]:
+            if not dependent.isdisjoint(node.inputs):
+                dependent.update(node.outputs)
+                node.graph = graph
+                graph.nodes.append(node)
+        b.graph.nodes = [node for node in b.graph.nodes if node.graph is b.graph]
+        graph.outputs = results
+        for result in results:
+            result.is_output = True
+        return graph
+
+    branches = {"then_branch": branch(then), "else_branch": branch(otherwise)}
+    count = len(branches["then_branch"].outputs)
+    return list(b.node("If", [condition], count, "", **branches).outputs)
+
+
 def call(
     b: Builder,
     op: str,
@@ -60,7 +95,7 @@ def call(
         for output in outputs:
             output.is_output = True
         inner.graph.cleanup()
-        domains = sorted({"", *(inner_node.domain for inner_node in inner.graph.nodes)})
+        domains = sorted({"", *(inner_node.domain for inner_node in inner.graph.walk())})
         b.model.functions[key] = helper.make_function(
             DOMAIN,
             op,

@@ -15,8 +15,10 @@ from onnxq.quant import Packing, QuantizedWeight, WeightFormat
 from onnxq.quant.activation import ActivationFormat
 from onnxq.quant.weight import row_chunks
 from onnxq.rewriter.targets import blocks
+from onnxq.rewriter.targets.integer import integer_linear
 from onnxq.rewriter.targets.protocol import Epilogue, Rounding, StoredWeight
 from onnxq.rewriter.targets.rounding import needed_opset, round_with_standard_ops
+from onnxq.rewriter.targets.widening import unpacked, widened
 
 NAME = "ort"
 IR_VERSION = 4
@@ -61,7 +63,7 @@ def is_expanded(bits: int, compute: str) -> bool:
 
     The CPU has no float kernel for an 8-bit MatMulNBits, and dequantizes all of it on every run.
     """
-    return compute == "float" and not Packing(bits).shares_bytes
+    return compute == "float" and not Packing(bits).common.shares_bytes
 
 
 def _working_type(weight: StoredWeight, dtype: np.dtype) -> np.dtype:
@@ -88,7 +90,9 @@ def matmul(
     if epilogue.activation:
         y = activation(b, y, epilogue.activation, working)
     if epilogue.residual:
-        y = b.op("Add", y, b.cast(epilogue.residual, dtype, working))
+        # An Add would be fused into SkipLayerNormalization, which is slow for many rows on a CPU.
+        add = "Sum" if weight.expands or weight.integer else "Add"
+        y = b.op(add, y, b.cast(epilogue.residual, dtype, working))
     y = b.cast(y, working, dtype)
     if not epilogue.split:
         return [y]
@@ -114,8 +118,10 @@ def _kept_in_float16(b: Builder, x: Tensor) -> Tensor:
 def _linear(
     b: Builder, x: Tensor, weight: StoredWeight, bias: Tensor | None, dtype: np.dtype, compute: str
 ) -> Tensor:
-    if is_expanded(weight.bits, compute):
+    if weight.expands or is_expanded(weight.bits, compute):
         y = _float_linear(b, x, weight, dtype)
+    elif weight.integer:
+        y = integer_linear(b, x, weight, weight.integer)
     else:
         y = _block_linear(b, x, weight, dtype, compute)
     # Not every provider takes MatMulNBits' bias input; those that do fuse this Add themselves.
@@ -131,15 +137,20 @@ def _float_linear(b: Builder, x: Tensor, weight: StoredWeight, dtype: np.dtype) 
 
 
 def _columns(b: Builder, weight: StoredWeight, dtype: np.dtype) -> Tensor:
-    """An 8-bit weight as [k, n]. ONNX Runtime folds no op that dequantizes, but it folds these."""
+    """A weight as [k, n]. ONNX Runtime folds no op that dequantizes, but it folds these."""
+    packing, count = Packing(weight.bits), -(-weight.k // weight.block_size)
 
     def by_block(grid: Tensor, stored: DTypeLike) -> Tensor:
-        arranged = b.op("Reshape", b.op("Transpose", grid), [-1, 1, weight.n])
-        return b.cast(arranged, stored, np.float32)
+        return b.cast(b.op("Reshape", grid, [count, 1, weight.n]), stored, np.float32)
 
-    codes = b.cast(b.op("Transpose", weight.codes, perm=[1, 2, 0]), np.uint8, np.float32)
-    zeros = by_block(weight.zeros, np.uint8) if weight.zeros else float(Packing(weight.bits).middle)
-    blocked = b.op("Mul", b.op("Sub", codes, zeros), by_block(weight.scales, weight.scale_type))
+    # With n as the last axis, unpacking moves whole rows, which is several times as fast.
+    codes: Tensor = b.op("Transpose", weight.codes, perm=[1, 2, 0])
+    codes = b.cast(unpacked(b, codes, weight.block_size, packing, -2), np.uint8, np.float32)
+    zeros: Tensor | float = float(packing.middle)
+    if weight.zeros:
+        zeros = by_block(unpacked(b, b.op("Transpose", weight.zeros), count, packing, -2), np.uint8)
+    scales = by_block(b.op("Transpose", weight.scales), weight.scale_type)
+    blocked = b.op("Mul", b.op("Sub", codes, zeros), scales)
     matrix = b.op("Reshape", b.cast(blocked, np.float32, dtype), [-1, weight.n])
     return b.slice(matrix, 0, 0, weight.k) if weight.k % weight.block_size else matrix
 
@@ -147,6 +158,7 @@ def _columns(b: Builder, weight: StoredWeight, dtype: np.dtype) -> Tensor:
 def _block_linear(
     b: Builder, x: Tensor, weight: StoredWeight, dtype: np.dtype, compute: str
 ) -> Tensor:
+    weight = widened(b, weight)
     codes, scales = weight.codes, b.cast(weight.scales, weight.scale_type, dtype)
     is_computed = any(isinstance(grid, Variable) for grid in (scales, weight.zeros))
     if compute == "int8" and is_computed:
@@ -185,7 +197,7 @@ def _rows(b: Builder, weight: StoredWeight, start: int, stop: int, step: int = 1
 
 
 def lookup(b: Builder, indices: Tensor, weight: StoredWeight, dtype: np.dtype) -> Tensor:
-    working = _working_type(weight, dtype)
+    weight, working = widened(b, weight), _working_type(weight, dtype)
     codes, scales, zeros = _portable_table(b, weight, working)
     rows: Tensor = b.op(
         "GatherBlockQuantized",

@@ -14,6 +14,14 @@ from onnxq.quant.activation import ActivationFormat
 
 
 @dataclass(frozen=True)
+class IntegerForm:
+    """The operands of an integer MatMul; see integer.py."""
+
+    code_type: np.dtype  # of the weight: int8 or uint8
+    input_zero: int  # the uint8 code that stands for an activation of 0
+
+
+@dataclass(frozen=True)
 class StoredWeight:
     """A quantized [n, k] weight, as tensors of the main graph in the target's own layout."""
 
@@ -26,6 +34,9 @@ class StoredWeight:
     block_size: int
     scale_type: np.dtype
     transposed: bool = False  # the codes are [k, n]
+    # With ONNX Runtime's own ops, a linear is MatMulNBits unless one of these is set.
+    expands: bool = False  # it is a MatMul by the float matrix
+    integer: IntegerForm | None = None  # it is an integer MatMul
 
 
 @dataclass(frozen=True)

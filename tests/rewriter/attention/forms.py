@@ -56,6 +56,7 @@ class Form:
     real: str = "nonzero"  # how the padding mask is read; or one, positive, gathered or arithmetic
     alibi: bool = False
     softcap: float = 0.0
+    sinks: str = ""  # where their column is: last, first, or shifted (last, less the maximum)
     norms: str = ""  # of the heads: any of q and k
     pairs: int = 0  # that RoPE turns
     interleaved: bool = False
@@ -106,7 +107,7 @@ def draw(seed):
 
 
 def build(form):
-    return _Block(form).model()
+    return Block(form).model()
 
 
 def feeds(form, mask, tokens, pasts=None, seed=0, first_position=0):
@@ -124,7 +125,7 @@ def feeds(form, mask, tokens, pasts=None, seed=0, first_position=0):
     return given
 
 
-class _Block:
+class Block:
     def __init__(self, form):
         self.form, self.nodes, self.constants = form, [], []
         self.numbers = itertools.count()
@@ -340,7 +341,8 @@ class _Block:
             "GroupQueryAttention",
             *(query, key, value, *PASTS),
             *(self.op("Cast", length, to=TensorProto.INT32) for length in lengths),
-            *(self.tables() if form.pairs else ()),
+            *(self.tables() if form.pairs else ("", "")),
+            *(("", "", self.sinks()) if form.sinks else ()),
             outputs=["context", *PRESENTS],
             domain=MICROSOFT,
             num_heads=form.heads,
@@ -462,7 +464,34 @@ class _Block:
             scores = self.op("Where", self.op("Not", seen), form.low, scores)
         if form.alibi and form.hiding != "add":
             scores = self.op("Mul", self.op("Add", self.slopes(), scores), 0.5)
-        weights = self.op("Softmax", scores, axis=3, outputs=["weights"])
+        weights = self.with_sinks(scores) if form.sinks else self.softmax(scores)
         if form.quirk == "squared_weights":
             weights = self.op("Mul", weights, weights)
         return apart(self.op("MatMul", stacked(weights), stacked(value)))
+
+    def softmax(self, scores):
+        return self.op("Softmax", scores, axis=3, outputs=["weights"])
+
+    def sinks(self):
+        return np.linspace(-1, 3, self.form.heads)
+
+    def with_sinks(self, scores):
+        """As GPT-OSS: one more column of scores, which is cut off again after the Softmax."""
+        form, sinks = self.form, self.sinks().reshape(1, -1, 1, 1)
+        if form.quirk == "far_sinks":
+            sinks = sinks + form.low
+        if form.quirk == "token_sinks":
+            late = self.op("Cast", self.op("Div", "position_ids", 30), to=self.element)
+            sinks = self.op("Add", sinks, self.op("Reshape", late, [0, 1, -1, 1]))
+        width = 2 if form.quirk == "two_sinks" else 1
+        column = self.op("Expand", sinks, self.shape(self.size("x", 0), 1, self.tokens, width))
+        is_first = form.sinks == "first"
+        joined = self.op("Concat", *((column, scores) if is_first else (scores, column)), axis=-1)
+        if form.quirk == "scaled_sinks":
+            joined = self.op("Mul", joined, 0.5)
+        if form.sinks == "shifted":
+            axis = 2 if form.quirk == "column_maximum" else -1
+            joined = self.op("Sub", joined, self.along("ReduceMax", joined, axis, since=18))
+        if is_first != (form.quirk == "other_column_dropped"):
+            return self.cut(self.softmax(joined), width, 2**62)
+        return self.cut(self.softmax(joined), 0, -width)

@@ -19,8 +19,8 @@ from tests.rewriter.planted.mutations import lengths_around, mutate
 LOWEST = float(np.finfo(np.float32).min)
 OTHER_QUIRKS = ("longrope", "halves_part", "temperature", "triangle")
 _MOST_LENGTHS = 6
-_QUIET = onnxruntime.RunOptions()
-_QUIET.log_severity_level = 4  # many runs are meant to fail
+QUIET = onnxruntime.RunOptions()
+QUIET.log_severity_level = 4  # many runs are meant to fail
 
 
 def draw(seed):
@@ -40,6 +40,7 @@ def draw(seed):
         real=pick("nonzero", "one", "positive", "gathered", "arithmetic"),
         angles=pick(form.angles, form.angles, "wide_table"),
         quirk=pick("", "", pick(*forms.MASK_QUIRKS), pick(*OTHER_QUIRKS)),
+        sinks=pick("", "", "", "last", "first", "shifted"),
     )
 
 
@@ -76,7 +77,7 @@ def answers(form, original, lengths, random):
     session = graphs.session(watched, level=graphs.LEVELS[0], quiet=True)
     for feeds in trials(form, lengths, random):
         try:
-            outputs = session.run(None, feeds, _QUIET)
+            outputs = session.run(None, feeds, QUIET)
         except Exception:  # such as past the end of a table
             continue
         if not any(np.isnan(root).any() for root in outputs[count:]):
@@ -91,9 +92,9 @@ def compare(form, original, answers, tolerance=2e-3):
     takes_padding = any("padding" in entry["features"] for entry in summary["attention"])
     for feeds, expected in answers:
         mask, tokens = feeds["attention_mask"], feeds["x"].shape[1]
-        for session in (kernel, body) if feeds["x"].size else (kernel,):
+        for session in (kernel, body):
             try:
-                actual = session.run(None, feeds, _QUIET)
+                actual = session.run(None, feeds, QUIET)
             except Exception as error:
                 assert "may hold only 0 and 1" in str(error), error
                 assert not np.isin(mask, (0, 1)).all()
@@ -103,9 +104,7 @@ def compare(form, original, answers, tolerance=2e-3):
                 if index == 0 and takes_padding:  # padding that sees nothing gets zeros
                     is_real = _is_real(form, mask[:, mask.shape[1] - tokens :])
                     got, wanted = got[is_real], wanted[is_real]
-                _assert_alike(
-                    got, wanted, tolerance, f"output {index}, {tokens} of {mask.tolist()}"
-                )
+                assert_alike(got, wanted, tolerance, f"output {index}, {tokens} of {mask.tolist()}")
     return summary["attention"]
 
 
@@ -113,7 +112,7 @@ def _is_real(form, flags):
     return flags != 0 if form.real in ("nonzero", "gathered") else flags == 1
 
 
-def _assert_alike(got, wanted, tolerance, what):
+def assert_alike(got, wanted, tolerance, what):
     """Wherever the float graph has an answer."""
     is_finite = np.isfinite(wanted)
     got, wanted = got[is_finite].astype(np.float64), wanted[is_finite].astype(np.float64)

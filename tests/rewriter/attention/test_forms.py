@@ -68,6 +68,27 @@ def assert_same_step(form, original, fused, total, first_position=0):
     graphs.assert_runs_alike(original, fused, feeds | {"attention_mask": mask}, 1e-5)
 
 
+@pytest.mark.parametrize(
+    "form",
+    [
+        EXPORTED,
+        Form(pairs=8, angles="node_table", norms="qk", sinks="last", window=3),
+        Form(cache=False, causal=False, kv_heads=4, opset=11),
+    ],
+    ids=["exported", "tables", "encoder"],
+)
+def test_the_body_takes_no_rows_and_no_tokens(form):
+    fused = rewrite(form)[1].model
+    kernel = graphs.session(fused, library=True)
+    bodies = [graphs.session(fused, level=level) for level in graphs.LEVELS]
+    for batch, past, tokens in ((0, 2, 3), (2, 4, 0), (2, 0, 0), (0, 0, 0)):
+        mask = np.ones((batch, past * form.cache + tokens), np.int64)
+        feeds = forms.feeds(form, mask, tokens)
+        for body in bodies:
+            for got, wanted in zip(body.run(None, feeds), kernel.run(None, feeds), strict=True):
+                np.testing.assert_array_equal(got, wanted, strict=True)
+
+
 def test_positions_have_no_limit():
     original, summary = rewrite(EXPORTED)
     assert_same_step(EXPORTED, original, summary.model, 9, first_position=3_000_000)

@@ -215,3 +215,17 @@ def test_the_options_in_a_recipe_and_on_the_command_line(tmp_path, capsys):
     with pytest.raises(SystemExit, match="0"):
         main([*arguments, "--cache", "float16"])
     assert "ai.onnxq Attention (causal, padding, RoPE, float16 cache)" in capsys.readouterr().out
+
+
+@pytest.mark.parametrize(
+    ("form", "compute", "expected"),
+    [
+        (Form(cache=False, causal=False), "int8", [b"int16"]),
+        (Form(cache=False, causal=False), "float", []),
+        (Form(), "int8", []),
+    ],
+)
+def test_only_an_encoder_with_integer_matmuls_rounds_its_attention(form, compute, expected):
+    fused = rewrite(form, compute=compute)[1].model
+    (node,) = [node for node in fused.graph.node if node.op_type == "Attention"]
+    assert [each.s for each in node.attribute if each.name == "compute"] == expected

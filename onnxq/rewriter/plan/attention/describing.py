@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from onnxq.analysis.attention.records import OURS, FusedAttention
+from onnxq.analysis.attention.records import CROSS, OURS, FusedAttention
 from onnxq.rewriter.plan.attention.records import AttentionPlan
 
 
@@ -20,7 +20,7 @@ def describe_attention(plan: AttentionPlan) -> list[dict[str, Any]]:
 
 
 def _op(fused: FusedAttention) -> str:
-    return "ai.onnxq Attention" if fused.op == OURS else fused.op
+    return f"ai.onnxq {fused.op}" if fused.op in (OURS, CROSS) else fused.op
 
 
 def _features(fused: FusedAttention) -> list[str]:
@@ -31,6 +31,7 @@ def _features(fused: FusedAttention) -> list[str]:
         "padding": "mask" in feeds,
         "bias": fused.bias or "bias" in feeds,
         "soft cap": form.softcap,
+        "sinks": fused.sinks is not None,
         "q/k norm": fused.gains,
         "RoPE": form.rotary_size,
         f"{form.cache or fused.dtype} cache": "past_key" in feeds,

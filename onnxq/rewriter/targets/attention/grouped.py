@@ -10,6 +10,8 @@ from onnxq.graph.edit import Builder
 from onnxq.graph.ops import MICROSOFT
 from onnxq.rewriter.targets.attention.new_tokens import normed, size_of, unpacked
 
+HEAD_STEP = 8  # a head's size must be a multiple of this
+
 
 def grouped_attention(
     b: Builder, inputs: dict[str, Any], form: AttentionForm, dtype: np.dtype
@@ -27,9 +29,10 @@ def grouped_attention(
         "rotary_interleaved": int(form.interleaved),
     }
     rest = ("past_key", "past_value", "last", "total", "cos", "sin", "positions", "bias")
+    sinks = inputs.get("sinks") and b.cast(inputs["sinks"], np.float32, dtype)
     node = b.node(
         "GroupQueryAttention",
-        [*tokens, *map(inputs.get, rest)],
+        [*tokens, *map(inputs.get, rest), sinks],
         3,
         MICROSOFT,
         num_heads=form.heads,
