@@ -12,6 +12,7 @@ FORMATTED = $(shell git ls-files '*.c' '*.cc' '*.h' '*.cu' '*.cuh')
 # These compile an emulator or another processor's kernels, need the wheel, or trace many models.
 SLOW_TESTS := tests/cuda tests/cpu/test_instruction_sets.py tests/manual/test_commands.py \
   tests/exporting/test_families.py tests/differential
+HOST_TESTS := tests/hosts/outside # which .ci/checks/hosts.sh runs
 CHECKS := $(wildcard .ci/checks/*.sh)
 
 # nvcc takes minutes, so the environment's library has no CUDA kernels unless they are asked for.
@@ -28,7 +29,7 @@ demo: $(VENV)/demo.stamp
 	$(BIN)/python -m demo $(MODEL)
 
 test: $(VENV)/test.stamp
-	$(PYTEST) $(or $(TESTS),$(addprefix --ignore=,$(SLOW_TESTS)))
+	$(PYTEST) $(or $(TESTS),$(addprefix --ignore=,$(SLOW_TESTS) $(HOST_TESTS)))
 
 # Each check leaves a core idle for much of its time, so they run in two lanes.
 test-all: test wheel

@@ -14,5 +14,6 @@ sanitized() { LD_PRELOAD="$preload" python "$@"; }
 # Capturing at the file descriptor would lose a sanitizer's report. ONNX Runtime also logs each
 # refusal that the tests provoke, which would bury it.
 sanitized -m pytest -q --capture=sys tests/diagnosis/test_cases.py tests/diagnosis/test_malformed.py \
+  tests/decoding/test_chains.py \
   2> >(grep -v 'E:onnxruntime' >&2)
 ONNXQ_ISA=portable sanitized -m onnxq doctor

@@ -23,7 +23,8 @@ def command(
         Path | None, typer.Option(metavar="FILE.npz", help="Compare on these named arrays.")
     ] = None,
     images: Annotated[
-        Path | None, typer.Option(metavar="FOLDER", help="Compare on the images in this folder.")
+        Path | None,
+        typer.Option(metavar="FOLDER", help="Compare on these. --text may add prompts."),
     ] = None,
     audio: Annotated[
         Path | None, typer.Option(metavar="PATH", help="Compare on this recording, or a folder's.")

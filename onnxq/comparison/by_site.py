@@ -61,7 +61,8 @@ class BundleSites:
         """For each input, what each graph read, by role."""
         for samples in inputs:
             for role, sites in self._graphs.items():
-                sites.add(samples[role])
+                if role in samples:  # a prompt may have no image
+                    sites.add(samples[role])
             entry = next(iter(samples.values()))
             self._tokens += entry[IDS].size if IDS in entry else WINDOW
 
@@ -152,6 +153,8 @@ class _GraphSites:
 
     def entries(self, effects: bool, counted: set[object]) -> list[dict[str, Any]]:
         """A weight that is among the `counted` takes no more bytes. The others are added."""
+        if not self._probes:
+            return []
         losses = self._effects() if effects else {}
         entries = []
         for group, piece in zip(self._groups, self._alone, strict=True):

@@ -12,6 +12,7 @@ from onnxq.comparison.error_rates import TextTotals
 from onnxq.errors import InputError
 from onnxq.model.interface import IDS, MASK, Interface, Sample, real_rows
 from onnxq.model.task import Task, real_examples
+from onnxq.model.vision_language import answer_rows
 from onnxq.running.probing.metrics import Difference, Divergence
 
 Outputs = Mapping[str, np.ndarray]
@@ -39,7 +40,7 @@ class Figures:
             self._of_task = EmbeddingTotals(task.pooling)
         elif task and task.kind in ("classifier", "reranker"):
             self._of_task = ScoreTotals(task)
-        self.texts = TextTotals()  # what two encoder-decoders write
+        self.texts = TextTotals()  # what two models answer
         self.differences: dict[str, Difference] = defaultdict(Difference)
         self.divergence = Divergence()
         self.samples = 0
@@ -97,7 +98,7 @@ class Figures:
 
 
 def _without_padding(array: np.ndarray, sample: Sample) -> np.ndarray:
-    rows = real_rows(array, sample)
+    rows = real_rows(answer_rows(array, sample), sample)
     return real_examples(rows, sample) if array.ndim == 2 and len(rows) == len(array) else rows
 
 

@@ -1,19 +1,18 @@
 """Run a reference and a candidate side by side, whether each is one graph or several."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
+from itertools import chain, tee
 
 import numpy as np
 
 from onnxq.comparison.figures import Figures, paired_outputs
 from onnxq.comparison.runners import OnnxRunner, torch_runner
-from onnxq.data.answers import Answerer
 from onnxq.data.recordings import transcript_of
-from onnxq.data.sources import Run
-from onnxq.decoding.speech import Answer
-from onnxq.errors import CheckFailed, InputError
+from onnxq.data.sources import Run, open_answerer
+from onnxq.errors import InputError
 from onnxq.files import PathLike
-from onnxq.model.bundle import DECODER, ENCODER, MODEL, Bundle
-from onnxq.model.interface import ENCODED, Sample
+from onnxq.model.bundle import MODEL, Bundle
+from onnxq.model.interface import Sample
 from onnxq.model.task import Task
 
 Fed = dict[str, Sample]  # what each of the reference's graphs read for one input, by role
@@ -46,13 +45,18 @@ class GraphPair:
     def new_figures(self, task: Task | None, perplexity: bool) -> Figures:
         return Figures(self.interface, task, perplexity)
 
-    def add(self, sample: Sample, figures: Figures) -> list[Fed]:
-        figures.add(sample, self._reference(sample), self._candidate.through_cache(sample))
-        return [{MODEL: sample}]
+    def add(self, samples: Iterable[Sample], figures: Figures) -> Iterator[list[Fed]]:
+        """Yields once each sample is in the `figures`."""
+        for sample in samples:
+            figures.add(sample, self._reference(sample), self._candidate.through_cache(sample))
+            yield [{MODEL: sample}]
 
 
-class EncoderDecoderPair:
-    """The reference answers each input. The candidate is scored on that, then writes its own."""
+class AnsweringPair:
+    """Two encoder-decoders, or two vision-language models.
+
+    The reference answers each input. The candidate is scored on that, then writes its own.
+    """
 
     def __init__(
         self,
@@ -62,10 +66,10 @@ class EncoderDecoderPair:
         cache: str | None,
         tokenizer: PathLike | None,
     ) -> None:
-        self._reference = Answerer(reference, tokenizer, provider)
-        self._candidate = Answerer(candidate, tokenizer, provider, cache or "model")
+        self._reference = open_answerer(reference, tokenizer, provider)
+        self._candidate = open_answerer(candidate, tokenizer, provider, cache or "model")
         self._shows_cache = cache is not None
-        self.interface = self._reference.encoder
+        self.interface = self._reference.entry
         reads = self._reference.source_key, self._candidate.source_key
         if reads[0] != reads[1]:
             raise InputError("the reference reads {}, and the candidate {}".format(*reads))
@@ -81,28 +85,24 @@ class EncoderDecoderPair:
         return {}
 
     def new_figures(self, task: Task | None, perplexity: bool) -> Figures:
-        return Figures(self._candidate.loop.interfaces[DECODER], Task("encoder-decoder", "logits"))
+        return Figures(self._candidate.decoder, Task(self._candidate.task, "logits"))
 
-    def add(self, sample: Sample, figures: Figures) -> list[Fed]:
+    def add(self, samples: Iterable[Sample], figures: Figures) -> Iterator[list[Fed]]:
+        """Yields once each sample is in the `figures`. Both models answer a batch ahead of that."""
         reference, candidate = self._reference, self._candidate
-        fed = []
-        for source in reference.sources(sample):
-            answer = reference.answer(source)
-            forced = answer._replace(source=candidate.loop.encode(source))
-            figures.add({}, _outputs(reference, answer), _outputs(candidate, forced))
-            try:
-                own_text = candidate.text(candidate.answer(source))
-            except CheckFailed:  # its logits are NaN, so it writes nothing
-                own_text = ""
-            figures.texts.add(reference.text(answer), own_text, transcript_of(sample))
-            fed.append(
-                {ENCODER: reference.encoder_sample(source), DECODER: reference.whole_sample(answer)}
-            )
-        return fed
-
-
-def _outputs(model: Answerer, answer: Answer) -> dict[str, np.ndarray]:
-    return {"logits": model.logits(answer), ENCODED: answer.source[ENCODED]}
+        split, *copies = tee(((sample, [*reference.sources(sample)]) for sample in samples), 3)
+        first, second = (chain.from_iterable(sources for _, sources in copy) for copy in copies)
+        answers, own_answers = reference.answers(first), candidate.answers(second, may_fail=True)
+        for sample, sources in split:
+            fed = []
+            for source in sources:
+                answer, own = next(answers), next(own_answers)
+                forced = answer._replace(source=own.source)
+                figures.add({}, reference.outputs(answer), candidate.outputs(forced))
+                texts = reference.text(answer), candidate.text(own)
+                figures.texts.add(*texts, transcript_of(sample))
+                fed.append(reference.graph_samples(source, answer))
+            yield fed
 
 
 def open_pair(
@@ -111,19 +111,20 @@ def open_pair(
     provider: str = "cpu",
     cache: str | None = None,
     tokenizer: PathLike | None = None,
-) -> GraphPair | EncoderDecoderPair:
-    """Only an encoder-decoder needs a `tokenizer`, and only if it has none beside it."""
+) -> GraphPair | AnsweringPair:
+    """Only a model of several graphs needs a `tokenizer`, and only if it has none beside it."""
     if isinstance(reference, str):
         if not candidate.is_single:
             raise InputError(f"export {reference} first, and give that folder as the reference")
     elif reference.is_single != candidate.is_single:
-        folder = (candidate if reference.is_single else reference).path
+        several = candidate if reference.is_single else reference
+        kind = "an encoder-decoder" if several.is_encoder_decoder else "a vision-language model"
         raise InputError(
-            f"{folder} is an encoder-decoder's folder, and the other side is not: "
+            f"{several.path} is {kind}'s folder, and the other side is not: "
             "give two such folders, or one graph of each"
         )
     elif not reference.is_single:
-        return EncoderDecoderPair(reference, candidate, provider, cache, tokenizer)
+        return AnsweringPair(reference, candidate, provider, cache, tokenizer)
     return GraphPair(reference, candidate, provider, cache)
 
 
@@ -137,6 +138,6 @@ def measure(
     """The figures for `samples` of the graph that reads the user's input."""
     pair = open_pair(reference, candidate, provider)
     figures = pair.new_figures(task, perplexity=False)
-    for sample in samples:
-        pair.add(sample, figures)
+    for _ in pair.add(samples, figures):
+        pass
     return figures

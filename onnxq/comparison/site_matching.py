@@ -75,7 +75,8 @@ def _weight_points(
     if unmatched and len(unmatched) > len(uses) / 2:
         raise InputError(
             f"only {len(uses) - len(unmatched)} of the reference's {len(uses)} weight sites show "
-            "in the candidate's main graph. Sites compare only with the file that was rewritten"
+            "in the candidate's main graph. Sites compare only with the file that was rewritten, "
+            "and not with --filters int8"
         )
     if unmatched:
         warn(f"these sites do not show in the candidate's main graph: {some(unmatched)}")

@@ -27,6 +27,8 @@ def _counted(count: int, noun: str) -> str:
 
 
 def _example(result: Result) -> str:
+    if result["task"] == "vision-language model":
+        return "made-up prompt" if result["data"] == "random" else "prompt"
     if result["data"] == "text":
         return "pair" if result["task"] == "reranker" else "text"
     return {"inputs": "given example"}.get(result["data"], _SAMPLES[result["data"]])

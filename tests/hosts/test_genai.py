@@ -8,9 +8,11 @@ import numpy as np
 import pytest
 
 import onnxq
+from onnxq.errors import OnnxqWarning
 from onnxq.model.generation_config import GenerationConfig
 from tests.hub_models import save_tiny_model, tiny_tokenizer
 from tests.needs import need
+from tests.rewriter.check.test_retreats import after, plant
 
 PROMPTS = ["A small model reads a short text", "Its weights"]
 EXACT = {"bits": 8, "compute": "float"}  # so that a last bit cannot tip an activation's rounding
@@ -51,7 +53,8 @@ def written_by(genai, folder, prompts, count=10):
 @pytest.mark.parametrize(
     ("options", "library", "shares"),
     [
-        ({}, False, False),
+        ({}, False, True),
+        ({"attention": "keep"}, False, False),
         ({"host": "genai"}, True, True),
         ({"host": "genai", "target": "ort"}, False, True),
         ({"host": "genai", "attention": "keep"}, True, False),
@@ -69,6 +72,48 @@ def test_genai_writes_what_generate_does(genai, exported, tmp_path, options, lib
     ]
     assert written_by(genai, folder, PROMPTS[:1]) == expected[:1]
     assert written_by(genai, folder, PROMPTS) == expected
+
+
+def test_guided_output_follows_its_schema(genai, exported, tmp_path):
+    """A random model writes no JSON by itself."""
+    onnxq.rewrite(exported, tmp_path, host="genai")
+    choices = {"size": ["small", "large"], "bits": [4, 8]}
+    schema = {
+        "type": "object",
+        "properties": {name: {"enum": values} for name, values in choices.items()},
+        "required": list(choices),
+        "additionalProperties": False,
+        "x-guidance": {"whitespace_flexible": False},
+    }
+    model = genai.Model(str(tmp_path))
+    tokenizer, parameters = genai.Tokenizer(model), genai.GeneratorParams(model)
+    parameters.set_guidance("json_schema", json.dumps(schema))
+    generator, prompt = genai.Generator(model, parameters), tokenizer.encode(PROMPTS[0])
+    generator.append_tokens(prompt)
+    while not generator.is_done():
+        generator.generate_next_token()
+    answer = json.loads(tokenizer.decode(generator.get_sequence(0)[len(prompt) :]))
+    assert answer.keys() == choices.keys()
+    assert all(answer[name] in values for name, values in choices.items())
+
+
+@pytest.mark.parametrize("target", ["onnxq", "ort"])
+@pytest.mark.usefixtures("checked")
+def test_attention_that_the_check_unfuses_gets_no_shared_buffer(
+    genai, exported, tmp_path, monkeypatch, target
+):
+    """The model's own attention would take a shared buffer's empty slots for tokens."""
+
+    def negate_fused(graph):
+        for name in [n.output[0] for n in graph.node if n.domain and "Attention" in n.op_type]:
+            after(graph, name, "Neg")
+
+    plant(monkeypatch, negate_fused)
+    with pytest.warns(OnnxqWarning, match="left attention unfused"):
+        onnxq.rewrite(exported, tmp_path, host="genai", target=target, **EXACT)
+    assert not config_in(tmp_path)["search"]["past_present_share_buffer"]
+    expected = onnxq.generate(tmp_path, PROMPTS[0], max_new_tokens=10, chat=False, cache="model")
+    assert written_by(genai, tmp_path, PROMPTS[:1]) == [expected["token_ids"]]
 
 
 def test_only_an_unedited_config_of_ours_is_replaced(exported, tmp_path):
