@@ -1,167 +1,170 @@
-"""Quantize one model in several ways, and measure what each cost and what it lost.
+"""SmolLM2-135M's loss with our options and with our peers', and other models' by default.
 
-    python benchmarks/accuracy.py MODEL.onnx --calibration wikitext2-valid.txt \
-        --text wikitext2-test.txt [OTHER.txt ...] [--rows default text 106MB ...] \
-        [--checkpoint FOLDER] [--keep FOLDER] [--chart accuracy.svg]
-
-A row is one of ROWS, a size for `--max-size`, or one of llama.cpp's formats. Those need the model's
-`--checkpoint`, `llama-quantize` on the path, and the gguf package; the chart needs matplotlib.
-With `--keep`, the table and the chart also have the rows of earlier runs.
-
-Each row is made by a process of its own, whose time and peak memory are reported. The `ort` rows
-are ONNX Runtime's quantizer, asymmetric with blocks of 32 and int8 compute, as ours are.
+Nothing here is timed. It needs onnxruntime-genai, llama-cpp-python, gguf and matplotlib.
 """
 
-import argparse
+import io
 import json
-import multiprocessing
-import resource
-import tempfile
-import time
-from collections.abc import Iterator
-from concurrent.futures import ProcessPoolExecutor
+from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
 
-import onnx
+import language_models
+import numpy as np
+from encoders import ENCODERS, dynamic_folder, encoder_loss
+from store import Store, Table, megabytes, model_bytes, run_module
+from text_loss import TEXTS, text_loss
 
-import onnxq
-
-Entry = dict[str, Any]
-
-# Our rows' options. Unless they say otherwise, they have 4 bits and calibrate on the text.
-ROWS: dict[str, Entry] = {
-    "default": {"calibration": None, "bits": None},
-    "int4": {"calibration": None},
-    "search": {"calibration": None, "method": "search"},
-    "self": {"calibration": "self"},
-    "text": {},
-    "text-alone": {"blend": False},
-    "text-unscaled": {"channel_scales": False},
-}
-ORT_ROWS = ("ort-rtn", "ort-hqq")
-LLAMA_CPP_ROWS = ("IQ4_XS", "Q4_K_M")
-PEERS = dict.fromkeys(ORT_ROWS, "ONNX Runtime") | dict.fromkeys(LLAMA_CPP_ROWS, "llama.cpp")
-MARKS = {"onnxq": "C0o", "llama.cpp": "C7s", "ONNX Runtime": "C7^"}
+OURS, DEFAULT, PLAIN = "onnxq", "onnxq, the default", "onnxq, `--bits 4`"
+GENAI, RTN = "genai's int4 build", "ONNX Runtime's RTN"
+SIZE = "92MB"
+BUDGET = f"onnxq, `--max-size {SIZE}`"
+# llama.cpp's formats, and whether each is made with an importance matrix.
+GGUF_FORMATS = {"Q4_0": False, "IQ4_XS": True, "Q4_K_M": True}
 
 
-def quantize_with_ort(model: Path, output: Path, method: str) -> None:
-    from onnxruntime.quantization import matmul_nbits_quantizer as ort
+@dataclass
+class Quantized:
+    """One way to quantize SmolLM2-135M."""
 
-    ort.logger.setLevel("ERROR")
-    config = ort.HQQWeightOnlyQuantConfig(block_size=32) if method == "hqq" else None
-    quantizer = ort.MatMulNBitsQuantizer(
-        onnx.load(model), block_size=32, is_symmetric=False, accuracy_level=4, algo_config=config
-    )
-    quantizer.process()
-    output.with_name(output.name + ".data").unlink(missing_ok=True)  # or it would be appended to
-    quantizer.model.save_model_to_file(str(output), use_external_data_format=True)
+    folder: Path
+    bytes: int
+    is_calibrated: bool
+    losses: dict[str, dict[str, float]]  # for each of TEXTS
 
 
-def make(row: str, output: Path, options: argparse.Namespace) -> Entry:
-    """Write the row's file, and say what that took."""
-    started = time.perf_counter()
-    if row in ORT_ROWS:
-        quantize_with_ort(options.model, output, row.removeprefix("ort-"))
-    else:
-        own = {"bits": 4, **ROWS[row]} if row in ROWS else {"max_size": row}
-        own = {"calibration": options.calibration, **own}
-        onnxq.rewrite(options.model, output, **own)
-    usage = resource.getrusage(resource.RUSAGE_SELF)
-    seconds, cpu = time.perf_counter() - started, usage.ru_utime + usage.ru_stime
-    return {"cost": f"{seconds:.0f} s, {cpu:.0f} CPU s, {peak_memory():.2f} GB"}
+def scored(store: Store, folder: Path, is_calibrated: bool = False) -> Quantized:
+    losses = {text: text_loss(store, "smol", folder, text) for text in TEXTS}
+    return Quantized(folder, model_bytes(folder), is_calibrated, losses)
 
 
-def peak_memory() -> float:
-    """Linux's own figure, since getrusage would count the parent's peak too."""
-    status = Path("/proc/self/status").read_text()
-    return int(status.partition("VmHWM:")[2].split()[0]) * 1024 / 1e9
+def genai_build(store: Store) -> Quantized:
+    source, home = store.checkpoint("smol"), store.folder / "smol"
+    return scored(store, language_models.genai_folder(source, home, "cpu", every_token=True))
 
 
-def measured_rows(folder: Path, options: argparse.Namespace) -> Iterator[tuple[str, Entry]]:
-    for row in (row for row in options.rows if row not in LLAMA_CPP_ROWS):
-        output = folder / f"{row}.onnx"
-        with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as fresh:
-            entry = fresh.submit(make, row, output, options).result()
-        entry["bytes"] = sum(file.stat().st_size for file in folder.glob(f"{row}.onnx*"))
-        entry["losses"] = {
-            text.name: onnxq.compare(options.model, output, text=text, task="other")
-            for text in options.text
-        }
-        yield row, entry
-    if formats := [row for row in options.rows if row in LLAMA_CPP_ROWS]:
-        from llama_cpp_accuracy import Contender
+def rtn_build(store: Store) -> Quantized:
+    """ONNX Runtime's quantizer, asymmetric with blocks of 32 and int8 compute, as ours is."""
 
-        contender = Contender(options.checkpoint, options.calibration, folder)
-        for row in formats:
-            contender.quantize(row, output := folder / f"{row}.gguf")
-            losses = {text.name: contender.figures(output, text) for text in options.text}
-            yield row, {"cost": "", "bytes": output.stat().st_size, "losses": losses}
+    def quantize(folder: Path) -> None:
+        model, output = store.export("smol") / "model.onnx", folder / "model.onnx"
+        files = ("--input_model", model, "--output_model", output)
+        settings = ("--block_size", 32, "--symmetric", "False", "--accuracy_level", 4)
+        run_module("onnxruntime.quantization.matmul_nbits_quantizer", *files, *settings)
+
+    return scored(store, store.made("smol/ort-rtn", quantize))
 
 
-def loss_text(result: Entry) -> str:
-    if result["kl"] is None:
-        return f"cosine {result['cosine']:.5f}, error {result['relative_error']:.2%}"
-    text = f"KL {result['kl']:.4f}, top-1 {result['top1_agreement']:.1%}"
-    if result.get("perplexity") is not None:
-        text += f", perplexity {result['reference_perplexity']:.2f} to {result['perplexity']:.2f}"
-    return text
+def gguf_build(store: Store, format: str) -> Quantized:
+    source, is_calibrated = store.checkpoint("smol"), GGUF_FORMATS[format]
+
+    def calibrate() -> dict[str, np.ndarray]:
+        from importance import importance  # loads torch, which a later run does without
+
+        return importance(source, store.data("wikitext2-valid.txt"))
+
+    home = store.folder / "smol"
+    file = language_models.gguf_file(source, home, format, calibrate if is_calibrated else None)
+    return scored(store, file.parent, is_calibrated)
 
 
-def draw(entries: dict[str, Entry], texts: list[str], path: Path) -> None:
-    """KL against bytes, in a panel for each text."""
+def our_rewrites(store: Store) -> dict[str, Quantized]:
+    calibrated = ("--calibration", store.data("wikitext2-valid.txt"), "--max-size", SIZE)
+    flags = {DEFAULT: (), PLAIN: ("--bits", "4"), BUDGET: calibrated}
+    # Linux counts this process's peak memory in a child's, so they are all made before any scoring.
+    folders = {name: store.rewrite("smol", *own) for name, own in flags.items()}
+    return {name: scored(store, folder, name == BUDGET) for name, folder in folders.items()}
+
+
+def smol_builds(store: Store) -> dict[str, Quantized]:
+    return {
+        **our_rewrites(store),
+        GENAI: genai_build(store),
+        RTN: rtn_build(store),
+        **{f"llama.cpp {format}": gguf_build(store, format) for format in GGUF_FORMATS},
+    }
+
+
+def smol_table(builds: dict[str, Quantized], float_bytes: int) -> Table:
+    heading = [
+        "Quantized by",
+        "Calibration text",
+        "File",
+        "KL, Wiki",
+        "KL, Code",
+        "Perplexity, Wiki",
+    ]
+    perplexity = builds[DEFAULT].losses["Wiki"]["reference_perplexity"]
+    rows = [["float32", "", megabytes(float_bytes), "0", "0", f"{perplexity:.2f}"]]
+    for name, build in builds.items():
+        row = [name, "yes" * build.is_calibrated]
+        row += [megabytes(build.bytes), *(f"{build.losses[text]['kl']:.3f}" for text in TEXTS)]
+        rows.append([*row, f"{build.losses['Wiki']['perplexity']:.2f}"])
+    return [heading, *rows]
+
+
+def cost_table(builds: dict[str, Quantized]) -> Table:
+    rows = []
+    for name, build in builds.items():
+        if name.startswith(OURS):
+            cost = json.loads((build.folder / "cost.json").read_text())
+            options = name.removeprefix(f"{OURS}, ")
+            figures = [f"{cost['cpu_seconds']:.0f} s", f"{cost['peak_bytes'] / 1e9:.1f} GB"]
+            rows.append([options, "yes" * build.is_calibrated, *figures])
+    return [["Options", "Calibration text", "CPU time", "Peak memory"], *rows]
+
+
+def defaults_table(store: Store) -> Table:
+    gpt2 = store.rewrite("distilgpt2")
+    losses = "; ".join(f"{text_loss(store, 'distilgpt2', gpt2, text)['kl']:.3f}" for text in TEXTS)
+    rows = [["DistilGPT2", "KL, Wiki; Code", megabytes(model_bytes(gpt2)), losses, "", ""]]
+    for model, title in ENCODERS.items():
+        cells = []
+        for folder in (store.rewrite(model), dynamic_folder(store, model)):
+            measure, figure = encoder_loss(store, model, folder)
+            cells += [megabytes(model_bytes(folder)), figure]
+        rows.append([title, measure, *cells])
+    return [
+        ["Model", "Measure", "The default", "Its score", "`quantize_dynamic`", "Its score"],
+        *rows,
+    ]
+
+
+def chart(builds: dict[str, Quantized]) -> str:
+    """KL on Wiki against bytes, as SVG."""
     import matplotlib
     from matplotlib.figure import Figure
 
-    figure = Figure((4.5 * len(texts), 3.6), layout="constrained")
-    panels = figure.subplots(1, len(texts), sharey=True, squeeze=False)[0]
-    marks = {}
-    for text, panel in zip(texts, panels, strict=True):
-        for row, entry in entries.items():
-            point = entry["bytes"] / 1e6, entry["losses"][text]["kl"]
-            tool = PEERS.get(row, "onnxq")
-            (marks[tool],) = panel.plot(*point, MARKS[tool])
-            gap, side = (-6, "right") if row in PEERS else (6, "left")
-            panel.annotate(row, point, (gap, 0), textcoords="offset points", ha=side, va="center")
-        panel.set(title=text, xlabel="File, MB", ylabel="KL, nats", yscale="log", xmargin=0.3)
-        panel.yaxis.set_major_locator(matplotlib.ticker.LogLocator(subs=(1, 2, 5)))
-        panel.yaxis.set_major_formatter("{x:g}")
-        panel.minorticks_off()
-        panel.label_outer()
-    panels[0].legend(marks.values(), marks.keys(), loc="lower left")
+    figure = Figure((7, 4.2), layout="constrained")
+    axes = figure.subplots()
+    for name, build in builds.items():
+        if name == RTN:  # at twice the others' size, it would crowd them into a corner
+            continue
+        point = build.bytes / 1e6, build.losses["Wiki"]["kl"]
+        is_ours = name.startswith(OURS)
+        axes.plot(*point, "C0o" if is_ours else "C7s")
+        label = name.replace("`", "")
+        axes.annotate(label, point, (6, 0), textcoords="offset points", va="center")
+    axes.set(xlabel="File, MB", ylabel="KL on Wiki, nats", yscale="log")
+    axes.set_xlim(right=axes.get_xlim()[1] + 6)  # room for the last label
+    axes.yaxis.set_major_locator(matplotlib.ticker.LogLocator(subs=(1, 2, 5)))
+    axes.yaxis.set_major_formatter("{x:g}")
+    axes.minorticks_off()
+    svg = io.StringIO()
     with matplotlib.rc_context({"svg.fonttype": "none", "svg.hashsalt": "onnxq"}):
-        figure.savefig(path, metadata={"Date": None, "Creator": None})
+        figure.savefig(svg, format="svg", metadata={"Date": None, "Creator": None})
+    return svg.getvalue()
 
 
-def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
-    parser.add_argument("model", type=Path)
-    parser.add_argument("--calibration", type=Path, required=True)
-    parser.add_argument("--text", type=Path, nargs="+", required=True)
-    parser.add_argument("--rows", nargs="*", default=["default", "text", "106MB", "75MB"])
-    parser.add_argument("--checkpoint", type=Path, help="the folder that MODEL was exported from")
-    parser.add_argument("--keep", type=Path, help="a folder to leave the files and figures in")
-    parser.add_argument("--chart", type=Path, help="an SVG file for KL against bytes")
-    options = parser.parse_args()
-    if set(options.rows) & set(LLAMA_CPP_ROWS) and not options.checkpoint:
-        parser.error("llama.cpp's rows need --checkpoint")
-
-    with tempfile.TemporaryDirectory() as scratch:
-        folder = options.keep or Path(scratch)
-        folder.mkdir(parents=True, exist_ok=True)
-        record = folder / "figures.json"
-        entries = json.loads(record.read_text()) if record.exists() else {}
-        for row, entry in measured_rows(folder, options):
-            entries[row] = entry
-            record.write_text(json.dumps(entries))
-    texts = [text.name for text in options.text]
-    print(f"| Row | File | {' | '.join(texts)} | Took |\n|{' --- |' * (len(texts) + 3)}")
-    for row, entry in entries.items():
-        losses = " | ".join(loss_text(entry["losses"][text]) for text in texts)
-        print(f"| {row} | {entry['bytes'] / 1e6:.1f} MB | {losses} | {entry['cost']} |")
-    if options.chart:
-        draw(entries, texts, options.chart)
+def prepare(store: Store) -> None:
+    smol_builds(store)
+    defaults_table(store)
 
 
-if __name__ == "__main__":
-    main()
+def tables(store: Store, quick: bool) -> dict[str, Table | str]:
+    builds = smol_builds(store)
+    return {
+        "smol": smol_table(builds, model_bytes(store.export("smol"))),
+        "rewriting": cost_table(builds),
+        "defaults": defaults_table(store),
+        "accuracy.svg": chart(builds),
+    }

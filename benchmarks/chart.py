@@ -2,7 +2,7 @@
 
 from html import escape
 
-_LABELS, _BARS, _VALUES, _ROW = 110, 210, 50, 28  # pixels
+_LABELS, _BARS, _VALUES, _ROW = 140, 210, 50, 28  # pixels
 _FIRST, _OTHERS = "#1f6feb", "#9aa4b0"
 
 

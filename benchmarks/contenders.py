@@ -1,9 +1,10 @@
-"""The runtimes that end_to_end.py times. Each has a process of its own, and imports only itself.
+"""The runtimes that race.py times. Each has a process of its own, and imports only itself.
 
 `prefill` reads a prompt and `step` feeds back the last pick. Both return the greedy next token.
 """
 
 import contextlib
+import ctypes
 import io
 import json
 import re
@@ -109,6 +110,18 @@ class LlamaCpp:
 
     def step(self, token: int) -> int:
         return self.prefill([token])
+
+    def all_logits(self, ids: list[int]) -> np.ndarray:
+        """Those of every token of a new text."""
+        llama = self._llama
+        self.reset(len(ids))
+        tokens = (llama.llama_token * len(ids))(*ids)
+        batch = llama.llama_batch_get_one(tokens, len(ids))
+        batch.logits = (ctypes.c_int8 * len(ids))(*[True] * len(ids))
+        if status := llama.llama_decode(self._context, batch):
+            raise RuntimeError(f"llama_decode returned {status}")
+        logits = llama.llama_get_logits(self._context)
+        return np.ctypeslib.as_array(logits, (len(ids), self._vocabulary)).copy()
 
 
 _loaded: Any = None

@@ -19,7 +19,7 @@ from typing import BinaryIO
 
 import numpy as np
 import onnx
-from cpu_sessions import bound_run, median_ratio, open_session, pin_thread, time_in_turns
+from cpu_sessions import bound_run, median_ratio, open_session, read_shares, time_in_turns
 from onnx import helper
 
 import onnxq
@@ -129,18 +129,6 @@ class Contender:
         return bound_run(self.session, x, self.results)
 
 
-def stream(shares: list[np.ndarray], pool: ThreadPoolExecutor) -> None:
-    """Read each share on a thread of its own, the first on this one."""
-
-    def read(i: int) -> None:
-        pin_thread(i)
-        shares[i].max()
-
-    others = pool.map(read, range(1, len(shares)))
-    read(0)
-    list(others)
-
-
 def run_case(
     name: str, options: argparse.Namespace, folder: Path, pool: ThreadPoolExecutor
 ) -> None:
@@ -154,7 +142,7 @@ def run_case(
         x = np.random.default_rng(m).normal(size=(m, case.k)).astype(case.dtype)
         runs = [ours.runner(x), theirs.runner(x)]
         if m == 1:
-            runs.append(lambda: stream(shares, pool))
+            runs.append(lambda: read_shares(shares, pool))
         times = time_in_turns(runs, options.seconds)
         our_time, their_time = map(statistics.median, times[:2])
         line = (

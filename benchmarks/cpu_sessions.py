@@ -4,6 +4,7 @@ import os
 import statistics
 import time
 from collections.abc import Callable, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 
 import numpy as np
@@ -21,6 +22,18 @@ def pin_thread(index: int) -> None:
     """Keep the calling thread on the core of that position, where the system allows it."""
     if CORES:
         os.sched_setaffinity(0, {CORES[index % len(CORES)]})
+
+
+def read_shares(shares: list[np.ndarray], pool: ThreadPoolExecutor) -> None:
+    """Read each share on a thread of its own, the first on this one."""
+
+    def read(i: int) -> None:
+        pin_thread(i)
+        shares[i].max()
+
+    others = pool.map(read, range(1, len(shares)))
+    read(0)
+    list(others)
 
 
 def open_session(
@@ -46,14 +59,18 @@ def session_of(graph: onnx.GraphProto, threads: int, path: str) -> onnxruntime.I
     return pinned_session(path, threads)
 
 
-def pinned_session(path: str, threads: int) -> onnxruntime.InferenceSession:
+def pinned_options(threads: int) -> onnxruntime.SessionOptions:
     options = onnxruntime.SessionOptions()
     # Otherwise one session's idle threads spin on the cores while the other is timed.
     options.add_session_config_entry("session.force_spinning_stop", "1")
     if CORES and threads > 1:
         workers = ";".join(str(CORES[i % len(CORES)] + 1) for i in range(1, threads))
         options.add_session_config_entry("session.intra_op_thread_affinities", workers)
-    return onnxq.session(path, threads=threads, options=options)
+    return options
+
+
+def pinned_session(path: str, threads: int) -> onnxruntime.InferenceSession:
+    return onnxq.session(path, threads=threads, options=pinned_options(threads))
 
 
 def bound_run(

@@ -1,51 +1,71 @@
-"""Time encoders against float32 and ONNX Runtime's quantize_dynamic, and measure what each lost.
+"""Encoders' default files against float32 and ONNX Runtime's quantize_dynamic.
 
-    python benchmarks/encoders.py MODEL.onnx [...] [--text FILE] [--pairs FILE] [--images FOLDER]
-
-All of a model's files are timed in turns in one process. quantize_dynamic is per channel, with a
-reduced range; ours are not calibrated. Accuracy is measured for the models whose data is given:
-text for an embedder, pairs of texts for a reranker, and images for a vision encoder.
+All of a model's files are timed in turns in one process, on random inputs without padding.
+quantize_dynamic is per channel, with a reduced range, on MatMul and Gather.
 """
 
-import argparse
 import logging
+import re
 import statistics
-import tempfile
 from collections.abc import Callable
 from functools import partial
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 import onnxruntime
 from cpu_sessions import median_ratio, pinned_session, time_in_turns
 from onnxruntime.quantization import QuantType, quantize_dynamic
+from store import THREADS, Store, Table, megabytes, model_bytes
 
 import onnxq
-from onnxq.running.binding import Library
 
-FLOAT, DYNAMIC = "float32", "quantize_dynamic"
-OURS: dict[str, dict[str, Any]] = {"default": {}, **{f"--bits {n}": {"bits": n} for n in (4, 6, 8)}}
+ENCODERS = {"minilm": "all-MiniLM-L6-v2", "sst2": "DistilBERT SST-2", "dinov2": "DINOv2-small"}
+FLOAT, DYNAMIC, OURS = "float32", "`quantize_dynamic`", "onnxq, the default"
 TEXT_SHAPES = ((1, 16), (1, 128), (8, 128))
 IMAGE_SHAPES = ((1, 3, 224, 224), (4, 3, 224, 224))
-FIGURES = ("pooled_cosine", "rank_correlation")
+SENTENCES = 250
+SECONDS = 5  # for each model and shape
+
+Times = dict[str, list[float]]  # each file's seconds for one run, in each round
 
 
-def quantized_files(model: Path, folder: Path) -> dict[str, Path]:
-    """Writes each file that `folder` lacks."""
-    files = {FLOAT: model}
-    for name in (DYNAMIC, *OURS):
-        path = files[name] = folder / name.strip("-").replace(" ", "") / "model.onnx"
-        if path.exists():
-            continue
-        path.parent.mkdir(parents=True, exist_ok=True)
-        if name == DYNAMIC:
-            quantize_dynamic(
-                model, path, per_channel=True, reduce_range=True, weight_type=QuantType.QInt8
-            )
-        else:
-            onnxq.rewrite(model, path, **OURS[name])
-    return files
+def dynamic_folder(store: Store, model: str) -> Path:
+    def quantize(folder: Path) -> None:
+        logging.disable(logging.WARNING)  # its advice to preprocess
+        quantize_dynamic(
+            store.export(model) / "model.onnx",
+            folder / "model.onnx",
+            op_types_to_quantize=["MatMul", "Gather"],
+            per_channel=True,
+            reduce_range=True,
+            weight_type=QuantType.QInt8,
+        )
+
+    return store.made(f"{model}/dynamic", quantize)
+
+
+def sentences(store: Store) -> Path:
+    """A file of sentences from all over WikiText-2's test split, one a line."""
+
+    def write(folder: Path) -> None:
+        text = store.data("wikitext2-test.txt").read_text("utf-8")
+        found = re.findall(r"[A-Z][^.=\n]{40,200} \.", text)
+        (folder / "lines.txt").write_text("\n".join(found[:: len(found) // SENTENCES]), "utf-8")
+
+    return store.made("sentences", write) / "lines.txt"
+
+
+def encoder_loss(store: Store, model: str, folder: Path) -> tuple[str, str]:
+    """The name of the measure that fits one of ENCODERS, and the folder's score by it."""
+    if model == "dinov2":
+        data = {"images": store.data("photos")}
+    else:
+        data = {"text": sentences(store), "windows": SENTENCES}
+    files = (store.export(model) / "model.onnx", folder / "model.onnx")
+    result = store.score(folder, "agreement", lambda: onnxq.compare(*files, **data))
+    if result["kl"] is None:
+        return "Pooled cosine", f"{result['pooled_cosine']:.4f}"
+    return "KL; same label", f"{result['kl']:.4f}; {result['top1_agreement']:.1%}"
 
 
 def feeds(session: onnxruntime.InferenceSession) -> dict[str, dict[str, np.ndarray]]:
@@ -69,68 +89,66 @@ def feeds(session: onnxruntime.InferenceSession) -> dict[str, dict[str, np.ndarr
     }
 
 
-def accuracy(model: Path, candidate: Path, data: dict[str, Path]) -> str:
-    result = onnxq.compare(model, candidate, **data)  # type: ignore[arg-type]
-    return ", ".join(f"{key} {result[key]:.4f}" for key in FIGURES if result.get(key) is not None)
-
-
-def data_for(session: onnxruntime.InferenceSession, options: argparse.Namespace) -> dict[str, Path]:
-    if session.get_inputs()[0].name == "pixel_values":
-        data = {"images": options.images}
-    else:
-        data = {
-            "text": options.pairs if session.get_outputs()[0].name == "logits" else options.text
-        }
-    return {key: path for key, path in data.items() if path}
-
-
 def repeated(run: Callable[[], object], count: int) -> None:
     for _ in range(count):
         run()
 
 
-def report(model: Path, folder: Path, options: argparse.Namespace) -> None:
-    files = quantized_files(model, folder)
-    sessions = {name: pinned_session(str(path), options.threads) for name, path in files.items()}
-    cells: dict[str, list[str]] = {name: [] for name in files}
-    inputs = feeds(sessions[FLOAT])
-    for feed in inputs.values():
+def time_shapes(sessions: dict[str, onnxruntime.InferenceSession], quick: bool) -> dict[str, Times]:
+    """By shape. A quick run takes only the smallest."""
+    inputs = list(feeds(next(iter(sessions.values()))).items())
+    results = {}
+    for shape, feed in inputs[:1] if quick else inputs:
         # A short run is repeated, so that it finds the cache as it would if it were alone.
         count = max(1, 256 // next(iter(feed.values())).size)
         runs = [partial(repeated, partial(s.run, None, feed), count) for s in sessions.values()]
-        times = dict(zip(files, time_in_turns(runs, options.seconds), strict=True))
-        for name, own in times.items():
-            ratios = (median_ratio(times[other], own) for other in (FLOAT, DYNAMIC))
-            milliseconds = statistics.median(own) / count * 1e3
-            cells[name].append("{:8.2f} {:5.2f} {:5.2f}".format(milliseconds, *ratios))
-
-    data = data_for(sessions[FLOAT], options)
-    print(f"\n{model}\n{'':16} {'MB':>5}", *(f"{shape:>20}" for shape in inputs))
-    for name, path in files.items():
-        size = sum(part.stat().st_size for part in path.parent.glob(f"{path.name}*"))
-        lost = accuracy(model, path, data) if data and name != FLOAT else ""
-        print(f"{name:16} {size / 1e6:5.1f}", *cells[name], "", lost, flush=True)
+        rounds = time_in_turns(runs, 0 if quick else SECONDS)
+        results[shape] = {
+            name: [seconds / count for seconds in own]
+            for name, own in zip(sessions, rounds, strict=True)
+        }
+    return results
 
 
-def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
-    parser.add_argument("models", type=Path, nargs="+", metavar="MODEL")
-    parser.add_argument("--text", type=Path, help="sentences, one a line")
-    parser.add_argument("--pairs", type=Path, help="queries and passages, as `compare` takes them")
-    parser.add_argument("--images", type=Path)
-    parser.add_argument("--threads", type=int, default=2)
-    parser.add_argument("--seconds", type=float, default=3, help="for each shape")
-    parser.add_argument("--keep", type=Path, help="a folder that keeps the files for the next run")
-    options = parser.parse_args()
-    logging.disable(logging.WARNING)  # quantize_dynamic's advice
-    instructions = Library(onnxq.library_path()).instruction_set()
-    print(f"{instructions}, {options.threads} threads, ONNX Runtime {onnxruntime.__version__}")
-    print(f"For each shape: milliseconds, speed over {FLOAT}, and speed over {DYNAMIC}")
-    with tempfile.TemporaryDirectory() as temporary:
-        for model in options.models:
-            name = "-".join(model.resolve().parts[-3:])
-            report(model, (options.keep or Path(temporary)) / name, options)
+def folders(store: Store, model: str) -> dict[str, Path]:
+    dynamic = dynamic_folder(store, model)
+    return {OURS: store.rewrite(model), DYNAMIC: dynamic, FLOAT: store.export(model)}
 
 
-if __name__ == "__main__":
-    main()
+def time_model(store: Store, model: str, quick: bool) -> dict[str, Times]:
+    files = {name: folder / "model.onnx" for name, folder in folders(store, model).items()}
+    return time_shapes({name: pinned_session(str(files[name]), THREADS) for name in files}, quick)
+
+
+def headline_table(store: Store, shapes: dict[str, Times]) -> Table:
+    """MiniLM's files, each with its speed at the shape where it gains least over float32."""
+    rows = []
+    for name in (OURS, DYNAMIC):
+        folder = folders(store, "minilm")[name]
+        speed = min(median_ratio(times[FLOAT], times[name]) for times in shapes.values())
+        _, cosine = encoder_loss(store, "minilm", folder)
+        rows.append([name, megabytes(model_bytes(folder)), cosine, f"{speed:.2f}×"])
+    return [["Quantized by", "File", "Cosine with float32's vectors", "Speed over float32"], *rows]
+
+
+def prepare(store: Store) -> None:
+    for model in ENCODERS:
+        for name in (OURS, DYNAMIC):
+            encoder_loss(store, model, folders(store, model)[name])
+
+
+def tables(store: Store, quick: bool) -> dict[str, Table]:
+    timed = {model: time_model(store, model, quick) for model in ENCODERS}
+    rows = []
+    for model, shapes in timed.items():
+        for number, (shape, times) in enumerate(shapes.items()):
+            ours = f"{statistics.median(times[OURS]) * 1e3:.1f} ms"
+            gains = [
+                f"{median_ratio(times[other], times[OURS]):.2f}×" for other in (FLOAT, DYNAMIC)
+            ]
+            rows.append(["" if number else ENCODERS[model], shape, ours, *gains])
+    heading = ["Model", "Input", "A run", f"Speed over {FLOAT}", f"Over {DYNAMIC}"]
+    return {
+        "encoders": [heading, *rows],
+        "encoder-headline": headline_table(store, timed["minilm"]),
+    }

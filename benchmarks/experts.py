@@ -1,15 +1,10 @@
 """Time a rewritten layer of experts against ONNX Runtime's QMoE, on the same codes.
 
-    python benchmarks/experts.py [--threads 2] [--model MODEL]
-
-Both times include the router, and every run has new tokens, so that it reads other experts. With
---model, it also says how much of that model's rewritten file would stay float.
+Both times include the router, and every run has new tokens, so that it reads other experts.
 """
 
-import argparse
 import itertools
 import statistics
-import tempfile
 from collections.abc import Callable
 from pathlib import Path
 
@@ -17,14 +12,16 @@ import numpy as np
 import onnx
 from cpu_sessions import median_ratio, session_of, time_in_turns
 from onnx import helper, numpy_helper
+from store import THREADS, Store, Table
 
 import onnxq
 from onnxq.graph import load
 
 HIDDEN, INNER = 1024, 512  # as in Granite 3.1 1B-A400M, which chooses 8 of 32
 # Experts, and how many of them a token chooses.
-LAYERS = ((32, 8), (128, 8), (128, 2))
+LAYERS = ((32, 8), (128, 8))
 TOKENS = (1, 8, 512)
+SECONDS = 3  # for each row
 
 
 def moe_node(op: str, weights: list[str], choices: int, **attributes: object) -> onnx.NodeProto:
@@ -80,47 +77,38 @@ def runs_in_a_turn(tokens: int) -> int:
     return max(32 // tokens, 1)
 
 
-def report_layer(experts: int, choices: int, threads: int, seconds: float, folder: Path) -> None:
-    source, ours, theirs = (folder / f"{name}.onnx" for name in ("float", "ours", "theirs"))
-    save_float_layer(experts, choices, source)
-    onnxq.rewrite(source, ours, method="rtn", bits=4, check=False)
-    onnxq.rewrite(source, theirs, method="rtn", bits=4, check=False, target="ort")
-    sessions = [
-        session_of(graph_of(ours), threads, str(ours)),
-        session_of(bare_qmoe(theirs, choices), threads, str(theirs)),
-    ]
+def layer_folder(store: Store, experts: int, choices: int) -> Path:
+    def write(folder: Path) -> None:
+        save_float_layer(experts, choices, source := folder / "float.onnx")
+        for target in ("onnxq", "ort"):
+            output = folder / f"{target}.onnx"
+            onnxq.rewrite(source, output, method="rtn", bits=4, check=False, target=target)
+
+    return store.made(f"experts/{choices}-of-{experts}", write)
+
+
+def layer_rows(store: Store, experts: int, choices: int, quick: bool) -> Table:
+    folder, rows = layer_folder(store, experts, choices), []
+    graphs = (graph_of(folder / "onnxq.onnx"), bare_qmoe(folder / "ort.onnx", choices))
+    sessions = [session_of(graph, THREADS, str(folder / "timed.onnx")) for graph in graphs]
     for tokens in TOKENS:
         runs = [fresh_runs(session, tokens) for session in sessions]
         actual, expected = (np.array(run()) for run in runs)
         error = np.linalg.norm(actual - expected) / np.linalg.norm(expected)
         if not error < 0.05:
-            raise SystemExit(f"the two differ by {error:.1%}")
-        times = time_in_turns(runs, seconds)
-        first, second = (1000 * statistics.median(t) / runs_in_a_turn(tokens) for t in times)
-        ratio = median_ratio(times[1], times[0])
-        print(f"| {choices} of {experts} | {tokens} | {first:.2f} | {second:.2f} | {ratio:.2f}× |")
+            raise RuntimeError(f"the two differ by {error:.1%}")
+        ours, theirs = time_in_turns(runs, 0 if quick else SECONDS)
+        milliseconds = 1000 * statistics.median(ours) / runs_in_a_turn(tokens)
+        cells = [f"{milliseconds:.2f} ms", f"{median_ratio(theirs, ours):.2f}×"]
+        rows.append([f"{choices} of {experts}", str(tokens), *cells])
+    return rows
 
 
-def report_float_share(model: str) -> None:
-    summary = onnxq.rewrite(model, bits=4, dry_run=True)
-    left, size = sum(entry["bytes"] for entry in summary["skipped"]), summary["output_bytes"]
-    print(f"{summary['input_bytes'] / 1e6:.0f} MB to {size / 1e6:.0f} MB, {left / size:.2%} float")
+def prepare(store: Store) -> None:
+    for layer in LAYERS:
+        layer_folder(store, *layer)
 
 
-def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--threads", type=int, default=2)
-    parser.add_argument("--seconds", type=float, default=3, help="for each row")
-    parser.add_argument("--model", help="an exported mixture of experts")
-    options = parser.parse_args()
-    if options.model:
-        report_float_share(options.model)
-    print("| Experts chosen | Tokens | ExpertMatMul, ms | QMoE, ms | Speed-up |")
-    print("| --- | ---: | ---: | ---: | ---: |")
-    for experts, choices in LAYERS:
-        with tempfile.TemporaryDirectory() as folder:
-            report_layer(experts, choices, options.threads, options.seconds, Path(folder))
-
-
-if __name__ == "__main__":
-    main()
+def tables(store: Store, quick: bool) -> dict[str, Table]:
+    rows = [row for layer in LAYERS for row in layer_rows(store, *layer, quick)]
+    return {"experts": [["Experts chosen", "Tokens", "A run", "Speed over `QMoE`"], *rows]}

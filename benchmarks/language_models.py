@@ -1,12 +1,12 @@
-"""The files that end_to_end.py times. Each is made once, and found again on later runs."""
+"""Language models' files, ours and our peers'. Each is made once, and found again on later runs."""
 
+import ctypes
 import json
-import shutil
-import subprocess
-import sys
-import time
 from collections.abc import Callable
 from pathlib import Path
+
+import numpy as np
+from store import made, run_module
 
 _LLAMA_1B = {
     "hidden_size": 2048,
@@ -29,24 +29,6 @@ MODELS = {
     "1B": _LLAMA_1B,
     "tiny": _LLAMA_1B | _TINY,
 }
-
-
-def made(folder: Path, make: Callable[[Path], object]) -> Path:
-    """`folder`, filled by `make` unless an earlier run finished doing so."""
-    if not (folder / "finished").exists():
-        shutil.rmtree(folder, ignore_errors=True)
-        folder.mkdir(parents=True)
-        make(folder)
-        (folder / "finished").touch()
-    return folder
-
-
-def _python(*arguments: object) -> None:
-    command, started = [sys.executable, "-m", *map(str, arguments)], time.perf_counter()
-    finished = subprocess.run(command, capture_output=True, text=True)
-    if finished.returncode:
-        raise RuntimeError(f"{' '.join(command)} failed: {finished.stderr[-2000:]}")
-    print(f"{time.perf_counter() - started:.0f} s: {' '.join(command[2:])}", file=sys.stderr)
 
 
 def checkpoint(name: str, home: Path) -> Path:
@@ -93,40 +75,56 @@ def onnxq_file(source: Path, home: Path, provider: str) -> Path:
     dtype = "float16" if provider == "cuda" else "float32"
     exported = made(
         home / f"export-{dtype}",
-        lambda folder: _python("onnxq", "export", source, "-o", folder, "--dtype", dtype),
+        lambda folder: run_module("onnxq", "export", source, "-o", folder, "--dtype", dtype),
     )
     rewritten = made(
         home / f"onnxq-{provider}",
-        lambda folder: _python("onnxq", "rewrite", exported, "-o", folder / "model.onnx"),
+        lambda folder: run_module("onnxq", "rewrite", exported, "-o", folder / "model.onnx"),
     )
     return rewritten / "model.onnx"
 
 
-def genai_folder(source: Path, home: Path, provider: str) -> Path:
-    options = ["hf_token=false", "prune_lm_head=true"]  # it then scores only the last token too
+def genai_folder(source: Path, home: Path, provider: str, *, every_token: bool = False) -> Path:
+    """genai's int4 build. Without `every_token` it scores only the last one, as ours does."""
+    options = ["hf_token=false"]
+    options += [] if every_token else ["prune_lm_head=true"]
     options += ["enable_cuda_graph=true"] if provider == "cuda" else []
 
     def build(folder: Path) -> None:
         places = ("-i", source, "-o", folder, "-c", home / "genai-cache")
         build = ("-p", "int4", "-e", provider, "--extra_options", *options)
-        _python("onnxruntime_genai.models.builder", *places, *build)
+        run_module("onnxruntime_genai.models.builder", *places, *build)
 
-    return made(home / f"genai-{provider}", build)
+    return made(home / (f"genai-{provider}" + "-every-token" * every_token), build)
 
 
-def gguf_file(source: Path, home: Path) -> Path:
+def gguf_file(
+    source: Path,
+    home: Path,
+    format: str,
+    importance: Callable[[], dict[str, np.ndarray]] | None = None,
+) -> Path:
+    """`importance` gives the mean square of each weight's inputs, by the weight's GGUF name."""
+
     def quantize(folder: Path) -> None:
         import llama_cpp
 
-        write_gguf(source, wide := folder / "f16.gguf")
+        wide = made(home / "llama.cpp-F16", lambda to: write_gguf(source, to / "model.gguf"))
         llama_cpp._logger.set_verbose(False)
         settings = llama_cpp.llama_model_quantize_default_params()
-        settings.ftype = llama_cpp.LLAMA_FTYPE_MOSTLY_Q4_0
-        if llama_cpp.llama_model_quantize(bytes(wide), bytes(folder / "q4_0.gguf"), settings):
-            raise RuntimeError(f"llama.cpp cannot quantize {wide}")
-        wide.unlink()
+        settings.ftype = getattr(llama_cpp, f"LLAMA_FTYPE_MOSTLY_{format}")
+        if importance:
+            squares, entry = importance(), llama_cpp.llama_model_imatrix_data
+            entries = [
+                entry(name.encode(), row.ctypes.data_as(ctypes.POINTER(ctypes.c_float)), len(row))
+                for name, row in squares.items()
+            ]
+            settings.imatrix = (entry * (len(entries) + 1))(*entries)  # an empty one ends the list
+        files = (bytes(wide / "model.gguf"), bytes(folder / "model.gguf"))
+        if llama_cpp.llama_model_quantize(*files, settings):
+            raise RuntimeError(f"llama.cpp cannot quantize {wide} to {format}")
 
-    return made(home / "llama.cpp", quantize) / "q4_0.gguf"
+    return made(home / f"llama.cpp-{format}", quantize) / "model.gguf"
 
 
 def write_gguf(source: Path, file: Path) -> None:
