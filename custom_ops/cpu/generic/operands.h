@@ -90,5 +90,20 @@ int columns_per_task(int64_t size, int64_t k) {
   return columns;
 }
 
+// Cuts `total` columns into tasks of at most `most`, which start at multiples of `unit`. The tasks
+// are alike and even in number, or in a small matrix one thread would wait for another's last.
+struct ColumnTasks {
+  ColumnTasks(int64_t total, int most, int unit)
+      : total_(total),
+        unit_(unit),
+        units_(ceil_div(total, unit)),
+        count(total <= most ? total > 0 : smaller(round_up(ceil_div(total, most), 2), units_)) {}
+
+  int64_t first(int64_t task) const { return smaller(units_ * task / count * unit_, total_); }
+  int width(int64_t task) const { return first(task + 1) - first(task); }
+
+  const int64_t total_, unit_, units_, count;
+};
+
 }  // namespace
 }  // namespace onnxq::cpu

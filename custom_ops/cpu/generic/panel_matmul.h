@@ -20,13 +20,13 @@ class PanelMatMul : Operands {
   using Operands::Operands;
 
   void run(const ThreadPool& pool) const {
-    const int64_t m = op.m, n = op.weight.n, rows = patch_rows();
-    const int64_t columns = columns_per_task(kPanelTaskSize / rows, op.weight.k);
-    const int64_t across = ceil_div(n, columns);
-    parallel_for(pool, ceil_div(m, rows) * across, [=](int64_t task) {
-      const int64_t row = task / across * rows, column = task % across * columns;
-      compute({row, column, static_cast<int>(smaller(rows, m - row)),
-               static_cast<int>(smaller(columns, n - column))});
+    const int64_t m = op.m, rows = patch_rows();
+    const ColumnTasks across(op.weight.n, columns_per_task(kPanelTaskSize / rows, op.weight.k),
+                             product.panel_strips * kLanes);
+    parallel_for(pool, ceil_div(m, rows) * across.count, [=](int64_t task) {
+      const int64_t row = task / across.count * rows, part = task % across.count;
+      const int height = smaller(rows, m - row);
+      compute({row, across.first(part), height, across.width(part)});
     });
   }
 

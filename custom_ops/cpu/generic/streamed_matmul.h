@@ -21,21 +21,21 @@ class StreamedMatMul : Operands {
   // A shortcut takes as many whole strips as its runs can share alike. The pool gives a thread
   // consecutive tasks, so each run goes on from task to task.
   void run(const ThreadPool& pool) const {
-    const int64_t shortcuts = ceil_div(run_length_, columns_), rest = runs_ * run_length_;
-    parallel_for(pool, shortcuts + ceil_div(op.weight.n - rest, columns_), [&](int64_t task) {
-      if (task < shortcuts) {
-        multiply_runs(patch(task * columns_, run_length_));
+    const int64_t rest = runs_ * run_length_;
+    const ColumnTasks shortcuts(run_length_, columns_, kLanes);
+    const ColumnTasks strips(op.weight.n - rest, columns_, kLanes);
+    parallel_for(pool, shortcuts.count + strips.count, [&](int64_t task) {
+      const int rows = op.m;
+      if (task < shortcuts.count) {
+        multiply_runs({0, shortcuts.first(task), rows, shortcuts.width(task)});
       } else {
-        multiply_strips(patch(rest + (task - shortcuts) * columns_, op.weight.n));
+        task -= shortcuts.count;
+        multiply_strips({0, rest + strips.first(task), rows, strips.width(task)});
       }
     });
   }
 
  private:
-  Patch patch(int64_t first, int64_t end) const {
-    return {0, first, static_cast<int>(op.m), static_cast<int>(smaller(columns_, end - first))};
-  }
-
   void multiply_runs(Patch patch) const {
     alignas(kCacheLine) float sums[kMostStreamedRows * kSpan] = {};
     const OnnxqWeight& w = op.weight;
