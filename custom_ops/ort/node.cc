@@ -131,6 +131,12 @@ Attributes Attributes::of_link(size_t number, size_t output_count) const {
   return link;
 }
 
+size_t Attributes::input_count() const {
+  size_t count;
+  throw_if_failed(api_, api_.KernelInfo_GetInputCount(info_, &count));
+  return count;
+}
+
 size_t Attributes::output_count() const {
   if (output_count_) return *output_count_;
   size_t count;
@@ -151,10 +157,8 @@ const float* Tensor::floats(int64_t size) const {
 }
 
 Constants Attributes::constants() const {
-  size_t input_count;
-  throw_if_failed(api_, api_.KernelInfo_GetInputCount(info_, &input_count));
-  Constants constants(input_count);
-  for (size_t i = 0; i < input_count; ++i) {
+  Constants constants(input_count());
+  for (size_t i = 0; i < constants.size(); ++i) {
     int is_constant = 0;
     const OrtValue* value = nullptr;
     // Some versions fail for an absent input, which is no constant either.
@@ -167,7 +171,7 @@ Constants Attributes::constants() const {
 
 Tensor Run::optional_input(size_t index, const char* name) const {
   Tensor tensor{};
-  if (index < constants_.size() && constants_[index]) {
+  if (is_constant(index)) {
     tensor = *constants_[index];
   } else if (index < constants_.size()) {
     const OrtValue* value = nullptr;

@@ -55,6 +55,7 @@ class Attributes {
   std::vector<int64_t> integers(const char* name) const;
   // The position of the attribute's value among `values`; 0 if it is absent.
   int choice(const char* name, std::initializer_list<const char*> values) const;
+  size_t input_count() const;
   size_t output_count() const;
   Constants constants() const;
   // Those of a Chain's link, whose names start with its number and a dot.
@@ -76,6 +77,7 @@ class Run {
       : api(api), context(context), constants_(constants) {}
   virtual ~Run() = default;
 
+  bool is_constant(size_t index) const { return index < constants_.size() && constants_[index]; }
   Tensor input(size_t index, const char* name) const;
   virtual Tensor optional_input(size_t index, const char* name) const;
   virtual void* output(size_t index, const Shape& shape);

@@ -27,8 +27,8 @@ template <class Job, class Condition>
 void fetch_until(const Job& job, size_t member, Condition is_met) {
   bool has_more = job.coming != nullptr;
   for (int piece = 0; has_more && !is_met(); ++piece) {
-    has_more =
-        cpu::prefetch_share(*job.coming, job.coming_rows, member % job.shares, job.shares, piece);
+    has_more = cpu::prefetch_share(job.coming->weight, job.coming->m, member % job.shares,
+                                   job.shares, piece);
   }
   wait_until(is_met);
 }
@@ -61,7 +61,7 @@ void Team::work(const cpu::ThreadPool& pool, const std::function<void(Team&)>& l
 void Team::run(void* context, size_t count, Task task, void* argument) {
   Team& team = *static_cast<Team*>(context);
   const size_t shares = std::min<size_t>(team.members_, kMostShares);
-  const Job job = {++team.jobs_, task, argument, count, shares, team.coming_, team.coming_rows_};
+  const Job job = {++team.jobs_, task, argument, count, shares, team.coming_};
   team.publish(job);
   team.take_part(job, 0);
   team.started_ += count;

@@ -22,8 +22,8 @@ class Team {
 
   // For the leader's kernels.
   cpu::ThreadPool pool() { return {run, this}; }
-  // The weight to fetch after the next kernels, for so many rows of A. It must outlive the team.
-  void expect(const OnnxqWeight* weight, int64_t rows) { coming_ = weight, coming_rows_ = rows; }
+  // The product whose weight to fetch after the next kernels, if any. It must outlive the team.
+  void expect(const OnnxqQuantMatMul* product) { coming_ = product; }
 
  private:
   using Task = void (*)(void* argument, size_t i);
@@ -35,8 +35,7 @@ class Team {
     Task task;
     void* argument;
     size_t count, shares;
-    const OnnxqWeight* coming;
-    int64_t coming_rows;
+    const OnnxqQuantMatMul* coming;
   };
 
   static constexpr size_t kMostShares = 16;
@@ -68,8 +67,7 @@ class Team {
 
   // Only the leader uses these.
   alignas(128) uint64_t jobs_ = 0, started_ = 0;
-  const OnnxqWeight* coming_ = nullptr;
-  int64_t coming_rows_ = 0;
+  const OnnxqQuantMatMul* coming_ = nullptr;
 };
 
 }  // namespace onnxq::ort

@@ -8,9 +8,11 @@ from random import Random
 import numpy as np
 import pytest
 from onnx import TensorProto, helper, numpy_helper
+from onnxruntime import OrtValue
 from onnxruntime.capi import onnxruntime_pybind11_state as ort_errors
 
 import onnxq
+from onnxq.analysis.attention.form import INPUTS
 from onnxq.decoding.chains import chain_nodes
 from onnxq.quant import Packing
 
@@ -116,6 +118,74 @@ def test_runs_of_one_session_may_overlap():
     with ThreadPoolExecutor(4) as pool:
         for got in pool.map(lambda _: session.run(None, stack.feeds), range(40)):
             assert_same_bits(got, expected)
+
+
+class Bound:
+    """A session whose inputs and outputs stay where they are, as a decoding step's do."""
+
+    def __init__(self, stack):
+        self.session = onnxq.session(stack.model(chained=True), threads=2)
+        self.names, self.binding = list(stack.outputs), self.session.io_binding()
+
+    def run(self, feeds, outputs):
+        for bind, arrays in (
+            (self.binding.bind_ortvalue_input, feeds.items()),
+            (self.binding.bind_ortvalue_output, zip(self.names, outputs, strict=True)),
+        ):
+            for name, array in arrays:
+                bind(name, OrtValue.ortvalue_from_numpy(array))
+        self.session.run_with_iobinding(self.binding)
+        return outputs
+
+
+@pytest.mark.parametrize("seed", range(4))
+def test_a_run_takes_nothing_stale_from_the_last(seed):
+    stack = Stack(seed, layers=2)
+    apart, chained = onnxq.session(stack.model(chained=False)), Bound(stack)
+    feeds, outputs = stack.feeds, apart.run(None, stack.feeds)
+    past, left_behind = list(feeds)[-1], []
+
+    def with_new_values():
+        for array in feeds.values():
+            array[...] = stack.normal(*array.shape)
+
+    def with_an_input_moved():
+        left_behind.append(feeds[past])
+        feeds[past] = stack.normal(*feeds[past].shape)
+
+    def with_an_output_moved():
+        at = stack.draw.randrange(len(outputs))
+        left_behind.append(outputs[at])
+        outputs[at] = np.zeros_like(outputs[at])
+
+    def with_a_shorter_past_in_the_same_place():
+        def shorter(array):
+            batch, heads, slots, width = array.shape
+            return np.ndarray((batch, heads, slots - 1, width), array.dtype, array)
+
+        feeds.update({name: shorter(array) for name, array in feeds.items() if array.ndim == 4})
+        outputs[:-1] = map(shorter, outputs[:-1])
+
+    changes = (
+        with_new_values,
+        with_an_input_moved,
+        with_an_output_moved,
+        with_a_shorter_past_in_the_same_place,
+    )
+    for change in stack.draw.sample(3 * changes, 12):
+        change()
+        assert_same_bits(chained.run(feeds, outputs), apart.run(None, feeds))
+
+
+def test_a_total_that_changes_in_place_is_read_again():
+    stack = Stack(0, layers=1)
+    attention = next(node for node in stack.nodes if node.op_type == "Attention")
+    attention.input.extend([""] * (INPUTS.index("total") - len(attention.input)) + ["total"])
+    total = stack.feeds["total"] = np.array([40], np.int32)
+    apart, chained = onnxq.session(stack.model(chained=False)), Bound(stack)
+    outputs = apart.run(None, stack.feeds)
+    for total[0] in (40, 50, 30):
+        assert_same_bits(chained.run(stack.feeds, outputs), apart.run(None, stack.feeds))
 
 
 def test_nodes_out_of_order_still_run():
