@@ -10,15 +10,18 @@ namespace onnxq::cpu {
 namespace {
 
 // Elements of A that a packing task takes.
-constexpr int64_t kPackTaskSize = 8 << 10;
+constexpr int64_t kPackTaskSize = 2 << 10;
 
 Product choose_product(const OnnxqQuantMatMul& op) {
-  return with_any_code_width(op.weight.bits, [&op](auto width) {
+  Product product = with_any_code_width(op.weight.bits, [&op](auto width) {
     constexpr int kBits = decltype(width)::kBits;
     return op.compute == ONNXQ_COMPUTE_FLOAT
                ? float_product<widened_bits(kBits)>(op.weight.block_size)
                : int8_product<kBits>(op.weight.block_size);
   });
+  // Eight rows go as four and four, since a short tile wastes much of each load of the panel.
+  product.tile_rows = ceil_div(op.m, ceil_div(op.m, product.tile_rows));
+  return product;
 }
 
 struct Operands {
@@ -92,17 +95,19 @@ int columns_per_task(int64_t size, int64_t k) {
 
 // Cuts `total` columns into tasks of at most `most`, which start at multiples of `unit`. The tasks
 // are alike and even in number, or in a small matrix one thread would wait for another's last.
-struct ColumnTasks {
+class ColumnTasks {
+ public:
   ColumnTasks(int64_t total, int most, int unit)
-      : total_(total),
-        unit_(unit),
-        units_(ceil_div(total, unit)),
-        count(total <= most ? total > 0 : smaller(round_up(ceil_div(total, most), 2), units_)) {}
+      : total_(total), unit_(unit), units_(ceil_div(total, unit)), count_(ceil_div(total, most)) {
+    if (count_ > 1) count_ = smaller(round_up(count_, 2), units_);
+  }
 
-  int64_t first(int64_t task) const { return smaller(units_ * task / count * unit_, total_); }
+  int64_t count() const { return count_; }
+  int64_t first(int64_t task) const { return smaller(units_ * task / count_ * unit_, total_); }
   int width(int64_t task) const { return first(task + 1) - first(task); }
 
-  const int64_t total_, unit_, units_, count;
+ private:
+  int64_t total_, unit_, units_, count_;
 };
 
 }  // namespace

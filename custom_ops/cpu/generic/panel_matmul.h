@@ -9,7 +9,7 @@ namespace onnxq::cpu {
 namespace {
 
 // A patch has enough rows to repay unpacking W, and otherwise few enough for its share of the
-// packed A to stay in the second-level cache. The most is a multiple of every tile's height.
+// packed A to stay in the second-level cache. The most is a multiple of a full tile's height.
 constexpr int64_t kMostPatchRows = 132, kFewestPatchRows = 66;
 constexpr int64_t kPatchActivationBytes = 256 << 10;
 // Multiply-adds in a task: some tens of microseconds.
@@ -23,8 +23,8 @@ class PanelMatMul : Operands {
     const int64_t m = op.m, rows = patch_rows();
     const ColumnTasks across(op.weight.n, columns_per_task(kPanelTaskSize / rows, op.weight.k),
                              product.panel_strips * kLanes);
-    parallel_for(pool, ceil_div(m, rows) * across.count, [=](int64_t task) {
-      const int64_t row = task / across.count * rows, part = task % across.count;
+    parallel_for(pool, ceil_div(m, rows) * across.count(), [=](int64_t task) {
+      const int64_t row = task / across.count() * rows, part = task % across.count();
       const int height = smaller(rows, m - row);
       compute({row, across.first(part), height, across.width(part)});
     });

@@ -24,12 +24,12 @@ class StreamedMatMul : Operands {
     const int64_t rest = runs_ * run_length_;
     const ColumnTasks shortcuts(run_length_, columns_, kLanes);
     const ColumnTasks strips(op.weight.n - rest, columns_, kLanes);
-    parallel_for(pool, shortcuts.count + strips.count, [&](int64_t task) {
+    parallel_for(pool, shortcuts.count() + strips.count(), [&](int64_t task) {
       const int rows = op.m;
-      if (task < shortcuts.count) {
+      if (task < shortcuts.count()) {
         multiply_runs({0, shortcuts.first(task), rows, shortcuts.width(task)});
       } else {
-        task -= shortcuts.count;
+        task -= shortcuts.count();
         multiply_strips({0, rest + strips.first(task), rows, strips.width(task)});
       }
     });
