@@ -14,8 +14,9 @@ from onnxq.rewriter.plan import Plan, WeightJob
 from onnxq.rewriter.quantizing import Calibration
 from onnxq.rewriter.widths import rules_for
 
-# What the integer Convs may lose together in a trial, whose weights are not yet fitted.
-_MOST_LOSS = 0.15
+# What the integer Convs may lose together in a trial, whose weights are not yet fitted. The aim
+# is a KL of 0.1 on inputs that calibration did not see, which can lose more than those it did.
+_MOST_LOSS = 0.07
 
 
 def settle_convolutions(
