@@ -5,8 +5,6 @@ from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any, NamedTuple
 
-import numpy as np
-
 from onnxq.decoding import Continuation, Loop, loop_on, open_loop
 from onnxq.decoding.logits_rules import Rule, logits_rules
 from onnxq.decoding.sampler import Sampler, Sampling
@@ -14,7 +12,7 @@ from onnxq.errors import InputError, warn
 from onnxq.model.bundle import ENCODER, Bundle
 from onnxq.model.config_files import Source
 from onnxq.model.generation_config import GenerationConfig
-from onnxq.model.image_spans import Images, is_image
+from onnxq.model.image_spans import Images
 from onnxq.model.tokenizer import load_tokenizer
 from onnxq.running import runtime
 
@@ -81,14 +79,13 @@ class Generator:
         """Open the loop now, so that its failure is not taken for that of one prompt."""
         _ = self.loop
 
-    def check_prompt(self, ids: list[int], images: Images = ()) -> None:
+    def check_prompt(self, ids: list[int]) -> None:
         if self.is_causal:
             vocabulary, context = self.loop.vocabulary, self._context_length()
         else:
             vocabulary = self.loop.interfaces[ENCODER].vocabulary
             context = self.config.positions("encoder")
-        words = np.array(ids)[~is_image(images, 0, len(ids))]
-        if vocabulary and words.max(initial=0) >= vocabulary:
+        if vocabulary and max(ids, default=0) >= vocabulary:
             raise InputError(f"the model knows {vocabulary} tokens; the tokenizer has more")
         if context and len(ids) > context:
             raise InputError(f"the prompt has {len(ids)} tokens, and the model takes {context}")
