@@ -23,10 +23,15 @@ _ENCODER_INPUTS = (PIXELS, TILE_MASK, *PATCH_GRIDS)
 _TILED_RANK = 5  # [batch, tiles, channels, height, width]
 
 
+def is_vision_language_part(model: Model) -> bool:
+    return model.path is not None and VISION in (graphs_beside(model.path) or ())
+
+
 def vision_language_bundle(model: Model) -> Bundle | None:
     """The vision-language model that a graph's file is a part of, if it is."""
-    is_part = model.path and VISION in (graphs_beside(model.path) or ())
-    return open_bundle(model.path, whole=True) if model.path and is_part else None
+    if model.path and is_vision_language_part(model):
+        return open_bundle(model.path, whole=True)
+    return None
 
 
 def encoder_inputs(prompt: Sample) -> Sample:

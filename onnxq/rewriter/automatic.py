@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING
 from onnxq.errors import InputError
 from onnxq.graph import Linear
 from onnxq.model.interface import EMBEDDINGS, Interface
-from onnxq.model.vision_language import vision_language_bundle
+from onnxq.model.vision_language import is_vision_language_part
 from onnxq.rewriter.journal import Journal
 from onnxq.rewriter.plan import Plan, WeightJob
 
@@ -35,7 +35,7 @@ def weighed_jobs(plan: Plan) -> list[WeightJob]:
         return []
     interface = Interface(plan.model.proto.graph)
     reads_text = bool(interface.tokens and not interface.tokens.others)
-    if EMBEDDINGS in interface.ports and vision_language_bundle(plan.model):
+    if EMBEDDINGS in interface.ports and is_vision_language_part(plan.model):
         reads_text = True  # through the embedding beside it
     return jobs if reads_text and interface.logits_name() else []
 

@@ -14,7 +14,7 @@ from onnxq.graph import Linear, Model, Use
 from onnxq.model.generation_config import GenerationConfig
 from onnxq.model.interface import Interface, Sample
 from onnxq.model.tokenizer import load_tokenizer
-from onnxq.model.vision_language import vision_language_bundle
+from onnxq.model.vision_language import is_vision_language_part
 from onnxq.quant.quantizer import scale_types
 from onnxq.rewriter.calibration.fitting import stacked_rows, stage_moments
 from onnxq.rewriter.calibration.samples import load_samples
@@ -31,7 +31,7 @@ _WINDOW = 256
 
 def built_in_samples(model: Model, tokenizer: PathLike | None) -> list[Sample]:
     """The text that onnxq ships, in the model's tokens; or made-up images, for one that sees."""
-    if vision_language_bundle(model):
+    if is_vision_language_part(model):
         return load_samples(model, "self", tokenizer=tokenizer)
     interface, place = Interface(model.proto.graph), tokenizer or model.path
     if not place or not interface.tokens:
