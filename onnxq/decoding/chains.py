@@ -13,7 +13,7 @@ from onnx import helper
 from onnxq.analysis.attention.form import INPUTS
 from onnxq.graph import ops
 
-_LINKS = ("Int4MatMul", "Int8MatMul", "QuantMatMul", "Attention", "CrossAttention")
+_LINKS = (*ops.OUR_MATMULS, "Attention", "CrossAttention")  # as in chain_op.cc
 _PAST_KEY = INPUTS.index("past_key")
 _ABSENT = -1
 

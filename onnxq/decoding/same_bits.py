@@ -12,7 +12,6 @@ from onnxq.graph import Model, Node, ops
 from onnxq.running import runtime
 from onnxq.running.binding import MOST_STEP_TOKENS
 
-_OUR_MATMULS = ("Int4MatMul", "Int8MatMul", "QuantMatMul", "ExpertMatMul")
 _BY_TENSOR = ("DynamicQuantizeLinear", "DynamicQuantizeLSTM", "DynamicQuantizeMatMul")
 _QUANTIZERS = ("QuantizeDequantize", "QuantizeLinear")
 _INT8_ACCURACY_LEVEL = 4
@@ -61,6 +60,6 @@ def _mixes_rows(node: Node) -> bool:
 
 
 def _rounds_activations(node: Node) -> bool:
-    if node.is_op(*_OUR_MATMULS, domain=ops.DOMAIN):
+    if node.is_op(*ops.OUR_MATMULS, "ExpertMatMul", domain=ops.DOMAIN):
         return node.attrs.get("compute", "int8") == "int8"
     return node.op in _QUANTIZERS or node.attrs.get("accuracy_level") == _INT8_ACCURACY_LEVEL

@@ -82,12 +82,8 @@ ATTENTION = {
     (MICROSOFT, "DecoderMaskedMultiHeadAttention"): 10,
 }
 
-QUANTIZED_MATMULS = frozenset(
-    {
-        *((DOMAIN, op) for op in ("Int4MatMul", "Int8MatMul", "QuantMatMul")),
-        (MICROSOFT, "MatMulNBits"),
-    }
-)
+OUR_MATMULS = ("Int4MatMul", "Int8MatMul", "QuantMatMul")
+QUANTIZED_MATMULS = frozenset({*((DOMAIN, op) for op in OUR_MATMULS), (MICROSOFT, "MatMulNBits")})
 RESIDUAL_INPUT = 5  # of our MatMuls
 DEQUANTIZERS = frozenset({"Dequantize", "DequantizeLinear", "GatherBlockQuantized", "QuantGather"})
 # Beside our own, whatever their domain.
